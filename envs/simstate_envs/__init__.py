@@ -1,0 +1,12 @@
+"""The tasks that come with simstate. Importing this registers them with Gymnasium."""
+
+import simstate as ss
+from simstate_envs.ant import Ant
+from simstate_envs.cartpole import Cartpole
+from simstate_envs.push_cube import PushCube
+
+__all__ = ["Ant", "Cartpole", "PushCube"]
+
+ss.register("simstate/Ant-v0", Ant)
+ss.register("simstate/Cartpole-v0", Cartpole)
+ss.register("simstate/PushCube-v0", PushCube)

@@ -1,0 +1,43 @@
+"""simstate/Cartpole-v0, the smallest task."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+
+import simstate as ss
+
+MODEL = Path(__file__).parent / "models" / "cartpole.xml"
+MAX_OFFSET = 2.4  # m
+MAX_ANGLE = 0.25  # rad
+
+
+class Cartpole(ss.Task):
+    """Keep a pole upright by pushing its cart.
+
+    The action is the push, from -1 to 1. Each step with the pole up earns 1.
+    The observation is the cart's position, the pole's angle, and their velocities.
+    """
+
+    timestep, substeps, episode_length = 0.01, 2, 500
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    nconmax, njmax = 1, 4
+
+    def build(self, builder: ss.SceneBuilder) -> None:
+        builder.add_ground()
+        self.cartpole = builder.add_articulation("cartpole", MODEL)
+
+    def reset(self) -> None:
+        self.cartpole.set_qpos(self.rng.uniform("qpos", -0.05, 0.05, shape=2))
+        self.cartpole.set_qvel(self.rng.uniform("qvel", -0.05, 0.05, shape=2))
+
+    def act(self, action: torch.Tensor) -> None:
+        self.cartpole.set_ctrl(action)
+
+    def evaluate(self) -> ss.Outcome:
+        offset, angle = self.cartpole.qpos.abs().unbind(dim=1)
+        balanced = (offset < MAX_OFFSET) & (angle < MAX_ANGLE)
+        return ss.Outcome(reward=balanced.float(), terminated=~balanced)
+
+    def observe(self) -> torch.Tensor:
+        return torch.cat([self.cartpole.qpos, self.cartpole.qvel], dim=1)

@@ -1,0 +1,64 @@
+"""simstate/PushCube-v0, a manipulation task."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+
+import simstate as ss
+
+MODEL = Path(__file__).parent / "models" / "arm.xml"
+BASE = (-0.45, 0.0, 0.0)
+HOME = (0.0, 0.333, 0.0, 2.09, 0.0, 0.719, 0.0)  # the rod upright, above and behind the cube
+HALF_SIZE = 0.025  # m
+MAX_TARGET_STEP = 0.04  # rad
+GOAL_RADIUS = 0.025  # m
+SUCCESS_BONUS = 10.0
+
+
+class PushCube(ss.Task):
+    """Push a cube to a goal with a 7-joint arm.
+
+    An action moves each servo's target by up to `MAX_TARGET_STEP`.
+    A step costs the distance from cube to goal, and half that from tip to cube. Success ends the
+    episode. The observation is the joints' positions, velocities and targets (7 each), the tip's
+    position (3), the cube's pose (7) and the goal (3).
+    """
+
+    timestep, substeps, episode_length = 0.005, 4, 200
+    action_space = gym.spaces.Box(-1, 1, (7,))
+    nconmax, njmax = 16, 128
+
+    def build(self, builder: ss.SceneBuilder) -> None:
+        builder.add_ground()
+        self.arm = builder.add_articulation("arm", MODEL, pose=ss.Pose(BASE))
+        self.tip = self.arm.links_map["tip"]
+        self.cube = builder.add_box(
+            "cube", HALF_SIZE, mass=0.1, friction=0.4, color=(0.9, 0.3, 0.2)
+        )
+        self.goal = builder.add_field("goal", shape=3)
+        self.lowest, self.highest = self.arm.joint_limits.to(self.device).unbind(dim=1)
+
+    def reset(self) -> None:
+        qpos = self.rng.normal("arm", mean=HOME, std=0.02)
+        self.arm.set_qpos(qpos)
+        self.arm.set_ctrl(qpos)
+        p = self.rng.uniform("cube", low=[-0.05, -0.1, HALF_SIZE], high=[0.03, 0.1, HALF_SIZE])
+        self.cube.set_pose(ss.Pose(p, self.rng.yaw("cube_yaw")))
+        self.goal.set(p + self.rng.uniform("goal", low=[0.08, -0.06, 0], high=[0.14, 0.06, 0]))
+
+    def act(self, action: torch.Tensor) -> None:
+        target = self.arm.ctrl + MAX_TARGET_STEP * action.clamp(-1, 1)
+        self.arm.set_ctrl(target.clamp(self.lowest, self.highest))
+
+    def evaluate(self) -> ss.Outcome:
+        cube = self.cube.pose.p
+        to_goal = (self.goal.value - cube).norm(dim=1)
+        to_cube = (cube - self.tip.pose.p).norm(dim=1)
+        success = to_goal < GOAL_RADIUS
+        reward = SUCCESS_BONUS * success.float() - to_goal - 0.5 * to_cube
+        return ss.Outcome(reward=reward, terminated=success, info={"success": success})
+
+    def observe(self) -> torch.Tensor:
+        arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, self.tip.pose.p]
+        return torch.cat([*arm, self.cube.pose.raw_pose, self.goal.value], dim=1)

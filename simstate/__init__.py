@@ -1,0 +1,58 @@
+"""The state layer of a GPU-parallel robot simulator. Every public name is imported from here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from simstate.engines.guarantee import Guarantee
+from simstate.geometry.pose import Pose
+from simstate.random.generator import Random, philox4x32
+from simstate.repro.seeding import seed_everything
+from simstate.structs.articulation import Articulation
+from simstate.structs.bodies import Actor, Link
+from simstate.structs.fields import Field, Parameter
+from simstate.structs.foreign import RigidBodyBuffer
+
+if TYPE_CHECKING:
+    from simstate.scene.builder import SceneBuilder
+    from simstate.scene.scene import Scene
+    from simstate.vector.registration import register
+    from simstate.vector.task import Outcome, Task
+
+__all__ = [
+    "Actor",
+    "Articulation",
+    "Field",
+    "Guarantee",
+    "Link",
+    "Outcome",
+    "Parameter",
+    "Pose",
+    "Random",
+    "RigidBodyBuffer",
+    "Scene",
+    "SceneBuilder",
+    "Task",
+    "philox4x32",
+    "register",
+    "seed_everything",
+]
+
+# These load MuJoCo, which someone who only writes into another simulator's buffer must not need.
+_ON_FIRST_USE = {
+    "Outcome": "simstate.vector.task",
+    "Scene": "simstate.scene.scene",
+    "SceneBuilder": "simstate.scene.builder",
+    "Task": "simstate.vector.task",
+    "register": "simstate.vector.registration",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'simstate' has no attribute {name!r}")
+        return getattr(import_module(_ON_FIRST_USE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Views of flat buffers, and the one masked write."""

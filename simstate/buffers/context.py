@@ -1,0 +1,81 @@
+"""What all the views of one set of buffers share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from simstate.buffers.selection import as_mask
+
+_DEFERRED_ERRORS = (
+    (
+        IndexError,
+        "{count} env_ids in CUDA tensors were out of range, and their rows were dropped; "
+        "ids must be in [-num_envs, num_envs)",
+    ),
+    (
+        ValueError,
+        "{count} nonzero velocities in CUDA tensors were given to a kinematic actor or fixed root, "
+        "and were dropped; use set_pose",
+    ),
+)
+
+
+class WriteContext:
+    """The scope mask, the deferred errors, and whether link rows are up to date."""
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self.device = device
+        self.backend = backend
+        self.batch_sizes: set[int] = set()  # several only over a foreign buffer
+        self.scope: torch.Tensor | None = None
+        self.hook: str | None = None  # the task hook that is running
+        self.refresh_links: Callable[[], None] | None = None
+        self.links_are_current = False
+        self.buffers_are_shared = False  # someone holds one, and may write it unseen
+        with torch.inference_mode(False):
+            self._errors = torch.zeros(len(_DEFERRED_ERRORS), dtype=torch.int64, device=device)
+            self.dropped_ids, self.dropped_velocities = self._errors[:1], self._errors[1:]
+
+    @contextmanager
+    def only(self, mask: Any) -> Iterator[None]:
+        outer = self.scope
+        mask = as_mask(mask, self.batch_sizes if outer is None else (len(outer),), self.device)
+        self.scope = mask.clone() if outer is None else mask & outer
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    @contextmanager
+    def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
+        """Runs a task's hook, with its writes confined to `scope`."""
+        self.hook, self.scope = hook, scope
+        try:
+            yield
+        finally:
+            self.hook, self.scope, self.links_are_current = None, None, False
+
+    def make_links_current(self) -> None:
+        """Called before link rows are read.
+
+        A refresh is skipped only within one hook call, where every write is seen. Elsewhere a
+        graph may have replayed writes that Python never heard of.
+        """
+        if self.refresh_links is not None and not self.links_are_current:
+            self.refresh_links()
+            self.links_are_current = self.hook is not None and not self.buffers_are_shared
+
+    def update_shared_buffers(self) -> None:
+        """Called after a step or reset: a buffer that someone holds is read without asking."""
+        if self.buffers_are_shared:
+            self.make_links_current()
+
+    def check(self) -> None:
+        """Raises, once each, for the bad input that only the device saw. Waits for the device."""
+        for index, count in enumerate(self._errors.tolist()):
+            if count:
+                self._errors[index].zero_()
+                kind, message = _DEFERRED_ERRORS[index]
+                raise kind(message.format(count=count))

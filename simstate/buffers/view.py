@@ -1,0 +1,132 @@
+"""One row per env in a flat buffer, and the one masked write that every setter goes through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from simstate.buffers import write_torch, write_warp
+from simstate.buffers.context import WriteContext
+from simstate.buffers.selection import as_ids, as_mask
+from simstate.compute.tensors import as_tensor
+from simstate.geometry.pose import Pose
+
+
+class View:
+    """Env `i`'s value is `matrix[rows[i], columns]`, shaped as `row_shape`.
+
+    `rows` and `columns` default to all of them, in order. `name` appears in error messages.
+    """
+
+    def __init__(
+        self,
+        context: WriteContext,
+        name: str,
+        matrix: torch.Tensor,
+        *,
+        rows: torch.Tensor | None = None,
+        columns: Sequence[int] | None = None,
+        row_shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.context, self.name = context, name
+        self._matrix, self._rows, self._dtype = matrix, rows, matrix.dtype
+        self._columns = None if columns is None else as_tensor(columns, matrix.device, torch.int64)
+        self.num_envs = len(matrix if rows is None else rows)
+        self._width = matrix.shape[1] if columns is None else len(columns)
+        self.row_shape = (self._width,) if row_shape is None else row_shape
+        self._backend: Any = write_warp if context.backend == "warp" else write_torch
+        storage = matrix.untyped_storage()
+        self._addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+    @classmethod
+    def over(cls, context: WriteContext, name: str, tensor: torch.Tensor) -> View:
+        """A view of all of a `(num_envs, ...)` tensor."""
+        matrix = tensor.view(len(tensor), math.prod(tensor.shape[1:]))
+        return cls(context, name, matrix, row_shape=tuple(tensor.shape[1:]))
+
+    def subset(self, columns: Sequence[int]) -> View:
+        """Some of the columns of a view that has them all, in the order given."""
+        return View(self.context, self.name, self._matrix, rows=self._rows, columns=columns)
+
+    def read(self) -> torch.Tensor:
+        """A contiguous copy, `(num_envs, *row_shape)`."""
+        values = self._matrix
+        if self._rows is not None:
+            values = values.index_select(0, self._rows)
+        if self._columns is not None:
+            values = values.index_select(1, self._columns)
+        if values is self._matrix:
+            values = values.clone(memory_format=torch.contiguous_format)
+        return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
+
+    def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
+        """Copies `value` into the selected envs. All is checked before anything is written."""
+        context = self.context
+        if context.hook == "observe":
+            raise RuntimeError(
+                f"observe() wrote {self.name}, but it may run any number of times in a step; "
+                "write in act(), evaluate() or reset() instead"
+            )
+        if mask is not None and env_ids is not None:
+            raise ValueError(f"{self.name}: pass mask or env_ids, not both")
+        scope = context.scope
+        if scope is not None and scope.shape[0] != self.num_envs:
+            raise ValueError(
+                f"{self.name} has {self.num_envs} envs, but only() was given a mask of "
+                f"{len(scope)}; give it one entry per env"
+            )
+        if isinstance(value, Pose):
+            value = value.raw_pose
+        value = as_tensor(value, context.device, self._dtype, what=self.name)
+        if mask is not None:
+            mask = as_mask(mask, (self.num_envs,), context.device)
+
+        source = None  # each env's row of the value, or -1, where that is not simply its own
+        count = self.num_envs
+        if env_ids is not None:
+            ids = as_ids(env_ids, self.num_envs, context.device)
+            count = len(ids)
+            values = self._as_rows(value, count, "one per entry of env_ids")
+            source = self._backend.last_mention(ids, self.num_envs, context.dropped_ids)
+        elif mask is not None and self._has_other_row_count(value):
+            count = int(mask.sum())  # the one form that waits for the device
+            meaning = f"one per true entry of the mask, or {self.num_envs} for one per env"
+            values = self._as_rows(value, count, meaning)
+            source, mask = torch.where(mask, mask.cumsum(0) - 1, -1), None
+        else:
+            values = self._as_rows(value, count, "one per env")
+
+        if count and self._width:
+            context.links_are_current = False
+            self._writer(values, mask, source, scope)
+
+    @cached_property
+    def _writer(self) -> Any:
+        return self._backend.Writer(self._matrix, self._rows, self._columns)
+
+    def _has_other_row_count(self, value: torch.Tensor) -> bool:
+        """Whether `value` is neither one row nor one row per env."""
+        shape = value.shape
+        if len(shape) <= len(self.row_shape):
+            return shape == (0,) and self._width > 0  # an empty list
+        return shape[0] not in (1, self.num_envs)
+
+    def _as_rows(self, value: torch.Tensor, count: int, meaning: str) -> torch.Tensor:
+        """`value` as `(count, width)`, in memory that the write does not change."""
+        if value.data_ptr() in self._addresses:
+            value = value.clone()
+        shape, row = value.shape, self.row_shape
+        if shape == (count, *row):
+            return value if len(row) == 1 else value.reshape(count, self._width)
+        if shape in (row, (1, *row)):
+            return value.reshape(1, self._width).expand(count, -1)
+        if count == 0 and shape == (0,):
+            return value
+        raise ValueError(
+            f"{self.name} takes one row of shape {row}, or rows of shape {(count, *row)} "
+            f"({meaning}), got {tuple(shape)}"
+        )

@@ -1,0 +1,57 @@
+"""The masked write in torch. `write_warp` is its twin.
+
+Values are expanded to one row per env and merged with `where`. That needs no host sync, and
+never reaches the broadcasting `index_put_`, which changes with torch's deterministic flag.
+"""
+
+import torch
+
+
+class Writer:
+    def __init__(
+        self, matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
+    ) -> None:
+        self._matrix, self._rows = matrix, rows
+        self._spread: tuple[torch.Tensor, torch.Tensor] | None = None
+        if columns is not None:
+            match = columns[:, None] == torch.arange(matrix.shape[1], device=matrix.device)
+            # For each column of the matrix: whether it is written, and from which of the values.
+            self._spread = match.any(dim=0), match.long().argmax(dim=0)
+
+    def __call__(
+        self,
+        values: torch.Tensor,
+        mask: torch.Tensor | None,
+        source: torch.Tensor | None,
+        scope: torch.Tensor | None,
+    ) -> None:
+        if source is not None:
+            mask, values = source >= 0, values.index_select(0, source.clamp(min=0))
+        selected = _both(mask, scope)
+        if selected is not None:
+            selected = selected[:, None]
+        if self._spread is not None:
+            written, origin = self._spread
+            selected, values = _both(selected, written), values.index_select(1, origin)
+
+        if self._rows is not None:
+            if selected is not None:
+                values = torch.where(selected, values, self._matrix.index_select(0, self._rows))
+            self._matrix.index_copy_(0, self._rows, values.contiguous())
+        elif selected is not None:
+            torch.where(selected, values, self._matrix, out=self._matrix)
+        else:
+            self._matrix.copy_(values)
+
+
+def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:
+    """For each env, the last place in `ids` that names it, or -1. Counts the ids out of range."""
+    outside = (ids < -num_envs) | (ids >= num_envs)
+    dropped.add_(outside.sum())
+    slots = torch.where(outside, num_envs, ids % num_envs)  # one spare slot takes the bad ids
+    places = torch.arange(len(ids), device=ids.device)
+    return ids.new_full((num_envs + 1,), -1).scatter_reduce_(0, slots, places, "amax")[:-1]
+
+
+def _both(a: torch.Tensor | None, b: torch.Tensor | None) -> torch.Tensor | None:
+    return b if a is None else a if b is None else a & b

@@ -1,0 +1,1 @@
+"""How torch and Warp share a device: tensors, launches, streams and graphs."""

@@ -1,0 +1,103 @@
+"""Keeps Warp's work on torch's current stream, and inside torch's graphs."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import torch
+import warp as wp
+
+T = TypeVar("T")
+
+# One wrapper per stream, for good: a wrapper's destructor unregisters the handle for all of them.
+_wrappers: dict[tuple[int, int], wp.Stream] = {}
+
+
+def warp_stream(index: int) -> wp.Stream:
+    """Torch's current stream on GPU `index`."""
+    key = (index, torch._C._cuda_getCurrentRawStream(index))
+    stream = _wrappers.get(key)
+    if stream is None:
+        wp.init()
+        stream = _wrappers[key] = wp.stream_from_torch(torch.cuda.current_stream(index))
+    return stream
+
+
+def warp_scope(device: torch.device) -> AbstractContextManager[Any]:
+    """Sends the Warp calls inside it to `device`, in order with torch's."""
+    if device.type == "cpu":
+        return wp.ScopedDevice("cpu")
+    return wp.ScopedStream(warp_stream(device.index), sync_enter=False)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def joined_capture(device: torch.device, keep: list[wp.Graph]) -> Iterator[None]:
+    """Lets Warp allocate and branch in torch's running capture. `keep` must outlive the graph."""
+    stream = warp_stream(device.index)
+    with warp_scope(device):
+        if stream in stream.device.captures:
+            yield
+            return
+        wp.capture_begin(stream=stream, force_module_load=False, external=True)
+        try:
+            yield
+        finally:
+            keep.append(wp.capture_end(stream=stream))
+
+
+def capture_warp(device: torch.device, work: Callable[[], None]) -> wp.Graph:
+    """Records Warp calls, on a CPU too, without running them."""
+    aside = torch.cuda.stream(_capture_stream(device)) if device.type == "cuda" else nullcontext()
+    with (
+        aside,
+        warp_scope(device),
+        _no_collection(),
+        wp.ScopedCapture(force_module_load=False) as capture,
+    ):
+        work()
+    return capture.graph
+
+
+class CudaGraph(Generic[T]):
+    """Torch and Warp calls as one CUDA graph. Capturing runs nothing on the device."""
+
+    def __init__(self, device: torch.device, work: Callable[[], T]) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._warp_graphs: list[wp.Graph] = []
+        stream = _capture_stream(device)
+        # The outer scope restores the caller's stream, which torch does not when a capture fails.
+        with (
+            torch.cuda.stream(stream),
+            _no_collection(),
+            torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
+            joined_capture(device, self._warp_graphs),
+        ):
+            self._result = work()
+
+    def replay(self) -> T:
+        """Runs the work. The next replay overwrites the tensors that this one returns."""
+        self._graph.replay()
+        return self._result
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting another scene's arrays or graphs in mid-capture would corrupt the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,110 @@
+"""Turns what a caller passes into a tensor, without waiting for the device."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+_LARGEST_CONSTANT_BYTES = 16 * 1024
+_MOST_CONSTANTS = 1024
+
+# Content -> CUDA stream -> device copy. Each stream uploads its own, so none waits for another.
+_constants: OrderedDict[tuple[Any, ...], dict[int, torch.Tensor]] = OrderedDict()
+# A graph holds bare addresses and does not say when it dies, so what it reads is never freed.
+_read_by_graphs: dict[int, torch.Tensor] = {}
+
+
+def as_tensor(
+    value: Any,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    what: str = "value",
+) -> torch.Tensor:
+    """`value` as a real tensor outside autograd. It may be shared: never write into it.
+
+    `None` keeps the value's own device or dtype.
+    """
+    if isinstance(value, torch.Tensor):
+        if value.is_complex():
+            raise TypeError(f"{what} must hold real numbers, got dtype {value.dtype}")
+        tensor = value.detach() if value.requires_grad else value
+    elif isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor) for x in value):
+        tensor = _stack(value, device, dtype, what)
+    else:
+        tensor = torch.from_numpy(_as_array(value, what))
+    if dtype is not None and tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+    if device is None or tensor.device == device:
+        return tensor
+    if tensor.is_cpu and device.type == "cuda" and tensor.nbytes <= _LARGEST_CONSTANT_BYTES:
+        return _constant(tensor, device)
+    return tensor.to(device)
+
+
+def device_of(*values: Any) -> torch.device:
+    """The device of the first value that is not on the host, or else the CPU."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            return value.device
+    return CPU
+
+
+def is_integer(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype != torch.bool
+
+
+def _stack(
+    items: list[Any] | tuple[Any, ...],
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    what: str,
+) -> torch.Tensor:
+    rows = [as_tensor(item, device or device_of(*items), dtype, what=what) for item in items]
+    shapes = sorted({tuple(row.shape) for row in rows})
+    if len(shapes) > 1:
+        raise ValueError(f"the items of {what} must have one shape, got {shapes}")
+    return torch.stack(rows)
+
+
+def _as_array(value: Any, what: str) -> np.ndarray:
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise ValueError(f"{what} must have rows of equal length: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{what} must be a tensor, array or list of real numbers, "
+            f"got {type(value).__name__} with dtype {array.dtype}"
+        )
+    return array.astype(f"={array.dtype.kind}{min(array.itemsize, 8)}", copy=False)
+
+
+def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The cached device copy of a small host tensor."""
+    content = host.clone(memory_format=torch.contiguous_format)
+    raw = content.view(-1).view(torch.uint8).numpy().tobytes() if content.numel() else b""
+    key = (device, content.dtype, content.shape, raw)
+    copies = _constants.setdefault(key, {})
+    _constants.move_to_end(key)
+    if len(_constants) > _MOST_CONSTANTS:
+        _constants.popitem(last=False)
+    if torch.cuda.is_current_stream_capturing():
+        return _keep_for_graph(copies)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    if stream not in copies:
+        with torch.inference_mode(False):
+            copies[stream] = content.to(device, non_blocking=True)
+    return copies[stream]
+
+
+def _keep_for_graph(copies: dict[int, torch.Tensor]) -> torch.Tensor:
+    if not copies:
+        raise RuntimeError(
+            "a host value that no earlier call used cannot enter a CUDA graph; "
+            "run the same code once before capturing, or pass a tensor on the device"
+        )
+    tensor = next(iter(copies.values()))
+    return _read_by_graphs.setdefault(id(tensor), tensor)

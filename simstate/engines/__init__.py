@@ -1,0 +1,1 @@
+"""The physics engines. No other package touches their data."""

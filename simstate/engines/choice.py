@@ -1,0 +1,33 @@
+"""Picks an engine and its device, and loads only that engine."""
+
+import mujoco
+import torch
+
+from simstate.buffers.context import WriteContext
+from simstate.compute.options import DeviceLike, one_of, resolve_device
+from simstate.engines.protocol import Buffers, Engine, Settings
+
+ENGINES = ("mujoco", "mujoco_warp")
+
+
+def resolve_engine(engine: str | None, device: DeviceLike) -> tuple[str, torch.device]:
+    if engine is not None:
+        one_of("engine", engine, ENGINES)
+    resolved = resolve_device("cpu" if engine == "mujoco" and device is None else device)
+    if engine == "mujoco" and resolved.type == "cuda":
+        raise ValueError("engine='mujoco' runs on a CPU; use device='cpu' or engine='mujoco_warp'")
+    return engine or ("mujoco_warp" if resolved.type == "cuda" else "mujoco"), resolved
+
+
+def make_engine(
+    name: str, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
+) -> Engine:
+    if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
+        raise ValueError("sleeping keeps state that a reset cannot restore; clear mjENBL_SLEEP")
+    if name == "mujoco":
+        from simstate.engines.mujoco_c import MujocoEngine
+
+        return MujocoEngine(model, buffers, context, settings)
+    from simstate.engines.mujoco_warp import MujocoWarpEngine
+
+    return MujocoWarpEngine(model, buffers, context, settings)

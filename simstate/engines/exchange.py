@@ -1,0 +1,104 @@
+"""Carries state between the scene's buffers and either engine, with no dirty flags.
+
+The baseline is the engine's `qpos` and `qvel` after the last step or reset. What the engine gets
+is a pure function of it and the buffers: a root or joint whose bits differ from what the baseline
+would show is handed over, and the rest comes from the baseline. So reading changes nothing,
+writing back what was read changes nothing, direct writes into the buffers count, and a float64
+engine keeps its precision wherever nobody wrote.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mujoco
+import torch
+from torch import Tensor
+
+from simstate.compute.launch import Launcher
+from simstate.engines.exchange_kernels import BALL, CTRL, FREE, KERNELS, MOCAP, SCALAR
+from simstate.engines.protocol import Buffers
+
+Table = list[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class EngineArrays:
+    """Live views of the engine's fields of these names, each leading with `num_envs`."""
+
+    qpos: Tensor
+    qvel: Tensor
+    ctrl: Tensor
+    mocap_pos: Tensor
+    mocap_quat: Tensor
+    xpos: Tensor
+    xquat: Tensor
+    cvel: Tensor
+    subtree_com: Tensor
+
+
+class Exchange:
+    """Starts by filling the buffers from the engine.
+
+    `push` goes to the engine. `pull` brings back roots and joints, and moves the baseline.
+    `pull_links` brings back link rows, once the engine has run its kinematics.
+    """
+
+    def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
+        self.baseline = (engine.qpos.clone(), engine.qvel.clone())
+        joints = _joint_items(model, buffers.body_rows)
+        mocaps = _mocap_items(model, buffers.body_rows)
+        controls = [(CTRL, i, 0, i, 0) for i in range(model.nu)]
+        scene = (buffers.bodies, buffers.qpos, buffers.qvel)
+        state = (*self.baseline, engine.qpos, engine.qvel)
+        inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
+        derived = (engine.xpos, engine.xquat, engine.cvel, engine.subtree_com)
+
+        push, pull, pull_links = KERNELS[engine.qpos.element_size()]
+        self.push = _bind(push, joints + mocaps + controls, *scene, buffers.ctrl, *state, *inputs)
+        self.pull = _bind(pull, joints, *scene, *state)
+        self.pull_links = _bind(pull_links, _links(model, buffers.body_rows), scene[0], *derived)
+
+        self.pull()
+        buffers.ctrl.copy_(engine.ctrl)
+        for _, row, _, mocap, _ in mocaps:
+            buffers.bodies[:, row, :3] = engine.mocap_pos[:, mocap]
+            buffers.bodies[:, row, 3:7] = engine.mocap_quat[:, mocap]
+
+
+def _bind(kernel: Any, table: Table, *arrays: Tensor) -> Callable[[], None]:
+    """One thread for each env and row of `table`."""
+    if not table:
+        return lambda: None
+    device, num_envs = arrays[0].device, len(arrays[0])
+    rows = torch.tensor(table, dtype=torch.int32, device=device)
+    return partial(Launcher(kernel, device, fixed=(rows, *arrays)), (num_envs, len(table)))
+
+
+def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
+    items: Table = []
+    free = 0  # the joint buffers leave out free joints
+    for joint in range(model.njnt):
+        pos, vel = int(model.jnt_qposadr[joint]), int(model.jnt_dofadr[joint])
+        if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
+            items.append((FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel))
+            free += 1
+        else:
+            kind = BALL if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else SCALAR
+            items.append((kind, pos - 7 * free, vel - 6 * free, pos, vel))
+    return items
+
+
+def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
+    pairs = zip(body_rows, model.body_mocapid.tolist(), strict=True)
+    return [(MOCAP, row, 0, mocap, 0) for row, mocap in pairs if mocap >= 0]
+
+
+def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
+    """Every top-level body is free or mocap, so the links are the rest."""
+    return [
+        (body_rows[body], body, int(model.body_rootid[body]))
+        for body in range(model.nbody)
+        if model.body_parentid[body] != 0
+    ]

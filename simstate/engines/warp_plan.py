@@ -1,0 +1,82 @@
+"""Chooses MuJoCo Warp's capacities and determinism settings for a model.
+
+Its on-chip solver runs one block per env, without atomics. Where a model fits that solver and
+reaches no other float atomics, sorting contacts and constraints is enough to make an env
+independent of its batch. Any other model needs ordered atomics on a GPU, which is slow, and
+promises the same bits only at the same `num_envs`.
+"""
+
+from dataclasses import dataclass
+
+import mujoco
+import numpy as np
+from mujoco_warp import DeterminismType
+
+from simstate.engines.guarantee import Guarantee
+from simstate.engines.protocol import Settings
+
+_SORTS = DeterminismType.CONTACTS | DeterminismType.CONSTRAINT
+_ON_CHIP_DOFS = 48
+_ON_CHIP_DOFS_ELLIPTIC = 32
+_ON_CHIP_NJMAX = 336
+# Envs share one pool of contacts. One that borrows from it in a batch must still fit when alone.
+_SMALLEST_POOL_IN_ENVS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    guarantee: Guarantee
+    reason: str
+    determinism: DeterminismType
+    dense: bool  # whether to insist on a dense Jacobian
+    contact_pool: int
+    njmax: int
+
+
+def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: bool) -> Plan:
+    nconmax = settings.nconmax or max(48, 2 * model.nv)
+    njmax = settings.njmax or max(192, 7 * model.nv)
+    dense = model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO and model.nv <= _ON_CHIP_DOFS
+    obstacles = "; ".join(_obstacles(model, njmax))
+
+    if settings.guarantee is Guarantee.NONE:
+        choice = Guarantee.NONE, "no guarantee was asked for", DeterminismType.NONE
+    elif not obstacles:
+        reason = "contacts and constraints are sorted, and each env is solved on its own"
+        choice = Guarantee.BATCH_INVARIANT, reason, _SORTS
+    elif settings.guarantee is Guarantee.BATCH_INVARIANT:
+        raise ValueError(
+            f"MuJoCo Warp cannot make this scene batch invariant: {obstacles}. "
+            "Change that, ask for Guarantee.REPEATABLE, or use engine='mujoco'"
+        )
+    else:  # a CPU runs kernels in order, so its atomics need no help
+        choice = Guarantee.REPEATABLE, obstacles, DeterminismType.ALL if on_gpu else _SORTS
+    return Plan(*choice, dense, nconmax * max(num_envs, _SMALLEST_POOL_IN_ENVS), njmax)
+
+
+def _obstacles(model: mujoco.MjModel, njmax: int) -> list[str]:
+    """What keeps this model off the on-chip solver, or sends it through float atomics."""
+    option = model.opt
+    elliptic = option.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
+    most_dofs = _ON_CHIP_DOFS_ELLIPTIC if elliptic else _ON_CHIP_DOFS
+    integrators = mujoco.mjtIntegrator
+    joint_drives = (mujoco.mjtTrn.mjTRN_JOINT.value, mujoco.mjtTrn.mjTRN_JOINTINPARENT.value)
+    on_joint = np.isin(model.actuator_trntype, joint_drives)
+    driven = model.actuator_trnid[on_joint, 0]
+    found = {
+        f"it has {model.nv} degrees of freedom, over {most_dofs}": model.nv > most_dofs,
+        f"njmax is {njmax}, over {_ON_CHIP_NJMAX}": njmax > _ON_CHIP_NJMAX,
+        "its solver is not Newton": option.solver != mujoco.mjtSolver.mjSOL_NEWTON,
+        "its solver has no iterations": option.iterations == 0,
+        "it uses the noslip solver": option.noslip_iterations > 0,
+        "its Jacobian is sparse": option.jacobian == mujoco.mjtJacobian.mjJAC_SPARSE,
+        "its integrator is implicit or discrete": option.integrator
+        in (integrators.mjINT_IMPLICIT, integrators.mjINT_DISCRETE),
+        "it has tendons": model.ntendon > 0,
+        "several actuators drive one joint": len(set(driven)) < len(driven),
+        "an actuator drives something other than a joint": not on_joint.all(),
+        "it has a fluid": option.density > 0 or option.viscosity > 0,
+        "it has adhesive contacts": model.geom_adhesion.any() or model.pair_adhesion.any(),
+        "it has SDF geoms": (model.geom_type == mujoco.mjtGeom.mjGEOM_SDF).any(),
+    }
+    return [obstacle for obstacle, present in found.items() if present]

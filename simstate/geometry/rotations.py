@@ -1,0 +1,102 @@
+"""Rotations as wxyz quaternions `(..., 4)`.
+
+No function here uses a reduction, `matmul` or `atan2`, whose result for a row can depend on the
+batch size. All but the Euler conversions give the same bits on a CPU and a GPU.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """Correctly rounded, which torch's float32 root on a CPU is not."""
+    return x.double().sqrt().to(x.dtype)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Summed from left to right; keeps the last axis, with size 1."""
+    total, *terms = (a * b).split(1, dim=-1)
+    for term in terms:
+        total = total + term
+    return total
+
+
+def normalize(x: Tensor) -> Tensor:
+    return x / sqrt(dot(x, x))
+
+
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b.roll(-1, -1) - a.roll(-1, -1) * b).roll(-1, -1)
+
+
+def conjugate(q: Tensor) -> Tensor:
+    return torch.cat([q[..., :1], -q[..., 1:]], dim=-1)
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    aw, av, bw, bv = a[..., :1], a[..., 1:], b[..., :1], b[..., 1:]
+    return torch.cat([aw * bw - dot(av, bv), aw * bv + bw * av + cross(av, bv)], dim=-1)
+
+
+def rotate(q: Tensor, v: Tensor) -> Tensor:
+    """Turns vectors `(..., 3)` by unit quaternions."""
+    t = 2 * cross(q[..., 1:], v)
+    return v + q[..., :1] * t + cross(q[..., 1:], t)
+
+
+def to_matrix(q: Tensor) -> Tensor:
+    w, x, y, z = q.unbind(-1)
+    rows = (
+        (1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
+        (2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
+        (2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
+    )
+    return torch.stack([torch.stack(row, dim=-1) for row in rows], dim=-2)
+
+
+def from_matrix(matrix: Tensor) -> Tensor:
+    """The quaternion, with w >= 0, of rotation matrices `(..., 3, 3)`."""
+    xx, xy, xz, yx, yy, yz, zx, zy, zz = matrix.flatten(-2).unbind(-1)
+    # Row i is q times 4 q[i]. The row with the largest diagonal entry loses the least precision.
+    rows = (
+        (1 + xx + yy + zz, zy - yz, xz - zx, yx - xy),
+        (zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx),
+        (xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy),
+        (yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz),
+    )
+    q, largest = torch.stack(rows[0], dim=-1), rows[0][0]
+    for i in (1, 2, 3):
+        q = torch.where((rows[i][i] > largest)[..., None], torch.stack(rows[i], dim=-1), q)
+        largest = torch.maximum(largest, rows[i][i])
+    return normalize(torch.where(q[..., :1] < 0, -q, q))
+
+
+def from_euler(angles: Tensor) -> Tensor:
+    """From roll, pitch and yaw `(..., 3)`: turns about the fixed x, y and z axes, in that order."""
+    half = (angles * 0.5).contiguous()
+    (cr, cp, cy), (sr, sp, sy) = half.cos().unbind(-1), half.sin().unbind(-1)
+    w, x = cr * cp * cy + sr * sp * sy, sr * cp * cy - cr * sp * sy
+    y, z = cr * sp * cy + sr * cp * sy, cr * cp * sy - sr * sp * cy
+    return torch.stack([w, x, y, z], dim=-1)
+
+
+def to_euler(q: Tensor) -> Tensor:
+    """The inverse of `from_euler`. It stays accurate at a pitch of a quarter turn."""
+    w, x, y, z = q.double().unbind(-1)
+    a, b, c, d = w - y, z + x, w + y, z - x
+    half_sum, half_difference = _atan2(b, a), _atan2(d, c)  # of yaw and roll
+    pitch = 2 * _atan2((c * c + d * d).sqrt(), (a * a + b * b).sqrt()) - math.pi / 2
+    roll, yaw = _wrap(half_sum - half_difference), _wrap(half_sum + half_difference)
+    return torch.stack([roll, pitch, yaw], dim=-1).to(q.dtype)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    angle = torch.where(y == 0, y, y / x.abs()).atan()
+    return torch.where(x >= 0, angle, torch.where(y >= 0, math.pi - angle, -math.pi - angle))
+
+
+def _wrap(angle: Tensor) -> Tensor:
+    angle = torch.where(angle > math.pi, angle - math.tau, angle)
+    return torch.where(angle < -math.pi, angle + math.tau, angle)

@@ -1,0 +1,88 @@
+"""Checks a draw's bounds, and gives them one value per env and element."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simstate.compute.options import ShapeLike, resolve_shape
+from simstate.compute.tensors import as_tensor, is_integer
+
+Condition = Callable[..., Any]
+
+
+def require(name: str, rule: str, values: Mapping[str, Any], holds: Condition) -> None:
+    """Checks numbers, lists and arrays.
+
+    Tensors are not checked, on any device: that would wait for a GPU, and a reset hook computes
+    them for envs whose draws it then discards.
+    """
+    if any(map(_holds_tensor, values.values())):
+        return
+    arrays = [np.asarray(value) for value in values.values()]
+    with np.errstate(over="ignore"):
+        valid = all(np.isfinite(array).all() for array in arrays) and np.all(holds(*arrays))
+    if not valid:
+        found = ", ".join(f"{key}={value}" for key, value in values.items())
+        raise ValueError(f"draw {name!r} needs finite arguments with {rule}, got {found}")
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
+
+
+class Arguments:
+    def __init__(
+        self,
+        name: str,
+        values: Mapping[str, Any],
+        shape: ShapeLike | None,
+        dtype: torch.dtype,
+        num_envs: int,
+        device: torch.device,
+    ) -> None:
+        self._name, self._values, self._dtype, self._device = name, values, dtype, device
+        self._tensors = {key: as_tensor(value, what=key) for key, value in values.items()}
+        self.shape = self._common_shape() if shape is None else resolve_shape(shape)
+        self.full_shape = (num_envs, *self.shape)
+        for key, tensor in self._tensors.items():
+            self._check(key, tensor)
+
+    def require(self, rule: str, holds: Condition) -> None:
+        require(self._name, rule, self._values, holds)
+
+    def rows(self) -> list[Tensor]:
+        """Each argument as `(num_envs, width)`, on the device."""
+        flat = (self.full_shape[0], math.prod(self.shape))
+        return [
+            as_tensor(tensor, self._device, self._dtype).expand(self.full_shape).reshape(flat)
+            for tensor in self._tensors.values()
+        ]
+
+    def shaped(self, rows: Tensor) -> Tensor:
+        return rows.contiguous().view(self.full_shape)
+
+    def _common_shape(self) -> tuple[int, ...]:
+        shapes = {key: tuple(tensor.shape) for key, tensor in self._tensors.items()}
+        try:
+            return np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            raise ValueError(
+                f"draw {self._name!r}: the shapes {shapes} must broadcast against each other"
+            ) from None
+
+    def _check(self, key: str, tensor: Tensor) -> None:
+        if self._dtype == torch.int64 and not is_integer(tensor):
+            raise TypeError(f"draw {self._name!r}: {key} must be integers, got {tensor.dtype}")
+        sizes = zip(reversed(tensor.shape), reversed(self.shape), strict=False)
+        shared = tensor.ndim <= len(self.shape) and all(a in (1, b) for a, b in sizes)
+        if not shared and tensor.shape != self.full_shape:
+            raise ValueError(
+                f"draw {self._name!r}: {key} must broadcast to shape {self.shape}, or have shape "
+                f"{self.full_shape} to differ between envs; got {tuple(tensor.shape)}"
+            )

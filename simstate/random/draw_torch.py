@@ -1,0 +1,77 @@
+"""The draws in torch. `draw_warp` is its twin, operation for operation.
+
+Words are int64 tensors that hold 32 bits.
+"""
+
+import torch
+from torch import Tensor
+
+from simstate.geometry.rotations import sqrt
+from simstate.random import definitions as d
+from simstate.random.cursor import Cursor
+
+
+def philox(counter: Tensor, key: Tensor) -> Tensor:
+    return torch.stack(_philox(*counter.unbind(-1), *key.unbind(-1)), dim=-1)
+
+
+def uniform(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    """`low`, `high` and the result are `(num_envs, width)`."""
+    unit = (_words(cursor, stream, low.shape[1]) >> 8).float() * d.PER_24_BITS
+    value = low + (high - low) * unit
+    return torch.where(value == high, low, value)  # rounding must not reach the open end
+
+
+def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+    """Box and Muller's method: two words give two elements."""
+    width = mean.shape[1]
+    words = _words(cursor, stream, width + width % 2)
+    unit = ((words[:, 0::2].float() + 0.5) * d.PER_32_BITS).clamp(max=d.BELOW_ONE)
+    radius = sqrt(-2.0 * _log(unit))
+    cos, sin = _circle(words[:, 1::2] >> 8)
+    standard = torch.stack([radius * cos, radius * sin], dim=-1).flatten(1)[:, :width]
+    return mean + std * standard
+
+
+def bits63(cursor: Cursor, stream: d.Stream, width: int) -> Tensor:
+    words = _words(cursor, stream, 2 * width)
+    return ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
+
+
+def _philox(
+    c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor, k0: Tensor, k1: Tensor
+) -> tuple[Tensor, ...]:
+    mask = d.WORD_MASK
+    for _ in range(d.ROUNDS):
+        p0, p1 = c0 * d.MULTIPLIERS[0], c2 * d.MULTIPLIERS[1]  # wrap, and so keep all 64 bits
+        c0, c2 = ((p1 >> 32) ^ c1 ^ k0) & mask, ((p0 >> 32) ^ c3 ^ k1) & mask
+        c1, c3 = p1, p0
+        k0, k1 = k0 + d.KEY_STEPS[0], k1 + d.KEY_STEPS[1]
+    return c0, c1 & mask, c2, c3 & mask
+
+
+def _words(cursor: Cursor, stream: d.Stream, count: int) -> Tensor:
+    """The first `count` words of each env's stream."""
+    key = (cursor.seed ^ stream.salt)[:, None]
+    block = torch.arange((count + 3) // 4, device=key.device).expand(len(key), -1)
+    step = cursor.step[:, None] * int(stream.by_step)
+    episode = (cursor.episode[:, None] * int(stream.by_episode)) & d.WORD_MASK
+    words = _philox(block, step, episode, cursor.global_id[:, None], key, key >> 32)
+    return torch.stack(words, dim=-1).flatten(1)[:, :count]
+
+
+def _log(x: Tensor) -> Tensor:
+    bits = x.view(torch.int32)
+    exponent = (bits - d.SQRT_HALF_BITS) >> 23
+    m = (bits - exponent * 2**23).view(torch.float32)
+    return d.log_series((m - 1.0) / (m + 1.0), exponent.float())
+
+
+def _circle(ticks: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosine and sine of an angle given in 2**24ths of a turn."""
+    quadrant = (ticks + 2**21) >> 22
+    x = (ticks - quadrant * 2**22).float() * d.RADIANS_PER_TICK
+    cos, sin = d.cos_series(x), d.sin_series(x)
+    quarter_turn, half_turn = (quadrant & 1) != 0, (quadrant & 2) != 0
+    cos, sin = torch.where(quarter_turn, -sin, cos), torch.where(quarter_turn, cos, sin)
+    return torch.where(half_turn, -cos, cos), torch.where(half_turn, -sin, sin)

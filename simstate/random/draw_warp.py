@@ -1,0 +1,158 @@
+"""The draws as Warp kernels, one launch each. `draw_torch` is its twin, operation for operation."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from simstate.compute.launch import EXACT_MODULE, Launcher
+from simstate.random import definitions as d
+from simstate.random.cursor import Cursor
+
+wp.set_module_options(EXACT_MODULE)
+
+_MULTIPLIER_0, _MULTIPLIER_1 = (wp.constant(wp.uint64(m)) for m in d.MULTIPLIERS)
+_KEY_STEP_0, _KEY_STEP_1 = (wp.constant(wp.uint32(s)) for s in d.KEY_STEPS)
+_log_series, _sin_series, _cos_series = (
+    wp.func(series, module=__name__) for series in (d.log_series, d.sin_series, d.cos_series)
+)
+
+
+@wp.func
+def _philox(counter: wp.vec4ui, key_low: wp.uint32, key_high: wp.uint32) -> wp.vec4ui:
+    c, k0, k1 = counter, key_low, key_high
+    for _ in range(d.ROUNDS):
+        p0, p1 = wp.uint64(c[0]) * _MULTIPLIER_0, wp.uint64(c[2]) * _MULTIPLIER_1
+        high0, high1 = wp.uint32(p0 >> wp.uint64(32)), wp.uint32(p1 >> wp.uint64(32))
+        c = wp.vec4ui(high1 ^ c[1] ^ k0, wp.uint32(p1), high0 ^ c[3] ^ k1, wp.uint32(p0))
+        k0 += _KEY_STEP_0
+        k1 += _KEY_STEP_1
+    return c
+
+
+@wp.func
+def _block(
+    cursor: wp.array[wp.int64], salt: wp.int64, by_episode: int, by_step: int, block: int
+) -> wp.vec4ui:
+    """Four words of one env's stream. `cursor` is its seed, global id, episode and step."""
+    key = cursor[0] ^ salt
+    episode = wp.uint32(cursor[2]) * wp.uint32(by_episode)
+    step = wp.uint32(cursor[3]) * wp.uint32(by_step)
+    counter = wp.vec4ui(wp.uint32(block), step, episode, wp.uint32(cursor[1]))
+    return _philox(counter, wp.uint32(key), wp.uint32(key >> wp.int64(32)))
+
+
+@wp.func
+def _log(x: float) -> float:
+    bits = wp.cast(x, wp.int32)
+    exponent = (bits - d.SQRT_HALF_BITS) >> 23
+    m = wp.cast(bits - exponent * 8388608, wp.float32)
+    return _log_series((m - 1.0) / (m + 1.0), float(exponent))
+
+
+@wp.func
+def _circle(ticks: int) -> wp.vec2:
+    """The cosine and sine of an angle given in 2**24ths of a turn."""
+    quadrant = (ticks + (1 << 21)) >> 22
+    x = float(ticks - (quadrant << 22)) * d.RADIANS_PER_TICK
+    point = wp.vec2(_cos_series(x), _sin_series(x))
+    if (quadrant & 1) != 0:
+        point = wp.vec2(-point[1], point[0])
+    if (quadrant & 2) != 0:
+        point = wp.vec2(-point[0], -point[1])
+    return point
+
+
+@wp.kernel
+def _philox_kernel(
+    counter_in: wp.array2d[wp.int64], key_in: wp.array2d[wp.int64], words_out: wp.array2d[wp.int64]
+) -> None:
+    row = wp.tid()
+    counter = wp.vec4ui()
+    for i in range(4):
+        counter[i] = wp.uint32(counter_in[row, i])
+    words = _philox(counter, wp.uint32(key_in[row, 0]), wp.uint32(key_in[row, 1]))
+    for i in range(4):
+        words_out[row, i] = wp.int64(words[i])
+
+
+@wp.kernel
+def _uniform_kernel(
+    cursor_in: wp.array2d[wp.int64],
+    salt: wp.int64,
+    by_episode: int,
+    by_step: int,
+    low_in: wp.array2d[float],
+    high_in: wp.array2d[float],
+    values_out: wp.array2d[float],
+) -> None:
+    env, i = wp.tid()
+    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 2)
+    unit = float(words[i & 3] >> wp.uint32(8)) * d.PER_24_BITS
+    low, high = low_in[env, i], high_in[env, i]
+    value = low + (high - low) * unit
+    values_out[env, i] = wp.where(value == high, low, value)
+
+
+@wp.kernel
+def _normal_kernel(
+    cursor_in: wp.array2d[wp.int64],
+    salt: wp.int64,
+    by_episode: int,
+    by_step: int,
+    mean_in: wp.array2d[float],
+    std_in: wp.array2d[float],
+    values_out: wp.array2d[float],
+) -> None:
+    env, i = wp.tid()
+    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 2)
+    unit = wp.min((float(words[i & 2]) + 0.5) * d.PER_32_BITS, d.BELOW_ONE)
+    radius = wp.sqrt(-2.0 * _log(unit))
+    point = _circle(int(words[(i & 2) + 1] >> wp.uint32(8)))
+    values_out[env, i] = mean_in[env, i] + std_in[env, i] * (radius * point[i & 1])
+
+
+@wp.kernel
+def _bits63_kernel(
+    cursor_in: wp.array2d[wp.int64],
+    salt: wp.int64,
+    by_episode: int,
+    by_step: int,
+    values_out: wp.array2d[wp.int64],
+) -> None:
+    env, i = wp.tid()
+    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 1)
+    high, low = words[2 * (i & 1)] >> wp.uint32(1), words[2 * (i & 1) + 1]
+    values_out[env, i] = (wp.int64(high) << wp.int64(32)) | wp.int64(low)
+
+
+@cache
+def _launcher(kernel: Any, device: torch.device) -> Launcher:
+    return Launcher(kernel, device)
+
+
+def philox(counter: Tensor, key: Tensor) -> Tensor:
+    words = counter.new_empty(counter.shape)
+    _launcher(_philox_kernel, words.device)((len(words),), counter, key, words)
+    return words
+
+
+def uniform(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    """`low`, `high` and the result are `(num_envs, width)`."""
+    return _fill(low.new_empty(low.shape), _uniform_kernel, cursor, stream, low, high)
+
+
+def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+    return _fill(mean.new_empty(mean.shape), _normal_kernel, cursor, stream, mean, std)
+
+
+def bits63(cursor: Cursor, stream: d.Stream, width: int) -> Tensor:
+    values = cursor.table.new_empty((len(cursor.table), width))
+    return _fill(values, _bits63_kernel, cursor, stream)
+
+
+def _fill(values: Tensor, kernel: Any, cursor: Cursor, stream: d.Stream, *inputs: Tensor) -> Tensor:
+    _launcher(kernel, values.device)(tuple(values.shape), cursor.table, *stream, *inputs, values)
+    return values

@@ -1,0 +1,227 @@
+"""Named draws that depend on where an env stands, never on what was drawn before."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simstate.buffers.context import WriteContext
+from simstate.buffers.selection import as_mask
+from simstate.buffers.view import View
+from simstate.compute.options import (
+    DeviceLike,
+    ShapeLike,
+    resolve_backend,
+    resolve_device,
+    resolve_shape,
+    whole_number,
+)
+from simstate.compute.tensors import as_tensor, device_of, is_integer
+from simstate.geometry import rotations
+from simstate.random import draw_torch, draw_warp
+from simstate.random.arguments import Arguments, require
+from simstate.random.cursor import Cursor, as_counter, resolve_seed
+
+
+def _implementation(backend: str) -> Any:
+    return draw_warp if backend == "warp" else draw_torch
+
+
+def philox4x32(counter: Any, key: Any, *, backend: str | None = None) -> Tensor:
+    """Philox4x32-10 on int64 tensors of 32-bit words: `(n, 4)` and `(n, 2)` give `(n, 4)`."""
+    device = resolve_device(device_of(counter, key))
+    counter, key = as_tensor(counter, device, what="counter"), as_tensor(key, device, what="key")
+    if not (is_integer(counter) and is_integer(key)):
+        raise TypeError(f"counter and key must be integers, got {counter.dtype} and {key.dtype}")
+    if counter.ndim != 2 or counter.shape[1] != 4 or key.shape != (len(counter), 2):
+        raise ValueError(
+            "counter and key must have shapes (n, 4) and (n, 2), "
+            f"got {tuple(counter.shape)} and {tuple(key.shape)}"
+        )
+    words = (counter.long() & 0xFFFFFFFF, key.long() & 0xFFFFFFFF)
+    return _implementation(resolve_backend(backend)).philox(*words)
+
+
+class Random:
+    """Draws `(num_envs, *shape)` values, the same bits on every device and backend.
+
+    A draw is a function of the seed, its name, the hook, and the env's global id, episode and step.
+    `per="episode"` leaves out the hook and step, and `per="env"` the episode too.
+
+    Without `shape`, the arguments' own shapes give it. An argument that differs between envs needs
+    `shape`, and has shape `(num_envs, *shape)`.
+    """
+
+    def __init__(
+        self,
+        seed: int | None,
+        num_envs: int,
+        *,
+        device: DeviceLike = None,
+        backend: str | None = None,
+        env_offset: int = 0,
+    ) -> None:
+        self.num_envs = whole_number("num_envs", num_envs)
+        self.device = resolve_device(device)
+        self.backend = resolve_backend(backend)
+        self._draw = _implementation(self.backend)
+        self._cursor = Cursor(resolve_seed(seed), self.num_envs, env_offset, self.device)
+        context = WriteContext(self.device, self.backend)
+        self._episode = View.over(context, "episode", self._cursor.episode)
+        self._step = View.over(context, "step", self._cursor.step)
+
+    @property
+    def seed(self) -> int | tuple[int, ...]:
+        """The seed, or one per env where they differ. Waits for the device."""
+        seeds = tuple(seed % 2**64 for seed in self._cursor.seed.tolist())
+        return seeds[0] if len(set(seeds)) == 1 else seeds
+
+    def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> None:
+        """Moves the envs in `mask`, or all. Each counter is one number or one per env."""
+        if self._cursor.hook:
+            raise RuntimeError("a task's rng is moved by its env; do not call seek() in a hook")
+        if mask is not None:
+            mask = as_mask(mask, (self.num_envs,), self.device)
+        moves = [
+            (view, as_counter(view.name, value, self.num_envs, self.device))
+            for view, value in ((self._episode, episode), (self._step, step))
+            if value is not None
+        ]
+        for view, counter in moves:
+            view.write(counter, mask)
+
+    def uniform(
+        self,
+        name: str,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        shape: ShapeLike | None = None,
+        *,
+        per: str = "step",
+    ) -> Tensor:
+        """float32 in `[low, high)`."""
+        given = self._arguments(name, shape, torch.float32, low=low, high=high)
+        given.require("low <= high", lambda low, high: low <= high)
+        stream = self._cursor.claim(name, per)
+        return given.shaped(self._draw.uniform(self._cursor, stream, *given.rows()))
+
+    def normal(
+        self,
+        name: str,
+        mean: Any = 0.0,
+        std: Any = 1.0,
+        shape: ShapeLike | None = None,
+        *,
+        per: str = "step",
+    ) -> Tensor:
+        """float32, within 6.8 standard deviations of the mean."""
+        given = self._arguments(name, shape, torch.float32, mean=mean, std=std)
+        given.require("std >= 0", lambda mean, std: std >= 0)
+        stream = self._cursor.claim(name, per)
+        return given.shaped(self._draw.normal(self._cursor, stream, *given.rows()))
+
+    def integers(
+        self,
+        name: str,
+        low: Any,
+        high: Any = None,
+        shape: ShapeLike | None = None,
+        *,
+        per: str = "step",
+    ) -> Tensor:
+        """int64 in `[low, high)`, or in `[0, low)` without `high`."""
+        low, high = (0, low) if high is None else (low, high)
+        given = self._arguments(name, shape, torch.int64, low=low, high=high)
+        given.require("0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0))
+        low, high = given.rows()
+        bits = self._draw.bits63(self._cursor, self._cursor.claim(name, per), low.shape[1])
+        return given.shaped(low + bits % (high - low).clamp(min=1))
+
+    def bernoulli(
+        self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
+    ) -> Tensor:
+        """bool, true with probability `p`."""
+        given = self._arguments(name, shape, torch.float32, p=p)
+        given.require("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
+        (p,) = given.rows()
+        return self.uniform(name, shape=given.shape, per=per) < p.reshape(given.full_shape)
+
+    def choice(
+        self,
+        name: str,
+        options: Any,
+        p: Any = None,
+        shape: ShapeLike | None = None,
+        *,
+        per: str = "step",
+    ) -> Tensor:
+        """Rows of `options`, with replacement; or, for an int `options`, indices below it.
+
+        `p` holds a weight per option, or such a row per env. It need not sum to one.
+        """
+        table = as_tensor(options, what="options")
+        if table.ndim == 0:
+            count = whole_number("options", table.item())
+            return self._indices(name, count, p, shape, per)
+        if table.is_floating_point() and not isinstance(options, Tensor):
+            table = table.float()
+        count = whole_number("the number of options", len(table))
+        indices = self._indices(name, count, p, shape, per)
+        rows = as_tensor(table, self.device).index_select(0, indices.flatten())
+        return rows.view(*indices.shape, *table.shape[1:])
+
+    def yaw(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
+        """Quaternions `(num_envs, *shape, 4)` that turn about z by a uniform angle."""
+        w, z = self._directions(name, shape, 2, per).unbind(-1)
+        zero = torch.zeros_like(w)
+        return torch.stack([w.abs(), zero, zero, z], dim=-1)
+
+    def quaternion(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
+        """Quaternions `(num_envs, *shape, 4)`, uniform over all rotations."""
+        return self._directions(name, shape, 4, per)
+
+    def multivariate_normal(
+        self, name: str, mean: Any, scale_tril: Any, *, per: str = "step"
+    ) -> Tensor:
+        """`(num_envs, d)`, with covariance `L @ L.T` for the lower triangle `L` of `scale_tril`.
+
+        `mean` is `(d,)` and `scale_tril` is `(d, d)`; either may lead with `num_envs`.
+        """
+        mean = as_tensor(mean, self.device, torch.float32, what="mean")
+        scale = as_tensor(scale_tril, self.device, torch.float32, what="scale_tril")
+        n, d = self.num_envs, mean.shape[-1] if mean.ndim else 0
+        if not d or mean.shape not in ((d,), (n, d)) or scale.shape not in ((d, d), (n, d, d)):
+            raise ValueError(
+                f"draw {name!r}: mean must have shape (d,) or ({n}, d), and scale_tril (d, d) or "
+                f"({n}, d, d); got {tuple(mean.shape)} and {tuple(scale.shape)}"
+            )
+        standard = self.normal(name, shape=(1, d), per=per)
+        return mean + rotations.dot(scale.tril(), standard)[..., 0]
+
+    def _arguments(
+        self, name: str, shape: ShapeLike | None, dtype: torch.dtype, **values: Any
+    ) -> Arguments:
+        return Arguments(name, values, shape, dtype, self.num_envs, self.device)
+
+    def _directions(self, name: str, shape: ShapeLike | None, size: int, per: str) -> Tensor:
+        shape = () if shape is None else resolve_shape(shape)
+        return rotations.normalize(self.normal(name, shape=(*shape, size), per=per))
+
+    def _indices(self, name: str, count: int, p: Any, shape: ShapeLike | None, per: str) -> Tensor:
+        shape = () if shape is None else resolve_shape(shape)
+        if p is None:
+            return self.integers(name, 0, count, shape, per=per)
+        weights = as_tensor(p, dtype=torch.float64, what="p")
+        if weights.shape not in ((count,), (self.num_envs, count)):
+            raise ValueError(
+                f"draw {name!r}: p must have shape ({count},) or ({self.num_envs}, {count}), "
+                f"got {tuple(weights.shape)}"
+            )
+        require(name, "p >= 0, not all zero", {"p": p}, lambda p: (p >= 0).all() & p.any(-1))
+        # Whole-number weights, because a running sum of floats rounds differently on each device.
+        weights = as_tensor(weights, self.device).expand(self.num_envs, count)
+        edges = (weights / weights.amax(1, keepdim=True) * 2**31).long().cumsum(1)
+        bits = self._draw.bits63(self._cursor, self._cursor.claim(name, per), math.prod(shape))
+        indices = torch.searchsorted(edges, bits % edges[:, -1:].clamp(min=1), right=True)
+        return indices.clamp(max=count - 1).view(self.num_envs, *shape)

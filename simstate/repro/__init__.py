@@ -1,0 +1,1 @@
+"""Tools for repeating a run."""

@@ -1,0 +1,1 @@
+"""Describing a scene, and the built scene."""

@@ -1,0 +1,118 @@
+"""Joins an imported model to a scene's spec."""
+
+import math
+import warnings
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from simstate.scene.mjcf import Imported, is_actor
+from simstate.scene.shapes import Placement
+from simstate.structs.articulation import Articulation, Joint
+from simstate.structs.bodies import Actor, Link
+
+_OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
+
+
+def make_articulation(name: str, imported: Imported) -> Articulation:
+    model = imported.model
+    bodies = [model.body(i) for i in range(1, model.nbody)]
+    actors = {
+        body.name: Actor(f"{name}/{body.name}", kinematic=bool(body.mocapid[0] >= 0))
+        for body in bodies
+        if is_actor(model, body.id) and body.name not in imported.roots
+    }
+    return Articulation(
+        name,
+        fixed_base=bool(imported.fixed_base),
+        joints={
+            model.joint(i).name: _joint(model, i)
+            for i in range(model.njnt)
+            if model.jnt_type[i] != mujoco.mjtJoint.mjJNT_FREE
+        },
+        ctrl_widths={
+            model.actuator(i).name: int(model.actuator_ctrlnum[i]) for i in range(model.nactuator)
+        },
+        links={
+            body.name: Link(f"{name}/{body.name}")
+            for body in bodies
+            if body.name not in actors and body.name not in imported.mounts
+        },
+        actors=actors,
+    )
+
+
+def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement | None) -> None:
+    """Adds the model with its names prefixed by `name/`, and its root at `pose`.
+
+    The rest of a fixed model's file moves with its root, planes excepted: a floor stays a floor.
+    """
+    model, child = imported.model, imported.spec
+    roots = [child.body(root) for root in imported.roots]
+    planes = [
+        (geom, (model.geom_pos[geom.id], model.geom_quat[geom.id]))
+        for geom in child.worldbody.geoms
+        if geom.type == mujoco.mjtGeom.mjGEOM_PLANE
+    ]
+    frame = spec.worldbody.add_frame()
+    if pose is not None and imported.fixed_base:
+        root = model.body(imported.roots[0])
+        frame.pos, frame.quat = _motion((root.pos, root.quat), pose)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about options, which `warn_of_ignored_options` names
+        spec.attach(child, prefix=f"{name}/", frame=frame)
+    if pose is not None:
+        for element, placement in [*planes, *((root, pose) for root in roots)]:
+            element.set_frame(spec.worldbody.add_frame())
+            element.pos, element.quat = placement
+            element.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
+
+
+def merge_floors(spec: mujoco.MjSpec) -> None:
+    """Of planes that coincide, only the first collides and shows. Two would double each contact."""
+    model = spec.compile()
+    floors: dict[tuple[float, ...], Any] = {}
+    for geom in spec.worldbody.geoms:
+        if geom.type != mujoco.mjtGeom.mjGEOM_PLANE or not (geom.contype or geom.conaffinity):
+            continue
+        normal = np.zeros(3)
+        mujoco.mju_rotVecQuat(normal, np.array([0.0, 0.0, 1.0]), model.geom_quat[geom.id])
+        key = tuple(np.round([*normal, normal @ model.geom_pos[geom.id]], 9))
+        first = floors.setdefault(key, geom)
+        if first is not geom:
+            first.contype |= geom.contype
+            first.conaffinity |= geom.conaffinity
+            geom.contype, geom.conaffinity, geom.rgba = 0, 0, [0, 0, 0, 0]
+
+
+def warn_of_ignored_options(scene: mujoco.MjOption, models: dict[str, Imported]) -> None:
+    """One warning for all that a model's file sets, and the scene has otherwise."""
+    default = mujoco.MjOption()
+    conflicts = [
+        f"{name!r} has {option}={own}, the scene {getattr(scene, option)}"
+        for name, imported in models.items()
+        for option in _OPTIONS
+        if not np.array_equal(own := getattr(imported.model.opt, option), getattr(default, option))
+        and not np.array_equal(own, getattr(scene, option))
+    ]
+    if conflicts:
+        warnings.warn(
+            f"the scene's solver options override its models': {'; '.join(conflicts)}. "
+            "To keep a model's value, set it on builder.option.",
+            stacklevel=3,
+        )
+
+
+def _joint(model: mujoco.MjModel, joint: int) -> Joint:
+    low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
+    widths = (4, 3) if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else (1, 1)
+    return Joint(*widths, limits=(float(low), float(high)))
+
+
+def _motion(start: Placement, end: Placement) -> Placement:
+    """The rigid motion that takes `start` to `end`."""
+    back_p, back_q, p, q = np.zeros(3), np.zeros(4), np.zeros(3), np.zeros(4)
+    mujoco.mju_negPose(back_p, back_q, *start)
+    mujoco.mju_mulPose(p, q, *end, back_p, back_q)
+    return p, q

@@ -1,0 +1,153 @@
+"""A built batch of envs: its buffers, and the engine that steps them."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mujoco
+import torch
+from torch import Tensor
+
+from simstate.buffers.context import WriteContext
+from simstate.buffers.defaults import Defaults
+from simstate.buffers.view import View
+from simstate.compute.options import whole_number
+from simstate.engines.choice import make_engine
+from simstate.engines.protocol import Engine, Settings
+from simstate.scene.contents import Contents
+from simstate.structs.articulation import Articulation
+from simstate.structs.base import Names
+from simstate.structs.bodies import Actor
+from simstate.structs.fields import Field, Parameter
+
+
+class Scene:
+    """Made by `SceneBuilder.build`."""
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        contents: Contents,
+        num_envs: int,
+        context: WriteContext,
+        engine: str,
+        settings: Settings,
+    ) -> None:
+        self.num_envs, self.engine = num_envs, engine
+        self.device, self.backend = context.device, context.backend
+        self.timestep = float(model.opt.timestep)
+        self._context = context
+        self._buffers, self.body_names = contents.allocate(model, num_envs, self.device)
+        self.num_bodies = len(self.body_names)
+
+        buffers = self._buffers
+        physics = make_engine(engine, model, buffers, context, settings)
+        self._open_engine: Engine | None = physics
+        self.guarantee, self.guarantee_reason = physics.guarantee, physics.guarantee_reason
+        self._defaults = Defaults(
+            context, [buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl]
+        )
+        context.batch_sizes.add(num_envs)
+        context.refresh_links = physics.refresh_links
+        contents.bind(model, buffers, context)
+
+        self.actors: Mapping[str, Actor] = Names("the scene", "actor", contents.actors)
+        self.articulations: Mapping[str, Articulation] = Names(
+            "the scene", "articulation", contents.articulations
+        )
+        self.fields: Mapping[str, Field] = Names("the scene", "field", contents.fields)
+        self.parameters: Mapping[str, Parameter] = Names(
+            "the scene", "parameter", contents.parameters
+        )
+
+    @property
+    def rigid_body_state(self) -> Tensor:
+        """The live buffer, `(num_envs * num_bodies, 13)`, env by env in the order of `body_names`."""
+        buffer = self._share(self._buffers.bodies).flatten(0, 1)
+        self._context.make_links_current()
+        return buffer
+
+    @property
+    def qpos(self) -> Tensor:
+        """The live buffer, `(num_envs, n)`: every articulation's `qpos`, in the order of adding."""
+        return self._share(self._buffers.qpos)
+
+    @property
+    def qvel(self) -> Tensor:
+        return self._share(self._buffers.qvel)
+
+    @property
+    def ctrl(self) -> Tensor:
+        return self._buffers.ctrl
+
+    @property
+    def time(self) -> Tensor:
+        """`(num_envs,)`: seconds simulated since each env's last reset."""
+        return self._engine.time()
+
+    def step(self, substeps: int = 1) -> None:
+        """Advances every env by `substeps` timesteps."""
+        self._refuse_in_hook("step")
+        self._engine.step(whole_number("substeps", substeps))
+        self._context.update_shared_buffers()
+
+    def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:
+        """Returns the selected envs to the state of new ones; persistent fields only if asked."""
+        self._refuse_in_hook("reset")
+        selected = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        View.over(self._context, "reset", selected).write(True, mask, env_ids)
+        self._reset(selected)
+        if persistent:
+            self._reset_fields(selected, persistent=True)
+        self._context.update_shared_buffers()
+
+    def only(self, mask: Any) -> AbstractContextManager[None]:
+        """Confines the writes inside a `with` block to the envs where `mask` is true. Nests."""
+        return self._context.only(mask)
+
+    def check(self) -> None:
+        """Raises for bad input that arrived in CUDA tensors since the last check. Waits."""
+        self._context.check()
+
+    def overflows(self) -> dict[str, list[int]]:
+        """For each capacity that has ever been too small, the envs that found it so. Waits.
+
+        Any entry voids the guarantee.
+        """
+        return self._engine.overflows()
+
+    def close(self) -> None:
+        """Frees the engine now, and not when the scene is collected."""
+        if self._open_engine is not None and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._open_engine = None
+        self._context.refresh_links = _refuse_closed
+
+    @property
+    def _engine(self) -> Engine:
+        return _refuse_closed() if self._open_engine is None else self._open_engine
+
+    def _reset(self, mask: Tensor) -> None:
+        self._engine.reset(mask)
+        self._defaults.restore(mask)
+        self._reset_fields(mask, persistent=False)
+
+    def _reset_fields(self, mask: Tensor, *, persistent: bool) -> None:
+        for field in self.fields.values():
+            if field.persistent == persistent:
+                field._reset(mask)
+
+    def _share(self, buffer: Tensor) -> Tensor:
+        self._context.buffers_are_shared, self._context.links_are_current = True, False
+        return buffer
+
+    def _refuse_in_hook(self, method: str) -> None:
+        if self._context.hook is not None:
+            raise RuntimeError(
+                f"{self._context.hook}() called scene.{method}(), but a task's env does that; "
+                "remove the call"
+            )
+
+
+def _refuse_closed() -> Any:
+    raise RuntimeError("this scene is closed; build a new one")

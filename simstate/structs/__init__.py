@@ -1,0 +1,1 @@
+"""Actors, articulations, links, fields and parameters: named views of buffers."""

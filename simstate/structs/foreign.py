@@ -1,0 +1,68 @@
+"""Actors over another simulator's buffer."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from simstate.buffers.context import WriteContext
+from simstate.compute.options import one_of, resolve_backend, resolve_device
+from simstate.compute.tensors import CPU, as_tensor, is_integer
+from simstate.structs.bodies import STATE_WIDTH, Actor
+
+
+class RigidBodyBuffer:
+    """Adopts a `(rows, 13)` float32 tensor without copying it.
+
+    A row is position, quaternion, linear velocity and angular velocity. `quat_order` is the order
+    in the tensor: "wxyz" for SAPIEN, "xyzw" for Isaac Gym. Actors read and take wxyz either way.
+    """
+
+    def __init__(
+        self, tensor: torch.Tensor, *, backend: str | None = None, quat_order: str = "wxyz"
+    ) -> None:
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32:
+            found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            raise TypeError(f"the buffer must be a float32 torch tensor, got {found}")
+        if tensor.ndim != 2 or tensor.shape[1] != STATE_WIDTH:
+            raise ValueError(f"the buffer must have shape (rows, 13), got {tuple(tensor.shape)}")
+        if len(tensor) > 1 and 0 in tensor.stride():
+            raise ValueError("the buffer is expanded, so its rows share memory; pass a real one")
+        self._tensor = tensor.detach()
+        self._xyzw = one_of("quat_order", quat_order, ("wxyz", "xyzw")) == "xyzw"
+        self._context = WriteContext(resolve_device(tensor.device), resolve_backend(backend))
+
+    def actor(self, rows: Any) -> Actor:
+        """The actor whose state in env `i` is row `rows[i]`. The rows must be distinct."""
+        indices = self._check_rows(as_tensor(rows, CPU, what="rows"))
+        actor = Actor("actor")
+        with torch.inference_mode(False):
+            indices = indices.to(self._context.device, copy=True)
+            actor._bind(self._context, self._tensor, indices, self._xyzw)
+        self._context.batch_sizes.add(len(indices))
+        return actor
+
+    def only(self, mask: Any) -> AbstractContextManager[None]:
+        """Confines the writes inside a `with` block to the envs where `mask` is true."""
+        return self._context.only(mask)
+
+    def check(self) -> None:
+        """Raises if a CUDA tensor of `env_ids` held a bad id since the last check."""
+        self._context.check()
+
+    def _check_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.ndim != 1 or len(rows) == 0:
+            raise ValueError(f"rows must list one row per env, got shape {tuple(rows.shape)}")
+        if not is_integer(rows):
+            raise TypeError(f"rows must be integers, got {rows.dtype}")
+        rows = rows.long()
+        outside = rows[(rows < 0) | (rows >= len(self._tensor))]
+        if len(outside):
+            raise IndexError(
+                f"row {int(outside[0])} is out of range; use rows 0 to {len(self._tensor) - 1}"
+            )
+        distinct, counts = rows.unique(return_counts=True)
+        if len(distinct) < len(rows):
+            repeated = int(distinct[counts > 1][0])
+            raise ValueError(f"row {repeated} is repeated; give each env a distinct row")
+        return rows

@@ -1,0 +1,1 @@
+"""Tasks and the Gymnasium envs that run them."""

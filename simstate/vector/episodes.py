@@ -1,0 +1,125 @@
+"""Runs a task's hooks in order. On a GPU, nothing here waits for the device or branches on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from simstate.random.cursor import resolve_seed, signed
+from simstate.vector.reset_request import ResetRequest
+from simstate.vector.results import Transition, copy_outcome, copy_rows, map_tensors, with_masks
+from simstate.vector.task import Task
+
+
+class Episodes:
+    def __init__(self, task: Task, mode: AutoresetMode, length: int | None, stagger: bool) -> None:
+        self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
+        self._mode, self._length, self._stagger = mode, length, stagger
+        self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
+        self._awaits_reset = ~self._all
+        self._has_substep_hooks = any(
+            getattr(getattr(task, hook), "__func__", None) is not getattr(Task, hook)
+            for hook in ("before_substep", "after_substep")
+        )
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Any]:
+        """Yields the first observation of a throwaway episode, and then leaves every env as new."""
+        parameters = {parameter: parameter.value for parameter in self._scene.parameters.values()}
+        self._cursor.seed.zero_()
+        self._cursor.episode.zero_()
+        self._restart(self._all)
+        yield self.observe()
+        for parameter, value in parameters.items():
+            parameter.set(value)
+        self._scene.reset(persistent=True)
+        self._cursor.seed.fill_(signed(resolve_seed(None)))
+        self._cursor.episode.fill_(-1)
+        self._cursor.step.zero_()
+
+    def reset(self, request: ResetRequest) -> Any:
+        """Starts episodes as asked, and returns every env's observation."""
+        cursor, mask, seeded = self._cursor, request.mask, request.seeded
+        episode = torch.where(seeded, 0, cursor.episode + 1)
+        episode = episode if request.episode is None else request.episode
+        cursor.episode.copy_(torch.where(mask, episode, cursor.episode))
+        cursor.seed.copy_(torch.where(seeded, request.seed, cursor.seed))
+        cursor.global_id.copy_(torch.where(seeded, request.global_id, cursor.global_id))
+        self._awaits_reset &= ~mask
+        self._scene._reset_fields(seeded, persistent=True)
+        self._restart(mask)
+        return self.observe()
+
+    def step(self, action: Tensor) -> Transition:
+        """The tensors returned are new, though one mask may stand under several keys."""
+        next_step = self._mode is AutoresetMode.NEXT_STEP
+        live = ~self._awaits_reset if next_step else None
+        with self._hook("act", live):
+            self._task.act(action)
+        self._simulate(live)
+        self._cursor.step += 1
+        with self._hook("evaluate", live):
+            reward, terminated, truncated, info = copy_outcome(self._task.evaluate(), self._scene)
+        if self._length is not None:
+            truncated |= self._cursor.step >= self._time_limit(self._length)
+
+        if live is not None:
+            map_tensors(self._blank_awaiting, (reward, terminated, truncated, info))
+            self._autoreset(self._awaits_reset)
+            torch.logical_or(terminated, truncated, out=self._awaits_reset)
+            info = with_masks(info, live)
+        elif self._mode is AutoresetMode.SAME_STEP:
+            done = terminated | truncated
+            final = {"final_obs": self.observe(), "_final_obs": done}
+            final |= with_masks({"final_info": map_tensors(torch.clone, info)}, done)
+            self._autoreset(done)
+            info = with_masks(info, ~done) | final
+        else:
+            info = with_masks(info, self._all.clone())
+        return self.observe(), reward, terminated, truncated, info
+
+    def observe(self) -> Any:
+        with self._hook("observe", None):
+            return copy_rows("the observation", self._task.observe(), self._scene)
+
+    def _simulate(self, live: Tensor | None) -> None:
+        task, engine = self._task, self._scene._engine
+        if not self._has_substep_hooks:
+            engine.step(task.substeps)
+            return
+        for i in range(task.substeps):
+            with self._hook(f"before_substep[{i}]", live):
+                task.before_substep(i)
+            engine.step(1)
+            with self._hook(f"after_substep[{i}]", live):
+                task.after_substep(i)
+
+    def _time_limit(self, length: int) -> Tensor | int:
+        if not self._stagger:
+            return length
+        first = self._task.rng.integers("\0stagger", 1, length + 1, per="env")
+        return torch.where(self._cursor.episode == 0, first, length)
+
+    def _blank_awaiting(self, rows: Tensor) -> None:
+        rows.masked_fill_(self._awaits_reset.view(-1, *[1] * (rows.ndim - 1)), 0)
+
+    def _autoreset(self, mask: Tensor) -> None:
+        if mask.is_cpu and not mask.any():  # free to ask on a CPU, and no result depends on it
+            return
+        self._cursor.episode += mask
+        self._restart(mask)
+
+    def _restart(self, mask: Tensor) -> None:
+        self._cursor.step.masked_fill_(mask, 0)
+        self._scene._reset(mask)
+        with self._hook("reset", mask):
+            self._task.reset()
+
+    @contextmanager
+    def _hook(self, name: str, scope: Tensor | None) -> Iterator[None]:
+        """`name` is part of the key of every draw in the hook, so it can never change."""
+        with self._scene._context.running(name, scope), self._cursor.running(name):
+            yield

@@ -1,0 +1,56 @@
+"""Puts a task into Gymnasium's registry."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from simstate.vector.env import TaskVectorEnv
+from simstate.vector.single import TaskEnv
+from simstate.vector.task import Task
+
+
+def register(id: str, task: type[Task], **defaults: Any) -> None:
+    """Makes `gym.make(id)`, `gym.make(id, num_envs=N)` and `gym.make_vec(id, N)` work.
+
+    `defaults` are options of the env or of the task's constructor, which those calls can override.
+    """
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise TypeError(f"register takes a subclass of simstate.Task, not called; got {task!r}")
+    if "max_episode_steps" in defaults:
+        raise TypeError("register takes episode_length, not max_episode_steps")
+    entry_point = EntryPoint(task)
+    gym.register(
+        id,
+        entry_point=entry_point,
+        vector_entry_point=entry_point,
+        order_enforce=False,  # both wrappers are for single envs only
+        disable_env_checker=True,
+        kwargs=defaults,
+    )
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    task: type[Task]
+
+    def __call__(self, num_envs: int | None = None, **options: Any) -> Any:
+        if options.pop("render_mode", None) is not None:
+            raise ValueError("simstate's envs do not render; leave render_mode out")
+        if "max_episode_steps" in options:
+            options["episode_length"] = options.pop("max_episode_steps")
+        if num_envs is None:
+            return TaskEnv(self.task, **options)
+        _refuse_scalar_time_limit(sys._getframe(1))
+        return TaskVectorEnv(self.task, num_envs, **options)
+
+
+def _refuse_scalar_time_limit(caller: Any) -> None:
+    """`gym.make` keeps `max_episode_steps` to itself, so only its frame shows that it was given."""
+    made = caller.f_code is gym.make.__code__
+    if made and caller.f_locals["max_episode_steps"] not in (None, -1):
+        raise ValueError(
+            "gym.make would turn max_episode_steps into one time limit for the whole batch; "
+            "pass episode_length instead, or use gym.make_vec"
+        )

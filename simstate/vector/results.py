@@ -1,0 +1,75 @@
+"""Checks what a task's hooks return, and copies it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simstate.compute.tensors import as_tensor
+from simstate.scene.scene import Scene
+from simstate.vector.task import Outcome
+
+Info = dict[str, Any]
+# Observation, reward, terminated, truncated, info.
+Transition = tuple[Any, Tensor, Tensor, Tensor, Info]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Applies `function` to every tensor within dicts and tuples."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, tuple):
+        return tuple(map_tensors(function, item) for item in tree)
+    return {key: map_tensors(function, item) for key, item in tree.items()}
+
+
+def copy_rows(what: str, tree: Any, scene: Scene) -> Any:
+    """A copy of a tensor with one row per env, or of a dict of them. Floats become float32."""
+    if isinstance(tree, Mapping):
+        return {key: copy_rows(f"{what}[{key!r}]", item, scene) for key, item in tree.items()}
+    if not isinstance(tree, Tensor):
+        raise TypeError(f"{what} must be a tensor or a dict of tensors, got {type(tree).__name__}")
+    if tree.shape[:1] != (scene.num_envs,):
+        raise ValueError(
+            f"{what} must have one row per env, shape ({scene.num_envs}, ...), "
+            f"got {tuple(tree.shape)}"
+        )
+    dtype = torch.float32 if tree.is_floating_point() else None
+    tensor = as_tensor(tree, scene.device, dtype, what=what)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def copy_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
+    """Reward, terminated, truncated and info."""
+    if not isinstance(outcome, Outcome):
+        raise TypeError(f"evaluate() must return a simstate.Outcome, got {type(outcome).__name__}")
+    info = {} if outcome.info is None else outcome.info
+    if not isinstance(info, Mapping):
+        raise TypeError(f"Outcome.info must be a dict of tensors, got {type(info).__name__}")
+    return (
+        _per_env("reward", outcome.reward, torch.float32, scene),
+        _per_env("terminated", outcome.terminated, torch.bool, scene),
+        _per_env("truncated", outcome.truncated, torch.bool, scene),
+        copy_rows("Outcome.info", info, scene),
+    )
+
+
+def with_masks(info: Info, valid: Tensor) -> Info:
+    """Adds Gymnasium's `_key` beside each key: the envs for which the entry counts."""
+    masked = {}
+    for key, value in info.items():
+        masked[key] = with_masks(value, valid) if isinstance(value, dict) else value
+        masked[f"_{key}"] = valid
+    return masked
+
+
+def _per_env(name: str, value: Any, dtype: torch.dtype, scene: Scene) -> Tensor:
+    tensor = as_tensor(value, scene.device, what=f"Outcome.{name}")
+    if dtype == torch.bool and tensor.dtype != torch.bool:
+        raise TypeError(f"Outcome.{name} must have dtype bool, got {tensor.dtype}")
+    if tensor.shape not in ((), (scene.num_envs,)):
+        raise ValueError(
+            f"Outcome.{name} must have shape ({scene.num_envs},), got {tuple(tensor.shape)}"
+        )
+    return tensor.expand(scene.num_envs).to(dtype, copy=True, memory_format=torch.contiguous_format)

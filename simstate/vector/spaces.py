@@ -1,0 +1,55 @@
+"""Infers the observation space, and checks actions against the action space."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from simstate.compute.tensors import as_tensor
+from simstate.vector.task import Task
+
+_ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def infer_space(observation: Any) -> gym.Space[Any]:
+    """The space of one env's row: all that its dtype can hold."""
+    if isinstance(observation, dict):
+        return spaces.Dict([(key, infer_space(item)) for key, item in observation.items()])
+    row = observation[0].cpu().numpy()
+    if row.dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, row.shape, row.dtype)
+    if row.dtype.kind == "b":
+        return spaces.Box(0, 1, row.shape, row.dtype)
+    return spaces.Box(np.iinfo(row.dtype).min, np.iinfo(row.dtype).max, row.shape, row.dtype)
+
+
+def action_space_of(task: Task) -> gym.Space[Any]:
+    space = getattr(task, "action_space", None)
+    if not isinstance(space, _ACTION_SPACES):
+        raise TypeError(
+            f"{type(task).__name__}.action_space must be the Box, Discrete, MultiDiscrete or "
+            f"MultiBinary of one env, got {space!r}"
+        )
+    return space
+
+
+def make_action_buffer(space: gym.Space[Any], num_envs: int, device: torch.device) -> Tensor:
+    """float32 or int64, filled with an action of the space that is the same in every run."""
+    if isinstance(space, spaces.Box):
+        action = np.clip(np.zeros_like(space.low), space.low, space.high)
+    else:
+        action = np.broadcast_to(getattr(space, "start", 0), space.shape or ())
+    row = as_tensor(action, device, torch.float32 if action.dtype.kind == "f" else torch.int64)
+    return row.expand(num_envs, *row.shape).clone(memory_format=torch.contiguous_format)
+
+
+def check_actions(actions: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    tensor = as_tensor(actions, what="the action")
+    if tensor.shape != shape:
+        raise ValueError(f"the action must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    if tensor.is_floating_point() and not dtype.is_floating_point:
+        raise TypeError(f"the action space is discrete, so give integers; got {tensor.dtype}")
+    return tensor
