@@ -97,7 +97,8 @@ class MujocoWarpEngine:
         if array.size == 0:
             shape = (*array.shape, *getattr(array.dtype, "_shape_", ()))
             return torch.zeros(shape, dtype=torch.float32, device=self._device)
-        return wp.to_torch(array)
+        with self._device:  # or it would copy a CPU array to torch's default device
+            return wp.to_torch(array)
 
 
 def _kinematics(model: mjw.Model, data: mjw.Data) -> None:

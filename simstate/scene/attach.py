@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from simstate.scene.mjcf import Imported, is_actor
+from simstate.scene.mjcf import Imported, is_actor, quietly
 from simstate.scene.shapes import Placement
 from simstate.structs.articulation import Articulation, Joint
 from simstate.structs.bodies import Actor, Link
@@ -59,8 +59,7 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
     if pose is not None and imported.fixed_base:
         root = model.body(imported.roots[0])
         frame.pos, frame.quat = _motion((root.pos, root.quat), pose)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about options, which `warn_of_ignored_options` names
+    with quietly():  # `warn_of_ignored_options` speaks later, when the scene's are final
         spec.attach(child, prefix=f"{name}/", frame=frame)
     if pose is not None:
         for element, placement in [*planes, *((root, pose) for root in roots)]:

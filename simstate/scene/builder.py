@@ -134,7 +134,7 @@ class SceneBuilder:
             None if nconmax is None else whole_number("nconmax", nconmax),
             None if njmax is None else whole_number("njmax", njmax),
         )
-        spec = self._spec.copy()
+        spec = self._spec
         merge_floors(spec)
         warn_of_ignored_options(spec.option, self._models)
         with torch.inference_mode(False):
@@ -147,11 +147,20 @@ class SceneBuilder:
         attributes = shapes.geom_attributes(options)
         p, q = shapes.resolve_placement(options.get("pose"))
         actor = Actor(name, kinematic=bool(options.get("kinematic")))
-        body = self._spec.worldbody.add_body(name=f"/{name}", pos=p, quat=q, mocap=actor.kinematic)
-        body.add_geom(type=getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), size=size, **attributes)
-        if not actor.kinematic:
-            body.add_freejoint()
-        self._contents.add_actor(actor, body.name)
+
+        def add_to(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+            body = spec.worldbody.add_body(name=f"/{name}", pos=p, quat=q, mocap=actor.kinematic)
+            body.add_geom(type=getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), size=size, **attributes)
+            if not actor.kinematic:
+                body.add_freejoint()
+            return spec
+
+        try:
+            add_to(mujoco.MjSpec()).compile()  # alone first, since a spec cannot take it back
+        except ValueError as error:
+            raise ValueError(f"{name!r} is too small or light to simulate: {error}") from None
+        add_to(self._spec)
+        self._contents.add_actor(actor, f"/{name}")
         return actor
 
     def _check_open(self) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import mujoco
 import numpy as np
 
-Source = str | os.PathLike[str] | mujoco.MjSpec
+Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ def import_model(source: Source) -> Imported:
     spec = _load(source)
     _name_everything(spec)
     _bake_total_mass(spec)
+    spec.nkey = 0
     for key in spec.keys:  # their sizes would no longer fit
         spec.delete(key)
     model = spec.compile()
@@ -44,6 +46,20 @@ def import_model(source: Source) -> Imported:
     return Imported(spec, spec.compile(), mounts, mounts, fixed_base=True)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drops MuJoCo's warnings about what the import itself deals with, and its log file."""
+    before, silent = mujoco.MjLogConfig.get(), mujoco.MjLogConfig.get()
+    silent.logto_console = silent.logto_file = False
+    silent.set()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(settotalmass|Attach conflict)")
+            yield
+    finally:
+        before.set()
+
+
 def is_actor(model: mujoco.MjModel, body: int) -> bool:
     """Whether a body is free or mocap."""
     first = model.body_jntadr[body]
@@ -56,9 +72,12 @@ def _load(source: Source) -> mujoco.MjSpec:
         raise TypeError(f"source must be the path of an MJCF file or an MjSpec, got {source!r}")
     label = "the MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)
     try:
-        with _quiet_about_total_mass():
-            spec = source.copy() if isinstance(source, mujoco.MjSpec) else _parse(source)
+        with quietly():
+            spec = source if isinstance(source, mujoco.MjSpec) else _parse(source)
             model = spec.compile()
+            if spec is source:  # only now, because copying an invalid spec can crash
+                spec = spec.copy()
+                spec.compile()
     except ValueError as error:
         message = " ".join(str(error).split())
         raise ValueError(f"{label} is not a valid MJCF model; correct this: {message}") from None
@@ -107,13 +126,6 @@ def _bake_total_mass(spec: mujoco.MjSpec) -> None:
         body.mass *= scale
         body.inertia = np.multiply(body.inertia, scale)
         body.fullinertia = np.multiply(body.fullinertia, scale)
-
-
-@contextmanager
-def _quiet_about_total_mass() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*settotalmass")
-        yield
 
 
 def _mount(spec: mujoco.MjSpec, bodies: list[str]) -> tuple[mujoco.MjSpec, tuple[str, ...]]:

@@ -62,7 +62,7 @@ class Scene:
 
     @property
     def rigid_body_state(self) -> Tensor:
-        """The live buffer, `(num_envs * num_bodies, 13)`, env by env in the order of `body_names`."""
+        """The live buffer, `(num_envs * num_bodies, 13)`: env by env, ordered as `body_names`."""
         buffer = self._share(self._buffers.bodies).flatten(0, 1)
         self._context.make_links_current()
         return buffer

@@ -13,10 +13,10 @@ from simstate.structs.base import Struct
 
 STATE_WIDTH = 13
 _PARTS = {
-    "pose": slice(0, 7),
-    "linear_velocity": slice(7, 10),
-    "angular_velocity": slice(10, 13),
-    "state": slice(0, STATE_WIDTH),
+    "pose": (0, 7),
+    "linear_velocity": (7, 10),
+    "angular_velocity": (10, 13),
+    "state": (0, STATE_WIDTH),
 }
 _COLUMNS_OF_XYZW = (0, 1, 2, 6, 3, 4, 5, 7, 8, 9, 10, 11, 12)
 
@@ -27,10 +27,10 @@ class Body(Struct):
     def _bind(
         self, context: WriteContext, matrix: Tensor, rows: Tensor | None = None, xyzw: bool = False
     ) -> None:
-        for part, span in _PARTS.items():
-            columns = _COLUMNS_OF_XYZW[span] if xyzw and span.start == 0 else None
-            name = f"{self.name}.{part}"
-            self._views[part] = View(context, name, matrix[:, span], rows=rows, columns=columns)
+        for part, (start, stop) in _PARTS.items():
+            columns = _COLUMNS_OF_XYZW[:stop] if xyzw and start == 0 else None
+            name, block = f"{self.name}.{part}", matrix[:, start:stop]
+            self._views[part] = View(context, name, block, rows=rows, columns=columns)
 
     def _read(self, part: str) -> Tensor:
         return self._views[part].read()

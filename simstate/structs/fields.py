@@ -85,8 +85,8 @@ class Parameter(Struct):
             raise not_built(self.name)
         if self._context.hook in ("reset", "observe"):
             raise RuntimeError(
-                f"{self._context.hook}() set the parameter {self.name!r}, but it may run any number "
-                "of times in a step; set it from outside the env, or use a field"
+                f"{self._context.hook}() set the parameter {self.name!r}, but it may run any "
+                "number of times in a step; set it from outside the env, or use a field"
             )
         value = as_tensor(value, self._context.device, self.dtype, what=self.name)
         if value.shape != self.shape:

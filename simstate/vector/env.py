@@ -61,6 +61,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend = resolve_backend(backend)
         self.autoreset_mode = _resolve_mode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode, "render_modes": []}
+        self._graph: CudaGraph[Transition] | None = None
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
@@ -125,7 +126,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._started = True
         return observation, {}
 
-    def step(self, actions: Any) -> Transition:
+    def step(self, actions: Any) -> Transition:  # type: ignore[override]
         self._check_usable("step")
         if not self._started:
             raise gym.error.ResetNeeded("call reset() before the first step()")
@@ -144,11 +145,10 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._graph = None
 
     def _rehearse(self, graph: bool | None) -> None:
-        """Learns the observation space, and captures the step, on an episode that leaves no trace."""
+        """Learns the observation space and captures the step, in a throwaway episode."""
         self._actions = spaces.make_action_buffer(
             self.single_action_space, self.num_envs, self.device
         )
-        self._graph: CudaGraph[Transition] | None = None
         with self._episodes.rehearsal() as observation:
             self.single_observation_space = spaces.infer_space(observation)
             if self.device.type == "cuda" and (graph is None or graph):

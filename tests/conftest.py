@@ -1,0 +1,51 @@
+import pytest
+import torch
+import warp as wp
+from hypothesis import HealthCheck, settings
+
+import simstate_envs  # noqa: F401
+
+wp.config.log_level = wp.LOG_WARNING
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.mark.cuda
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=CUDA)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["warp", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({"device": "cpu", "engine": "mujoco"}, id="mujoco"),
+        pytest.param({"device": "cpu", "engine": "mujoco_warp"}, id="mujoco_warp"),
+        pytest.param({"device": "cuda", "engine": "mujoco_warp"}, id="cuda", marks=CUDA),
+    ]
+)
+def physics(request):
+    """The keywords for each engine on each device that it runs on."""
+    return request.param
+
+
+@pytest.fixture
+def setup(physics, backend):
+    """The keywords for each engine, device and backend."""
+    return {**physics, "backend": backend}

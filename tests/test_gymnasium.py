@@ -1,0 +1,105 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import ArrayConversion, NormalizeObservation, RecordEpisodeStatistics
+
+import simstate as ss
+from helpers import MODES, TASKS, Yard, assert_same_bits, make, random_actions
+from simstate.vector.results import map_tensors
+
+SEEDS = [5, 1, 5]
+
+
+def native_and_sync(task, mode, physics):
+    options = {"episode_length": 5, **physics}
+    native = make(task, len(SEEDS), autoreset_mode=mode, **options)
+    return native, SyncVectorEnv([lambda: gym.make(task, **options)] * 3, autoreset_mode=mode)
+
+
+def as_numpy(env):
+    return ArrayConversion(env, env_xp=torch, target_xp=np, target_device="cpu")
+
+
+def assert_same_info(info, expected, valid):
+    """Under Gymnasium's masks. It leaves out a key that no env has."""
+    assert set(expected) <= set(info)
+    for key in (key for key in info if not key.startswith("_")):
+        mask = expected.get(f"_{key}", np.zeros(3, bool))
+        assert_same_bits(info[f"_{key}"][valid], mask[valid])
+        if key == "final_obs":
+            for env in np.flatnonzero(mask):
+                row = map_tensors(lambda rows, env=env: rows[env], info[key])
+                assert_same_bits(row, expected[key][env])
+        elif isinstance(info[key], dict):
+            assert_same_info(info[key], expected.get(key, {}), mask)
+        elif key in expected:
+            np.testing.assert_array_equal(info[key].cpu().numpy()[mask], expected[key][mask])
+
+
+@pytest.mark.filterwarnings("ignore:.*infinity")
+@pytest.mark.parametrize("task", [*TASKS, "tests/Yard-v0"])
+def test_check_env_passes(task, device):
+    env = gym.make(task, device=device)
+    check_env(env)
+    observation, _ = env.reset(seed=0)
+    assert observation in env.observation_space and not isinstance(env, gym.vector.VectorEnv)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("task", [*TASKS, "tests/Yard-v0"])
+def test_the_native_env_equals_a_sync_vector_env(task, mode, physics):
+    native, sync = native_and_sync(task, mode, physics)
+    assert native.observation_space == sync.observation_space
+    assert native.action_space == sync.action_space
+    assert_same_bits(native.reset(seed=SEEDS), sync.reset(seed=SEEDS))
+    for action in random_actions(native, 14):
+        observation, reward, *flags, info = native.step(action)
+        *expected, expected_info = sync.step(action.cpu().numpy())
+        assert_same_bits((observation, reward.double(), *flags), expected)
+        assert_same_info(info, expected_info, np.ones(3, bool))
+        done = expected[2] | expected[3]
+        if mode is AutoresetMode.DISABLED and done.any():
+            assert_same_bits(*(env.reset(options={"reset_mask": done}) for env in (native, sync)))
+    assert native.episode.min() >= 2
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_vector_wrappers_work_as_on_gymnasiums_own_env(mode, device):
+    native, sync = native_and_sync("simstate/Ant-v0", mode, {"device": device})
+    actions = random_actions(native, 13).cpu().numpy()
+    envs = [RecordEpisodeStatistics(env) for env in (as_numpy(native), sync)]
+    if mode is AutoresetMode.NEXT_STEP:  # the only autoreset that NormalizeObservation allows
+        envs = [NormalizeObservation(env) for env in envs]
+    assert_same_bits(*(env.reset(seed=SEEDS) for env in envs))
+    lengths = []
+    for action in actions:
+        (observation, *_, info), (expected, *_, expected_info) = (env.step(action) for env in envs)
+        assert_same_bits(observation, expected)
+        if "episode" in expected_info:
+            assert_same_bits(info["episode"]["r"], expected_info["episode"]["r"])
+            lengths += info["episode"]["l"][info["_episode"]].tolist()
+    assert len(lengths) >= 6 and max(lengths) == 5
+
+
+def test_make_and_make_vec_give_the_same_native_env():
+    made = gym.make("tests/Yard-v0", num_envs=3, episode_length=2, ending=0)
+    vec = gym.make_vec("tests/Yard-v0", num_envs=3, max_episode_steps=2, ending=0)
+    assert type(made) is type(vec) and isinstance(made, gym.vector.VectorEnv)
+    assert made.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
+    assert_same_bits(made.reset(seed=1), vec.reset(seed=1))
+    for action in random_actions(made, 2):
+        result = made.step(action)
+        assert_same_bits(result, vec.step(action))
+    assert result[3].tolist() == [True] * 3
+    assert gym.make_vec("tests/Yard-v0").num_envs == 1
+
+
+def test_register_takes_defaults_and_only_task_classes():
+    ss.register("tests/Brief-v0", Yard, episode_length=2, ending=0.5)
+    env = gym.make("tests/Brief-v0", num_envs=1, ending=0.25)
+    assert (env.episode_length, env.task.ending) == (2, 0.25)
+    with pytest.raises(TypeError, match="subclass of simstate.Task"):
+        ss.register("tests/Wrong-v0", Yard())

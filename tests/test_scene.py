@@ -1,0 +1,217 @@
+"""The physics behind the buffers, on every engine and backend."""
+
+import itertools
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+import simstate as ss
+from helpers import (
+    CRANE_WEIGHT,
+    MODELS,
+    assert_close,
+    assert_same_bits,
+    body_state,
+    build_yard,
+    state_of,
+)
+
+
+def to_numpy(tensor):
+    return tensor.double().cpu().numpy()
+
+
+def shake(yard, seed=0):
+    """Random roots, joints and velocities. No quaternion has unit length."""
+    rng = ss.Random(seed, yard.scene.num_envs, device=yard.scene.device)
+    yard.crane.set_pose(rng.normal("base", shape=7))
+    yard.crawler.set_state(rng.normal("trunk", shape=13))
+    for robot in (yard.crane, yard.crawler):
+        robot.set_qpos(rng.normal(f"{robot.name} qpos", shape=robot.qpos.shape[1]))
+        robot.set_qvel(rng.normal(f"{robot.name} qvel", shape=robot.dof))
+
+
+def in_plain_mujoco(robot, env):
+    """The robot's file, loaded by MuJoCo alone and put in the state of one env."""
+    model = mujoco.MjModel.from_xml_path(str(MODELS / f"{robot.name}.xml"))
+    model.opt.timestep, model.opt.integrator = 0.005, mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    data = mujoco.MjData(model)
+    p, q, linear, angular = np.split(to_numpy(robot.state[env]), [3, 7, 10])
+    q /= np.linalg.norm(q)
+    qpos, qvel = to_numpy(robot.qpos[env]), to_numpy(robot.qvel[env])
+    if robot.fixed_base:
+        model.body_pos[1], model.body_quat[1] = p, q
+        data.qpos, data.qvel = qpos, qvel
+    else:
+        local = np.zeros(3)
+        mujoco.mju_rotVecQuat(local, angular, q * [1, -1, -1, -1])
+        data.qpos, data.qvel = [*p, *q, *qpos], [*linear, *local, *qvel]
+    data.ctrl = to_numpy(robot.ctrl[env])
+    mujoco.mj_forward(model, data)
+    return model, data
+
+
+def test_links_equal_mujocos_after_writes_without_a_step(setup):
+    yard = build_yard(4, **setup)
+    for seed in (0, 1):
+        shake(yard, seed)
+        for robot, env in itertools.product((yard.crane, yard.crawler), range(4)):
+            model, data = in_plain_mujoco(robot, env)
+            for name, link in list(robot.links_map.items())[1:]:
+                assert_close(link.state[env], body_state(model, data, name))
+    assert_same_bits(yard.crawler.links_map["trunk"].state, yard.crawler.state)
+    assert not yard.scene.time.any()
+
+
+def test_steps_follow_plain_mujoco(setup):
+    yard = build_yard(2, **setup)
+    shake(yard)
+    yard.crawler.set_pose(ss.Pose([0, 0, 5], yard.crawler.pose.q))  # clear of the ground
+    references = {}
+    for robot in (yard.crane, yard.crawler):
+        robot.set_ctrl([0.3, -0.2])
+        references[robot] = in_plain_mujoco(robot, 1)
+    yard.scene.step(20)
+    for robot, (model, data) in references.items():
+        mujoco.mj_step(model, data, 20)
+        mujoco.mj_forward(model, data)
+        for name, link in list(robot.links_map.items())[1:]:
+            assert_close(link.state[1], body_state(model, data, name), atol=2e-4)
+    assert_close(yard.scene.time, 0.1)
+
+
+def test_reads_and_undone_writes_change_nothing(setup):
+    def run(meddle):
+        yard = build_yard(3, **setup)
+        shake(yard)
+        for _ in range(4):
+            yard.scene.step(5)
+            meddle(yard)
+        yard.scene.step(50)
+        return state_of(yard.scene)
+
+    def write_and_undo(yard, read):
+        saved = yard.crawler.state, yard.crane.qpos, yard.crane.pose
+        yard.crawler.set_pose(ss.Pose([3, 3, 3]))
+        yard.crane.set_qpos(torch.ones(6))
+        yard.crane.set_pose(ss.Pose())
+        if read:
+            assert yard.crawler.links_map["shin"].pose.p[0, 2] > 2.5
+        yard.crawler.set_state(saved[0])
+        yard.crane.set_qpos(saved[1])
+        yard.crane.set_pose(saved[2])
+
+    untouched = run(lambda yard: None)
+    assert_same_bits(run(lambda yard: write_and_undo(yard, read=True)), untouched)
+    assert_same_bits(run(lambda yard: write_and_undo(yard, read=False)), untouched)
+
+
+def test_velocities_are_in_world_axes_at_the_origin(setup):
+    yard = build_yard(1, **setup)
+    crawler = yard.crawler
+    crawler.set_pose(ss.Pose.from_euler([0, 0, 5], [0.7, -0.4, 0.2]))
+    crawler.set_angular_velocity([0, 0, 2])
+    crawler.set_linear_velocity([0.5, 0, 0])
+    before = crawler.pose
+    yard.scene.step()
+    turn = (crawler.pose * before.inv()).q
+    assert_close(2 * turn[:, 1:] / 0.005, [0, 0, 2], atol=0.02)
+    assert_close(crawler.angular_velocity, [0, 0, 2], atol=0.02)
+    assert_close((crawler.pose.p - before.p) / 0.005, crawler.linear_velocity, atol=1e-3)
+    assert_close(crawler.linear_velocity, [0.5, 0, -9.81 * 0.005], atol=0.01)
+
+
+def test_direct_writes_into_the_buffers_count(setup):
+    direct, by_setter = build_yard(2, **setup), build_yard(2, **setup)
+    scene = direct.scene
+    bodies = scene.rigid_body_state.view(2, scene.num_bodies, 13)
+    bodies[1, scene.body_names.index("box"), 2] = 1.0
+    scene.qpos[1, 0] = 0.5
+    scene.ctrl[0, 0] = 30.0
+    by_setter.box.set_pose(ss.Pose([0, 0, 1]), env_ids=1)
+    by_setter.crane.set_qpos([0.5], joints="lift", env_ids=1)
+    by_setter.crane.set_ctrl([30], actuators="hoist", env_ids=0)
+    assert_same_bits(*(yard.crane.links_map["tip"].state for yard in (direct, by_setter)))
+    for yard in (direct, by_setter):
+        yard.scene.step(10)
+    assert_same_bits(bodies.flatten(0, 1), by_setter.scene.rigid_body_state)  # link rows too
+
+
+def test_a_reset_leaves_nothing_behind(setup):
+    def play(yard, start):
+        for step in range(30):
+            yard.paddle.set_pose(ss.Pose([start - 0.004 * step, 0, 0.05]))
+            yard.crane.set_ctrl([CRANE_WEIGHT * start, 1])
+            yard.scene.step(2)
+            yield state_of(yard.scene)
+
+    used, neighbour, new = (build_yard(3, **setup) for _ in range(3))
+    for yard in (used, neighbour):
+        yard.crawler.set_ctrl([1, 1])
+        yard.crane.set_pose(ss.Pose([5, 5, 5]))
+        yard.goal.set([0, 0, 0])
+        list(play(yard, 0.11))
+    assert used.box.pose.p[0, 0] < -0.05  # the paddle did push it
+    used.scene.reset(env_ids=[1])
+    assert_same_bits(state_of(used.scene), state_of(new.scene), rows=1)
+    for a, b, c in zip(*(play(yard, 0.12) for yard in (used, new, neighbour)), strict=True):
+        assert_same_bits(a, b, rows=1)
+        assert_same_bits(a, c, rows=[0, 2])
+
+
+@pytest.mark.parametrize("guarantee", [ss.Guarantee.NONE, None, ss.Guarantee.REPEATABLE])
+def test_a_box_rests_on_a_box(physics, guarantee):
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    boxes = [builder.add_box(f"box{i}", 0.05, pose=ss.Pose([0, 0, 0.05 + i / 10])) for i in (0, 1)]
+    # Beyond the on-chip solver's rows, which on a GPU turns on the ordered atomics.
+    njmax = 400 if guarantee is ss.Guarantee.REPEATABLE else None
+    scene = builder.build(3, guarantee=guarantee, njmax=njmax, **physics)
+    scene.step(300)
+    assert_close(boxes[1].pose.p, [0, 0, 0.15], atol=1e-3)
+    assert_close(boxes[1].linear_velocity, 0, atol=1e-3)
+    assert scene.overflows() == {}
+    if physics["engine"] == "mujoco_warp":
+        assert scene.guarantee is (guarantee or ss.Guarantee.BATCH_INVARIANT)
+
+
+def test_a_short_capacity_is_reported(physics):
+    yard = build_yard(16, nconmax=1, **physics)
+    yard.scene.step(20)
+    assert list(yard.scene.overflows()) == ([] if physics["engine"] == "mujoco" else ["nconmax"])
+
+
+def test_a_scene_without_bodies_steps(physics):
+    scene = ss.SceneBuilder().build(2, **physics)
+    scene.step(2)
+    assert_close(scene.time, 0.01)
+    assert scene.rigid_body_state.shape == (0, 13)
+
+
+@pytest.mark.cuda
+def test_work_follows_the_current_stream(backend):
+    def run():
+        yard = build_yard(64, device="cuda", backend=backend)
+        for step in range(3):  # the later passes have nothing left to load, so the host runs ahead
+            pose = torch.zeros(64, 7, device="cuda")
+            torch.cuda._sleep(100_000_000)
+            pose[:, 2:4] = 1 + step
+            yard.crawler.set_pose(pose)
+            yard.scene.step(3)
+            shin = yard.crawler.links_map["shin"].state
+        return [tensor.cpu() for tensor in (shin, *state_of(yard.scene))]
+
+    expected = run()
+    assert expected[0][0, 2] > 2.9
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same_bits(run(), expected)
+
+
+def test_a_closed_scene_says_so():
+    yard = build_yard(1, device="cpu")
+    yard.scene.close()
+    for use in (yard.scene.step, lambda: yard.crane.links_map["tip"].pose):
+        with pytest.raises(RuntimeError, match="closed"):
+            use()

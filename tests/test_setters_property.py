@@ -1,0 +1,186 @@
+"""Every setter, selector and value form, against a plain NumPy loop."""
+
+from contextlib import nullcontext
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import simstate as ss
+from helpers import add_yard, assert_same_bits, deterministic, no_host_sync
+
+SPECIAL = np.array([0x7FC01234, 0x80000000, 0x7F800000, 1], np.uint32).view(np.float32)
+XYZW = [0, 1, 2, 6, 3, 4, 5]
+
+
+@cache
+def targets(num_envs, device, backend):
+    """Name -> (setter, row shape, a reader of all the storage, env -> its place there)."""
+    builder = ss.SceneBuilder()
+    yard = add_yard(builder)
+    fields = {
+        "scalar": builder.add_field("scalar"),
+        "grid": builder.add_field("grid", (2, 3), dtype=int),
+        "flags": builder.add_field("flags", 2, dtype=bool),
+    }
+    scene = builder.build(num_envs, device=device, backend=backend)
+    bodies, found = scene.rigid_body_state, {}
+
+    def body(name, columns):
+        row = scene.body_names.index(name)
+        return (len(columns),), lambda: bodies, lambda env: (env * scene.num_bodies + row, columns)
+
+    def joints(buffer, columns):
+        return (len(columns),), lambda: buffer, lambda env: (env, columns)
+
+    def named(setter, **names):
+        return lambda value, **selector: setter(value, **names, **selector)
+
+    crane, crawler = yard.crane, yard.crawler
+    found["pose"] = (yard.box.set_pose, *body("box", [*range(7)]))
+    found["linear"] = (yard.box.set_linear_velocity, *body("box", [7, 8, 9]))
+    found["angular"] = (crawler.set_angular_velocity, *body("crawler", [10, 11, 12]))
+    found["state"] = (crawler.set_state, *body("crawler", [*range(13)]))
+    found["fixed pose"] = (crane.set_pose, *body("crane", [*range(7)]))
+    found["qpos"] = (crawler.set_qpos, *joints(scene.qpos, [6, 7]))
+    found["named qpos"] = (
+        named(crane.set_qpos, joints=["swivel", "lift"]),
+        *joints(scene.qpos, [2, 3, 4, 5, 0]),
+    )
+    found["qvel"] = (crane.set_qvel, *joints(scene.qvel, [0, 1, 2, 3, 4]))
+    found["ctrl"] = (
+        named(crawler.set_ctrl, actuators=["hip", "knee"]),
+        *joints(scene.ctrl, [3, 2]),
+    )
+    for name, field in fields.items():
+        found[name] = (field.set, field.shape, lambda field=field: field.value, lambda env: env)
+    found = {name: (scene, *target) for name, target in found.items()}
+
+    tensor = torch.zeros(13, 3 * num_envs, device=device).T
+    rows = np.random.default_rng(0).permutation(len(tensor))[:num_envs]
+    buffer = ss.RigidBodyBuffer(tensor, backend=backend, quat_order="xyzw")
+    actor = buffer.actor(rows)
+    found["foreign pose"] = (
+        buffer,
+        actor.set_pose,
+        (7,),
+        lambda: tensor,
+        lambda e: (rows[e], XYZW),
+    )
+    return found
+
+
+def containers(device):
+    return {
+        "list": lambda array: array.tolist(),
+        "array": lambda array: array,
+        "host tensor": torch.tensor,
+        "tensor": lambda array: torch.tensor(array, device=device),
+        "strided": lambda array: torch.tensor(np.stack([array, array], -1), device=device)[..., 1],
+    }
+
+
+def draw_selector(draw, n, device):
+    """The setter's keywords, the envs that they name in order, and the row counts allowed."""
+    contain = containers(device)[draw(st.sampled_from(list(containers(device))))]
+    kind = draw(st.sampled_from(["mask", "ids", "slice", "int", "none"]))
+    if kind == "mask":
+        mask = np.array(draw(st.lists(st.booleans(), min_size=n, max_size=n)))
+        return {"mask": contain(mask)}, np.flatnonzero(mask).tolist(), ["per env", "per selected"]
+    if kind == "ids":
+        ids = draw(st.lists(st.integers(-n, n - 1), max_size=2 * n))
+        array = np.array(ids, draw(st.sampled_from([np.int64, np.int32])))
+        return {"env_ids": contain(array)}, [i % n for i in ids], ["per selected"]
+    if kind == "slice":
+        span = draw(st.slices(n))
+        return {"env_ids": span}, list(range(n))[span], ["per selected"]
+    if kind == "int":
+        index = draw(st.integers(-n, n - 1))
+        return {"env_ids": index}, [index % n], ["per selected"]
+    return {}, list(range(n)), ["per env"]
+
+
+def draw_value(draw, shape, device):
+    """A value in some form, and the same numbers as an array."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    dtype = draw(st.sampled_from([np.float32, np.float64, np.float16, np.int64, np.bool_]))
+    array = np.asarray(rng.integers(0, 2, shape) * rng.normal(0, 50, shape)).astype(dtype)
+    forms = containers(device) | {
+        "transposed": lambda a: torch.tensor(a.T.copy(), device=device).permute(
+            list(range(a.ndim))[::-1]
+        ),
+        "reversed": lambda a: np.flip(np.flip(a).copy()),
+        "grad": lambda a: torch.tensor(a, device=device, requires_grad=a.dtype.kind == "f"),
+    }
+    if shape[-1:] == (7,):
+        forms["pose"] = lambda a: ss.Pose(torch.tensor(a[..., :3], device=device), a[..., 3:])
+    if shape and shape[0] > 1 and draw(st.integers(0, 4)) == 0:
+        expanded = torch.tensor(array[:1], device=device).expand(shape)
+        return expanded, np.broadcast_to(array[:1], shape)
+    return forms[draw(st.sampled_from(list(forms)))](array), array
+
+
+@pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
+@settings(max_examples=700)
+@given(data=st.data())
+def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
+    draw = data.draw
+    n = draw(st.sampled_from([7, 3, 1]))  # 7 and 3 are also widths of rows
+    everything = targets(n, device, backend)
+    owner, setter, row_shape, read, place = everything[draw(st.sampled_from(list(everything)))]
+    selector, envs, layouts = draw_selector(draw, n, device)
+    layout = draw(st.sampled_from([*layouts, "bare row", "one row"]))
+    lead = {"per env": (n,), "per selected": (len(envs),), "bare row": (), "one row": (1,)}[layout]
+    value, numbers = draw_value(draw, (*lead, *row_shape), device)
+    scope = draw(st.none() | st.lists(st.booleans(), min_size=n, max_size=n))
+
+    expected = read().cpu().numpy().copy()
+    for position, env in enumerate(envs):
+        index = {"per env": env, "per selected": position, "bare row": ..., "one row": 0}[layout]
+        if scope is None or scope[env]:
+            expected[place(env)] = numbers[index]
+
+    with deterministic(flag), nullcontext() if scope is None else owner.only(scope):
+        setter(value, **selector)
+    assert_same_bits(read(), expected)
+
+
+def test_special_floats_keep_their_bits(device, backend):
+    for name in ("pose", "named qpos", "foreign pose"):
+        _, setter, (width,), read, place = targets(3, device, backend)[name]
+        row = np.resize(SPECIAL, width)
+        setter(torch.tensor(row, device=device), mask=[False, True, False])
+        assert_same_bits(read()[place(1)], row)
+
+
+@pytest.mark.parametrize("count", [0, 1, 4, 7, 8])
+def test_one_row_is_broadcast_under_the_deterministic_flag(device, backend, count):
+    for _, setter, row_shape, read, place in targets(8, device, backend).values():
+        for selector in ({"env_ids": torch.arange(count)}, {"mask": torch.arange(8) < count}):
+            for flag in (False, True):
+                setter(np.zeros(row_shape))
+                with deterministic(flag):
+                    setter(torch.ones(1, *row_shape, device=device), **selector)
+                for env in range(8):
+                    assert (read()[place(env)] == (env < count)).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
+def test_setters_never_wait_for_the_device(backend, flag):
+    mask = torch.arange(5, device="cuda") % 2 == 0
+    ids = torch.tensor([4, 0, -3, 0, 4], device="cuda")
+    for owner, setter, row_shape, read, place in targets(5, "cuda", backend).values():
+        ones = torch.ones(5, *row_shape, device="cuda")
+        with deterministic(flag), no_host_sync():
+            setter(ones * 0)
+            setter(ones[0], env_ids=slice(0, 1))
+            setter(np.ones(row_shape), env_ids=[2])
+            setter(ones.double(), env_ids=ids)
+            with owner.only(mask):
+                setter(ones, mask=mask | True)
+        for env in range(5):
+            assert (read()[place(env)] == (env % 2 == 0)).all()

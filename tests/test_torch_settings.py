@@ -1,0 +1,107 @@
+"""Results do not depend on torch's global state, and memory levels off."""
+
+import gc
+import sys
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+import warp as wp
+
+from helpers import TASKS, Yard, assert_same_bits, deterministic, leaves, make, random_actions
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@contextmanager
+def default_device(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+SETTINGS = {
+    "deterministic": deterministic,  # also fills `torch.empty` with NaN
+    "float64": lambda: default_dtype(torch.float64),
+    "other device": lambda: default_device("cuda" if torch.cuda.is_available() else "meta"),
+    "inference": torch.inference_mode,
+}
+
+
+def run(task, **options):
+    env = make(task, 3, episode_length=4, **options)
+    return [env.reset(seed=0), *(env.step(action) for action in random_actions(env, 7))]
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("task", [Yard, *TASKS])
+def test_global_settings_change_no_result(setup, task, setting):
+    with SETTINGS[setting]():
+        results = run(task, **setup)
+    assert_same_bits(results, run(task, **setup))
+
+
+def test_grad_modes_can_alternate(setup):
+    with torch.inference_mode():
+        env = make(Yard, 3, episode_length=4, **setup)
+        results = [env.reset(seed=0)]
+    weight = torch.ones((), device=env.device, requires_grad=True)
+    for step, action in enumerate(random_actions(env, 7)):
+        with torch.inference_mode(step % 2 == 0):
+            env.task.yard.box.set_state(env.task.yard.box.state * weight)
+            env.task.bonus.set(weight - 1)
+            results.append(env.step(action * weight))
+    assert_same_bits(results, run(Yard, **setup))
+    buffers = (env.scene.rigid_body_state, env.scene.ctrl, env.task.bonus.value)
+    assert not any(tensor.requires_grad for tensor in leaves((results, buffers)))
+
+
+def memory_in_mib(device):
+    """Of this process: resident on the host, and held on the device."""
+    gc.collect()
+    with open("/proc/self/status") as status:
+        host = next(int(line.split()[1]) for line in status if line.startswith("VmRSS")) / 2**10
+    if device == "cpu":
+        return host, 0
+    torch.cuda.synchronize()
+    return host, (torch.cuda.memory_allocated() + wp.get_mempool_used_mem_current(device)) / 2**20
+
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@needs_proc
+def test_memory_is_level_over_10000_steps(physics):
+    env = make("simstate/Cartpole-v0", 4096 if physics["device"] == "cuda" else 4, **physics)
+    env.reset(seed=0)
+    actions, readings = random_actions(env, 100), []
+    for laps in (10, 100):
+        for step in range(100 * laps):
+            env.step(actions[step % 100])
+        readings.append(memory_in_mib(physics["device"]))
+    assert env.episode.min() > 100
+    assert readings[1][0] - readings[0][0] < 4 and readings[1][1] - readings[0][1] < 0.01
+
+
+@needs_proc
+def test_memory_is_level_over_20_builds(physics):
+    readings = []
+    for _ in range(24):
+        env = make("simstate/Cartpole-v0", 4096 if physics["device"] == "cuda" else 256, **physics)
+        env.reset(seed=0)
+        env.step(random_actions(env, 1)[0])
+        engine = weakref.ref(env.scene._engine)
+        env.close()
+        readings.append(memory_in_mib(physics["device"]))
+        assert engine() is None
+    assert readings[-1][0] - readings[3][0] < 16 and readings[-1][1] - readings[3][1] < 0.01
