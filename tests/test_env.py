@@ -225,10 +225,11 @@ def test_draws_are_keyed_by_hook_substep_and_per():
     per_step, per_episode = zip(*drawn.values(), strict=True)
     assert len(set(per_episode)) == 1
     # A seed keeps its draws in every release. Never change these.
-    assert [int(value * 2**24) for value in per_step] == []
+    pinned = [8366091, 5380922, 8221687, 9530091, 15383225, 7848448, 10769644, 14288353]
+    assert [int(value * 2**24) for value in per_step] == pinned
     while not env.step([[0]])[3]:
         pass
-    assert int(env.episode_step) == 0
+    assert int(env.episode_step) == 174
 
 
 @pytest.mark.parametrize("mode", MODES)

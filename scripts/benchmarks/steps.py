@@ -39,7 +39,7 @@ def measure_steps(task: str, num_envs: int, device: torch.device, steps: int, re
         episodes = env.episode
         env_rates.append(num_envs * steps / wall_seconds(lambda: _play(env, timed), device))
         physics_rates.append(num_envs * steps / physics.seconds())
-    if not torch.equal(env.scene.rigid_body_state, physics.env.scene.rigid_body_state):
+    if not torch.equal(env.scene.rigid_body_state, physics.last_bodies):
         raise AssertionError("the baseline was recorded from other states than the env's")
 
     share = median(env_rates) / median(physics_rates)
@@ -74,6 +74,7 @@ class _Physics:
         _play(env, settle)
         engine.step = record_and_step
         _play(env, timed)
+        self.last_bodies = env.scene.rigid_body_state.clone()
 
     def seconds(self) -> float:
         """Loading the states is not counted. On a GPU, neither is Python."""

@@ -20,7 +20,7 @@ from simstate.engines.protocol import Settings
 from simstate.scene import shapes
 from simstate.scene.attach import attach, make_articulation, merge_floors, warn_of_ignored_options
 from simstate.scene.contents import Contents
-from simstate.scene.mjcf import Imported, Source, import_model
+from simstate.scene.mjcf import Imported, Source, import_model, quietly
 from simstate.scene.scene import Scene
 from simstate.scene.shapes import ShapeOptions
 from simstate.structs.articulation import Articulation
@@ -134,11 +134,12 @@ class SceneBuilder:
             None if nconmax is None else whole_number("nconmax", nconmax),
             None if njmax is None else whole_number("njmax", njmax),
         )
-        spec = self._spec
-        merge_floors(spec)
-        warn_of_ignored_options(spec.option, self._models)
+        with quietly():  # each compile repeats what attaching warned of
+            merge_floors(self._spec)
+            model = self._spec.compile()
+        warn_of_ignored_options(self._spec.option, self._models)
         with torch.inference_mode(False):
-            scene = Scene(spec.compile(), self._contents, num_envs, context, engine, settings)
+            scene = Scene(model, self._contents, num_envs, context, engine, settings)
         self._built = True
         return scene
 
