@@ -13,6 +13,7 @@ import mujoco
 import numpy as np
 
 Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec
+_PATHS = (str, os.PathLike)
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ def is_actor(model: mujoco.MjModel, body: int) -> bool:
 
 
 def _load(source: Source) -> mujoco.MjSpec:
-    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
+    if not isinstance(source, (*_PATHS, mujoco.MjSpec)):
         raise TypeError(f"source must be the path of an MJCF file or an MjSpec, got {source!r}")
     label = "the MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)
     try:
         with quietly():
-            spec = source if isinstance(source, mujoco.MjSpec) else _parse(source)
+            spec: mujoco.MjSpec = _parse(source) if isinstance(source, _PATHS) else source
             model = spec.compile()
             if spec is source:  # only now, because copying an invalid spec can crash
                 spec = spec.copy()

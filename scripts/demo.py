@@ -1,0 +1,50 @@
+"""Steps a batch of each shipped task, then replays one of its envs alone and compares the bits."""
+
+import time
+from typing import Any
+
+import gymnasium as gym
+import torch
+import warp as wp
+
+import simstate as ss
+import simstate_envs  # noqa: F401
+
+TASKS = ["simstate/Cartpole-v0", "simstate/Ant-v0", "simstate/PushCube-v0"]
+SEED, STEPS = 7, 250
+
+
+def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
+    """The observations of the env with global id `watched`, under actions drawn for its id."""
+    rng = ss.Random(SEED, env.num_envs, device=env.device, env_offset=first_id)
+    actions = rng.uniform("action", -1, 1, shape=(STEPS, *env.single_action_space.shape))
+    env.reset(seed=SEED)
+    rows = [env.step(action)[0][watched - first_id].clone() for action in actions.unbind(dim=1)]
+    return torch.stack(rows).cpu()
+
+
+def show(task: str, num_envs: int, watched: int) -> bool:
+    batch: Any = gym.make(task, num_envs=num_envs)
+    start = time.perf_counter()
+    in_batch = play(batch, 0, watched)
+    rate = num_envs * STEPS / (time.perf_counter() - start)
+    episodes = int(batch.episode.sum()) + num_envs
+    print(f"\n{task}: {num_envs:,} envs on {batch.device}, {STEPS} steps of random actions")
+    print(f"  {episodes:,} episodes, {rate:,.0f} env steps a second")
+
+    alone = play(gym.make(task, num_envs=1, env_offset=watched), watched, watched)
+    same = torch.equal(alone.view(torch.int32), in_batch.view(torch.int32))
+    print(f"  env {watched} replayed alone: {'the same bits at every step' if same else 'DIFFERS'}")
+    return same
+
+
+def main() -> None:
+    wp.config.log_level = wp.LOG_WARNING
+    print("The first run compiles kernels: seconds on a CPU, a few minutes on a GPU.", flush=True)
+    num_envs, watched = (4096, 1234) if torch.cuda.is_available() else (128, 123)
+    results = [show(task, num_envs, watched) for task in TASKS]
+    raise SystemExit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

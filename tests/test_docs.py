@@ -1,0 +1,65 @@
+"""Runs the examples of the README and the docs, and the scripts that they name.
+
+A page's Python blocks run in order, as one program. A block that starts with `# name.py` is saved
+as that file instead. Of the shell blocks, the `simstate` commands run.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT, TASKS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture
+def python(tmp_path, device):
+    """Runs Python in an empty folder, where `device` is the default."""
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None
+    return lambda *arguments: subprocess.check_output(
+        [sys.executable, *arguments], cwd=tmp_path, env=env, text=True
+    )
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_a_pages_examples_run(page, python, tmp_path):
+    program = ""
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / named[1]).write_text(block, encoding="utf-8")
+        else:
+            program += block
+    (tmp_path / "page.py").write_text(f"{program}\nprint('the end')", encoding="utf-8")
+    assert python("page.py").endswith("the end\n")
+    for command in re.findall("^simstate .*", "".join(blocks(page, "sh")), re.M):
+        assert python("-m", *shlex.split(command, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_demo_replays_an_env_of_each_task(python):
+    assert python(ROOT / "scripts" / "demo.py").count("the same bits") == len(TASKS)
+
+
+def test_the_benchmark_prints_its_tables(python):
+    small = ["--num-envs=16", "--repeats=1", "--steps=4", "--long-steps=4", "--tasks", TASKS[2]]
+    output = python(ROOT / "scripts" / "benchmark.py", *small)
+    assert output.count("| `set_pose`") == 2 and output.count(f"| {TASKS[2]} |") == 2
