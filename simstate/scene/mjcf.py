@@ -13,7 +13,6 @@ import mujoco
 import numpy as np
 
 Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec
-_PATHS = (str, os.PathLike)
 
 
 @dataclass(frozen=True)
@@ -69,22 +68,24 @@ def is_actor(model: mujoco.MjModel, body: int) -> bool:
 
 
 def _load(source: Source) -> mujoco.MjSpec:
-    if not isinstance(source, (*_PATHS, mujoco.MjSpec)):
+    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise TypeError(f"source must be the path of an MJCF file or an MjSpec, got {source!r}")
     label = "the MjSpec" if isinstance(source, mujoco.MjSpec) else str(source)
     try:
         with quietly():
-            spec: mujoco.MjSpec = _parse(source) if isinstance(source, _PATHS) else source
+            spec = _parse(source) if isinstance(source, str | os.PathLike) else _copy(source)
             model = spec.compile()
-            if spec is source:  # only now, because copying an invalid spec can crash
-                spec = spec.copy()
-                spec.compile()
     except ValueError as error:
         message = " ".join(str(error).split())
         raise ValueError(f"{label} is not a valid MJCF model; correct this: {message}") from None
     if model.nflex:
         raise ValueError(f"{label} has deformable bodies, which are not supported; remove its flex")
     return spec
+
+
+def _copy(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+    spec.compile()  # raises for an invalid spec, which can crash a copy
+    return spec.copy()
 
 
 def _parse(source: str | os.PathLike[str]) -> mujoco.MjSpec:
