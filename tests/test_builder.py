@@ -11,6 +11,8 @@ import torch
 
 import simstate as ss
 from helpers import MODELS, add_yard, assert_close, assert_same_bits, body_state, build_yard
+from simstate.scene.attach import compile_scene
+from simstate.scene.mjcf import import_model
 
 GYMNASIUM_MODELS = sorted((Path(gym.__file__).parent / "envs/mujoco/assets").glob("*.xml"))
 
@@ -143,6 +145,34 @@ def test_a_second_floor_does_not_double_the_contacts():
     assert_same_bits(ball_after_a_fall(True), ball_after_a_fall(False))
 
 
+ICY_FLOOR = """
+<mujoco><size memory="50M"/><worldbody>
+  <geom type="plane" size="1 1 1" friction="0.1" priority="1"/>
+</worldbody></mujoco>"""
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("friction", "in_effect"), [(None, 0.1), (0.05, 0.05), (0, 0)])
+def test_a_files_floor_wins_unless_the_ground_has_a_friction(order, friction, in_effect):
+    builder = ss.SceneBuilder()
+    for add in [
+        lambda: builder.add_ground(friction=friction),
+        lambda: builder.add_articulation("rink", mujoco.MjSpec.from_string(ICY_FLOOR)),
+    ][::order]:
+        add()
+    box = builder.add_box("box", 0.05, pose=ss.Pose([0, 0, 0.05]))
+    scene = builder.build(1, device="cpu")
+    box.set_linear_velocity([1, 0, 0])
+    scene.step(100)
+    assert_close(box.linear_velocity[0, 0], 1 - in_effect * 9.81 * 0.5, atol=0.03)
+    assert_close(box.pose.p[0, 2], 0.05, atol=0.002)
+
+
+def test_a_files_memory_size_is_kept():
+    imported = import_model(mujoco.MjSpec.from_string(ICY_FLOOR))
+    assert compile_scene(mujoco.MjSpec(), [imported]).narena == 50 * 2**20
+
+
 @pytest.mark.filterwarnings("ignore:.*settotalmass")
 @pytest.mark.parametrize("path", GYMNASIUM_MODELS, ids=lambda path: path.stem)
 def test_gymnasiums_models_move_as_in_mujoco(path):
@@ -183,6 +213,8 @@ def test_fields_and_parameters(device, backend):
     count.set(0)
     kept.set(np.eye(2))
     level.set([3, 4])
+    with pytest.raises(RuntimeError, match="one value for all envs"), scene.only([True, False]):
+        level.set([5, 6])
     scene.reset(mask=[True, False])
     assert count.value.tolist() == [2**40 + 1, 0]
     assert kept.value.sum() == 4

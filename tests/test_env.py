@@ -187,6 +187,9 @@ def test_an_unseeded_env_can_be_repeated():
     start = first.reset()
     assert first.episode.tolist() == [0, 0] and first.task.rng.seed != second.task.rng.seed
     assert_same_bits(second.reset(seed=first.task.rng.seed), start)
+    assert first.np_random_seed == first.task.rng.seed
+    first.reset(seed=[5] * first.num_envs)
+    assert first.task.rng.seed == (5,) * first.num_envs
 
 
 def test_draws_are_keyed_by_hook_substep_and_per():
@@ -269,6 +272,56 @@ def test_a_link_read_in_a_hook_sees_the_hooks_writes(physics):
     assert play(env, 1)[0][4]["heights"][0].tolist() == pytest.approx([0.8, 1.3, 1.55])
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_hooks_direct_writes_land_where_its_setters_would(physics, mode):
+    class Setters(Yard):
+        def reset(self):
+            self.yard.crane.set_qvel([0.5], joints="lift")
+            self.yard.box.set_linear_velocity([1, 1, 1])
+
+        def act(self, action):
+            self.yard.crane.set_ctrl(action[:, :2])
+
+    class Direct(Setters):
+        def reset(self):
+            self.scene.qvel[:, 0].fill_(0.5)
+            bodies = self.scene.rigid_body_state.view(self.num_envs, -1, 13)
+            bodies[:, self.scene.body_names.index("box"), 7:10].fill_(1)
+
+        def act(self, action):
+            self.scene.ctrl[:, :2] = action[:, :2]
+
+        def observe(self):
+            self.scene.qpos.zero_()  # a copy
+            return super().observe()
+
+    results = []
+    for task in (Setters, Direct):
+        env = make(task, 4, autoreset_mode=mode, ending=0.3, **physics)
+        results.append([env.reset(seed=0), play(env, 8), env.reset(options=only(env, 1))])
+    assert_same_bits(*results)
+
+
+def test_hooks_ignore_the_callers_autocast(device):
+    class Multiplies(Counter):
+        def observe(self):
+            return self.total.value[:, None] @ self.total.value[None, :1]
+
+    env = make(Multiplies, 1, device=device, graph=False)
+    env.reset()
+    with torch.autocast(device):
+        assert env.step([[1 + 2**-11]])[0].item() == (1 + 2**-11) ** 2
+
+
+def test_the_build_hook_can_set_the_timestep():
+    class Fine(Counter):
+        def build(self, builder):
+            super().build(builder)
+            self.timestep = 0.001
+
+    assert make(Fine, 1, device="cpu").scene.timestep == 0.001
+
+
 def test_a_parameter_and_an_outside_write_reach_the_next_step(setup):
     plain, changed = (make(Yard, 2, ending=0, **setup) for _ in range(2))
     for env in (plain, changed):
@@ -312,6 +365,8 @@ def test_discrete_actions_and_constant_outcomes(device):
         (lambda env: env.reset(seed=1, options={"episode": -1}), ValueError, "at least 0"),
         (lambda env: env.reset(options={"env_idx": [0]}), ValueError, "no option 'env_idx'"),
         (lambda env: setattr(env.task, "ending", 1), AttributeError, "add_field.*add_parameter"),
+        (lambda env: setattr(env, "episode_length", 1), AttributeError, "no setter"),
+        (lambda env: env.task.rng.seek(step=1), RuntimeError, "moved by its env"),
     ],
 )
 def test_bad_input_leaves_the_env_as_it_was(device, call, error, message):
@@ -331,6 +386,9 @@ def test_calls_out_of_order():
         env.reset(options=only(env, 0))
     env.reset()
     with pytest.raises(RuntimeError, match="inside scene.only"), env.scene.only([True, False]):
+        play(env, 1)
+    env.scene.close()
+    with pytest.raises(gym.error.ClosedEnvironmentError):
         play(env, 1)
     env.close()
     with pytest.raises(gym.error.ClosedEnvironmentError):
@@ -379,6 +437,7 @@ def draw_twice(task):
             r"\(2,\), got \(2, 1\)",
         ),
         ({"evaluate": lambda t: ss.Outcome(0, torch.zeros(2))}, TypeError, "dtype bool"),
+        ({"evaluate": lambda t: ss.Outcome(info={"_x": t.episode})}, ValueError, "key '_x'"),
         ({"action_space": None}, TypeError, "action_space must be"),
         ({"substeps": 0}, ValueError, "substeps must be at least 1"),
     ],

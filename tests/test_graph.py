@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import simstate as ss
 from helpers import (
     CRANE_WEIGHT,
     MODES,
@@ -63,6 +64,23 @@ def test_a_step_never_waits_for_the_device(task, graph):
             *_, truncated, _ = env.step(action)
         env.reset(options={"reset_mask": truncated})
     assert env.episode.min() > 0
+
+
+@cuda
+def test_the_throwaway_episode_leaves_no_error():
+    class Cramped(Yard):
+        nconmax = 1
+
+        def reset(self):
+            self.yard.box.set_pose(ss.Pose(), env_ids=self.episode + 99)
+
+    env = make(Cramped, 16, device="cuda")
+    env.scene.check()
+    assert env.scene.overflows() == {}
+    run(env)
+    assert "nconmax" in env.scene.overflows()
+    with pytest.raises(IndexError, match="out of range"):
+        env.scene.check()
 
 
 class Waits(Yard):

@@ -97,6 +97,12 @@ def test_make_and_make_vec_give_the_same_native_env():
     assert gym.make_vec("tests/Yard-v0").num_envs == 1
 
 
+def test_max_episode_steps_can_lengthen_a_single_envs_episode():
+    env = gym.make("tests/Yard-v0", device="cpu", max_episode_steps=9, ending=0)
+    env.reset()
+    assert [env.step(np.zeros(4))[3] for _ in range(9)] == [False] * 8 + [True]
+
+
 def test_register_takes_defaults_and_only_task_classes():
     ss.register("tests/Brief-v0", Yard, episode_length=2, ending=0.5)
     env = gym.make("tests/Brief-v0", num_envs=1, ending=0.25)

@@ -1,6 +1,8 @@
 import hashlib
 import math
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -187,6 +189,20 @@ def test_shapes_and_per_env_arguments(device, backend):
     assert (rng.uniform("x", low, low + 1, shape=()).floor() == low).all()  # per env
     assert rng.choice("x", 3, p=torch.eye(3)).tolist() == [0, 1, 2]
     assert_same_bits(rng.multivariate_normal("x", low[:, None], torch.zeros(3, 1, 1)), low[:, None])
+
+
+def test_threads_do_not_mix_their_draws():
+    def draws(seed):
+        rng = ss.Random(seed, 2, device="cpu")
+        return torch.stack([rng.uniform("x") for _ in range(3000)])
+
+    expected, interval = [draws(seed) for seed in range(3)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert_same_bits(list(pool.map(draws, range(3))), expected)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_missing_seed_can_be_read_back():

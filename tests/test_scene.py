@@ -59,10 +59,13 @@ def test_links_equal_mujocos_after_writes_without_a_step(setup):
         shake(yard, seed)
         for robot, env in itertools.product((yard.crane, yard.crawler), range(4)):
             model, data = in_plain_mujoco(robot, env)
-            for name, link in list(robot.links_map.items())[1:]:
+            for name, link in robot.links_map.items():
                 assert_close(link.state[env], body_state(model, data, name))
-    assert_same_bits(yard.crawler.links_map["trunk"].state, yard.crawler.state)
     assert not yard.scene.time.any()
+    yard.crane.set_pose(np.zeros(7))
+    assert_close(yard.crane.links_map["base"].pose.q, [1, 0, 0, 0])
+    yard.scene.step()
+    assert_same_bits(yard.crawler.links_map["trunk"].state, yard.crawler.state)
 
 
 def test_steps_follow_plain_mujoco(setup):

@@ -175,6 +175,33 @@ def test_kinematic_bodies_take_no_velocity(yard):
         assert_same_bits(body.state, before)
 
 
+def test_a_velocity_in_a_row_that_is_not_selected_does_not_count(yard):
+    state, first = np.ones((yard.scene.num_envs, 13)), np.arange(yard.scene.num_envs) == 0
+    state[0, 7:] = 0
+    expected = yard.paddle.state
+    expected[0, :7] = 1
+    yard.paddle.set_state(state, mask=first)
+    with yard.scene.only(first):
+        yard.paddle.set_state(torch.tensor(state, device=yard.scene.device))
+    yard.scene.check()
+    assert_same_bits(yard.paddle.state, expected)
+
+
+def test_assigning_points_to_the_setter(yard):
+    with pytest.raises(AttributeError, match=r"call set_qpos\(\)"):
+        yard.crane.qpos = 0
+    with pytest.raises(AttributeError, match=r"call set\(\)"):
+        yard.goal.value = 0
+
+
+def test_a_lazily_negated_value_in_a_buffer_from_inference_mode(device, backend):
+    with torch.inference_mode():
+        states = torch.zeros(2, 13, device=device)
+    actor = ss.RigidBodyBuffer(states, backend=backend).actor([1])
+    actor.set_linear_velocity(torch.full((3,), 1j, device=device).conj().imag)
+    assert states[:, 7].tolist() == [0, -1]
+
+
 @pytest.mark.cuda
 def test_a_kinematic_velocity_on_the_device_is_dropped_and_reported():
     yard, state = build_yard(3, device="cuda"), torch.ones(3, 13, device="cuda")

@@ -37,7 +37,7 @@ class PushCube(ss.Task):
             "cube", HALF_SIZE, mass=0.1, friction=0.4, color=(0.9, 0.3, 0.2)
         )
         self.goal = builder.add_field("goal", shape=3)
-        self.lowest, self.highest = self.arm.joint_limits.to(self.device).unbind(dim=1)
+        self.lowest, self.highest = self.arm.joint_limits.unbind(dim=1)
 
     def reset(self) -> None:
         qpos = self.rng.normal("arm", mean=HOME, std=0.02)

@@ -34,6 +34,8 @@ class WriteContext:
         self.refresh_links: Callable[[], None] | None = None
         self.links_are_current = False
         self.buffers_are_shared = False  # someone holds one, and may write it unseen
+        self._hook_scope: torch.Tensor | None = None
+        self._lent: dict[torch.Tensor, torch.Tensor] = {}  # each buffer as the hook first saw it
         with torch.inference_mode(False):
             self._errors = torch.zeros(len(_DEFERRED_ERRORS), dtype=torch.int64, device=device)
             self.dropped_ids, self.dropped_velocities = self._errors[:1], self._errors[1:]
@@ -51,11 +53,25 @@ class WriteContext:
     @contextmanager
     def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
         """Runs a task's hook, with its writes confined to `scope`."""
-        self.hook, self.scope = hook, scope
+        self.hook, self.scope, self._hook_scope = hook, scope, scope
         try:
             yield
         finally:
-            self.hook, self.scope, self.links_are_current = None, None, False
+            if scope is not None:
+                for buffer, before in self._lent.items():
+                    kept = scope.view(-1, *[1] * (buffer.ndim - 1))
+                    torch.where(kept, buffer, before, out=buffer)
+            self._lent.clear()
+            self.hook = self.scope = self._hook_scope = None
+            self.links_are_current = False
+
+    def lend(self, buffer: torch.Tensor) -> torch.Tensor:
+        """A `(num_envs, ...)` buffer to use directly. What a hook may not write is undone."""
+        if self.hook == "observe":
+            return buffer.clone()
+        if self._hook_scope is not None and buffer not in self._lent:
+            self._lent[buffer] = buffer.clone()
+        return buffer
 
     def make_links_current(self) -> None:
         """Called before link rows are read.
@@ -71,6 +87,9 @@ class WriteContext:
         """Called after a step or reset: a buffer that someone holds is read without asking."""
         if self.buffers_are_shared:
             self.make_links_current()
+
+    def forget_errors(self) -> None:
+        self._errors.zero_()
 
     def check(self) -> None:
         """Raises, once each, for the bad input that only the device saw. Waits for the device."""

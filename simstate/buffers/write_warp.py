@@ -1,12 +1,11 @@
 """The masked write as a Warp kernel. `write_torch` is its twin."""
 
-from functools import cache
 from typing import Any
 
 import torch
 import warp as wp
 
-from simstate.compute.launch import Launcher
+from simstate.compute.launch import Launcher, shared_launcher
 
 wp.set_module_options({"enable_backward": False})
 
@@ -85,10 +84,5 @@ class Writer:
 def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:
     """For each env, the last place in `ids` that names it, or -1. Counts the ids out of range."""
     source = ids.new_full((num_envs,), -1)
-    _mention_launcher(ids.device)((len(ids),), ids, source, dropped)
+    shared_launcher(_last_mention, ids.device)((len(ids),), ids, source, dropped)
     return source
-
-
-@cache
-def _mention_launcher(device: torch.device) -> Launcher:
-    return Launcher(_last_mention, device)

@@ -1,7 +1,9 @@
 """Launches Warp kernels straight on torch tensors."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -58,6 +60,16 @@ class Launcher:
                 if layout != self._layouts[index]:
                     self._layouts[index] = layout
                     _describe(param, argument)
+
+
+def shared_launcher(kernel: Any, device: torch.device) -> Launcher:
+    """One for each thread, because a call rewrites the arguments before it launches."""
+    return _launcher_of_thread(kernel, device, threading.get_ident())
+
+
+@cache
+def _launcher_of_thread(kernel: Any, device: torch.device, thread: int) -> Launcher:
+    return Launcher(kernel, device)
 
 
 def _describe(param: Any, tensor: torch.Tensor) -> None:

@@ -31,6 +31,8 @@ def as_tensor(
         if value.is_complex():
             raise TypeError(f"{what} must hold real numbers, got dtype {value.dtype}")
         tensor = value.detach() if value.requires_grad else value
+        if tensor.is_neg():  # a kernel would read its memory without the sign
+            tensor = tensor.resolve_neg()
     elif isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor) for x in value):
         tensor = _stack(value, device, dtype, what)
     else:

@@ -75,6 +75,9 @@ class MujocoEngine:
         envs = np.flatnonzero(counts.any(axis=1)).tolist()
         return {"memory": envs} if envs else {}
 
+    def forget_overflows(self) -> None:
+        _share(self._batch.warning).zero_()
+
 
 def _share(array: np.ndarray) -> Tensor:
     view = array.view()

@@ -79,6 +79,9 @@ class MujocoWarpEngine:
         found = {name: (flags & int(bits)).nonzero()[:, 0] for name, bits in _CAPACITIES.items()}
         return {name: envs.tolist() for name, envs in found.items() if len(envs)}
 
+    def forget_overflows(self) -> None:
+        self._tensor("overflow").zero_()
+
     def _run(self, stage: Callable[[mjw.Model, mjw.Data], None], times: int = 1) -> None:
         """Joins a running capture, or else replays a graph of its own: Python would take 6 ms."""
         if is_capturing(self._device):

@@ -48,3 +48,5 @@ class Engine(Protocol):
 
     def overflows(self) -> dict[str, list[int]]:
         """For each capacity that was ever too small, the envs that found it so."""
+
+    def forget_overflows(self) -> None: ...

@@ -57,6 +57,7 @@ class Cursor:
         self.seed.fill_(signed(seed))
         self.global_id.copy_(torch.arange(num_envs, device=device) + self.env_offset)
         self.hook = ""
+        self.is_moved_by_env = False
         self._drawn: set[str] = set()
 
     @contextmanager

@@ -1,13 +1,11 @@
 """The draws as Warp kernels, one launch each. `draw_torch` is its twin, operation for operation."""
 
-from functools import cache
 from typing import Any
 
-import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.compute.launch import EXACT_MODULE, Launcher
+from simstate.compute.launch import EXACT_MODULE, shared_launcher
 from simstate.random import definitions as d
 from simstate.random.cursor import Cursor
 
@@ -128,14 +126,9 @@ def _bits63_kernel(
     values_out[env, i] = (wp.int64(high) << wp.int64(32)) | wp.int64(low)
 
 
-@cache
-def _launcher(kernel: Any, device: torch.device) -> Launcher:
-    return Launcher(kernel, device)
-
-
 def philox(counter: Tensor, key: Tensor) -> Tensor:
     words = counter.new_empty(counter.shape)
-    _launcher(_philox_kernel, words.device)((len(words),), counter, key, words)
+    shared_launcher(_philox_kernel, words.device)((len(words),), counter, key, words)
     return words
 
 
@@ -154,5 +147,6 @@ def bits63(cursor: Cursor, stream: d.Stream, width: int) -> Tensor:
 
 
 def _fill(values: Tensor, kernel: Any, cursor: Cursor, stream: d.Stream, *inputs: Tensor) -> Tensor:
-    _launcher(kernel, values.device)(tuple(values.shape), cursor.table, *stream, *inputs, values)
+    launch = shared_launcher(kernel, values.device)
+    launch(tuple(values.shape), cursor.table, *stream, *inputs, values)
     return values

@@ -73,14 +73,19 @@ class Random:
 
     @property
     def seed(self) -> int | tuple[int, ...]:
-        """The seed, or one per env where they differ. Waits for the device."""
-        seeds = tuple(seed % 2**64 for seed in self._cursor.seed.tolist())
-        return seeds[0] if len(set(seeds)) == 1 else seeds
+        """The seed, or one per env after a reset that gave them their own. Waits."""
+        cursor = self._cursor
+        seeds = tuple(seed % 2**64 for seed in cursor.seed.tolist())
+        in_order = list(range(cursor.env_offset, cursor.env_offset + self.num_envs))
+        return seeds[0] if len(set(seeds)) == 1 and cursor.global_id.tolist() == in_order else seeds
 
     def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> None:
         """Moves the envs in `mask`, or all. Each counter is one number or one per env."""
-        if self._cursor.hook:
-            raise RuntimeError("a task's rng is moved by its env; do not call seek() in a hook")
+        if self._cursor.is_moved_by_env:
+            raise RuntimeError(
+                "a task's rng is moved by its env; use env.reset(options={'episode': k}), "
+                "or a Random of your own"
+            )
         if mask is not None:
             mask = as_mask(mask, (self.num_envs,), self.device)
         moves = [

@@ -2,20 +2,23 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import mujoco
 import numpy as np
+import torch
 
 from simstate.scene.mjcf import Imported, is_actor, quietly
 from simstate.scene.shapes import Placement
 from simstate.structs.articulation import Articulation, Joint
-from simstate.structs.bodies import Actor, Link
+from simstate.structs.bodies import Actor, Link, RootLink
 
+GROUND = "/ground"
 _OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
 
 
-def make_articulation(name: str, imported: Imported) -> Articulation:
+def make_articulation(name: str, imported: Imported, device: torch.device) -> Articulation:
     model = imported.model
     bodies = [model.body(i) for i in range(1, model.nbody)]
     actors = {
@@ -35,11 +38,12 @@ def make_articulation(name: str, imported: Imported) -> Articulation:
             model.actuator(i).name: int(model.actuator_ctrlnum[i]) for i in range(model.nactuator)
         },
         links={
-            body.name: Link(f"{name}/{body.name}")
+            body.name: (RootLink if body.name in imported.roots else Link)(f"{name}/{body.name}")
             for body in bodies
             if body.name not in actors and body.name not in imported.mounts
         },
         actors=actors,
+        device=device,
     )
 
 
@@ -68,11 +72,18 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
             element.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
 
-def merge_floors(spec: mujoco.MjSpec) -> None:
-    """Of planes that coincide, only the first collides and shows. Two would double each contact."""
+def _merge_floors(spec: mujoco.MjSpec) -> None:
+    """Of planes that coincide, only one collides and shows. Two would double each contact.
+
+    It is the scene's ground if that was given a friction, and otherwise the first from a file.
+    """
+
+    def rank(geom: mujoco.MjsGeom) -> int:
+        return 0 if geom.name != GROUND else -1 if geom.priority else 1
+
     model = spec.compile()
     floors: dict[tuple[float, ...], Any] = {}
-    for geom in spec.worldbody.geoms:
+    for geom in sorted(spec.worldbody.geoms, key=rank):
         if geom.type != mujoco.mjtGeom.mjGEOM_PLANE or not (geom.contype or geom.conaffinity):
             continue
         normal = np.zeros(3)
@@ -83,6 +94,14 @@ def merge_floors(spec: mujoco.MjSpec) -> None:
             first.contype |= geom.contype
             first.conaffinity |= geom.conaffinity
             geom.contype, geom.conaffinity, geom.rgba = 0, 0, [0, 0, 0, 0]
+
+
+def compile_scene(spec: mujoco.MjSpec, models: Iterable[Imported]) -> mujoco.MjModel:
+    with quietly():  # each compile repeats what attaching warned of
+        _merge_floors(spec)
+        # Attaching drops a file's <size memory>.
+        spec.memory = max([spec.compile().narena, *(each.model.narena for each in models)])
+        return spec.compile()
 
 
 def warn_of_ignored_options(scene: mujoco.MjOption, models: dict[str, Imported]) -> None:

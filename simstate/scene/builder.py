@@ -14,13 +14,20 @@ from simstate.compute.options import (
     resolve_backend,
     whole_number,
 )
+from simstate.compute.tensors import CPU
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
 from simstate.scene import shapes
-from simstate.scene.attach import attach, make_articulation, merge_floors, warn_of_ignored_options
+from simstate.scene.attach import (
+    GROUND,
+    attach,
+    compile_scene,
+    make_articulation,
+    warn_of_ignored_options,
+)
 from simstate.scene.contents import Contents
-from simstate.scene.mjcf import Imported, Source, import_model, quietly
+from simstate.scene.mjcf import Imported, Source, import_model
 from simstate.scene.scene import Scene
 from simstate.scene.shapes import ShapeOptions
 from simstate.structs.articulation import Articulation
@@ -38,6 +45,7 @@ class SceneBuilder:
         self._contents = Contents()
         self._models: dict[str, Imported] = {}
         self._has_ground = self._built = False
+        self._device = CPU  # of the handles' constants until the build; an env knows it sooner
 
     @property
     def option(self) -> mujoco.MjOption:
@@ -54,7 +62,7 @@ class SceneBuilder:
             raise ValueError("the scene already has a ground; call add_ground once")
         attributes = shapes.geom_attributes({"friction": friction, "color": color})
         plane = mujoco.mjtGeom.mjGEOM_PLANE
-        self._spec.worldbody.add_geom(name="/ground", type=plane, size=[0, 0, 1], **attributes)
+        self._spec.worldbody.add_geom(name=GROUND, type=plane, size=[0, 0, 1], **attributes)
         self._has_ground = True
 
     def add_box(
@@ -86,7 +94,7 @@ class SceneBuilder:
         self._check_name(name)
         placement = None if pose is None else shapes.resolve_placement(pose)
         imported = import_model(source)
-        articulation = make_articulation(name, imported)
+        articulation = make_articulation(name, imported, self._device)
         attach(self._spec, name, imported, placement)
         self._models[name] = imported
         self._contents.add_articulation(articulation, imported.roots)
@@ -134,9 +142,7 @@ class SceneBuilder:
             None if nconmax is None else whole_number("nconmax", nconmax),
             None if njmax is None else whole_number("njmax", njmax),
         )
-        with quietly():  # each compile repeats what attaching warned of
-            merge_floors(self._spec)
-            model = self._spec.compile()
+        model = compile_scene(self._spec, self._models.values())
         warn_of_ignored_options(self._spec.option, self._models)
         with torch.inference_mode(False):
             scene = Scene(model, self._contents, num_envs, context, engine, settings)

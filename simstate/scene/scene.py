@@ -63,9 +63,7 @@ class Scene:
     @property
     def rigid_body_state(self) -> Tensor:
         """The live buffer, `(num_envs * num_bodies, 13)`: env by env, ordered as `body_names`."""
-        buffer = self._share(self._buffers.bodies).flatten(0, 1)
-        self._context.make_links_current()
-        return buffer
+        return self._share(self._buffers.bodies).flatten(0, 1)
 
     @property
     def qpos(self) -> Tensor:
@@ -78,7 +76,7 @@ class Scene:
 
     @property
     def ctrl(self) -> Tensor:
-        return self._buffers.ctrl
+        return self._context.lend(self._buffers.ctrl)
 
     @property
     def time(self) -> Tensor:
@@ -139,7 +137,9 @@ class Scene:
 
     def _share(self, buffer: Tensor) -> Tensor:
         self._context.buffers_are_shared, self._context.links_are_current = True, False
-        return buffer
+        if buffer is self._buffers.bodies:
+            self._context.make_links_current()
+        return self._context.lend(buffer)
 
     def _refuse_in_hook(self, method: str) -> None:
         if self._context.hook is not None:

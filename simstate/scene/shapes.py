@@ -21,7 +21,7 @@ class ShapeOptions(TypedDict, total=False):
     pose: Any
     """A `Pose` or 7 numbers: where the actor starts, and where a reset puts it."""
     friction: float | None
-    """The sliding coefficient. It overrides that of a surface which was given none."""
+    """The sliding coefficient. This shape's contacts use it, whatever a model file says."""
     color: Sequence[float] | None
     """RGB or RGBA, from 0 to 1."""
     kinematic: bool
@@ -67,6 +67,8 @@ def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
         # Between equal priorities MuJoCo takes the larger friction, so a low one would do nothing.
         attributes["priority"] = 1
         attributes["friction"] = [positive_number("friction", friction, or_zero=True), 5e-3, 1e-4]
+        if friction == 0:  # a friction cone of no width makes the solver blow up
+            attributes["condim"] = 1
     if (color := options.get("color")) is not None:
         attributes["rgba"] = _rgba(color)
     if not options.get("collide", True):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
-from simstate.compute.tensors import as_tensor
 from simstate.structs.base import Names, unknown_name
 from simstate.structs.bodies import Actor, Link, Root
 
@@ -38,6 +37,7 @@ class Articulation(Root):
         ctrl_widths: Mapping[str, int],
         links: Mapping[str, Link],
         actors: Mapping[str, Actor],
+        device: torch.device,
     ) -> None:
         super().__init__(name, kinematic=fixed_base)
         self.links_map: Mapping[str, Link] = Names(repr(self), "link", links)
@@ -48,7 +48,7 @@ class Articulation(Root):
             "ctrl": _spans(ctrl_widths),
         }
         limits = [joint.limits for joint in joints.values()]
-        self._limits = as_tensor(limits, dtype=torch.float32).view(len(joints), 2)
+        self._limits = torch.tensor(limits, dtype=torch.float32, device=device).view(len(joints), 2)
         self._subsets: dict[tuple[str, tuple[str, ...]], View] = {}
 
     def _width(self, part: str) -> int:
@@ -79,7 +79,7 @@ class Articulation(Root):
 
     @property
     def joint_limits(self) -> Tensor:
-        """`(len(joint_names), 2)`, infinite where unlimited. On the CPU before the build."""
+        """`(len(joint_names), 2)`, one row per joint, infinite where it has no limit."""
         return self._limits.clone()
 
     @property

@@ -1,7 +1,7 @@
 """What every struct shares: a name, and views that exist once the scene is built."""
 
 from collections.abc import Iterable, Mapping
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from simstate.buffers.view import View
 
@@ -43,6 +43,12 @@ class Struct:
     def __init__(self, name: str) -> None:
         self.name = name
         self._views = _Views(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setter = "set" if name == "value" else f"set_{name}"
+        if name != "pose" and hasattr(self, setter):
+            raise AttributeError(f"{name} cannot be assigned; call {setter}() on {self!r}")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

@@ -8,6 +8,7 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
 from simstate.compute.tensors import as_tensor
+from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
 from simstate.structs.base import Struct
 
@@ -93,18 +94,16 @@ class Root(Body):
             self._refuse_velocity()
 
     def _write_still_state(self, view: View, value: Any, mask: Any, env_ids: Any) -> None:
-        state = as_tensor(value.raw_pose if isinstance(value, Pose) else value, what=view.name)
-        if state.shape[-1:] != (STATE_WIDTH,):
-            view.write(state, mask, env_ids)  # raises for the shape, unless nothing is selected
-            return
-        pose, velocity = state.float().split([7, 6], dim=-1)
-        moving = (velocity != 0).sum()
-        on_host = state.is_cpu or view.context.device.type == "cpu"
-        if on_host and moving:
+        """Writes into a copy first, so that only the velocities of the selected envs count."""
+        given = as_tensor(value.raw_pose if isinstance(value, Pose) else value, what=view.name)
+        state = view.read()
+        View(view.context, view.name, state).write(given, mask, env_ids)
+        moving = (state[:, 7:] != 0).sum()
+        may_wait = state.is_cpu or (given.is_cpu and given[..., 7:].any())
+        if may_wait and moving:
             self._refuse_velocity()
-        view.write(torch.cat([pose, torch.zeros_like(velocity)], dim=-1), mask, env_ids)
-        if not on_host:
-            view.context.dropped_velocities.add_(moving.to(view.context.device))
+        self._views["pose"].write(state[:, :7])
+        view.context.dropped_velocities.add_(moving)
 
     def _refuse_velocity(self) -> NoReturn:
         raise ValueError(
@@ -134,3 +133,17 @@ class Link(Body):
             f"the {part} of link {self.name!r} follows from its articulation and cannot be set; "
             "use the articulation's set_pose, set_qpos or set_qvel"
         )
+
+
+class RootLink(Link):
+    """Shares its articulation's row, which holds a quaternion as it was written."""
+
+    def _read(self, part: str) -> Tensor:
+        values = self._views[part].read()
+        if part in ("pose", "state"):
+            q = values[:, 3:7]
+            square = rotations.dot(q, q)
+            # Like the other links it shows the engine's rotation. A unit one keeps its bits.
+            q.copy_(torch.where((square - 1).abs() > 1e-6, q / rotations.sqrt(square), q))
+            q.masked_fill_(square == 0, 0)[:, :1].masked_fill_(square == 0, 1)
+        return values

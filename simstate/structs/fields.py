@@ -88,6 +88,11 @@ class Parameter(Struct):
                 f"{self._context.hook}() set the parameter {self.name!r}, but it may run any "
                 "number of times in a step; set it from outside the env, or use a field"
             )
+        if self._context.hook is None and self._context.scope is not None:
+            raise RuntimeError(
+                f"the parameter {self.name!r} has one value for all envs, which only() cannot "
+                "filter; set it outside the block, or use a field"
+            )
         value = as_tensor(value, self._context.device, self.dtype, what=self.name)
         if value.shape != self.shape:
             raise ValueError(

@@ -28,7 +28,7 @@ class RigidBodyBuffer:
             raise ValueError(f"the buffer must have shape (rows, 13), got {tuple(tensor.shape)}")
         if len(tensor) > 1 and 0 in tensor.stride():
             raise ValueError("the buffer is expanded, so its rows share memory; pass a real one")
-        self._tensor = tensor.detach()
+        self._tensor = _writable_alias(tensor)
         self._xyzw = one_of("quat_order", quat_order, ("wxyz", "xyzw")) == "xyzw"
         self._context = WriteContext(resolve_device(tensor.device), resolve_backend(backend))
 
@@ -66,3 +66,11 @@ class RigidBodyBuffer:
             repeated = int(distinct[counts > 1][0])
             raise ValueError(f"row {repeated} is repeated; give each env a distinct row")
         return rows
+
+
+def _writable_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, outside autograd. An inference tensor would refuse torch's writes."""
+    if not tensor.is_inference():
+        return tensor.detach()
+    with torch.inference_mode(False):
+        return torch.from_dlpack(tensor)

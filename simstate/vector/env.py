@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import torch
@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from simstate.compute.options import DeviceLike, resolve_backend, whole_number
+from simstate.compute.options import DeviceLike, positive_number, resolve_backend, whole_number
 from simstate.compute.streams import CudaGraph, warp_scope
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
@@ -59,7 +59,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.num_envs = whole_number("num_envs", num_envs)
         engine, self.device = resolve_engine(engine, device)
         backend = resolve_backend(backend)
-        self.autoreset_mode = _resolve_mode(autoreset_mode)
+        self._autoreset_mode = _resolve_mode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode, "render_modes": []}
         self._graph: CudaGraph[Transition] | None = None
         if graph and self.device.type != "cuda":
@@ -71,11 +71,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             )
             self.task = task = task_class(**task_options)
             task.device, task.num_envs = self.device, self.num_envs
-            whole_number("substeps", task.substeps)
-            builder = SceneBuilder(timestep=task.timestep)
-            task.build(builder)
-            task.timestep = builder.option.timestep
-            self.episode_length = _resolve_length(episode_length, task, stagger)
+            builder = _describe(task)
+            self._episode_length = _resolve_length(episode_length, task, stagger)
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
             self.scene = builder.build(
                 self.num_envs,
@@ -92,6 +89,15 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._started = False
+        super().reset(seed=cast(int, rng.seed))  # so `np_random_seed` reads it back too
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        return self._autoreset_mode
+
+    @property
+    def episode_length(self) -> int | None:
+        return self._episode_length
 
     @property
     def episode(self) -> Tensor:
@@ -158,18 +164,35 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """Hooks join no autograd graph, and their own Warp kernels run in order with the rest."""
-        with torch.no_grad(), warp_scope(self.device):
+        """Hooks ignore the caller's grad mode and autocast, as a graph does.
+
+        Their own Warp kernels run in order with the rest.
+        """
+        full_precision = torch.autocast(self.device.type, enabled=False)
+        with torch.no_grad(), full_precision, warp_scope(self.device):
             yield
 
     def _check_usable(self, method: str) -> None:
-        if self.closed:
+        if self.closed or self.scene._open_engine is None:
             raise gym.error.ClosedEnvironmentError(f"{method}() was called on a closed env")
         if self.scene._context.scope is not None:
             raise RuntimeError(
                 f"{method}() acts on every env, so it cannot run inside scene.only(); "
                 "to reset some envs, pass options={'reset_mask': mask}"
             )
+
+
+def _describe(task: Task) -> SceneBuilder:
+    """Runs the build hook, which may set the timestep on the task or on the builder."""
+    timestep = task.timestep
+    builder = SceneBuilder(timestep=timestep)
+    builder._device = task.device
+    task.build(builder)
+    if task.timestep != timestep:
+        builder.option.timestep = positive_number("timestep", task.timestep)
+    task.timestep = builder.option.timestep
+    whole_number("substeps", task.substeps)
+    return builder
 
 
 def _resolve_mode(mode: AutoresetMode | str) -> AutoresetMode:

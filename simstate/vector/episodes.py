@@ -17,6 +17,7 @@ from simstate.vector.task import Task
 class Episodes:
     def __init__(self, task: Task, mode: AutoresetMode, length: int | None, stagger: bool) -> None:
         self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
+        self._cursor.is_moved_by_env = True
         self._mode, self._length, self._stagger = mode, length, stagger
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self._awaits_reset = ~self._all
@@ -36,6 +37,8 @@ class Episodes:
         for parameter, value in parameters.items():
             parameter.set(value)
         self._scene.reset(persistent=True)
+        self._scene._engine.forget_overflows()
+        self._scene._context.forget_errors()
         self._cursor.seed.fill_(signed(resolve_seed(None)))
         self._cursor.episode.fill_(-1)
         self._cursor.step.zero_()

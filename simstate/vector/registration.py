@@ -40,17 +40,20 @@ class EntryPoint:
             raise ValueError("simstate's envs do not render; leave render_mode out")
         if "max_episode_steps" in options:
             options["episode_length"] = options.pop("max_episode_steps")
+        time_limit = _time_limit_of(sys._getframe(1))
         if num_envs is None:
+            if time_limit is not None:  # or a shorter limit of the task's would cut it off
+                options["episode_length"] = time_limit
             return TaskEnv(self.task, **options)
-        _refuse_scalar_time_limit(sys._getframe(1))
+        if time_limit is not None:
+            raise ValueError(
+                "gym.make would turn max_episode_steps into one time limit for the whole batch; "
+                "pass episode_length instead, or use gym.make_vec"
+            )
         return TaskVectorEnv(self.task, num_envs, **options)
 
 
-def _refuse_scalar_time_limit(caller: Any) -> None:
+def _time_limit_of(caller: Any) -> int | None:
     """`gym.make` keeps `max_episode_steps` to itself, so only its frame shows that it was given."""
-    made = caller.f_code is gym.make.__code__
-    if made and caller.f_locals["max_episode_steps"] not in (None, -1):
-        raise ValueError(
-            "gym.make would turn max_episode_steps into one time limit for the whole batch; "
-            "pass episode_length instead, or use gym.make_vec"
-        )
+    limit = caller.f_locals["max_episode_steps"] if caller.f_code is gym.make.__code__ else None
+    return None if limit == -1 else limit

@@ -47,6 +47,7 @@ def copy_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, In
     info = {} if outcome.info is None else outcome.info
     if not isinstance(info, Mapping):
         raise TypeError(f"Outcome.info must be a dict of tensors, got {type(info).__name__}")
+    _check_keys(info)
     return (
         _per_env("reward", outcome.reward, torch.float32, scene),
         _per_env("terminated", outcome.terminated, torch.bool, scene),
@@ -62,6 +63,17 @@ def with_masks(info: Info, valid: Tensor) -> Info:
         masked[key] = with_masks(value, valid) if isinstance(value, dict) else value
         masked[f"_{key}"] = valid
     return masked
+
+
+def _check_keys(info: Mapping[Any, Any]) -> None:
+    for key, value in info.items():
+        if not isinstance(key, str) or key.startswith("_") or key in ("final_obs", "final_info"):
+            raise ValueError(
+                f"Outcome.info cannot have the key {key!r}; use a str other than 'final_obs' and "
+                "'final_info', without the leading '_' that marks Gymnasium's masks"
+            )
+        if isinstance(value, Mapping):
+            _check_keys(value)
 
 
 def _per_env(name: str, value: Any, dtype: torch.dtype, scene: Scene) -> Tensor:

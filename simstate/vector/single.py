@@ -19,6 +19,7 @@ class TaskEnv(gym.Env[Any, Any]):
         self.task, self.scene = self._batch.task, self._batch.scene
         self.action_space = self._batch.single_action_space
         self.observation_space = self._batch.single_observation_space
+        super().reset(seed=self._batch.np_random_seed)
 
     @property
     def episode(self) -> int:
