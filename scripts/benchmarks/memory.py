@@ -14,20 +14,21 @@ HEADER = (
     "\n| task | KiB an env, on its device | host growth, MiB | device growth, MiB | overflow |"
     "\n|---|---|---|---|---|"
 )
+# Memory pools grow in large blocks, which would hide the cost of a small batch.
+LARGER = 16
 
 
 def measure_memory(task: str, num_envs: int, device: torch.device, steps: int) -> None:
     """Run this in a new process: pools left by earlier work would hide what an env needs."""
-    small: Any = gym.make_vec(task, 1, device=device)  # loads the kernels, a cost of no env
-    _play(small, 10)
-    empty = _used_bytes(device)
     env: Any = gym.make_vec(task, num_envs, device=device)
     _play(env, 100)
     start = _used_bytes(device)
     _play(env, steps)
     end = _used_bytes(device)
 
-    per_env = (start[device.type] - empty[device.type]) / num_envs / 2**10
+    large: Any = gym.make_vec(task, LARGER * num_envs, device=device)
+    _play(large, 10)
+    per_env = (_used_bytes(device)[device.type] - end[device.type]) / large.num_envs / 2**10
     growth = [f"{(end[kind] - start[kind]) / 2**20:.1f}" for kind in ("cpu", "cuda")]
     overflow = ", ".join(env.scene.overflows()) or "none"
     print(f"| {task} | {per_env:.1f} | {' | '.join(growth)} | {overflow} |")
