@@ -72,7 +72,7 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
             element.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
 
-def _merge_floors(spec: mujoco.MjSpec) -> None:
+def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
     """Of planes that coincide, only one collides and shows. Two would double each contact.
 
     It is the scene's ground if that was given a friction, and otherwise the first from a file.
@@ -81,7 +81,6 @@ def _merge_floors(spec: mujoco.MjSpec) -> None:
     def rank(geom: mujoco.MjsGeom) -> int:
         return 0 if geom.name != GROUND else -1 if geom.priority else 1
 
-    model = spec.compile()
     floors: dict[tuple[float, ...], Any] = {}
     for geom in sorted(spec.worldbody.geoms, key=rank):
         if geom.type != mujoco.mjtGeom.mjGEOM_PLANE or not (geom.contype or geom.conaffinity):
@@ -98,9 +97,10 @@ def _merge_floors(spec: mujoco.MjSpec) -> None:
 
 def compile_scene(spec: mujoco.MjSpec, models: Iterable[Imported]) -> mujoco.MjModel:
     with quietly():  # each compile repeats what attaching warned of
-        _merge_floors(spec)
+        draft = spec.compile()
+        _merge_floors(spec, draft)
         # Attaching drops a file's <size memory>.
-        spec.memory = max([spec.compile().narena, *(each.model.narena for each in models)])
+        spec.memory = max([draft.narena, *(each.model.narena for each in models)])
         return spec.compile()
 
 

@@ -63,6 +63,7 @@ class Scene:
     @property
     def rigid_body_state(self) -> Tensor:
         """The live buffer, `(num_envs * num_bodies, 13)`: env by env, ordered as `body_names`."""
+        self._context.make_links_current()
         return self._share(self._buffers.bodies).flatten(0, 1)
 
     @property
@@ -137,8 +138,6 @@ class Scene:
 
     def _share(self, buffer: Tensor) -> Tensor:
         self._context.buffers_are_shared, self._context.links_are_current = True, False
-        if buffer is self._buffers.bodies:
-            self._context.make_links_current()
         return self._context.lend(buffer)
 
     def _refuse_in_hook(self, method: str) -> None:

@@ -21,7 +21,7 @@ class ShapeOptions(TypedDict, total=False):
     pose: Any
     """A `Pose` or 7 numbers: where the actor starts, and where a reset puts it."""
     friction: float | None
-    """The sliding coefficient. This shape's contacts use it, whatever a model file says."""
+    """The sliding coefficient. It overrides that of any geom without a priority."""
     color: Sequence[float] | None
     """RGB or RGBA, from 0 to 1."""
     kinematic: bool
