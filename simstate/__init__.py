@@ -11,6 +11,7 @@ from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
 from simstate.structs.fields import Field, Parameter
 from simstate.structs.foreign import RigidBodyBuffer
+from simstate.structs.sensors import Contact, Sensor, Site
 
 if TYPE_CHECKING:
     from simstate.scene.builder import SceneBuilder
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Actor",
     "Articulation",
+    "Contact",
     "Field",
     "Guarantee",
     "Link",
@@ -31,6 +33,8 @@ __all__ = [
     "RigidBodyBuffer",
     "Scene",
     "SceneBuilder",
+    "Sensor",
+    "Site",
     "Task",
     "philox4x32",
     "register",

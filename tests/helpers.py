@@ -41,6 +41,11 @@ def build_yard(num_envs, **options):
     return yard
 
 
+def compiled(builder):
+    """The MjModel that a build would step."""
+    return builder._blueprint.compile("mujoco_warp")[0]
+
+
 class Yard(ss.Task):
     """Draws and writes in every hook that may, and ends at random."""
 

@@ -10,9 +10,15 @@ import pytest
 import torch
 
 import simstate as ss
-from helpers import MODELS, add_yard, assert_close, assert_same_bits, body_state, build_yard
-from simstate.scene.attach import compile_scene
-from simstate.scene.mjcf import import_model
+from helpers import (
+    MODELS,
+    add_yard,
+    assert_close,
+    assert_same_bits,
+    body_state,
+    build_yard,
+    compiled,
+)
 
 GYMNASIUM_MODELS = sorted((Path(gym.__file__).parent / "envs/mujoco/assets").glob("*.xml"))
 
@@ -169,8 +175,9 @@ def test_a_files_floor_wins_unless_the_ground_has_a_friction(order, friction, in
 
 
 def test_a_files_memory_size_is_kept():
-    imported = import_model(mujoco.MjSpec.from_string(ICY_FLOOR))
-    assert compile_scene(mujoco.MjSpec(), [imported]).narena == 50 * 2**20
+    builder = ss.SceneBuilder()
+    builder.add_articulation("rink", mujoco.MjSpec.from_string(ICY_FLOOR))
+    assert compiled(builder).narena == 50 * 2**20
 
 
 @pytest.mark.filterwarnings("ignore:.*settotalmass")

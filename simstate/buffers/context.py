@@ -19,11 +19,16 @@ _DEFERRED_ERRORS = (
         "{count} nonzero velocities in CUDA tensors were given to a kinematic actor or fixed root, "
         "and were dropped; use set_pose",
     ),
+    (
+        ValueError,
+        "{count} rows of physical values in CUDA tensors were dropped: a mass must be positive, "
+        "a friction, damping, armature or gain not negative, and all of them finite",
+    ),
 )
 
 
 class WriteContext:
-    """The scope mask, the deferred errors, and whether link rows are up to date."""
+    """The scope mask, the deferred errors, and which derived values are up to date."""
 
     def __init__(self, device: torch.device, backend: str) -> None:
         self.device = device
@@ -31,14 +36,18 @@ class WriteContext:
         self.batch_sizes: set[int] = set()  # several only over a foreign buffer
         self.scope: torch.Tensor | None = None
         self.hook: str | None = None  # the task hook that is running
-        self.refresh_links: Callable[[], None] | None = None
-        self.links_are_current = False
+        self.gravity: torch.Tensor | None = None  # (num_envs, 3); a foreign buffer has none
+        self.refreshers: dict[str, Callable[[], None]] = {}  # of "links" and of "sensors"
+        self.current: set[str] = set()  # those of them that need not run
+        self.inertia_is_unchanged = False  # since the last substep of this env step
         self.buffers_are_shared = False  # someone holds one, and may write it unseen
         self._hook_scope: torch.Tensor | None = None
         self._lent: dict[torch.Tensor, torch.Tensor] = {}  # each buffer as the hook first saw it
         with torch.inference_mode(False):
             self._errors = torch.zeros(len(_DEFERRED_ERRORS), dtype=torch.int64, device=device)
-            self.dropped_ids, self.dropped_velocities = self._errors[:1], self._errors[1:]
+            self.dropped_ids, self.dropped_velocities, self.dropped_physics = (
+                self._errors[i : i + 1] for i in range(len(_DEFERRED_ERRORS))
+            )
 
     @contextmanager
     def only(self, mask: Any) -> Iterator[None]:
@@ -63,7 +72,7 @@ class WriteContext:
                     torch.where(kept, buffer, before, out=buffer)
             self._lent.clear()
             self.hook = self.scope = self._hook_scope = None
-            self.links_are_current = False
+            self.current.clear()
 
     def lend(self, buffer: torch.Tensor) -> torch.Tensor:
         """A `(num_envs, ...)` buffer to use directly. What a hook may not write is undone."""
@@ -73,20 +82,21 @@ class WriteContext:
             self._lent[buffer] = buffer.clone()
         return buffer
 
-    def make_links_current(self) -> None:
-        """Called before link rows are read.
+    def make_current(self, what: str) -> None:
+        """Called before "links" or "sensors" are read.
 
         A refresh is skipped only within one hook call, where every write is seen. Elsewhere a
         graph may have replayed writes that Python never heard of.
         """
-        if self.refresh_links is not None and not self.links_are_current:
-            self.refresh_links()
-            self.links_are_current = self.hook is not None and not self.buffers_are_shared
+        if what not in self.current:
+            self.refreshers[what]()
+            if self.hook is not None and not self.buffers_are_shared:
+                self.current.add(what)
 
     def update_shared_buffers(self) -> None:
         """Called after a step or reset: a buffer that someone holds is read without asking."""
         if self.buffers_are_shared:
-            self.make_links_current()
+            self.make_current("links")
 
     def forget_errors(self) -> None:
         self._errors.zero_()

@@ -101,7 +101,7 @@ class View:
             values = self._as_rows(value, count, "one per env")
 
         if count and self._width:
-            context.links_are_current = False
+            context.current.clear()
             self._writer(values, mask, source, scope)
 
     @cached_property

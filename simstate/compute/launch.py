@@ -62,6 +62,18 @@ class Launcher:
                     _describe(param, argument)
 
 
+def in_both_precisions(kernel: Any) -> dict[int, Any]:
+    """Overloads of a kernel whose `Any` arrays hold floats, by the size of those."""
+
+    def overload(real: type) -> Any:
+        generic = (argument for argument in kernel.adj.args if argument.type.dtype is Any)
+        return wp.overload(
+            kernel, {a.label: wp.array(dtype=real, ndim=a.type.ndim) for a in generic}
+        )
+
+    return {4: overload(wp.float32), 8: overload(wp.float64)}
+
+
 def shared_launcher(kernel: Any, device: torch.device) -> Launcher:
     """One for each thread, because a call rewrites the arguments before it launches."""
     return _launcher_of_thread(kernel, device, threading.get_ident())

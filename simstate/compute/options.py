@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,12 @@ def one_of(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def flag(what: str, value: Any) -> bool:
+    if not isinstance(value, Hashable) or value not in (True, False):
+        raise TypeError(f"{what} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def whole_number(what: str, value: Any, *, least: int = 1, below: int | None = None) -> int:

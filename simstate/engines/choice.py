@@ -1,11 +1,15 @@
 """Picks an engine and its device, and loads only that engine."""
 
+from collections.abc import Sequence
+
 import mujoco
 import torch
 
 from simstate.buffers.context import WriteContext
 from simstate.compute.options import DeviceLike, one_of, resolve_device
+from simstate.engines.contacts_c import add_contact_sensors
 from simstate.engines.protocol import Buffers, Engine, Settings
+from simstate.engines.readings import Watch
 
 ENGINES = ("mujoco", "mujoco_warp")
 
@@ -17,6 +21,16 @@ def resolve_engine(engine: str | None, device: DeviceLike) -> tuple[str, torch.d
     if engine == "mujoco" and resolved.type == "cuda":
         raise ValueError("engine='mujoco' runs on a CPU; use device='cpu' or engine='mujoco_warp'")
     return engine or ("mujoco_warp" if resolved.type == "cuda" else "mujoco"), resolved
+
+
+def prepare_spec(
+    name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, watches: Sequence[Watch]
+) -> None:
+    """Adds what the engine needs in its model, and moves no id. `model` is `spec` compiled."""
+    if watches and model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_SENSOR:
+        raise ValueError("add_contact needs sensors; clear mjDSBL_SENSOR in builder.option")
+    if name == "mujoco":
+        add_contact_sensors(spec, model, watches)
 
 
 def make_engine(

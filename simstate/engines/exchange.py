@@ -7,12 +7,13 @@ writing back what was read changes nothing, direct writes into the buffers count
 engine keeps its precision wherever nobody wrote.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import mujoco
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,13 @@ class EngineArrays:
     subtree_com: Tensor
 
 
+def start_engine(array: Callable[[str], Tensor], start: Mapping[str, np.ndarray]) -> EngineArrays:
+    """Gives every env the values in `start`. `array` is a live view of a field of the data."""
+    for name, values in start.items():
+        array(name).copy_(torch.from_numpy(values))
+    return EngineArrays(*(array(field.name) for field in fields(EngineArrays)))
+
+
 class Exchange:
     """Starts by filling the buffers from the engine.
 
@@ -55,7 +63,7 @@ class Exchange:
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
         derived = (engine.xpos, engine.xquat, engine.cvel, engine.subtree_com)
 
-        push, pull, pull_links = KERNELS[engine.qpos.element_size()]
+        push, pull, pull_links = (kernel[engine.qpos.element_size()] for kernel in KERNELS)
         self.push = _bind(push, joints + mocaps + controls, *scene, buffers.ctrl, *state, *inputs)
         self.pull = _bind(pull, joints, *scene, *state)
         self.pull_links = _bind(pull_links, _links(model, buffers.body_rows), scene[0], *derived)

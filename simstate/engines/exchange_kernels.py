@@ -7,7 +7,7 @@ from typing import Any
 
 import warp as wp
 
-from simstate.compute.launch import EXACT_MODULE
+from simstate.compute.launch import EXACT_MODULE, in_both_precisions
 
 # `push` must compute from the baseline the very bits that `pull` wrote.
 wp.set_module_options(EXACT_MODULE)
@@ -198,17 +198,5 @@ def _pull_links(
     _copy(cvel, 0, 3, row, 10)
 
 
-def _in_precision(kernel: Any, real: type) -> Any:
-    types = {
-        argument.label: wp.array(dtype=real, ndim=argument.type.ndim)
-        for argument in kernel.adj.args
-        if argument.type.dtype is Any
-    }
-    return wp.overload(kernel, types)
-
-
-# By the size of the engine's floats: push, pull, pull_links.
-KERNELS = {
-    size: tuple(_in_precision(kernel, real) for kernel in (_push, _pull, _pull_links))
-    for size, real in ((4, wp.float32), (8, wp.float64))
-}
+# Each by the size of the engine's floats.
+KERNELS = [in_both_precisions(kernel) for kernel in (_push, _pull, _pull_links)]

@@ -1,7 +1,6 @@
 """MuJoCo's C engine, in float64, on a pool of CPU threads."""
 
 import copy
-import dataclasses
 import os
 
 import mujoco
@@ -12,8 +11,10 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.buffers.defaults import Defaults
-from simstate.engines.exchange import EngineArrays, Exchange
+from simstate.engines.contacts_c import ContactSums
+from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
+from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
 
 _OVERFLOW_WARNINGS = [
@@ -23,7 +24,7 @@ _OVERFLOW_WARNINGS = [
 
 
 class MujocoEngine:
-    """It sizes contacts and constraints as it goes, so `settings` has nothing to change."""
+    """It sizes contacts and constraints as it goes, so it ignores `nconmax` and `njmax`."""
 
     guarantee = Guarantee.BATCH_INVARIANT
     guarantee_reason = "MuJoCo's C engine steps each env on its own"
@@ -31,7 +32,7 @@ class MujocoEngine:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
     ) -> None:
-        num_envs = len(buffers.bodies)
+        num_envs, declared = len(buffers.bodies), settings.declared
         model = copy.copy(model)
         # Otherwise a NaN silently restarts its env, and leaves a log file in the working folder.
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
@@ -40,35 +41,47 @@ class MujocoEngine:
         log.set()
 
         self._batch = Batch(model, num_envs, nthread=min(num_envs, _usable_cores()))
-        names = (field.name for field in dataclasses.fields(EngineArrays))
-        arrays = EngineArrays(*(_share(self._batch.bind(name)) for name in names))
-        self._exchange = Exchange(model, buffers, arrays)
+        self._bound: dict[str, Tensor] = {}
+        self._refreshed_bits: np.ndarray | None = None
+        self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
         self._defaults = Defaults(context, [_share(self._batch.state), *self._exchange.baseline])
         self._state_bits = self._batch.state.view(np.int64)
-        self._refreshed_bits: np.ndarray | None = None
+
+        self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
+        self._physics.bind(self._per_env)
+        self._physics_bits = buffers.physics.matrix.numpy().view(np.int32)
+        self._pushed_bits = self._physics_bits.copy()
+        self._inertial_width = buffers.physics.inertial_width
+
+        self._readings, self._contact_sums = buffers.readings, ContactSums(model, declared.contacts)
+        self._outputs = self._array("actuator_force"), self._array("sensordata")
 
     def step(self, substeps: int) -> None:
-        self._exchange.push()
+        self._push()
         self._refreshed_bits = None
         self._batch.step(nstep=substeps)
         self._exchange.pull()
+        self._readings.keep(*self._outputs)
+        self._contact_sums(self._outputs[1].numpy(), self._readings.contacts.numpy())
 
     def refresh_links(self) -> None:
-        """Runs the kinematics only of the envs whose state changed since they last ran."""
-        self._exchange.push()
-        stale = None
-        if self._refreshed_bits is not None:
-            stale = np.flatnonzero((self._state_bits != self._refreshed_bits).any(axis=1))
-        if stale is None or len(stale):
-            self._batch.forward(stale, stage=mujoco.mjtStage.mjSTAGE_VEL)
-            self._refreshed_bits = self._state_bits.copy()
+        self._refresh()
         self._exchange.pull_links()
+
+    def refresh_sensors(self) -> None:
+        self._readings.current_sensors.copy_(self._current("sensordata"))
+
+    def motion_axes(self) -> tuple[Tensor, Tensor]:
+        return self._current("cdof"), self._array("subtree_com")
+
+    def sparse_mass_matrix(self) -> Tensor:
+        return self._current("M")
 
     def reset(self, mask: Tensor) -> None:
         self._defaults.restore(mask)
 
     def time(self) -> Tensor:
-        return _share(self._batch.bind("time")).float()
+        return self._array("time").float()
 
     def overflows(self) -> dict[str, list[int]]:
         counts = self._batch.warning[:, _OVERFLOW_WARNINGS, -1]
@@ -77,6 +90,43 @@ class MujocoEngine:
 
     def forget_overflows(self) -> None:
         _share(self._batch.warning).zero_()
+
+    def _push(self) -> None:
+        self._exchange.push()
+        if not self._physics_bits.size:
+            return
+        changed = self._physics_bits != self._pushed_bits
+        if changed.any():
+            self._physics.push()
+            self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))
+            self._pushed_bits[:] = self._physics_bits
+            if self._refreshed_bits is not None:
+                envs = changed.any(axis=1)
+                self._refreshed_bits[envs] = ~self._state_bits[envs]
+
+    def _refresh(self) -> None:
+        """Runs all but the solver, for the envs whose state changed since that last ran."""
+        self._push()
+        stale = None
+        if self._refreshed_bits is not None:
+            stale = np.flatnonzero((self._state_bits != self._refreshed_bits).any(axis=1))
+        if stale is None or len(stale):
+            self._batch.forward(stale, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            self._refreshed_bits = self._state_bits.copy()
+
+    def _current(self, name: str) -> Tensor:
+        array = self._array(name)
+        self._refresh()
+        return array
+
+    def _array(self, name: str) -> Tensor:
+        """Bound on first use, since every later call of the batch copies it."""
+        if name not in self._bound:
+            self._bound[name], self._refreshed_bits = _share(self._batch.bind(name)), None
+        return self._bound[name]
+
+    def _per_env(self, name: str) -> Tensor:
+        return self._array(name) if name == "xfrc_applied" else _share(self._batch.expand(name))
 
 
 def _share(array: np.ndarray) -> Tensor:

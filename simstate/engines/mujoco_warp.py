@@ -1,9 +1,7 @@
 """MuJoCo Warp, in float32, on a GPU or a CPU."""
 
-import copy
-import dataclasses
 import warnings
-from collections.abc import Callable
+from operator import attrgetter
 
 import mujoco
 import mujoco_warp as mjw
@@ -14,12 +12,20 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.defaults import Defaults
 from simstate.compute.streams import capture_warp, is_capturing, joined_capture, warp_scope
-from simstate.engines.exchange import EngineArrays, Exchange
+from simstate.engines import warp_stages
+from simstate.engines.contacts_warp import ContactSums
+from simstate.engines.exchange import Exchange, start_engine
+from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
-from simstate.engines.warp_plan import make_plan
+from simstate.engines.warp_plan import make_plan, put_model
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
+# What `set_const` derives from masses and armatures.
+_DERIVED = (
+    *("body_subtreemass", "body_invweight0", "dof_invweight0"),
+    *("tendon_invweight0", "actuator_acc0"),
+)
 _CAPACITIES = {
     "nconmax": mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE | mjw.OverflowType.CCD,
     "njmax": mjw.OverflowType.NEFC | mjw.OverflowType.NJMAX_NNZ,
@@ -30,19 +36,20 @@ class MujocoWarpEngine:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
     ) -> None:
-        self._device, num_envs = context.device, len(buffers.bodies)
+        self._context, self._device = context, context.device
+        num_envs, declared = len(buffers.bodies), settings.declared
         plan = make_plan(model, settings, num_envs, on_gpu=self._device.type == "cuda")
         self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
-        model = copy.copy(model)
-        if plan.dense:
-            model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
+        self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
+        self._varies_inertia = buffers.physics.inertial_width > 0
+        per_env = [*self._physics.fields, *(_DERIVED if self._varies_inertia else ())]
+        self._readings, self._contact_sums = buffers.readings, None
         with warp_scope(self._device):
-            self.model = _put_model(model)
-            self.model.opt.deterministic = plan.determinism
-            self.model.opt.warn_overflow = 0
-            self.data = mjw.make_data(
-                model, nworld=num_envs, naconmax=plan.contact_pool, njmax=plan.njmax
-            )
+            self.model, self.data = put_model(model, plan, num_envs, per_env)
+            if declared.contacts:
+                self._contact_sums = ContactSums(
+                    model, declared.contacts, plan.contact_pool, buffers.readings.contacts
+                )
         if plan.determinism & mjw.DeterminismType.ATOMICS and settings.guarantee is None:
             warnings.warn(
                 f"this scene is only repeatable at the same num_envs, and its physics runs 6 to 20 "
@@ -51,21 +58,41 @@ class MujocoWarpEngine:
                 stacklevel=2,
             )
 
-        names = (field.name for field in dataclasses.fields(EngineArrays))
-        self._exchange = Exchange(model, buffers, EngineArrays(*map(self._tensor, names)))
+        self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
+        self._physics.bind(self._per_env)
         self._defaults = Defaults(context, [*map(self._tensor, _CARRIED), *self._exchange.baseline])
-        self._graphs: dict[Callable[..., None], wp.Graph] = {}
+        self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
+        self._axes = self._tensor("cdof"), self._tensor("subtree_com")
+        self._mass_matrix = self._tensor("M")
+        self._sense = warp_stages.sensing(model)
+        self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
 
     def step(self, substeps: int) -> None:
-        self._exchange.push()
+        """Derives the constants anew for every env, since a graph cannot ask which changed."""
+        self._push()
+        if self._varies_inertia and not self._context.inertia_is_unchanged:
+            self._run(warp_stages.derive_constants)
         self._run(mjw.step, substeps)
         self._exchange.pull()
+        self._readings.keep(*self._outputs)
+        if self._contact_sums is not None:
+            self._run(self._contact_sums)
 
     def refresh_links(self) -> None:
-        self._exchange.push()
-        self._run(_kinematics)
+        self._refresh(warp_stages.kinematics)
         self._exchange.pull_links()
+
+    def refresh_sensors(self) -> None:
+        self._refresh(self._sense)
+        self._readings.current_sensors.copy_(self._outputs[1])
+
+    def motion_axes(self) -> tuple[Tensor, Tensor]:
+        return self._axes
+
+    def sparse_mass_matrix(self) -> Tensor:
+        self._refresh(warp_stages.mass_matrix)
+        return self._mass_matrix
 
     def reset(self, mask: Tensor) -> None:
         """Not `mjw.reset_data`, which under a mask corrupts the other envs' contacts."""
@@ -82,7 +109,17 @@ class MujocoWarpEngine:
     def forget_overflows(self) -> None:
         self._tensor("overflow").zero_()
 
-    def _run(self, stage: Callable[[mjw.Model, mjw.Data], None], times: int = 1) -> None:
+    def _push(self) -> None:
+        self._exchange.push()
+        self._physics.push()
+
+    def _refresh(self, stage: warp_stages.Stage) -> None:
+        self._push()
+        if self._varies_inertia:
+            self._run(warp_stages.sum_masses)
+        self._run(stage)
+
+    def _run(self, stage: warp_stages.Stage, times: int = 1) -> None:
         """Joins a running capture, or else replays a graph of its own: Python would take 6 ms."""
         if is_capturing(self._device):
             with joined_capture(self._device, self._joined_graphs):
@@ -96,26 +133,14 @@ class MujocoWarpEngine:
                 wp.capture_launch(self._graphs[stage])
 
     def _tensor(self, name: str) -> Tensor:
-        array = getattr(self.data, name)
+        return self._share(getattr(self.data, name))
+
+    def _per_env(self, name: str) -> Tensor:
+        return self._share(attrgetter(name)(self.data if name == "xfrc_applied" else self.model))
+
+    def _share(self, array: wp.array) -> Tensor:
         if array.size == 0:
             shape = (*array.shape, *getattr(array.dtype, "_shape_", ()))
             return torch.zeros(shape, dtype=torch.float32, device=self._device)
         with self._device:  # or it would copy a CPU array to torch's default device
             return wp.to_torch(array)
-
-
-def _kinematics(model: mjw.Model, data: mjw.Data) -> None:
-    mjw.kinematics(model, data)
-    mjw.com_pos(model, data)
-    mjw.com_vel(model, data)
-
-
-def _put_model(model: mujoco.MjModel) -> mjw.Model:
-    try:
-        if model.ncap:  # its state lies outside what a reset restores
-            raise NotImplementedError("capstan friction is not supported.")
-        return mjw.put_model(model)
-    except NotImplementedError as error:
-        raise ValueError(
-            f"MuJoCo Warp cannot run this scene: {error} Change the scene, or use engine='mujoco'"
-        ) from None

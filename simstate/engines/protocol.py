@@ -1,11 +1,15 @@
 """What a scene asks of a physics engine."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from simstate.engines.guarantee import Guarantee
+from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.readings import Readings, Watch
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,18 @@ class Buffers:
     qvel: Tensor
     ctrl: Tensor
     body_rows: tuple[int, ...]  # for each body of the model, its row; -1 for the world
+    physics: PhysicsBuffer
+    readings: Readings
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the builder was told beyond the model itself, in the model's ids."""
+
+    physics: Mapping[str, Sequence[int]] = field(default_factory=dict)  # see `PhysicsBuffer`
+    contacts: Sequence[Watch] = ()
+    sensors: Sequence[int] = ()  # those with unordered sums that will be read
+    start: Mapping[str, np.ndarray] = field(default_factory=dict)  # fields of a new env's MjData
 
 
 @dataclass(frozen=True)
@@ -26,19 +42,29 @@ class Settings:
     guarantee: Guarantee | None
     nconmax: int | None
     njmax: int | None
+    declared: Declared = field(default_factory=Declared)
 
 
 class Engine(Protocol):
-    """A new engine fills its buffers with the model's initial state."""
+    """A new engine fills its buffers with the initial state. Its refreshes change no result."""
 
     guarantee: Guarantee
     guarantee_reason: str
 
     def step(self, substeps: int) -> None:
-        """Takes over what was written, advances, and updates all but the link rows."""
+        """Takes over what was written, advances, and updates roots, joints and readings."""
 
     def refresh_links(self) -> None:
-        """Makes the link rows agree with the roots and joints. Changes no later result."""
+        """Makes the link rows agree with the roots and joints."""
+
+    def refresh_sensors(self) -> None:
+        """The same for `Readings.current_sensors`."""
+
+    def motion_axes(self) -> tuple[Tensor, Tensor]:
+        """MuJoCo's `cdof` and `subtree_com`, not copied. The links must be current."""
+
+    def sparse_mass_matrix(self) -> Tensor:
+        """MuJoCo's `M` for the current state, not copied."""
 
     def reset(self, mask: Tensor) -> None:
         """Returns all that the buffers do not hold to its initial state, where `mask` is true."""

@@ -6,14 +6,20 @@ independent of its batch. Any other model needs ordered atomics on a GPU, which 
 promises the same bits only at the same `num_envs`.
 """
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import mujoco
+import mujoco_warp as mjw
 import numpy as np
+import warp as wp
 from mujoco_warp import DeterminismType
 
+from simstate.engines.dynamics import chain
 from simstate.engines.guarantee import Guarantee
-from simstate.engines.protocol import Settings
+from simstate.engines.protocol import Declared, Settings
+from simstate.engines.readings import sensor_kind
 
 _SORTS = DeterminismType.CONTACTS | DeterminismType.CONSTRAINT
 _ON_CHIP_DOFS = 48
@@ -37,7 +43,7 @@ def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: 
     nconmax = settings.nconmax or max(48, 2 * model.nv)
     njmax = settings.njmax or max(192, 7 * model.nv)
     dense = model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO and model.nv <= _ON_CHIP_DOFS
-    obstacles = "; ".join(_obstacles(model, njmax))
+    obstacles = "; ".join(_obstacles(model, njmax, settings.declared))
 
     if settings.guarantee is Guarantee.NONE:
         choice = Guarantee.NONE, "no guarantee was asked for", DeterminismType.NONE
@@ -54,7 +60,30 @@ def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: 
     return Plan(*choice, dense, nconmax * max(num_envs, _SMALLEST_POOL_IN_ENVS), njmax)
 
 
-def _obstacles(model: mujoco.MjModel, njmax: int) -> list[str]:
+def put_model(
+    model: mujoco.MjModel, plan: Plan, num_envs: int, per_env: Collection[str] = ()
+) -> tuple[mjw.Model, mjw.Data]:
+    """On Warp's current device, with a copy for each env of the fields in `per_env`."""
+    model = copy.copy(model)
+    if plan.dense:
+        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
+    batch_sizes = {name: num_envs for name in per_env if hasattr(model, name)}
+    try:
+        if model.ncap:  # its state lies outside what a reset restores
+            raise NotImplementedError("capstan friction is not supported.")
+        placed = mjw.put_model(model, batch_sizes)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"MuJoCo Warp cannot run this scene: {error} Change the scene, or use engine='mujoco'"
+        ) from None
+    placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
+    if "opt.gravity" in per_env:
+        placed.opt.gravity = wp.full(num_envs, wp.vec3(*model.opt.gravity))
+    data = mjw.make_data(model, nworld=num_envs, naconmax=plan.contact_pool, njmax=plan.njmax)
+    return placed, data
+
+
+def _obstacles(model: mujoco.MjModel, njmax: int, declared: Declared) -> list[str]:
     """What keeps this model off the on-chip solver, or sends it through float atomics."""
     option = model.opt
     elliptic = option.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
@@ -63,6 +92,8 @@ def _obstacles(model: mujoco.MjModel, njmax: int) -> list[str]:
     joint_drives = (mujoco.mjtTrn.mjTRN_JOINT.value, mujoco.mjtTrn.mjTRN_JOINTINPARENT.value)
     on_joint = np.isin(model.actuator_trntype, joint_drives)
     driven = model.actuator_trnid[on_joint, 0]
+    pushed = [dof for body in declared.physics.get("force", ()) for dof in chain(model, body)]
+    sensors = ", ".join(sorted({sensor_kind(model, sensor) for sensor in declared.sensors}))
     found = {
         f"it has {model.nv} degrees of freedom, over {most_dofs}": model.nv > most_dofs,
         f"njmax is {njmax}, over {_ON_CHIP_NJMAX}": njmax > _ON_CHIP_NJMAX,
@@ -75,6 +106,8 @@ def _obstacles(model: mujoco.MjModel, njmax: int) -> list[str]:
         "it has tendons": model.ntendon > 0,
         "several actuators drive one joint": len(set(driven)) < len(driven),
         "an actuator drives something other than a joint": not on_joint.all(),
+        "two bodies that take forces share a joint": len(set(pushed)) < len(pushed),
+        f"it reads sensors with unordered sums ({sensors})": bool(sensors),
         "it has a fluid": option.density > 0 or option.viscosity > 0,
         "it has adhesive contacts": model.geom_adhesion.any() or model.pair_adhesion.any(),
         "it has SDF geoms": (model.geom_type == mujoco.mjtGeom.mjGEOM_SDF).any(),

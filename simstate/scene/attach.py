@@ -1,50 +1,18 @@
 """Joins an imported model to a scene's spec."""
 
-import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mujoco
 import numpy as np
-import torch
 
-from simstate.scene.mjcf import Imported, is_actor, quietly
+from simstate.scene.importing.editing import quietly
+from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import Placement
-from simstate.structs.articulation import Articulation, Joint
-from simstate.structs.bodies import Actor, Link, RootLink
 
 GROUND = "/ground"
 _OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
-
-
-def make_articulation(name: str, imported: Imported, device: torch.device) -> Articulation:
-    model = imported.model
-    bodies = [model.body(i) for i in range(1, model.nbody)]
-    actors = {
-        body.name: Actor(f"{name}/{body.name}", kinematic=bool(body.mocapid[0] >= 0))
-        for body in bodies
-        if is_actor(model, body.id) and body.name not in imported.roots
-    }
-    return Articulation(
-        name,
-        fixed_base=bool(imported.fixed_base),
-        joints={
-            model.joint(i).name: _joint(model, i)
-            for i in range(model.njnt)
-            if model.jnt_type[i] != mujoco.mjtJoint.mjJNT_FREE
-        },
-        ctrl_widths={
-            model.actuator(i).name: int(model.actuator_ctrlnum[i]) for i in range(model.nactuator)
-        },
-        links={
-            body.name: (RootLink if body.name in imported.roots else Link)(f"{name}/{body.name}")
-            for body in bodies
-            if body.name not in actors and body.name not in imported.mounts
-        },
-        actors=actors,
-        device=device,
-    )
 
 
 def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement | None) -> None:
@@ -52,17 +20,17 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
 
     The rest of a fixed model's file moves with its root, planes excepted: a floor stays a floor.
     """
-    model, child = imported.model, imported.spec
-    roots = [child.body(root) for root in imported.roots]
+    model, child = imported.model, imported.spec.copy()  # attaching uses it up
+    roots = [child.body(root) for root in imported.base.roots]
     planes = [
-        (geom, (model.geom_pos[geom.id], model.geom_quat[geom.id]))
-        for geom in child.worldbody.geoms
+        (geom, (model.geom_pos[original.id], model.geom_quat[original.id]))
+        for geom, original in zip(child.worldbody.geoms, imported.spec.worldbody.geoms, strict=True)
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE
     ]
     frame = spec.worldbody.add_frame()
-    if pose is not None and imported.fixed_base:
-        root = model.body(imported.roots[0])
-        frame.pos, frame.quat = _motion((root.pos, root.quat), pose)
+    if pose is not None and imported.base.fixed:
+        root = model.body(imported.base.roots[0])
+        frame.pos, frame.quat = motion((root.pos, root.quat), pose)
     with quietly():  # `warn_of_ignored_options` speaks later, when the scene's are final
         spec.attach(child, prefix=f"{name}/", frame=frame)
     if pose is not None:
@@ -95,10 +63,14 @@ def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
             geom.contype, geom.conaffinity, geom.rgba = 0, 0, [0, 0, 0, 0]
 
 
-def compile_scene(spec: mujoco.MjSpec, models: Iterable[Imported]) -> mujoco.MjModel:
+def compile_scene(
+    spec: mujoco.MjSpec, models: Iterable[Imported], finish: Callable[[mujoco.MjModel], None]
+) -> mujoco.MjModel:
+    """`finish` gets a draft of the model, and may make changes to the spec that move no id."""
     with quietly():  # each compile repeats what attaching warned of
         draft = spec.compile()
         _merge_floors(spec, draft)
+        finish(draft)
         # Attaching drops a file's <size memory>.
         spec.memory = max([draft.narena, *(each.model.narena for each in models)])
         return spec.compile()
@@ -118,17 +90,11 @@ def warn_of_ignored_options(scene: mujoco.MjOption, models: dict[str, Imported])
         warnings.warn(
             f"the scene's solver options override its models': {'; '.join(conflicts)}. "
             "To keep a model's value, set it on builder.option.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
-def _joint(model: mujoco.MjModel, joint: int) -> Joint:
-    low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
-    widths = (4, 3) if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else (1, 1)
-    return Joint(*widths, limits=(float(low), float(high)))
-
-
-def _motion(start: Placement, end: Placement) -> Placement:
+def motion(start: Placement, end: Placement) -> Placement:
     """The rigid motion that takes `start` to `end`."""
     back_p, back_q, p, q = np.zeros(3), np.zeros(4), np.zeros(3), np.zeros(4)
     mujoco.mju_negPose(back_p, back_q, *start)

@@ -10,6 +10,7 @@ from simstate.buffers.context import WriteContext
 from simstate.compute.options import (
     DeviceLike,
     ShapeLike,
+    flag,
     positive_number,
     resolve_backend,
     whole_number,
@@ -19,31 +20,27 @@ from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
 from simstate.scene import shapes
-from simstate.scene.attach import (
-    GROUND,
-    attach,
-    compile_scene,
-    make_articulation,
-    warn_of_ignored_options,
-)
-from simstate.scene.contents import Contents
-from simstate.scene.mjcf import Imported, Source, import_model
+from simstate.scene.blueprint import Blueprint, Robot
+from simstate.scene.handles import make_articulation
+from simstate.scene.importing.files import PathLike
+from simstate.scene.importing.model import Source, import_model
 from simstate.scene.scene import Scene
+from simstate.scene.servos import make_servos
 from simstate.scene.shapes import ShapeOptions
+from simstate.scene.start import resolve_start
 from simstate.structs.articulation import Articulation
-from simstate.structs.bodies import Actor
+from simstate.structs.bodies import Actor, RootLink
 from simstate.structs.fields import DtypeLike, Field, Parameter
+from simstate.structs.names import Selection
+from simstate.structs.sensors import Contact, Site
 
 
 class SceneBuilder:
     """Each `add_*` returns a handle, which has names and sizes at once, and state after `build`."""
 
     def __init__(self, *, timestep: float = 0.005) -> None:
-        self._spec = mujoco.MjSpec()
-        self._spec.option.timestep = positive_number("timestep", timestep)
-        self._spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-        self._contents = Contents()
-        self._models: dict[str, Imported] = {}
+        self._blueprint = Blueprint(positive_number("timestep", timestep))
+        self._contents = self._blueprint.contents
         self._has_ground = self._built = False
         self._device = CPU  # of the handles' constants until the build; an env knows it sooner
 
@@ -51,7 +48,7 @@ class SceneBuilder:
     def option(self) -> mujoco.MjOption:
         """MuJoCo's solver options, for the whole scene: its defaults, but with implicitfast."""
         self._check_open()
-        return self._spec.option
+        return self._blueprint.option
 
     def add_ground(
         self, *, friction: float | None = None, color: Sequence[float] | None = None
@@ -61,44 +58,141 @@ class SceneBuilder:
         if self._has_ground:
             raise ValueError("the scene already has a ground; call add_ground once")
         attributes = shapes.geom_attributes({"friction": friction, "color": color})
-        plane = mujoco.mjtGeom.mjGEOM_PLANE
-        self._spec.worldbody.add_geom(name=GROUND, type=plane, size=[0, 0, 1], **attributes)
+        self._blueprint.add_ground(attributes)
         self._has_ground = True
 
     def add_box(
         self, name: str, half_size: float | Sequence[float], **options: Unpack[ShapeOptions]
     ) -> Actor:
-        return self._add_shape(name, "BOX", shapes.box_size(half_size), options)
+        return self._add_shape(name, shapes.box_shape(half_size), options)
 
     def add_sphere(self, name: str, radius: float, **options: Unpack[ShapeOptions]) -> Actor:
-        return self._add_shape(name, "SPHERE", shapes.round_size(radius), options)
+        return self._add_shape(name, shapes.round_shape("SPHERE", radius), options)
 
     def add_capsule(
         self, name: str, radius: float, half_length: float, **options: Unpack[ShapeOptions]
     ) -> Actor:
         """Along its own z axis. `half_length` leaves out the caps."""
-        return self._add_shape(name, "CAPSULE", shapes.round_size(radius, half_length), options)
+        return self._add_shape(name, shapes.round_shape("CAPSULE", radius, half_length), options)
 
     def add_cylinder(
         self, name: str, radius: float, half_length: float, **options: Unpack[ShapeOptions]
     ) -> Actor:
         """Along its own z axis."""
-        return self._add_shape(name, "CYLINDER", shapes.round_size(radius, half_length), options)
+        return self._add_shape(name, shapes.round_shape("CYLINDER", radius, half_length), options)
 
-    def add_articulation(self, name: str, source: Source, *, pose: Any = None) -> Articulation:
-        """From an MJCF file or an `MjSpec`. `pose` is where its root starts, if not the file's.
+    def add_mesh(
+        self,
+        name: str,
+        source: PathLike,
+        *,
+        scale: float | Sequence[float] = 1.0,
+        **options: Unpack[ShapeOptions],
+    ) -> Actor:
+        """From an STL, OBJ or DAE file, whose origin is the actor's. Its convex hull collides."""
+        self._check_name(name)
+        return self._add_shape(name, shapes.mesh_shape(name, source, scale), options)
 
-        A model that is one tree on a free joint is floating. Any other has a fixed base, and its
-        free and mocap bodies are the actors in `actors_map`.
+    def add_articulation(
+        self,
+        name: str,
+        source: Source,
+        *,
+        pose: Any = None,
+        fixed_base: bool | None = None,
+        keyframe: str | int | None = None,
+        default_qpos: Any = None,
+        package_dirs: PathLike | Sequence[PathLike] = (),
+        actuators: bool = True,
+        self_collision: bool = True,
+    ) -> Articulation:
+        """From an MJCF file, a URDF file or an `MjSpec`.
+
+        Unless `fixed_base` says otherwise, a model that is one tree on a free joint is floating.
+        Any other has a fixed base, and its free and mocap bodies are the actors in `actors_map`.
+
+        It starts as in its file, or as in the `keyframe` of that name or index. On top of that,
+        `pose` places the root, and `default_qpos` is a whole `qpos` or maps joint patterns to
+        values. `package_dirs` are searched for `package://` meshes. `actuators=False` drops the
+        file's actuators, and `self_collision=False` lets the links pass through each other.
         """
         self._check_name(name)
         placement = None if pose is None else shapes.resolve_placement(pose)
-        imported = import_model(source)
-        articulation = make_articulation(name, imported, self._device)
-        attach(self._spec, name, imported, placement)
-        self._models[name] = imported
-        self._contents.add_articulation(articulation, imported.roots)
+        imported = import_model(
+            source,
+            fixed_base=None if fixed_base is None else flag("fixed_base", fixed_base),
+            package_dirs=package_dirs,
+            actuators=flag("actuators", actuators),
+            self_collision=flag("self_collision", self_collision),
+        )
+        owner = f"Articulation({name!r})"
+        start = resolve_start(owner, imported, keyframe, default_qpos, has_pose=pose is not None)
+        articulation = make_articulation(name, imported, start, self._device)
+        self._blueprint.add_robot(articulation, Robot(name, imported, placement, start))
         return articulation
+
+    def add_position_servos(
+        self,
+        articulation: Articulation,
+        joints: Selection = None,
+        *,
+        kp: Any,
+        kd: Any,
+        force_limit: Any = None,
+        armature: Any = None,
+    ) -> list[str]:
+        """One on each joint, with force `kp * (ctrl - qpos) - kd * qvel`. Returns their names.
+
+        Each number may also be one per joint. `force_limit` and `armature` default to the file's.
+        A servo starts out holding its joint's default position.
+        """
+        values = {"kp": kp, "kd": kd, "force_limit": force_limit, "armature": armature}
+        return self._add_servos("position", articulation, joints, values)
+
+    def add_velocity_servos(
+        self,
+        articulation: Articulation,
+        joints: Selection = None,
+        *,
+        kd: Any,
+        force_limit: Any = None,
+        armature: Any = None,
+    ) -> list[str]:
+        """As `add_position_servos`, with force `kd * (ctrl - qvel)`."""
+        values = {"kp": None, "kd": kd, "force_limit": force_limit, "armature": armature}
+        return self._add_servos("velocity", articulation, joints, values)
+
+    def add_site(self, name: str, body: Any, *, pose: Any = None) -> Site:
+        """A frame at `pose` in the frame of an actor, a link or an articulation's root."""
+        self._check_name(name)
+        handle, offset = self._contents.find(body), shapes.resolve_placement(pose)
+        if isinstance(handle, Articulation):  # a link has a Jacobian, and a file's origin none
+            handle = next((x for x in handle.links_map.values() if isinstance(x, RootLink)), handle)
+        site = self._contents.sites[name] = Site(name, handle)
+        self._contents.site_offsets[name] = offset
+        return site
+
+    def add_contact(self, name: str, bodies: Any, *, against: Any = None) -> Contact:
+        """Senses what presses on a body, or on each item of a list: anything, or only `against`.
+
+        A body is an actor or a link, or its name in the scene; "ground" is all that is fixed to
+        the world. An articulation, or a list inside the list, counts as one body.
+        """
+        self._check_name(name)
+        shape = self._blueprint.declarations.watch(bodies, against)
+        contact = self._contents.contacts[name] = Contact(name, shape)
+        return contact
+
+    def enable(self, what: str | Sequence[str], on: Any = None) -> None:
+        """Allows the setters of one quantity or several, `on` one thing or a list.
+
+        "mass", "center_of_mass" and "friction" are for actors, links, and all the links of an
+        articulation. "force" is for actors, links, and an articulation's root, and covers torque.
+        "damping", "armature" and "gains" are for articulations, and "gravity" needs no `on`.
+        "sensor" allows reading one whose sums can weaken the guarantee.
+        """
+        self._check_open()
+        self._blueprint.declarations.enable(what, on)
 
     def add_field(
         self,
@@ -137,38 +231,39 @@ class SceneBuilder:
         num_envs = whole_number("num_envs", num_envs)
         engine, device = resolve_engine(engine, device)
         context = WriteContext(device, resolve_backend(backend))
-        settings = Settings(
+        asked = (
             resolve_guarantee(guarantee),
             None if nconmax is None else whole_number("nconmax", nconmax),
             None if njmax is None else whole_number("njmax", njmax),
         )
-        model = compile_scene(self._spec, self._models.values())
-        warn_of_ignored_options(self._spec.option, self._models)
+        model, declared = self._blueprint.compile(engine)
+        settings = Settings(*asked, declared)
         with torch.inference_mode(False):
             scene = Scene(model, self._contents, num_envs, context, engine, settings)
         self._built = True
         return scene
 
-    def _add_shape(self, name: str, kind: str, size: list[float], options: ShapeOptions) -> Actor:
+    def _add_shape(self, name: str, shape: shapes.Shape, options: ShapeOptions) -> Actor:
         self._check_name(name)
         attributes = shapes.geom_attributes(options)
-        p, q = shapes.resolve_placement(options.get("pose"))
+        placement = shapes.resolve_placement(options.get("pose"))
         actor = Actor(name, kinematic=bool(options.get("kinematic")))
-
-        def add_to(spec: mujoco.MjSpec) -> mujoco.MjSpec:
-            body = spec.worldbody.add_body(name=f"/{name}", pos=p, quat=q, mocap=actor.kinematic)
-            body.add_geom(type=getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), size=size, **attributes)
-            if not actor.kinematic:
-                body.add_freejoint()
-            return spec
-
-        try:
-            add_to(mujoco.MjSpec()).compile()  # alone first, since a spec cannot take it back
-        except ValueError as error:
-            raise ValueError(f"{name!r} is too small or light to simulate: {error}") from None
-        add_to(self._spec)
-        self._contents.add_actor(actor, f"/{name}")
+        self._blueprint.add_actor(actor, shape, attributes, placement)
         return actor
+
+    def _add_servos(
+        self, kind: str, articulation: Any, joints: Selection, values: dict[str, Any]
+    ) -> list[str]:
+        self._check_open()
+        handle = self._contents.find(articulation)
+        if not isinstance(handle, Articulation):
+            raise TypeError(f"servos go on an articulation, got {articulation!r}")
+        robot = self._blueprint.robots[handle.name]
+        servos = make_servos(kind, handle, robot.imported, robot.servos, joints, values)
+        robot.servos += servos
+        for servo in servos:
+            handle._add_actuator(servo.name)
+        return [servo.name for servo in servos]
 
     def _check_open(self) -> None:
         if self._built:

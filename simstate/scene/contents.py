@@ -1,17 +1,18 @@
-"""The handles of a scene, and where each one lies in the buffers."""
+"""The handles of a scene, and the bodies of its model that they stand for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mujoco
-import torch
 
-from simstate.buffers.context import WriteContext
-from simstate.engines.protocol import Buffers
+from simstate.scene.shapes import Placement
 from simstate.structs.articulation import Articulation
-from simstate.structs.bodies import STATE_WIDTH, Actor, Body
+from simstate.structs.bodies import Actor, Body, Link
 from simstate.structs.fields import Field, Parameter
+from simstate.structs.names import unknown_name
+from simstate.structs.sensors import Contact, Sensor, Site
 
-_JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
+WORLD = "world"  # the model's name for the body of the ground
 
 
 class Contents:
@@ -22,58 +23,60 @@ class Contents:
         self.articulations: dict[str, Articulation] = {}
         self.fields: dict[str, Field] = {}
         self.parameters: dict[str, Parameter] = {}
+        self.contacts: dict[str, Contact] = {}
+        self.sites: dict[str, Site] = {}
+        self.site_offsets: dict[str, Placement] = {}  # of those that are not in the model
+        self.sensors: list[Sensor] = []
         # For each body of the model, the handles on its row. The first of them owns the row.
-        self._handles: dict[str, list[Body]] = {}
+        self.handles: dict[str, list[Body]] = {}
+        self.solids: dict[Actor | Link, str] = {}  # the name of each one's body in the model
 
     def __contains__(self, name: str) -> bool:
         kinds = (self.actors, self.articulations, self.fields, self.parameters)
-        return any(name in kind for kind in kinds)
+        return any(name in kind for kind in (*kinds, self.contacts, self.sites))
 
     def add_actor(self, actor: Actor, body_name: str) -> None:
         self.actors[actor.name] = actor
-        self._handles[body_name] = [actor]
+        self.handles[body_name], self.solids[actor] = [actor], body_name
 
     def add_articulation(self, articulation: Articulation, roots: Sequence[str]) -> None:
         self.articulations[articulation.name] = articulation
         for root in roots:
-            self._handles[f"{articulation.name}/{root}"] = [articulation]
+            self.handles[f"{articulation.name}/{root}"] = [articulation]
         for link in articulation.links_map.values():
-            self._handles.setdefault(link.name, []).append(link)
+            self.handles.setdefault(link.name, []).append(link)
+            self.solids[link] = link.name
         for actor in articulation.actors_map.values():
             self.add_actor(actor, actor.name)
+        self.sites |= {site.name: site for site in articulation.sites_map.values()}
+        self.sensors += articulation.sensors_map.values()
 
-    def allocate(
-        self, model: mujoco.MjModel, num_envs: int, device: torch.device
-    ) -> tuple[Buffers, list[str]]:
-        """Zeroed buffers, and the name of each body row."""
-        owners = [self._handles[model.body(i).name][0] for i in range(1, model.nbody)]
-        rows = {owner: row for row, owner in enumerate(dict.fromkeys(owners))}
+    def find(self, item: Any) -> Actor | Link | Articulation | None:
+        """A body's or articulation's handle, from itself or its name. "ground" has none."""
+        known: dict[str, Actor | Link | Articulation | None] = {"ground": None}
+        known |= {solid.name: solid for solid in self.solids}
+        known |= self.articulations
+        if isinstance(item, str):
+            if item not in known:
+                raise ValueError(unknown_name("the scene", "body name", item, known))
+            return known[item]
+        if not isinstance(item, Actor | Link | Articulation):
+            raise TypeError(f"expected an actor, link or articulation, or its name, got {item!r}")
+        if not any(item is each for each in known.values()):
+            raise ValueError(f"{item!r} was not added to this builder")
+        return item
 
-        def zeros(*shape: int) -> torch.Tensor:
-            return torch.zeros((num_envs, *shape), dtype=torch.float32, device=device)
+    def body_names(self, item: Any) -> list[str]:
+        """In the model. An articulation stands for its links, and a list for all that it holds."""
+        if isinstance(item, list | tuple):
+            return list(dict.fromkeys(name for each in item for name in self.body_names(each)))
+        handle = self.find(item)
+        if isinstance(handle, Articulation):
+            return [link.name for link in handle.links_map.values()]
+        return [WORLD if handle is None else self.solids[handle]]
 
-        qpos, qvel, ctrl = (zeros(sum(self._widths(part))) for part in _JOINT_BUFFERS)
-        body_rows = (-1, *(rows[owner] for owner in owners))
-        buffers = Buffers(zeros(len(rows), STATE_WIDTH), qpos, qvel, ctrl, body_rows)
-        return buffers, [owner.name for owner in rows]
 
-    def bind(self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext) -> None:
-        """Gives every handle its views."""
-        for name, handles in self._handles.items():
-            for handle in handles:
-                handle._bind(context, buffers.bodies[:, buffers.body_rows[model.body(name).id]])
-        for part in _JOINT_BUFFERS:
-            start = 0
-            for articulation, width in zip(
-                self.articulations.values(), self._widths(part), strict=True
-            ):
-                matrix = getattr(buffers, part)[:, start : start + width]
-                articulation._bind_joints(context, part, matrix)
-                start += width
-        for field in self.fields.values():
-            field._bind(context, len(buffers.bodies))
-        for parameter in self.parameters.values():
-            parameter._bind(context)
-
-    def _widths(self, part: str) -> list[int]:
-        return [articulation._width(part) for articulation in self.articulations.values()]
+def joint_dofs(model: mujoco.MjModel, articulation: Articulation) -> list[int]:
+    """The model's degrees of freedom behind `qvel`."""
+    joints = [model.joint(f"{articulation.name}/{name}") for name in articulation.joint_names]
+    return [int(joint.dofadr[0]) + i for joint in joints for i in range(len(joint.armature))]

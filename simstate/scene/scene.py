@@ -14,11 +14,13 @@ from simstate.buffers.view import View
 from simstate.compute.options import whole_number
 from simstate.engines.choice import make_engine
 from simstate.engines.protocol import Engine, Settings
+from simstate.scene.binding import Binder, allocate
 from simstate.scene.contents import Contents
 from simstate.structs.articulation import Articulation
-from simstate.structs.base import Names
 from simstate.structs.bodies import Actor
 from simstate.structs.fields import Field, Parameter
+from simstate.structs.names import Names
+from simstate.structs.sensors import Contact, Site
 
 
 class Scene:
@@ -37,19 +39,24 @@ class Scene:
         self.device, self.backend = context.device, context.backend
         self.timestep = float(model.opt.timestep)
         self._context = context
-        self._buffers, self.body_names = contents.allocate(model, num_envs, self.device)
+        declared = settings.declared
+        self._buffers, self.body_names = allocate(model, contents, declared, num_envs, self.device)
         self.num_bodies = len(self.body_names)
 
         buffers = self._buffers
         physics = make_engine(engine, model, buffers, context, settings)
         self._open_engine: Engine | None = physics
         self.guarantee, self.guarantee_reason = physics.guarantee, physics.guarantee_reason
+        state = [buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl]
         self._defaults = Defaults(
-            context, [buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl]
+            context, [*state, buffers.physics.matrix, buffers.readings.last_substep]
         )
         context.batch_sizes.add(num_envs)
-        context.refresh_links = physics.refresh_links
-        contents.bind(model, buffers, context)
+        context.gravity = buffers.physics.blocks["gravity"]
+        context.refreshers = {"links": physics.refresh_links, "sensors": physics.refresh_sensors}
+        binder = Binder(model, buffers, declared, context)
+        binder.bind(contents, lambda: self._engine)
+        self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
 
         self.actors: Mapping[str, Actor] = Names("the scene", "actor", contents.actors)
         self.articulations: Mapping[str, Articulation] = Names(
@@ -59,11 +66,13 @@ class Scene:
         self.parameters: Mapping[str, Parameter] = Names(
             "the scene", "parameter", contents.parameters
         )
+        self.sites: Mapping[str, Site] = Names("the scene", "site", contents.sites)
+        self.contacts: Mapping[str, Contact] = Names("the scene", "contact", contents.contacts)
 
     @property
     def rigid_body_state(self) -> Tensor:
         """The live buffer, `(num_envs * num_bodies, 13)`: env by env, ordered as `body_names`."""
-        self._context.make_links_current()
+        self._context.make_current("links")
         return self._share(self._buffers.bodies).flatten(0, 1)
 
     @property
@@ -83,6 +92,14 @@ class Scene:
     def time(self) -> Tensor:
         """`(num_envs,)`: seconds simulated since each env's last reset."""
         return self._engine.time()
+
+    @property
+    def gravity(self) -> Tensor:
+        """A copy, `(num_envs, 3)`, in m/s²."""
+        return self._gravity.read()
+
+    def set_gravity(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        self._gravity.write(value, mask, env_ids)
 
     def step(self, substeps: int = 1) -> None:
         """Advances every env by `substeps` timesteps."""
@@ -120,7 +137,7 @@ class Scene:
         if self._open_engine is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self._open_engine = None
-        self._context.refresh_links = _refuse_closed
+        self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
 
     @property
     def _engine(self) -> Engine:
@@ -137,7 +154,8 @@ class Scene:
                 field._reset(mask)
 
     def _share(self, buffer: Tensor) -> Tensor:
-        self._context.buffers_are_shared, self._context.links_are_current = True, False
+        self._context.buffers_are_shared = True
+        self._context.current.clear()
         return self._context.lend(buffer)
 
     def _refuse_in_hook(self, method: str) -> None:

@@ -1,20 +1,26 @@
-"""Checks the arguments of a primitive shape, and turns them into MuJoCo's attributes."""
+"""Checks the arguments of a shape, and turns them into MuJoCo's attributes."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
+import mujoco
 import numpy as np
 import torch
 
 from simstate.compute.options import positive_number
 from simstate.compute.tensors import CPU, as_tensor
 from simstate.geometry.pose import Pose
+from simstate.scene.importing.files import PathLike, given_file
+from simstate.scene.importing.meshes import read_mesh
 
 Placement = tuple[np.ndarray, np.ndarray]  # a position, and a unit wxyz quaternion
+# Adds any asset that it needs to a spec, and returns the attributes of its geom.
+Shape = Callable[[mujoco.MjSpec], dict[str, Any]]
 
 
 class ShapeOptions(TypedDict, total=False):
-    """The keywords that every primitive takes."""
+    """The keywords that every shape takes."""
 
     mass: float | None
     """In kg. The default follows from the density of water."""
@@ -31,7 +37,7 @@ class ShapeOptions(TypedDict, total=False):
 
 def resolve_placement(pose: Any) -> Placement:
     pose = Pose() if pose is None else pose
-    raw = _numbers("pose", pose.raw_pose if isinstance(pose, Pose) else pose)
+    raw = as_numbers("pose", pose.raw_pose if isinstance(pose, Pose) else pose)
     if raw.shape not in ((7,), (1, 7)):
         raise ValueError(
             f"pose must be one Pose or 7 numbers, got shape {raw.shape}; "
@@ -43,16 +49,36 @@ def resolve_placement(pose: Any) -> Placement:
     return p, q / np.linalg.norm(q)
 
 
-def box_size(half_size: Any) -> list[float]:
-    sizes = _numbers("half_size", half_size)
-    if sizes.shape not in ((), (3,)):
-        raise ValueError(f"half_size must be one number or three, got {half_size!r}")
-    return [positive_number("half_size", size) for size in np.broadcast_to(sizes, 3)]
+def box_shape(half_size: Any) -> Shape:
+    size = _per_axis("half_size", half_size)
+    return lambda spec: {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": size}
 
 
-def round_size(radius: float, half_length: float | None = None) -> list[float]:
+def round_shape(kind: str, radius: float, half_length: float | None = None) -> Shape:
     length = 0.0 if half_length is None else positive_number("half_length", half_length)
-    return [positive_number("radius", radius), length, 0.0]
+    size = [positive_number("radius", radius), length, 0.0]
+    return lambda spec: {"type": getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), "size": size}
+
+
+def mesh_shape(name: str, source: PathLike, scale: Any) -> Shape:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be the path of a mesh file, got {source!r}")
+    factors = _per_axis("scale", scale)
+    triangles = read_mesh(given_file(source, "mesh", "an STL, OBJ or DAE"))
+
+    def add_to(spec: mujoco.MjSpec) -> dict[str, Any]:
+        convex = mujoco.mjtMeshInertia.mjMESH_INERTIA_CONVEX
+        triangles.fill(spec.add_mesh(name=f"/{name}", scale=factors, inertia=convex))
+        return {"type": mujoco.mjtGeom.mjGEOM_MESH, "meshname": f"/{name}"}
+
+    return add_to
+
+
+def _per_axis(what: str, value: Any) -> list[float]:
+    sizes = as_numbers(what, value)
+    if sizes.shape not in ((), (3,)):
+        raise ValueError(f"{what} must be one number or three, got {value!r}")
+    return [positive_number(what, size) for size in np.broadcast_to(sizes, 3)]
 
 
 def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
@@ -77,11 +103,11 @@ def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
 
 
 def _rgba(color: Sequence[float]) -> list[float]:
-    values = _numbers("color", color)
+    values = as_numbers("color", color)
     if values.shape not in ((3,), (4,)) or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"color must be 3 or 4 numbers from 0 to 1, got {color!r}")
     return [*values.tolist(), 1.0][:4]
 
 
-def _numbers(what: str, value: Any) -> np.ndarray:
+def as_numbers(what: str, value: Any) -> np.ndarray:
     return as_tensor(value, CPU, torch.float64, what=what).numpy()

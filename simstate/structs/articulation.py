@@ -1,19 +1,18 @@
 """A tree of links: a root, joints and actuators."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
-from simstate.structs.base import Names, unknown_name
-from simstate.structs.bodies import Actor, Link, Root
-
-Selection = str | Sequence[str] | None
+from simstate.structs.base import not_built
+from simstate.structs.bodies import Actor, Link, Root, RootLink
+from simstate.structs.names import Columns, Names, Selection
+from simstate.structs.physics import Pushable
+from simstate.structs.sensors import Sensor, Site
 
 
 @dataclass(frozen=True)
@@ -25,38 +24,62 @@ class Joint:
     limits: tuple[float, float]
 
 
-class Articulation(Root):
-    """A robot or mechanism. Its pose and velocities are those of its root."""
+@dataclass(frozen=True)
+class Parts:
+    """All by name, in the model's order."""
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        fixed_base: bool,
-        joints: Mapping[str, Joint],
-        ctrl_widths: Mapping[str, int],
-        links: Mapping[str, Link],
-        actors: Mapping[str, Actor],
-        device: torch.device,
-    ) -> None:
+    joints: Mapping[str, Joint]
+    ctrl_widths: Mapping[str, int]
+    links: Mapping[str, Link]
+    actors: Mapping[str, Actor]
+    sites: Mapping[str, Site]
+    sensors: Mapping[str, Sensor]
+    default_qpos: list[float]
+    keyframes: Mapping[str, list[float]]
+
+
+class Articulation(Root, Pushable):
+    """A robot or mechanism. Its pose, velocities and force are those of its root.
+
+    `joints=`, `actuators=` and `links=` take a name or a regular expression, or a list of them.
+    """
+
+    def __init__(self, name: str, parts: Parts, *, fixed_base: bool, device: torch.device) -> None:
         super().__init__(name, kinematic=fixed_base)
-        self.links_map: Mapping[str, Link] = Names(repr(self), "link", links)
-        self.actors_map: Mapping[str, Actor] = Names(repr(self), "actor", actors)
+        owner, joints = repr(self), parts.joints
+        self.links_map: Mapping[str, Link] = Names(owner, "link", parts.links)
+        self.actors_map: Mapping[str, Actor] = Names(owner, "actor", parts.actors)
+        self.sites_map: Mapping[str, Site] = Names(owner, "site", parts.sites)
+        self.sensors_map: Mapping[str, Sensor] = Names(owner, "sensor", parts.sensors)
         self._columns = {
-            "qpos": _spans({name: joint.qpos_width for name, joint in joints.items()}),
-            "qvel": _spans({name: joint.qvel_width for name, joint in joints.items()}),
-            "ctrl": _spans(ctrl_widths),
+            "qpos": Columns(owner, "joint", {key: joints[key].qpos_width for key in joints}),
+            "qvel": Columns(owner, "joint", {key: joints[key].qvel_width for key in joints}),
+            "ctrl": Columns(owner, "actuator", parts.ctrl_widths),
+            "actuators": Columns(owner, "actuator", dict.fromkeys(parts.ctrl_widths, 1)),
+            "links": Columns(owner, "link", dict.fromkeys(parts.links, 1)),
         }
-        limits = [joint.limits for joint in joints.values()]
-        self._limits = torch.tensor(limits, dtype=torch.float32, device=device).view(len(joints), 2)
-        self._subsets: dict[tuple[str, tuple[str, ...]], View] = {}
+        self._parts = parts
+        self._mass_matrix: Callable[[], Tensor] | None = None
+        self._place_constants(device)
+
+    def _place_constants(self, device: torch.device) -> None:
+        def tensor(rows: list[Any], *shape: int) -> Tensor:
+            return torch.tensor(rows, dtype=torch.float32, device=device).view(len(rows), *shape)
+
+        parts = self._parts
+        self._limits = tensor([joint.limits for joint in parts.joints.values()], 2)
+        self._poses = tensor([parts.default_qpos, *parts.keyframes.values()], self._width("qpos"))
+
+    def _add_actuator(self, name: str) -> None:
+        self._columns["ctrl"].widths[name] = self._columns["actuators"].widths[name] = 1
 
     def _width(self, part: str) -> int:
-        return sum(map(len, self._columns[part].values()))
+        return self._columns[part].width
 
-    def _bind_joints(self, context: WriteContext, part: str, matrix: Tensor) -> None:
-        self._views[part] = View(context, f"{self.name}.{part}", matrix)
-        self._limits = self._limits.to(context.device)
+    def _select(self, part: str, columns: str, selection: Selection) -> View:
+        return self._columns[columns].select(self._views[part], selection)
+
+    # Names and constants, which need no build.
 
     @property
     def fixed_base(self) -> bool:
@@ -70,17 +93,44 @@ class Articulation(Root):
     @property
     def joint_names(self) -> list[str]:
         """In the order of `qpos` and `qvel`. A free root is not a joint."""
-        return list(self._columns["qpos"])
+        return self.find_joints(None)
 
     @property
     def actuator_names(self) -> list[str]:
         """In the order of `ctrl`."""
-        return list(self._columns["ctrl"])
+        return self._columns["ctrl"].find(None)
+
+    @property
+    def root_link(self) -> Link:
+        for link in self.links_map.values():
+            if isinstance(link, RootLink):
+                return link
+        raise ValueError(f"the root of {self!r} is its file's origin, not a link; use links_map")
 
     @property
     def joint_limits(self) -> Tensor:
         """`(len(joint_names), 2)`, one row per joint, infinite where it has no limit."""
         return self._limits.clone()
+
+    @property
+    def default_qpos(self) -> Tensor:
+        """`(n,)`: the `qpos` of a new env."""
+        return self._poses[0].clone()
+
+    @property
+    def keyframes(self) -> Mapping[str, Tensor]:
+        """The `qpos`, `(n,)`, of each of the file's keyframes."""
+        poses = zip(self._parts.keyframes, self._poses[1:].clone(), strict=True)
+        return Names(repr(self), "keyframe", dict(poses))
+
+    def find_joints(self, joints: Selection) -> list[str]:
+        """The names that `joints=` would select, in its order."""
+        return self._columns["qpos"].find(joints)
+
+    def find_links(self, links: Selection) -> list[Link]:
+        return [self.links_map[name] for name in self._columns["links"].find(links)]
+
+    # State.
 
     @property
     def qpos(self) -> Tensor:
@@ -97,41 +147,101 @@ class Articulation(Root):
         """`(num_envs, n)`: the actuators' inputs as last written."""
         return self._read("ctrl")
 
+    @property
+    def actuator_forces(self) -> Tensor:
+        """`(num_envs, n)`: each actuator's output in the last substep, before its gear."""
+        return self._read("actuator_forces")
+
+    @property
+    def mass_matrix(self) -> Tensor:
+        """`(num_envs, n, n)`, armature included, for the velocities in `qvel`.
+
+        A free root's six come first: linear in world axes, then angular in the root's own.
+        """
+        if self._mass_matrix is None:
+            raise not_built(self.name)
+        return self._mass_matrix()
+
+    def get_qpos(self, joints: Selection) -> Tensor:
+        return self._select("qpos", "qpos", joints).read()
+
+    def get_qvel(self, joints: Selection) -> Tensor:
+        return self._select("qvel", "qvel", joints).read()
+
     def set_qpos(
         self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
     ) -> None:
-        """Writes the named joints, in the order named, or all. Values are not clamped."""
-        self._select("qpos", "joint", joints).write(value, mask, env_ids)
+        """Writes the selected joints, in the order given, or all. Values are not clamped."""
+        self._select("qpos", "qpos", joints).write(value, mask, env_ids)
 
     def set_qvel(
         self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
     ) -> None:
-        self._select("qvel", "joint", joints).write(value, mask, env_ids)
+        self._select("qvel", "qvel", joints).write(value, mask, env_ids)
 
     def set_ctrl(
         self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None
     ) -> None:
         """Controls hold until the next write or reset."""
-        self._select("ctrl", "actuator", actuators).write(value, mask, env_ids)
+        self._select("ctrl", "ctrl", actuators).write(value, mask, env_ids)
 
-    def _select(self, part: str, kind: str, selection: Selection) -> View:
-        view = self._views[part]
-        if selection is None:
-            return view
-        if isinstance(selection, set | frozenset):
-            raise TypeError(f"{kind}s must be a list of names; a set's order changes between runs")
-        names = (selection,) if isinstance(selection, str) else tuple(selection)
-        if (part, names) not in self._subsets:
-            spans = self._columns[part]
-            for name in names:
-                if name not in spans:
-                    raise ValueError(unknown_name(repr(self), kind, name, spans))
-                if names.count(name) > 1:
-                    raise ValueError(f"{kind} {name!r} is repeated in {kind}s=; name each once")
-            self._subsets[part, names] = view.subset([i for name in names for i in spans[name]])
-        return self._subsets[part, names]
+    # Per-env physics. Each setter needs its `SceneBuilder.enable`.
 
+    @property
+    def link_masses(self) -> Tensor:
+        """`(num_envs, len(links_map))`: every link's `mass`."""
+        return self._read("link_masses")
 
-def _spans(widths: Mapping[str, int]) -> dict[str, range]:
-    edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
-    return {name: range(*edge) for name, edge in zip(widths, edges, strict=True)}
+    @property
+    def link_frictions(self) -> Tensor:
+        return self._read("link_frictions")
+
+    @property
+    def damping(self) -> Tensor:
+        """`(num_envs, dof)`: the joints' own, in N m s/rad or N s/m."""
+        return self._read("damping")
+
+    @property
+    def armature(self) -> Tensor:
+        """`(num_envs, dof)`: the inertia of each joint's rotor, in kg m² or kg."""
+        return self._read("armature")
+
+    @property
+    def kp(self) -> Tensor:
+        """`(num_envs, len(actuator_names))`: a position servo's stiffness, and otherwise 0."""
+        return self._read("kp")
+
+    @property
+    def kd(self) -> Tensor:
+        """As `kp`: a position servo's damping, or a velocity servo's gain."""
+        return self._read("kd")
+
+    def set_link_masses(
+        self, value: Any, *, links: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("link_masses", "links", links).write(value, mask, env_ids)
+
+    def set_link_frictions(
+        self, value: Any, *, links: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("link_frictions", "links", links).write(value, mask, env_ids)
+
+    def set_damping(
+        self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("damping", "qvel", joints).write(value, mask, env_ids)
+
+    def set_armature(
+        self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("armature", "qvel", joints).write(value, mask, env_ids)
+
+    def set_kp(
+        self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("kp", "actuators", actuators).write(value, mask, env_ids)
+
+    def set_kd(
+        self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        self._select("kd", "actuators", actuators).write(value, mask, env_ids)

@@ -1,11 +1,8 @@
 """What every struct shares: a name, and views that exist once the scene is built."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from simstate.buffers.view import View
-
-T = TypeVar("T")
 
 
 def not_built(name: str) -> RuntimeError:
@@ -15,28 +12,15 @@ def not_built(name: str) -> RuntimeError:
     )
 
 
-def unknown_name(owner: str, kind: str, name: object, known: Iterable[str]) -> str:
-    return f"{owner} has no {kind} {name!r}; its {kind}s are: {', '.join(known) or 'none'}"
-
-
-class Names(dict[str, T]):
-    """A dict whose `KeyError` lists what it does hold."""
-
-    def __init__(self, owner: str, kind: str, items: Mapping[str, T]) -> None:
-        super().__init__(items)
-        self._owner, self._kind = owner, kind
-
-    def __missing__(self, name: str) -> NoReturn:
-        raise KeyError(unknown_name(self._owner, self._kind, name, self))
-
-
 class _Views(dict[str, View]):
     def __init__(self, owner: str) -> None:
         super().__init__()
         self._owner = owner
 
     def __missing__(self, key: str) -> NoReturn:
-        raise not_built(self._owner)
+        if not self:
+            raise not_built(self._owner)
+        raise TypeError(f"{self._owner!r} has no {key}: its buffer holds only poses and velocities")
 
 
 class Struct:

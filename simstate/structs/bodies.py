@@ -1,5 +1,6 @@
 """Rigid bodies: one row of 13 floats per env, in world axes at the body's origin."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -10,57 +11,31 @@ from simstate.buffers.view import View
 from simstate.compute.tensors import as_tensor
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
-from simstate.structs.base import Struct
+from simstate.structs.frames import PARTS, Frame
+from simstate.structs.physics import Solid
 
-STATE_WIDTH = 13
-_PARTS = {
-    "pose": (0, 7),
-    "linear_velocity": (7, 10),
-    "angular_velocity": (10, 13),
-    "state": (0, STATE_WIDTH),
-}
 _COLUMNS_OF_XYZW = (0, 1, 2, 6, 3, 4, 5, 7, 8, 9, 10, 11, 12)
 
 
-class Body(Struct):
-    """Reads are copies, and agree with every write so far."""
-
+class Body(Frame):
     def _bind(
         self, context: WriteContext, matrix: Tensor, rows: Tensor | None = None, xyzw: bool = False
     ) -> None:
-        for part, (start, stop) in _PARTS.items():
-            columns = _COLUMNS_OF_XYZW[:stop] if xyzw and start == 0 else None
-            name, block = f"{self.name}.{part}", matrix[:, start:stop]
+        for part, span in PARTS.items():
+            columns = _COLUMNS_OF_XYZW[span] if xyzw and span.start == 0 else None
+            name, block = f"{self.name}.{part}", matrix[:, span]
             self._views[part] = View(context, name, block, rows=rows, columns=columns)
-
-    def _read(self, part: str) -> Tensor:
-        return self._views[part].read()
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
         self._views[part].write(value, mask, env_ids)
 
     @property
     def pose(self) -> Pose:
-        return Pose.from_raw(self._read("pose"))
+        return super().pose
 
     @pose.setter
     def pose(self, value: Any) -> None:
         self.set_pose(value)
-
-    @property
-    def linear_velocity(self) -> Tensor:
-        """`(num_envs, 3)`, m/s: the velocity of the body's origin, not of its centre of mass."""
-        return self._read("linear_velocity")
-
-    @property
-    def angular_velocity(self) -> Tensor:
-        """`(num_envs, 3)`, rad/s."""
-        return self._read("angular_velocity")
-
-    @property
-    def state(self) -> Tensor:
-        """`(num_envs, 13)`: position, wxyz quaternion, linear velocity, angular velocity."""
-        return self._read("state")
 
     def set_pose(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Takes a `Pose`, or rows of 7. Velocities stay as they are."""
@@ -112,7 +87,7 @@ class Root(Body):
         )
 
 
-class Actor(Root):
+class Actor(Root, Solid):
     """One rigid body, free or kinematic."""
 
     @property
@@ -120,12 +95,28 @@ class Actor(Root):
         return self._kinematic
 
 
-class Link(Body):
+class Link(Body, Solid):
     """A body of an articulation. Its state follows from the root and the joints."""
+
+    _jacobian_at: Callable[[Tensor], Tensor]  # of world points on it; the build sets this
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.parent: Link | Actor | None = None  # `None` at the top of its tree
+        self.joint_names: list[str] = []  # of the joints to its parent
+
+    @property
+    def jacobian(self) -> Tensor:
+        """`(num_envs, 6, n)`: takes the articulation's velocities to the link's.
+
+        The rows give `linear_velocity`, then `angular_velocity`. The columns are `mass_matrix`'s.
+        """
+        origin = self.pose.p
+        return self._jacobian_at(origin)
 
     def _read(self, part: str) -> Tensor:
         view = self._views[part]
-        view.context.make_links_current()
+        view.context.make_current("links")
         return view.read()
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> NoReturn:

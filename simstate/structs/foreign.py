@@ -8,7 +8,8 @@ import torch
 from simstate.buffers.context import WriteContext
 from simstate.compute.options import one_of, resolve_backend, resolve_device
 from simstate.compute.tensors import CPU, as_tensor, is_integer
-from simstate.structs.bodies import STATE_WIDTH, Actor
+from simstate.structs.bodies import Actor
+from simstate.structs.frames import STATE_WIDTH
 
 
 class RigidBodyBuffer:

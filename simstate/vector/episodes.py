@@ -93,12 +93,17 @@ class Episodes:
         if not self._has_substep_hooks:
             engine.step(task.substeps)
             return
-        for i in range(task.substeps):
-            with self._hook(f"before_substep[{i}]", live):
-                task.before_substep(i)
-            engine.step(1)
-            with self._hook(f"after_substep[{i}]", live):
-                task.after_substep(i)
+        context = self._scene._context
+        try:
+            for i in range(task.substeps):
+                with self._hook(f"before_substep[{i}]", live):
+                    task.before_substep(i)
+                engine.step(1)
+                context.inertia_is_unchanged = True  # until a setter says otherwise
+                with self._hook(f"after_substep[{i}]", live):
+                    task.after_substep(i)
+        finally:
+            context.inertia_is_unchanged = False
 
     def _time_limit(self, length: int) -> Tensor | int:
         if not self._stagger:

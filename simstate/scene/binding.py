@@ -1,0 +1,189 @@
+"""Allocates a scene's buffers, and gives every handle its views of them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor
+
+from simstate.buffers.context import WriteContext
+from simstate.buffers.setting import Rule, Setting
+from simstate.buffers.view import View
+from simstate.engines.dynamics import Dynamics, chain
+from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.protocol import Buffers, Declared, Engine
+from simstate.engines.readings import Readings, is_current, is_unordered
+from simstate.scene.contents import Contents, joint_dofs
+from simstate.structs.articulation import Articulation
+from simstate.structs.bodies import Actor, Link
+from simstate.structs.frames import STATE_WIDTH
+
+_JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
+_NOT_NEGATIVE = "finite and not negative"
+_RULES = {
+    "mass": Rule(1e-9, "finite and positive", changes_inertia=True),
+    "center_of_mass": Rule(changes_inertia=True),
+    "armature": Rule(0, _NOT_NEGATIVE, changes_inertia=True),
+    **dict.fromkeys(("friction", "damping", "kp", "kd"), Rule(0, _NOT_NEGATIVE)),
+    "gravity": Rule(),
+    **dict.fromkeys(("force", "torque"), Rule(wanted=None)),  # inputs, as controls are
+}
+_VECTORS = ("center_of_mass", "gravity", "force", "torque")
+_ENABLED_AS = {"torque": "force", "kp": "gains", "kd": "gains"}
+_SERVOS = {"kp": "position servos", "kd": "position and velocity servos"}
+
+
+def allocate(
+    model: mujoco.MjModel,
+    contents: Contents,
+    declared: Declared,
+    num_envs: int,
+    device: torch.device,
+) -> tuple[Buffers, list[str]]:
+    """The buffers, and the name of each body row."""
+    owners = [contents.handles[model.body(i).name][0] for i in range(1, model.nbody)]
+    rows = {owner: row for row, owner in enumerate(dict.fromkeys(owners))}
+
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros((num_envs, *shape), dtype=torch.float32, device=device)
+
+    articulations = contents.articulations.values()
+    qpos, qvel, ctrl = (zeros(sum(a._width(x) for a in articulations)) for x in _JOINT_BUFFERS)
+    buffers = Buffers(
+        *(zeros(len(rows), STATE_WIDTH), qpos, qvel, ctrl),
+        body_rows=(-1, *(rows[owner] for owner in owners)),
+        physics=PhysicsBuffer(model, declared.physics, num_envs, device),
+        readings=Readings(model, len(declared.contacts), num_envs, device),
+    )
+    return buffers, [owner.name for owner in rows]
+
+
+class Binder:
+    def __init__(
+        self, model: mujoco.MjModel, buffers: Buffers, declared: Declared, context: WriteContext
+    ) -> None:
+        self._model, self._buffers, self._declared = model, buffers, declared
+        self._context, self._num_envs = context, len(buffers.bodies)
+
+    def bind(self, contents: Contents, engine: Callable[[], Engine]) -> None:
+        model, buffers, context = self._model, self._buffers, self._context
+        for name, handles in contents.handles.items():
+            for handle in handles:
+                handle._bind(context, buffers.bodies[:, buffers.body_rows[model.body(name).id]])
+        for solid, name in contents.solids.items():
+            self._bind_solid(solid, model.body(name).id)
+        for part in _JOINT_BUFFERS:
+            articulations = contents.articulations.values()
+            blocks = getattr(buffers, part).split([a._width(part) for a in articulations], dim=1)
+            for articulation, block in zip(articulations, blocks, strict=True):
+                articulation._views[part] = View(context, f"{articulation.name}.{part}", block)
+        for articulation in contents.articulations.values():
+            articulation._place_constants(context.device)
+            self._bind_joints(articulation)
+            root = next(name for name, each in contents.handles.items() if articulation in each)
+            self._bind_links(articulation, model.body(root).id, engine)
+        self._bind_senses(contents)
+        for field in contents.fields.values():
+            field._bind(context, self._num_envs)
+        for parameter in contents.parameters.values():
+            parameter._bind(context)
+
+    def setting(
+        self,
+        name: str,
+        quantity: str,
+        ids: Sequence[int],
+        owners: Sequence[str],
+        row_shape: tuple[int, ...] | None = None,
+    ) -> Setting:
+        """Of the bodies, dofs or actuators `ids`. `owners` names what to enable for each."""
+        width, enabled = 3 if quantity in _VECTORS else 1, self._declared.physics.get(quantity, ())
+        columns = [width * i + k for i in ids for k in range(width)]
+        refusals = [
+            None if i in enabled else _refusal(name, quantity, owner)
+            for i, owner in zip(ids, owners, strict=True)
+            for _ in range(width)
+        ]
+        block = self._buffers.physics.blocks[quantity]
+        return Setting(self._context, name, block, columns, _RULES[quantity], refusals, row_shape)
+
+    def _bind_solid(self, solid: Actor | Link, body: int) -> None:
+        for quantity in ("mass", "friction", "center_of_mass", "force", "torque"):
+            name, shape = f"{solid.name}.{quantity}", (3,) if quantity in _VECTORS else ()
+            solid._views[quantity] = self.setting(name, quantity, [body], [solid.name], shape)
+        model, axes = self._model, np.zeros((3, 3))
+        mujoco.mju_quat2Mat(axes.reshape(9), model.body_iquat[body])
+        per_kg = axes * model.body_inertia[body] @ axes.T / (model.body_mass[body] or 1)
+        rows = self._tensor((per_kg + per_kg.T).ravel() / 2).expand(self._num_envs, -1)
+        solid._views["inertia"] = View(self._context, solid.name, rows, row_shape=(3, 3))
+
+    def _bind_joints(self, articulation: Articulation) -> None:
+        model, views, name = self._model, articulation._views, articulation.name
+        dofs = joint_dofs(model, articulation)
+        for key in ("damping", "armature"):
+            views[key] = self.setting(f"{name}.{key}", key, dofs, [name] * len(dofs))
+        actuators = [model.actuator(f"{name}/{each}") for each in articulation.actuator_names]
+        ids, names = [each.id for each in actuators], [each.name for each in actuators]
+        for key in _SERVOS:
+            views[key] = self.setting(f"{name}.{key}", key, ids, names)
+        outputs = [
+            int(model.actuator_outadr[i]) + k for i in ids for k in range(model.actuator_outnum[i])
+        ]
+        forces = self._buffers.readings.actuator_forces
+        views["actuator_forces"] = View(self._context, name, forces, columns=outputs)
+
+    def _bind_links(
+        self, articulation: Articulation, root: int, engine: Callable[[], Engine]
+    ) -> None:
+        model, views, name = self._model, articulation._views, articulation.name
+        links = {model.body(link.name).id: link for link in articulation.links_map.values()}
+        names = [link.name for link in links.values()]
+        for key, quantity in (("link_masses", "mass"), ("link_frictions", "friction")):
+            views[key] = self.setting(f"{name}.{key}", quantity, list(links), names)
+        for key in ("force", "torque"):
+            views[key] = self.setting(f"{name}.{key}", key, [root], [name])
+
+        dofs = sorted(chain(model, root)) + joint_dofs(model, articulation)
+        dynamics = Dynamics(model, dofs, engine, self._context.device)
+        articulation._mass_matrix = dynamics.mass_matrix
+        for body, link in links.items():
+            link._jacobian_at = partial(_jacobian, self._context, dynamics, body)
+
+    def _bind_senses(self, contents: Contents) -> None:
+        model, context, readings = self._model, self._context, self._buffers.readings
+        for name, site in contents.sites.items():
+            offset = contents.site_offsets.get(name) or (
+                model.site(name).pos,
+                model.site(name).quat,
+            )
+            site._bind(context, self._num_envs, self._tensor(np.concatenate(offset)))
+        for sensor in contents.sensors:
+            i = model.sensor(sensor.name).id
+            sensor._is_current = is_current(model, i)
+            sensor._is_undeclared = is_unordered(model, i) and i not in self._declared.sensors
+            matrix = readings.current_sensors if sensor._is_current else readings.sensors
+            block = matrix.narrow(1, int(model.sensor_adr[i]), sensor.size)
+            sensor._views["value"] = View(context, sensor.name, block)
+        contacts = contents.contacts.values()
+        widths = [4 * int(np.prod(contact.shape)) for contact in contacts]
+        for contact, block in zip(contacts, readings.contacts.split(widths, dim=1), strict=True):
+            contact._bind(context, block)
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self._context.device)
+
+
+def _jacobian(context: WriteContext, dynamics: Dynamics, body: int, points: Tensor) -> Tensor:
+    context.make_current("links")
+    return dynamics.jacobian(body, points)
+
+
+def _refusal(name: str, quantity: str, owner: str) -> str:
+    target = owner.partition("/")[0] if quantity in _SERVOS else owner
+    arguments = [_ENABLED_AS.get(quantity, quantity), *([target] if target else [])]
+    message = f"to set {name}, call builder.enable({', '.join(map(repr, arguments))}) in the build"
+    if quantity in _SERVOS:
+        message += f". Only {_SERVOS[quantity]} have it; if {owner!r} is none, pass actuators="
+    return message

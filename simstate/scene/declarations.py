@@ -1,0 +1,130 @@
+"""What a builder is told of forces, per-env physics and contacts, which a build must prepare."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from simstate.compute.options import one_of
+from simstate.engines.physics import LEAST_FRICTION, colliding_geoms, servo_kind
+from simstate.engines.readings import Watch, is_unordered
+from simstate.scene.contents import WORLD, Contents, joint_dofs
+from simstate.structs.articulation import Articulation
+from simstate.structs.bodies import Actor, Root
+from simstate.structs.sensors import Sensor
+
+_OF_BODIES = ("force", "mass", "center_of_mass", "friction")
+_OF_ARTICULATIONS = ("damping", "armature", "gains")
+_KINDS = (*_OF_BODIES, *_OF_ARTICULATIONS, "gravity", "sensor")
+
+
+class Declarations:
+    """It holds names, since a model's ids are not known before the build."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._enabled: dict[str, list[str]] = defaultdict(list)
+        self._watches: list[tuple[list[str], list[str] | None]] = []
+
+    def enable(self, what: str | Sequence[str], on: Any) -> None:
+        kinds = [one_of("what", kind, _KINDS) for kind in _as_list(what)]
+        found = [(kind, self._names(kind, on)) for kind in kinds]  # nothing is kept on an error
+        for kind, names in found:
+            self._enabled[kind] += names
+
+    def watch(self, bodies: Any, against: Any) -> tuple[int, ...]:
+        """Returns the shape of one env's reading."""
+        groups = [self._contents.body_names(item) for item in _as_list(bodies)]
+        others = None if against is None else self._contents.body_names(against)
+        if not groups or not all(groups) or others == []:
+            raise ValueError("a contact needs bodies on both sides, but got an empty list")
+        for own in groups:
+            if others is not None and set(others) <= set(own):
+                raise ValueError(f"against= names only {own[0]!r} itself; name another body")
+        self._watches += [(own, others) for own in groups]
+        return (len(groups),) if isinstance(bodies, list | tuple) else ()
+
+    def prepare(self, spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
+        """Makes the enabled quantities take effect. `model` is `spec` compiled."""
+        for name in self._enabled.get("center_of_mass", ()):
+            spec.body(name).simple = False  # or MuJoCo stores only its mass matrix's diagonal
+        # Between equal priorities the larger friction wins, so a low one would do nothing.
+        priority, colliding = int(model.geom_priority.max(initial=0)) + 1, colliding_geoms(model)
+        for name in self._enabled.get("friction", ()):
+            for geom in (geom for geom in spec.body(name).geoms if colliding[geom.id]):
+                geom.priority, geom.condim = priority, max(geom.condim, 3)
+                geom.friction[0] = max(geom.friction[0], LEAST_FRICTION)
+
+    def physics(self, model: mujoco.MjModel) -> dict[str, list[int]]:
+        """For each quantity, the ids of its bodies, dofs or actuators."""
+        found: dict[str, list[int]] = {}
+        for kind, names in self._enabled.items():
+            if kind in _OF_BODIES:
+                found[kind] = sorted({model.body(name).id for name in names})
+            elif kind in _OF_ARTICULATIONS:
+                for name in dict.fromkeys(names):
+                    _add_joint_ids(found, kind, model, self._contents.articulations[name])
+            elif kind == "gravity":
+                found[kind] = [0]
+        if "force" in found:
+            found["torque"] = found["force"]
+        return {quantity: ids for quantity, ids in found.items() if ids}
+
+    def sensors(self, model: mujoco.MjModel) -> list[int]:
+        ids = {model.sensor(name).id for name in self._enabled.get("sensor", ())}
+        return sorted(sensor for sensor in ids if is_unordered(model, sensor))
+
+    def watches(self, model: mujoco.MjModel) -> list[Watch]:
+        def ids(names: list[str] | None) -> Any:
+            return range(model.nbody) if names is None else [model.body(n).id for n in names]
+
+        return [
+            Watch(tuple(ids(own)), tuple(np.setdiff1d(ids(others), ids(own)).tolist()))
+            for own, others in self._watches
+        ]
+
+    def _names(self, kind: str, on: Any) -> list[str]:
+        if kind == "gravity":
+            return []
+        if on is None:
+            raise TypeError(f"enable({kind!r}) needs a second argument: what to enable it on")
+        return [name for item in _as_list(on) for name in self._names_of_item(kind, item)]
+
+    def _names_of_item(self, kind: str, item: Any) -> list[str]:
+        contents = self._contents
+        if kind == "sensor":
+            if not isinstance(item, Sensor) or item not in contents.sensors:
+                raise TypeError(f"enable('sensor') takes one of this scene's sensors, got {item!r}")
+            return [item.name]
+        handle = contents.find(item)
+        if kind in _OF_ARTICULATIONS:
+            if not isinstance(handle, Articulation):
+                raise TypeError(f"enable({kind!r}) takes an articulation, got {item!r}")
+            return [handle.name]
+        if kind == "force" and isinstance(handle, Root) and handle._kinematic:
+            what = "kinematic" if isinstance(handle, Actor) else "fixed, though its links are not"
+            raise ValueError(f"no force can move {handle!r}, which is {what}")
+        if kind == "force" and isinstance(handle, Articulation):
+            handle = handle.root_link
+        if (names := contents.body_names(item if handle is None else handle)) == [WORLD]:
+            raise ValueError(f"the ground has no {kind} to set; enable it on what touches it")
+        return names
+
+
+def _add_joint_ids(
+    found: dict[str, list[int]], kind: str, model: mujoco.MjModel, articulation: Articulation
+) -> None:
+    if kind != "gains":
+        found.setdefault(kind, []).extend(joint_dofs(model, articulation))
+        return
+    for name in articulation.actuator_names:
+        actuator = model.actuator(f"{articulation.name}/{name}").id
+        servo = servo_kind(model, actuator)
+        for gain in {"position": ("kp", "kd"), "velocity": ("kd",), None: ()}[servo]:
+            found.setdefault(gain, []).append(actuator)
+
+
+def _as_list(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [items]

@@ -1,0 +1,72 @@
+"""Makes the handles of an imported model."""
+
+import math
+
+import mujoco
+import torch
+
+from simstate.engines.readings import sensor_kind
+from simstate.scene.importing.base import is_actor
+from simstate.scene.importing.keyframes import Keyframe
+from simstate.scene.importing.model import Imported
+from simstate.structs.articulation import Articulation, Joint, Parts
+from simstate.structs.bodies import Actor, Link, RootLink
+from simstate.structs.sensors import Sensor, Site
+
+
+def make_articulation(
+    name: str, imported: Imported, start: Keyframe, device: torch.device
+) -> Articulation:
+    model = imported.model
+    bodies = _bodies(name, imported)
+    joints = [model.joint(i) for i in range(model.njnt) if not _is_free(model, i)]
+
+    def qpos(keyframe: Keyframe) -> list[float]:
+        return [float(x) for each in joints for x in keyframe.qpos.get(each.name, each.qpos0)]
+
+    parts = Parts(
+        joints={joint.name: _joint(model, joint.id) for joint in joints},
+        ctrl_widths={
+            model.actuator(i).name: int(model.actuator_ctrlnum[i]) for i in range(model.nactuator)
+        },
+        links={model.body(i).name: each for i, each in bodies.items() if isinstance(each, Link)},
+        actors={model.body(i).name: each for i, each in bodies.items() if isinstance(each, Actor)},
+        sites={
+            site.name: Site(f"{name}/{site.name}", bodies.get(site.bodyid[0]))
+            for site in map(model.site, range(model.nsite))
+        },
+        sensors={
+            each.name: Sensor(f"{name}/{each.name}", sensor_kind(model, each.id), int(each.dim[0]))
+            for each in map(model.sensor, range(model.nsensor))
+        },
+        default_qpos=qpos(start),
+        keyframes={key: qpos(keyframe) for key, keyframe in imported.keyframes.items()},
+    )
+    return Articulation(name, parts, fixed_base=imported.base.fixed, device=device)
+
+
+def _bodies(name: str, imported: Imported) -> dict[int, Link | Actor]:
+    model, base = imported.model, imported.base
+    handles: dict[int, Link | Actor] = {}
+    for body in map(model.body, range(1, model.nbody)):
+        if body.name in base.mounts:
+            continue
+        if is_actor(model, body.id) and body.name not in base.roots:
+            handles[body.id] = Actor(f"{name}/{body.name}", kinematic=bool(body.mocapid[0] >= 0))
+            continue
+        link = (RootLink if body.name in base.roots else Link)(f"{name}/{body.name}")
+        joints = range(body.jntadr[0], body.jntadr[0] + body.jntnum[0])
+        link.joint_names = [model.joint(i).name for i in joints if not _is_free(model, i)]
+        link.parent = handles.get(body.parentid[0])
+        handles[body.id] = link
+    return handles
+
+
+def _is_free(model: mujoco.MjModel, joint: int) -> bool:
+    return bool(model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE)
+
+
+def _joint(model: mujoco.MjModel, joint: int) -> Joint:
+    low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
+    widths = (4, 3) if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else (1, 1)
+    return Joint(*widths, limits=(float(low), float(high)))

@@ -1,0 +1,125 @@
+"""Mends what URDF files often get wrong, and keeps a list of it for one warning."""
+
+import math
+import xml.etree.ElementTree as ET
+from collections import defaultdict
+
+import mujoco
+import numpy as np
+
+_ENTRIES = {
+    **{"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2)},
+    **{"ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)},
+}
+_TOKEN_MASS = 1e-3  # kg
+_DENSITY = 1000  # kg/m³
+_DEEPEST_TOUCH = 1e-3  # m
+_MOST_NAMES = 8
+
+
+class Repairs:
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, what: str, name: str) -> None:
+        self._names[what].append(name)
+
+    def __str__(self) -> str:
+        def listed(names: list[str]) -> str:
+            rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            return ", ".join(names[:_MOST_NAMES]) + rest
+
+        return "; ".join(f"{what}: {listed(names)}" for what, names in self._names.items())
+
+
+def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
+    """Moves an impossible inertia to the nearest that a body can have."""
+    if (inertial := link.find("inertial")) is None:
+        return
+    mass_element, element = (_child(inertial, tag) for tag in ("mass", "inertia"))
+    mass = _number(link, mass_element, "value")
+    if mass < 0:
+        raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
+    inertia = np.zeros((3, 3))
+    for key, (i, j) in _ENTRIES.items():
+        inertia[i, j] = inertia[j, i] = _number(link, element, key)
+
+    # An inertia is possible if the second moments of its mass, about each axis, are not negative.
+    moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
+    if mass == 0:
+        inertia[:] = 0
+    elif moments[0] < 1e-9 * moments[2] or moments[2] < 1e-13:
+        is_rounding = moments[0] > -1e-6 * moments[2] and moments[2] >= 1e-13
+        if moments[2] < 1e-13:
+            moments[:] = _ball_inertia(mass) / 2
+        moments = moments.clip(min=(1e-9 if is_rounding else 1e-3) * moments[2] + 1e-13)
+        inertia = moments.sum() * np.eye(3) - axes @ np.diag(moments) @ axes.T
+        if not is_rounding:
+            repairs.add("an impossible or zero inertia was replaced", str(link.get("name")))
+    mass_element.set("value", repr(mass))
+    element.attrib.update({key: repr(float(inertia[place])) for key, place in _ENTRIES.items()})
+
+
+def mend_massless(spec: mujoco.MjSpec, repairs: Repairs) -> None:
+    """A link with no mass is a mere frame, unless nothing else gives its joint a load."""
+    for body in spec.bodies[1:]:
+        if not body.explicitinertial and _has_shape(body):
+            repairs.add("a missing inertia was taken from the collision shapes", body.name)
+        elif body.joints:
+            give_load(body, repairs)
+
+
+def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
+    """Sees to it that a body which will move has a mass, its own or one fixed to it."""
+    if _has_load(body):
+        return
+    if _has_shape(body):
+        body.explicitinertial, body.ipos = False, [math.nan, 0, 0]
+        repairs.add("a missing inertia was taken from the collision shapes", body.name)
+    else:
+        body.explicitinertial, body.ipos, body.mass = True, [0, 0, 0], _TOKEN_MASS
+        body.inertia = [1e-6] * 3
+        repairs.add("a moving link with no inertia was given 1 g", body.name)
+
+
+def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:
+    """Links that start inside each other would be thrown apart, so they never collide."""
+    model = spec.compile()
+    data = mujoco.MjData(model)
+    for joint, value in qpos.items():
+        data.joint(joint).qpos = value
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_collision(model, data)
+    pairs = model.geom_bodyid[data.contact.geom[data.contact.dist < -_DEEPEST_TOUCH]]
+    for pair in sorted({tuple(sorted(pair)) for pair in pairs.tolist() if 0 not in pair}):
+        first, second = (model.body(body).name for body in pair)
+        spec.add_exclude(bodyname1=first, bodyname2=second)
+        repairs.add("links that overlap at rest will not collide", f"{first} with {second}")
+
+
+def _has_shape(body: mujoco.MjsBody) -> bool:
+    return any(geom.contype for geom in body.geoms)
+
+
+def _has_load(body: mujoco.MjsBody) -> bool:
+    own = body.mass > 0 if body.explicitinertial else _has_shape(body)
+    return own or any(_has_load(child) for child in body.bodies if not child.joints)
+
+
+def _ball_inertia(mass: float) -> float:
+    return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)
+
+
+def _child(parent: ET.Element, tag: str) -> ET.Element:
+    found = parent.find(tag)
+    return ET.SubElement(parent, tag) if found is None else found
+
+
+def _number(link: ET.Element, element: ET.Element, key: str) -> float:
+    text = element.get(key, "0")
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"link {link.get('name')!r} has {element.tag} {key}={text!r}, not a number")

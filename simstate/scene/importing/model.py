@@ -1,0 +1,153 @@
+"""Loads an MJCF or URDF model, and prepares it to be attached to a scene."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import mujoco
+import numpy as np
+
+from simstate.scene.importing import editing, files, meshes, urdf
+from simstate.scene.importing.base import Base, settle_base
+from simstate.scene.importing.files import PathLike
+from simstate.scene.importing.keyframes import Keyframe, read_keyframes
+from simstate.scene.importing.mending import Repairs, exclude_overlaps
+from simstate.scene.importing.mjcf import parse_mjcf
+
+Source: TypeAlias = PathLike | mujoco.MjSpec
+
+
+@dataclass(frozen=True)
+class Mimic:
+    """A joint at `offset + multiplier * leader`."""
+
+    leader: str
+    offset: float
+    multiplier: float
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A model in which all has a name, and every top-level body is free or mocap."""
+
+    spec: mujoco.MjSpec
+    model: mujoco.MjModel  # `spec`, compiled alone
+    base: Base
+    rest: Keyframe  # where it starts unless told otherwise
+    keyframes: dict[str, Keyframe]
+    mimics: dict[str, Mimic]
+
+
+def import_model(
+    source: Source,
+    *,
+    fixed_base: bool | None = None,
+    package_dirs: PathLike | Sequence[PathLike] = (),
+    actuators: bool = True,
+    self_collision: bool = True,
+) -> Imported:
+    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
+        raise TypeError(
+            f"source must be the path of an MJCF file or a URDF file, or an MjSpec, got {source!r}"
+        )
+    folders, label, repairs = _folders(package_dirs), "the MjSpec", None
+    if not isinstance(source, mujoco.MjSpec):
+        label, source = str(source), files.given_file(source, "model", "an MJCF or URDF")
+        text = _read(source)
+        repairs = Repairs() if urdf.is_urdf(source, text) else None
+
+    problem = f"{label} is not a valid {'MJCF' if repairs is None else 'URDF'} model; correct this"
+    try:
+        with editing.quietly():
+            if isinstance(source, mujoco.MjSpec):
+                source.compile()  # raises for an invalid spec, which can crash a copy
+                spec = source.copy()
+            elif repairs is None:
+                spec = parse_mjcf(source)
+            else:
+                spec = urdf.parse_urdf(source, text, folders, repairs)
+            model = spec.compile()
+            problem = f"{label} cannot be used"
+            _refuse_unusable(model)
+            imported = _prepare(spec, fixed_base, actuators, self_collision, repairs)
+    except ValueError as error:
+        message = " ".join(str(error).split())
+        if repairs is not None:  # its lines are not the file's
+            message = re.sub(r", line \d+$", "", message)
+        raise ValueError(f"{problem}: {message}") from None
+    if repairs is not None and str(repairs):
+        warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
+    return imported
+
+
+def follow_leaders(qpos: dict[str, np.ndarray], mimics: dict[str, Mimic]) -> None:
+    """Puts mimic joints where their leaders demand. A leader may itself be one."""
+    for _ in mimics:
+        for joint, mimic in mimics.items():
+            qpos[joint] = mimic.offset + mimic.multiplier * qpos.get(mimic.leader, np.zeros(1))
+
+
+def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
+    given = [package_dirs] if isinstance(package_dirs, str | os.PathLike) else package_dirs
+    folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
+    for folder in folders:
+        if not folder.is_dir():
+            raise FileNotFoundError(f"package_dirs names {folder}, which is not a folder")
+    return folders
+
+
+def _read(path: Path) -> str:
+    if path.suffix.lower() in meshes.SUFFIXES:
+        raise ValueError(f"{path} is a mesh, not a model; builder.add_mesh makes an actor of it")
+    text = files.markup(files.decode(files.read_bytes(path)))
+    urdf.refuse_xacro(path, text)
+    return text
+
+
+def _refuse_unusable(model: mujoco.MjModel) -> None:
+    if model.nflex:
+        raise ValueError("it has deformable bodies, which are not supported; remove its flex")
+
+
+def _prepare(
+    spec: mujoco.MjSpec,
+    fixed_base: bool | None,
+    actuators: bool,
+    self_collision: bool,
+    repairs: Repairs | None,  # a URDF has them
+) -> Imported:
+    editing.name_everything(spec)
+    editing.bake_total_mass(spec)
+    keyframes = read_keyframes(spec.compile()) if spec.keys else {}
+    spec.nkey = 0
+    for key in spec.keys:  # their sizes would no longer fit
+        spec.delete(key)
+    if not actuators:
+        editing.delete(spec, spec.actuators)
+        for keyframe in keyframes.values():
+            keyframe.ctrl, keyframe.act = {}, {}
+    rest, mimics = (Keyframe(), {}) if repairs is None else _urdf_rest(spec)
+
+    spec, base = settle_base(spec, fixed_base, repairs)
+    if not self_collision:
+        editing.exclude_self_collisions(spec, base.roots)
+    elif repairs is not None:
+        exclude_overlaps(spec, rest.qpos, repairs)
+    return Imported(spec, spec.compile(), base, rest, keyframes, mimics)
+
+
+def _urdf_rest(spec: mujoco.MjSpec) -> tuple[Keyframe, dict[str, Mimic]]:
+    """A URDF names no pose, and zero may lie outside a joint's limits."""
+    mimics = {each.name1: Mimic(each.name2, *each.data[:2].tolist()) for each in spec.equalities}
+    scalar = (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE)
+    qpos = {
+        joint.name: np.zeros(1).clip(*joint.range)
+        for joint in spec.joints
+        if joint.type in scalar and joint.range[0] < joint.range[1]
+    }
+    follow_leaders(qpos, mimics)
+    return Keyframe(qpos), mimics

@@ -1,0 +1,103 @@
+"""Position and velocity servos, which the engine runs at every substep."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from simstate.compute.options import positive_number
+from simstate.scene.importing.model import Imported
+from simstate.scene.shapes import as_numbers
+from simstate.structs.articulation import Articulation
+from simstate.structs.names import Selection, as_patterns
+
+
+@dataclass(frozen=True)
+class Servo:
+    name: str
+    kind: str  # "position" or "velocity"
+    joint: str
+    kp: float | None
+    kd: float
+    force_limit: float | None  # `None` keeps the joint's own
+    armature: float | None
+
+    def add_to(self, spec: mujoco.MjSpec, prefix: str) -> None:
+        joint = spec.joint(prefix + self.joint)
+        actuator = spec.add_actuator(
+            name=prefix + self.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT
+        )
+        if self.kp is None:
+            actuator.set_to_velocity(self.kd)
+        else:
+            actuator.set_to_position(self.kp, self.kd)
+        if self.armature is not None:
+            joint.armature = self.armature
+        is_limited = joint.actfrclimited != mujoco.mjtLimited.mjLIMITED_FALSE
+        if self.force_limit is None:
+            actuator.forcerange = joint.actfrcrange if is_limited else [0, 0]
+        else:  # the joint's limit would silently cap a larger one
+            joint.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
+            if math.isfinite(self.force_limit):
+                actuator.forcerange = [-self.force_limit, self.force_limit]
+
+
+def make_servos(
+    kind: str,
+    articulation: Articulation,
+    imported: Imported,
+    existing: list[Servo],
+    joints: Selection,
+    values: dict[str, Any],
+) -> list[Servo]:
+    """`values` has `Servo`'s numbers, each as one value or one per joint."""
+    names = _drivable_joints(articulation, imported, joints)
+    columns = {key: _per_joint(kind, key, value, len(names)) for key, value in values.items()}
+    taken, servos = set(articulation.actuator_names), []
+    for i, joint in enumerate(names):
+        if any(servo.joint == joint and servo.kind == kind for servo in existing):
+            raise ValueError(f"joint {joint!r} of {articulation!r} already has a {kind} servo")
+        name = joint if joint not in taken else f"{joint}_{kind}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        servos.append(Servo(name, kind, joint, **{key: each[i] for key, each in columns.items()}))
+    return servos
+
+
+def _drivable_joints(
+    articulation: Articulation, imported: Imported, joints: Selection
+) -> list[str]:
+    """A pattern passes over ball joints, and mimic joints, which their leaders drive."""
+    named = () if joints is None else as_patterns("joint", joints)
+    found = articulation.find_joints(None if joints is None else named)
+    balls = [name for name in found if len(imported.model.joint(name).qpos0) > 1]
+    for name in balls:
+        if name in named:
+            raise ValueError(f"{name!r} is a ball joint, and a servo drives a hinge or a slide")
+    skipped = {*balls, *imported.mimics} - set(named)
+    if names := [name for name in found if name not in skipped]:
+        return names
+    raise ValueError(
+        f"joints={joints!r} selects no joint of {articulation!r} that a servo can drive; "
+        "a pattern passes over ball and mimic joints"
+    )
+
+
+def _per_joint(kind: str, key: str, value: Any, count: int) -> list[Any]:
+    is_needed = key == "kd" or (key, kind) == ("kp", "position")
+    if value is None and not is_needed:
+        return [None] * count
+    numbers = as_numbers(key, value)
+    if numbers.shape not in ((), (count,)):
+        raise ValueError(
+            f"{key} must be one number, or one for each of the {count} joints, "
+            f"got shape {numbers.shape}"
+        )
+    or_zero = key == "armature" or (key, kind) == ("kd", "position")
+    return [
+        x if (key, x) == ("force_limit", math.inf) else positive_number(key, x, or_zero=or_zero)
+        for x in np.broadcast_to(numbers, count).tolist()
+    ]

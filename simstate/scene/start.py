@@ -1,0 +1,112 @@
+"""Where an articulation starts, and where a reset puts it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from simstate.engines.physics import servo_kind
+from simstate.scene.attach import motion
+from simstate.scene.importing.keyframes import Keyframe, actuator_spans
+from simstate.scene.importing.model import Imported, follow_leaders
+from simstate.scene.shapes import as_numbers
+from simstate.structs.names import find, unknown_name
+
+FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # of MjData
+_DYNAMICS = mujoco.mjtDyn
+
+
+def resolve_start(
+    owner: str, imported: Imported, keyframe: str | int | None, qpos: Any, has_pose: bool
+) -> Keyframe:
+    """The file's rest pose or its `keyframe`, changed by `qpos`."""
+    start = copy.deepcopy(imported.rest if keyframe is None else _key(owner, imported, keyframe))
+    if has_pose:
+        start.poses = {k: pose for k, pose in start.poses.items() if k not in imported.base.roots}
+    if qpos is not None:
+        given, model = _joint_values(owner, imported.model, qpos), imported.model
+        start.qpos |= given
+        follow_leaders(start.qpos, {k: v for k, v in imported.mimics.items() if k not in given})
+        for actuator in range(model.nactuator):
+            if _servo_joint(model, actuator) in given:
+                start.ctrl.pop(model.actuator(actuator).name, None)
+    return start
+
+
+def write_start(
+    name: str, start: Keyframe, alone: mujoco.MjModel, model: mujoco.MjModel, data: mujoco.MjData
+) -> None:
+    """Into the data of the scene's `model`. `alone` is the articulation's own."""
+    for joint, value in start.qpos.items():
+        data.joint(f"{name}/{joint}").qpos = value
+    for body_name, pose in start.poses.items():
+        before, body = alone.body(body_name), model.body(f"{name}/{body_name}")
+        p, q = np.zeros(3), np.zeros(4)
+        moved = motion((before.pos, before.quat), (body.pos, body.quat))
+        mujoco.mju_mulPose(p, q, *moved, pose[:3], pose[3:])
+        if body.mocapid[0] >= 0:
+            data.mocap_pos[body.mocapid[0]], data.mocap_quat[body.mocapid[0]] = p, q
+        else:
+            data.joint(body.jntadr[0]).qpos = np.append(p, q)
+
+    for actuator in range(model.nactuator):
+        owner, _, own_name = model.actuator(actuator).name.partition("/")
+        if owner != name:
+            continue
+        ctrl, act = actuator_spans(model, actuator)
+        data.ctrl[ctrl] = start.ctrl.get(own_name, data.ctrl[ctrl])
+        data.act[act] = start.act.get(own_name, data.act[act])
+        joint = _servo_joint(model, actuator)
+        is_added = mujoco.mj_name2id(alone, mujoco.mjtObj.mjOBJ_ACTUATOR, own_name) < 0
+        is_moved = joint.partition("/")[2] in start.qpos and own_name not in start.ctrl
+        if joint and (is_added or is_moved):
+            _hold(model, data, actuator, data.joint(joint).qpos[0])
+
+
+def _key(owner: str, imported: Imported, keyframe: str | int) -> Keyframe:
+    names = list(imported.keyframes)
+    if type(keyframe) is int and 0 <= keyframe < len(names):
+        keyframe = names[keyframe]
+    if not isinstance(keyframe, str) or keyframe not in names:
+        raise ValueError(unknown_name(owner, "keyframe", keyframe, names))
+    return imported.keyframes[keyframe]
+
+
+def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.ndarray]:
+    joints = map(model.joint, range(model.njnt))
+    widths = {joint.name: len(joint.qpos0) for joint in joints if len(joint.qpos0) != 7}
+    by_pattern = qpos if isinstance(qpos, Mapping) else {None: qpos}
+    found: dict[str, np.ndarray] = {}
+    for pattern, value in by_pattern.items():
+        names, values = find(owner, "joint", pattern, widths), as_numbers("default_qpos", value)
+        edges = np.cumsum([0, *(widths[name] for name in names)])
+        if values.shape not in ((), (edges[-1],)) or not np.isfinite(values).all():
+            raise ValueError(
+                f"default_qpos for {', '.join(names)} must be one finite number or {edges[-1]}, "
+                f"got {values.tolist()}"
+            )
+        spans = np.split(np.broadcast_to(values, edges[-1]).copy(), edges[1:])
+        found |= dict(zip(names, spans, strict=False))
+    return found
+
+
+def _servo_joint(model: mujoco.MjModel, actuator: int) -> str:
+    """The hinge or slide that a position servo drives, or else ""."""
+    on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
+    plain = model.actuator_gaintype[actuator] == mujoco.mjtGain.mjGAIN_FIXED
+    if not (on_joint and plain and model.actuator_gainprm[actuator, 0]):
+        return ""
+    joint = model.joint(model.actuator_trnid[actuator, 0])
+    return joint.name if servo_kind(model, actuator) == "position" and len(joint.qpos0) == 1 else ""
+
+
+def _hold(model: mujoco.MjModel, data: mujoco.MjData, actuator: int, position: float) -> None:
+    """Gives a position servo the target at which it exerts no force."""
+    bias, gear = model.actuator_biasprm[actuator], model.actuator_gear[actuator, 0]
+    target = -(bias[0] + bias[1] * gear * position) / model.actuator_gainprm[actuator, 0]
+    ctrl, act = actuator_spans(model, actuator)
+    data.act[act] = target
+    if model.actuator_dyntype[actuator] != _DYNAMICS.mjDYN_INTEGRATOR:
+        data.ctrl[ctrl] = target

@@ -1,0 +1,89 @@
+"""Finds parts by name or pattern, and says what there is when that fails."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NoReturn, TypeVar
+
+from simstate.buffers.view import View
+
+T = TypeVar("T")
+Selection = str | Sequence[str] | None
+
+
+def unknown_name(owner: str, kind: str, name: object, known: Iterable[str]) -> str:
+    return f"{owner} has no {kind} {name!r}; its {kind}s are: {', '.join(known) or 'none'}"
+
+
+class Names(dict[str, T]):
+    """A dict whose `KeyError` lists what it does hold."""
+
+    def __init__(self, owner: str, kind: str, items: Mapping[str, T]) -> None:
+        super().__init__(items)
+        self._owner, self._kind = owner, kind
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(unknown_name(self._owner, self._kind, name, self))
+
+
+def as_patterns(kind: str, selection: str | Iterable[str]) -> tuple[str, ...]:
+    if isinstance(selection, set | frozenset):
+        raise TypeError(f"{kind}s must be a list of names; a set's order changes between runs")
+    return (selection,) if isinstance(selection, str) else tuple(selection)
+
+
+def find(owner: str, kind: str, selection: Selection, known: Collection[str]) -> list[str]:
+    """Each item is a name, or else a regular expression for whole names. `None` is all of them.
+
+    The result is in the order of the items, and a pattern's matches in the order of `known`.
+    """
+    if selection is None:
+        return list(known)
+    patterns = as_patterns(kind, selection)
+    names = [name for pattern in patterns for name in _matches(owner, kind, pattern, known)]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"{kind} {name!r} is repeated in {kind}s=; name each once")
+    return names
+
+
+def _matches(owner: str, kind: str, pattern: str, known: Collection[str]) -> list[str]:
+    if pattern in known:
+        return [pattern]
+    try:
+        found = [name for name in known if re.fullmatch(pattern, name)]
+    except (re.error, TypeError):
+        found = []
+    if found:
+        return found
+    message = unknown_name(owner, kind, pattern, known)
+    if isinstance(pattern, str) and set(pattern) & set("*+?[(|"):
+        message += ". As a pattern it matches none: write a regular expression for the whole name"
+        message += ", such as '.*_knee'"
+    raise ValueError(message)
+
+
+class Columns:
+    """Named spans of a view's columns, side by side."""
+
+    def __init__(self, owner: str, kind: str, widths: Mapping[str, int]) -> None:
+        self._owner, self._kind, self.widths = owner, kind, dict(widths)
+        self._subsets: dict[tuple[View, tuple[str, ...]], View] = {}
+
+    @property
+    def width(self) -> int:
+        return sum(self.widths.values())
+
+    def find(self, selection: Selection) -> list[str]:
+        return find(self._owner, self._kind, selection, self.widths)
+
+    def select(self, view: View, selection: Selection) -> View:
+        if selection is None:
+            return view
+        key = (view, as_patterns(self._kind, selection))
+        if key not in self._subsets:
+            edges = itertools.pairwise(itertools.accumulate(self.widths.values(), initial=0))
+            spans = dict(zip(self.widths, edges, strict=True))
+            columns = [i for name in self.find(key[1]) for i in range(*spans[name])]
+            self._subsets[key] = view.subset(columns)
+        return self._subsets[key]
