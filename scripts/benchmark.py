@@ -9,11 +9,11 @@ from importlib.metadata import version
 import torch
 import warp as wp
 
-import simstate_envs  # noqa: F401
+import simstate_envs
 from benchmarks import memory, setters, steps
 from simstate.compute.options import resolve_device
 
-TASKS = ["simstate/Cartpole-v0", "simstate/Ant-v0", "simstate/PushCube-v0"]
+TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
 PARTS = ["setters", "steps", "memory"]
 wp.config.log_level = wp.LOG_WARNING
 

@@ -8,9 +8,9 @@ import torch
 import warp as wp
 
 import simstate as ss
-import simstate_envs  # noqa: F401
+import simstate_envs
 
-TASKS = ["simstate/Cartpole-v0", "simstate/Ant-v0", "simstate/PushCube-v0"]
+TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
 SEED, STEPS = 7, 250
 
 

@@ -17,7 +17,7 @@ from simstate.vector.env import TaskVectorEnv
 
 ROOT = Path(__file__).parents[1]
 MODELS = Path(__file__).parent / "models"
-TASKS = ["simstate/Cartpole-v0", "simstate/Ant-v0", "simstate/PushCube-v0"]
+TASKS = [f"simstate/{name}-v0" for name in ("Cartpole", "Ant", "PushCube", "PickCube", "Quadruped")]
 MODES = list(gym.vector.AutoresetMode)
 CRANE_WEIGHT = 2 * 9.81
 
@@ -34,9 +34,20 @@ def add_yard(builder):
     )
 
 
-def build_yard(num_envs, **options):
+def enable_all(builder, yard):
+    """Every setter of forces and physics, and a contact, within the limits of batch invariance."""
+    builder.enable(["mass", "center_of_mass", "friction"], [yard.box, yard.crawler, yard.crane])
+    builder.enable("force", [yard.box, yard.crawler, yard.crane.links_map["hook"]])
+    builder.enable(["damping", "armature"], [yard.crane, yard.crawler])
+    builder.enable("gravity")
+    yard.contact = builder.add_contact("contact", [yard.box, yard.crawler])
+
+
+def build_yard(num_envs, declare=None, **options):
     builder = ss.SceneBuilder(timestep=0.005)
     yard = add_yard(builder)
+    if declare:
+        declare(builder, yard)
     yard.scene = builder.build(num_envs, **options)
     return yard
 
@@ -138,6 +149,47 @@ def state_of(scene):
     bodies = scene.rigid_body_state.view(scene.num_envs, -1)
     fields = [field.value for field in scene.fields.values()]
     return [x.clone() for x in (bodies, scene.qpos, scene.qvel, scene.ctrl, scene.time, *fields)]
+
+
+def to_numpy(tensor):
+    return tensor.double().cpu().numpy()
+
+
+def shake(yard, seed=0):
+    """Random roots, joints and velocities. No quaternion has unit length."""
+    rng = ss.Random(seed, yard.scene.num_envs, device=yard.scene.device)
+    yard.crane.set_pose(rng.normal("base", shape=7))
+    yard.crawler.set_state(rng.normal("trunk", shape=13))
+    for robot in (yard.crane, yard.crawler):
+        robot.set_qpos(rng.normal(f"{robot.name} qpos", shape=robot.qpos.shape[1]))
+        robot.set_qvel(rng.normal(f"{robot.name} qvel", shape=robot.dof))
+
+
+def in_plain_mujoco(robot, env, spec=None):
+    """The robot's file, loaded by MuJoCo alone and put in the state of one env."""
+    model = (spec or mujoco.MjSpec.from_file(str(MODELS / f"{robot.name}.xml"))).compile()
+    model.opt.timestep, model.opt.integrator = 0.005, mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    data = mujoco.MjData(model)
+    p, q, linear, angular = np.split(to_numpy(robot.state[env]), [3, 7, 10])
+    q /= np.linalg.norm(q)
+    qpos, qvel = to_numpy(robot.qpos[env]), to_numpy(robot.qvel[env])
+    if robot.fixed_base:
+        model.body_pos[1], model.body_quat[1] = p, q
+        data.qpos, data.qvel = qpos, qvel
+    else:
+        local = np.zeros(3)
+        mujoco.mju_rotVecQuat(local, angular, q * [1, -1, -1, -1])
+        data.qpos, data.qvel = [*p, *q, *qpos], [*linear, *local, *qvel]
+    data.ctrl = to_numpy(robot.ctrl[env])
+    mujoco.mj_forward(model, data)
+    return model, data
+
+
+def inertia_of(model, body):
+    """About the centre of mass, in the body's axes."""
+    axes = np.zeros(9)
+    mujoco.mju_quat2Mat(axes, model.body(body).iquat)
+    return axes.reshape(3, 3) @ np.diag(model.body(body).inertia) @ axes.reshape(3, 3).T
 
 
 def body_state(model, data, name):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import simstate as ss
-from helpers import TASKS, Yard
+from helpers import MODELS, TASKS, Yard
 from simstate.cli.main import main
 
 OWN_TASK = '''
@@ -113,3 +113,27 @@ def test_bad_arguments_give_one_line(capsys, arguments, message):
     assert main(["run", *arguments]) == 1
     out, err = capsys.readouterr()
     assert not out and message in err and err.count("\n") == 1
+
+
+def test_inspect_describes_a_robot(capsys):
+    assert main(["inspect", str(MODELS / "crane.xml")]) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "fixed base, 5 degrees of freedom" in out and "boom carriage 0.5" in out
+    assert "lift slide -1 to 1 none 0" in out and "swivel ball none none 1 0 0 0" in out
+    assert "hoist motor lift" in out
+    assert "mujoco: BATCH_INVARIANT" in out and "mujoco_warp: BATCH_INVARIANT" in out
+
+
+def test_inspect_names_what_weakens_or_stops_an_engine(capsys, tmp_path):
+    assert main(["inspect", str(MODELS / "kitchen_sink" / "scene.xml"), "--no-fixed-base"]) == 0
+    out = capsys.readouterr().out
+    assert "floating base" in out and "mujoco_warp: REPEATABLE (it has tendons" in out
+    (tmp_path / "robot.xml").write_text(
+        '<mujoco><extension><plugin plugin="mujoco.pid"/></extension><worldbody><body>'
+        '<joint name="j"/><geom size="1"/></body></worldbody>'
+        '<actuator><plugin plugin="mujoco.pid" joint="j"/></actuator></mujoco>'
+    )
+    assert main(["inspect", str(tmp_path / "robot.xml")]) == 0
+    assert re.search("mujoco_warp: refused.*plugins", capsys.readouterr().out)
+    assert main(["inspect", str(tmp_path / "none.urdf")]) == 1
+    assert "there is no model file" in capsys.readouterr().err

@@ -29,7 +29,14 @@ def run(env):
 @pytest.mark.parametrize("graph", [None, False])
 def test_the_first_step_is_exactly_one_step(setup, graph):
     class Hovers(Yard):
+        def build(self, builder):
+            super().build(builder)
+            builder.enable("force", self.yard.box)
+
         def act(self, action):
+            pass
+
+        def before_substep(self, i):
             pass
 
     env = make(Hovers, 2, graph=graph, ending=0, **setup)
@@ -37,8 +44,12 @@ def test_the_first_step_is_exactly_one_step(setup, graph):
     assert env.episode.tolist() == [-1, -1] and not env.task.lifetime.value.any()
     env.reset(seed=0)
     crane.set_ctrl([CRANE_WEIGHT], actuators="hoist", env_ids=0)
+    box = env.task.yard.box
+    box.set_pose(ss.Pose([0, 0, 5]))
+    box.set_force([0, 0, 0.5 * 9.81], env_ids=0)
     env.step(torch.zeros(2, 4))
     assert_close(crane.qvel[:, 0], [0, -9.81 * 0.01])
+    assert_close(box.linear_velocity[:, 2], [0, -9.81 * 0.01])
     assert_close(env.scene.time, 0.01, atol=1e-9)
     assert env.episode_step.tolist() == [1, 1]
 

@@ -10,47 +10,15 @@ import torch
 import simstate as ss
 from helpers import (
     CRANE_WEIGHT,
-    MODELS,
     assert_close,
     assert_same_bits,
     body_state,
     build_yard,
+    enable_all,
+    in_plain_mujoco,
+    shake,
     state_of,
 )
-
-
-def to_numpy(tensor):
-    return tensor.double().cpu().numpy()
-
-
-def shake(yard, seed=0):
-    """Random roots, joints and velocities. No quaternion has unit length."""
-    rng = ss.Random(seed, yard.scene.num_envs, device=yard.scene.device)
-    yard.crane.set_pose(rng.normal("base", shape=7))
-    yard.crawler.set_state(rng.normal("trunk", shape=13))
-    for robot in (yard.crane, yard.crawler):
-        robot.set_qpos(rng.normal(f"{robot.name} qpos", shape=robot.qpos.shape[1]))
-        robot.set_qvel(rng.normal(f"{robot.name} qvel", shape=robot.dof))
-
-
-def in_plain_mujoco(robot, env):
-    """The robot's file, loaded by MuJoCo alone and put in the state of one env."""
-    model = mujoco.MjModel.from_xml_path(str(MODELS / f"{robot.name}.xml"))
-    model.opt.timestep, model.opt.integrator = 0.005, mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-    data = mujoco.MjData(model)
-    p, q, linear, angular = np.split(to_numpy(robot.state[env]), [3, 7, 10])
-    q /= np.linalg.norm(q)
-    qpos, qvel = to_numpy(robot.qpos[env]), to_numpy(robot.qvel[env])
-    if robot.fixed_base:
-        model.body_pos[1], model.body_quat[1] = p, q
-        data.qpos, data.qvel = qpos, qvel
-    else:
-        local = np.zeros(3)
-        mujoco.mju_rotVecQuat(local, angular, q * [1, -1, -1, -1])
-        data.qpos, data.qvel = [*p, *q, *qpos], [*linear, *local, *qvel]
-    data.ctrl = to_numpy(robot.ctrl[env])
-    mujoco.mj_forward(model, data)
-    return model, data
 
 
 def test_links_equal_mujocos_after_writes_without_a_step(setup):
@@ -147,11 +115,21 @@ def test_a_reset_leaves_nothing_behind(setup):
         for step in range(30):
             yard.paddle.set_pose(ss.Pose([start - 0.004 * step, 0, 0.05]))
             yard.crane.set_ctrl([CRANE_WEIGHT * start, 1])
+            if step == 10:
+                yard.box.set_force([0, 20 * start, 0])
+            yield [*state_of(yard.scene), yard.contact.force, yard.crane.actuator_forces]
             yard.scene.step(2)
-            yield state_of(yard.scene)
 
-    used, neighbour, new = (build_yard(3, **setup) for _ in range(3))
+    used, neighbour, new = (build_yard(3, enable_all, **setup) for _ in range(3))
     for yard in (used, neighbour):
+        yard.crawler.set_torque([0, 0, 1])
+        yard.crane.links_map["hook"].set_force([3, 0, 0])
+        yard.box.set_mass(0.7)
+        yard.box.set_friction(0.3)
+        yard.box.set_center_of_mass([0.01, 0, 0])
+        yard.crane.set_armature(torch.ones(5))
+        yard.crawler.set_damping([1, 1])
+        yard.scene.set_gravity([0, 0.5, -8])
         yard.crawler.set_ctrl([1, 1])
         yard.crane.set_pose(ss.Pose([5, 5, 5]))
         yard.goal.set([0, 0, 0])

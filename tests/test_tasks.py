@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import TASKS, assert_close, assert_same_bits, make, random_actions
+import simstate as ss
+from helpers import MODELS, TASKS, assert_close, assert_same_bits, make, random_actions
+from picker import pick
 from pusher import Pusher
+from simstate_envs import pick_cube, quadruped
 
 
 def test_ant_with_rk4_follows_gymnasiums_ant_v5():
@@ -83,3 +86,100 @@ def test_a_scripted_policy_solves_push_cube_and_doing_nothing_does_not(physics):
     env = make("simstate/PushCube-v0", 32, autoreset_mode="Disabled", **physics)
     assert first_episodes(env, Pusher()).float().mean() > 0.9
     assert not first_episodes(env, lambda observation: torch.zeros(32, 7)).any()
+
+
+def batch_for(physics):
+    return {"cuda": 1024, "cpu": 32 if physics["engine"] == "mujoco" else 10}[physics["device"]]
+
+
+def test_a_scripted_policy_picks_the_cube_and_doing_nothing_does_not(physics):
+    env = make("simstate/PickCube-v0", batch_for(physics), autoreset_mode="Disabled", **physics)
+    task = env.task
+    share = first_episodes(env, lambda observation: pick(env, observation)).float().mean()
+    print(f"picked in {share:.1%} of {env.num_envs} envs")
+    assert share >= 0.9
+    held = (task.cube.pose.p - task.goal.value).norm(dim=1) < pick_cube.GOAL_RADIUS
+    assert held.float().mean() >= 0.9  # still, at the end of the episode
+    lift = -task.grip.total_force[held, 2] / (task.cube.mass[held] * 9.81)
+    assert_close(lift.median(), 1, atol=0.01)
+    assert task.cube.mass.std() > 0.04 and task.cube.friction.std() > 0.1
+
+    env.reset(seed=0)
+    for _ in range(30):  # the fingers close on air
+        *_, info = env.step(-torch.eye(8)[7].expand(env.num_envs, 8))
+        assert not info["grasped"].any() and not info["success"].any()
+
+
+def test_the_quadruped_stands_through_its_pushes(physics):
+    env = make("simstate/Quadruped-v0", batch_for(physics), autoreset_mode="Disabled", **physics)
+    robot, pushes = env.task.robot, []
+
+    def stand(observation):
+        pushes.append(robot.force.any(dim=1))
+        return torch.zeros(env.num_envs, 12)
+
+    assert not first_episodes(env, stand).any()
+    assert (robot.pose.p[:, 2] > 0.25).all() and (robot.projected_gravity[:, 2] < -0.98).all()
+    assert (torch.stack(pushes).sum(dim=0) >= 4 * quadruped.PUSH_STEPS).all()
+    carried = env.task.feet.total_force[:, 2] / (9.81 * robot.link_masses.sum(dim=1))
+    assert_close(carried.median(), 1, atol=0.02)
+    trunk, foot = robot.root_link.mass, robot.links_map["rear_left_foot"].friction
+    assert 4.8 <= trunk.min() < trunk.max() <= 7.8 and 0.4 <= foot.min() < foot.max() <= 1.2
+
+
+def test_the_quadrupeds_observation_is_noisy_and_its_air_time_counts():
+    env = make("simstate/Quadruped-v0", 256, device="cpu")
+    observation, _ = env.reset(seed=0)
+    robot = env.task.robot
+    assert_close(observation[:, :3].abs().max(), 0.1, atol=0.002)  # it is at rest
+    assert_close(observation[:, 9:21], robot.qpos - robot.default_qpos, atol=0.0101)
+    assert_same_bits(observation[:, 33:36], env.task.command.value)
+    robot.set_pose(ss.Pose([0, 0, 1]), env_ids=0)
+    for _ in range(10):
+        env.step(torch.zeros(256, 12))
+    assert_close(env.task.air_time.value[0], 10 * env.task.dt)
+    assert env.task.air_time.value[1:].median() == 0
+    robot.set_pose(ss.Pose.from_euler([0, 0, 0.3], [2, 0, 0]), env_ids=1)
+    assert env.step(torch.zeros(256, 12))[2].nonzero().tolist() == [[1]]
+
+
+def large_quadruped_urdf(path):
+    """40 kg and long in the leg. Its knees' axes oppose its hips', and it has no feet."""
+
+    def link(name, mass, shape, xyz="0 0 0"):
+        inertia = " ".join(f'i{axis}{axis}="{mass / 50}"' for axis in "xyz")
+        return (
+            f'<link name="{name}"><inertial><origin xyz="{xyz}"/><mass value="{mass}"/>'
+            f'<inertia {inertia}/></inertial><collision><origin xyz="{xyz}"/>'
+            f"<geometry>{shape}</geometry></collision></link>"
+        )
+
+    def joint(parent, child, xyz, axis, lower, upper):
+        return (
+            f'<joint name="{child}" type="revolute"><parent link="{parent}"/>'
+            f'<child link="{child}"/><origin xyz="{xyz}"/><axis xyz="{axis}"/>'
+            f'<limit lower="{lower}" upper="{upper}" effort="150"/></joint>'
+        )
+
+    parts, bone = [link("body", 28, '<box size="0.7 0.3 0.2"/>')], '<sphere radius="0.03"/>'
+    for leg, xyz in enumerate(["0.35 0.25 0", "0.35 -0.25 0", "-0.35 0.25 0", "-0.35 -0.25 0"]):
+        a, b, c = (f"{part}{leg}" for part in "abc")
+        parts += [link(a, 1.5, bone), link(b, 1, bone, "0 0 -0.15"), link(c, 0.5, bone, "0 0 -0.3")]
+        parts += [joint("body", a, xyz, "1 0 0", -1, 1), joint(a, b, "0 0 0", "0 1 0", -2, 2)]
+        parts += [joint(b, c, "0 0 -0.3", "0 -1 0", 0.4, 2.4)]
+    path.write_text(f'<robot name="large">{"".join(parts)}</robot>')
+    return path
+
+
+def test_another_quadrupeds_file_stands_too(tmp_path):
+    urdf = large_quadruped_urdf(tmp_path / "large.urdf")
+    env = make("simstate/Quadruped-v0", 8, device="cpu", robot=urdf, episode_length=300)
+    assert_close(env.task.robot.default_qpos, [0, 0.7, 1.4] * 4)
+    assert env.task.body.height == pytest.approx(0.6 * np.cos(0.7) + 0.03, abs=0.002)
+    assert not first_episodes(env, lambda observation: torch.zeros(8, 12)).any()
+
+    stance = {"b.": 0.5, "c.": 1.0}
+    env = make("simstate/Quadruped-v0", 1, device="cpu", robot=urdf, stance=stance)
+    assert env.task.body.height == pytest.approx(0.6 * np.cos(0.5) + 0.03, abs=0.002)
+    with pytest.raises(ValueError, match="four legs of three joints.*hip, knee"):
+        make("simstate/Quadruped-v0", 1, robot=MODELS / "crawler.xml")

@@ -3,10 +3,14 @@
 import simstate as ss
 from simstate_envs.ant import Ant
 from simstate_envs.cartpole import Cartpole
+from simstate_envs.pick_cube import PickCube
 from simstate_envs.push_cube import PushCube
+from simstate_envs.quadruped import Quadruped
 
-__all__ = ["Ant", "Cartpole", "PushCube"]
+__all__ = ["Ant", "Cartpole", "PickCube", "PushCube", "Quadruped"]
 
 ss.register("simstate/Ant-v0", Ant)
 ss.register("simstate/Cartpole-v0", Cartpole)
+ss.register("simstate/PickCube-v0", PickCube)
 ss.register("simstate/PushCube-v0", PushCube)
+ss.register("simstate/Quadruped-v0", Quadruped)

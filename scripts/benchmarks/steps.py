@@ -1,4 +1,4 @@
-"""A task's env step, beside its physics alone on the same settings, states and controls."""
+"""A task's env step, beside its physics alone on the same settings, states and inputs."""
 
 from collections.abc import Callable
 from statistics import median
@@ -63,10 +63,11 @@ class _Physics:
         engine, step = env.scene._engine, env.scene._engine.step
         self._state, self._step = _bare_engine(env)
         self._starts: list[list[torch.Tensor]] = []
+        self._physics = env.scene._buffers.physics.matrix
 
         def record_and_step(substeps: int) -> None:
-            engine._exchange.push()
-            self._starts.append([tensor.clone() for tensor in self._state])
+            engine.take_over()
+            self._starts.append([tensor.clone() for tensor in (self._physics, *self._state)])
             step(substeps)
             self._end = self._state[0].clone()
 
@@ -77,9 +78,11 @@ class _Physics:
         self.last_bodies = env.scene.rigid_body_state.clone()
 
     def seconds(self) -> float:
-        """Loading the states is not counted. On a GPU, neither is Python."""
+        """Loading states, forces and per-env physics is not counted. On a GPU, nor is Python."""
         clocks = []
-        for start in self._starts:
+        for physics, *start in self._starts:
+            self._physics.copy_(physics)
+            self.env.scene._engine.take_over()
             for tensor, saved in zip(self._state, start, strict=True):
                 tensor.copy_(saved)
             clocks.append(self._timed_step())

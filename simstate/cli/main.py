@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from simstate.cli.inspect import inspect_model
 from simstate.cli.run import run
 from simstate.cli.tasks import list_tasks
 from simstate.compute.options import BACKENDS
@@ -37,7 +38,9 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="simstate", description="Lists and runs simstate tasks.")
+    parser = argparse.ArgumentParser(
+        prog="simstate", description="Lists and runs simstate tasks, and inspects robots."
+    )
     parser.add_argument("--version", action="version", version=f"simstate {version('simstate')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -57,6 +60,21 @@ def _parser() -> argparse.ArgumentParser:
         "--engine", choices=ENGINES, help="default: mujoco on a CPU, mujoco_warp on a GPU"
     )
 
-    for command in (listing, running):
+    inspecting = commands.add_parser("inspect", help="describe a robot's MJCF or URDF file")
+    inspecting.set_defaults(command=inspect_model)
+    inspecting.add_argument("file", metavar="FILE")
+    inspecting.add_argument(
+        "--fixed-base", action=argparse.BooleanOptionalAction, help="default: as the file says"
+    )
+    inspecting.add_argument(
+        "--package-dir",
+        action="append",
+        default=[],
+        dest="package_dirs",
+        metavar="DIR",
+        help="where to look for package:// meshes; may be repeated",
+    )
+
+    for command in (listing, running, inspecting):
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser

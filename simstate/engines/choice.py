@@ -7,7 +7,10 @@ import torch
 
 from simstate.buffers.context import WriteContext
 from simstate.compute.options import DeviceLike, one_of, resolve_device
+from simstate.compute.streams import warp_scope
+from simstate.compute.tensors import CPU
 from simstate.engines.contacts_c import add_contact_sensors
+from simstate.engines.guarantee import Guarantee
 from simstate.engines.protocol import Buffers, Engine, Settings
 from simstate.engines.readings import Watch
 
@@ -31,6 +34,20 @@ def prepare_spec(
         raise ValueError("add_contact needs sensors; clear mjDSBL_SENSOR in builder.option")
     if name == "mujoco":
         add_contact_sensors(spec, model, watches)
+
+
+def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
+    """What a build would give, and why. Raises as it would for a model that the engine lacks."""
+    if name == "mujoco":
+        from simstate.engines.mujoco_c import MujocoEngine
+
+        return MujocoEngine.guarantee, MujocoEngine.guarantee_reason
+    from simstate.engines.warp_plan import make_plan, put_model
+
+    plan = make_plan(model, Settings(None, None, None), 1, on_gpu=True)
+    with warp_scope(CPU):
+        put_model(model, plan)
+    return plan.guarantee, plan.reason
 
 
 def make_engine(

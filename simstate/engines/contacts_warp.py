@@ -43,7 +43,7 @@ def _sum_forces(
             continue
         first, second = roles_in[watch, geoms_in[contact][0]], roles_in[watch, geoms_in[contact][1]]
         force = wp.spatial_top(wrench_in[contact])
-        if first + second == _OWN + _OTHER and force != wp.vec3():
+        if first + second == _OWN + _OTHER and wp.max(wp.abs(force)) > 0.0:
             total += wp.where(second == _OWN, force, -force)
             touching = 1.0
     for i in range(3):

@@ -57,12 +57,26 @@ class MujocoEngine:
         self._outputs = self._array("actuator_force"), self._array("sensordata")
 
     def step(self, substeps: int) -> None:
-        self._push()
+        self.take_over()
         self._refreshed_bits = None
         self._batch.step(nstep=substeps)
         self._exchange.pull()
         self._readings.keep(*self._outputs)
         self._contact_sums(self._outputs[1].numpy(), self._readings.contacts.numpy())
+
+    def take_over(self) -> None:
+        """Derives constants only for the envs whose inertia changed."""
+        self._exchange.push()
+        if not self._physics_bits.size:
+            return
+        changed = self._physics_bits != self._pushed_bits
+        if changed.any():
+            self._physics.push()
+            self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))
+            self._pushed_bits[:] = self._physics_bits
+            if self._refreshed_bits is not None:
+                envs = changed.any(axis=1)
+                self._refreshed_bits[envs] = ~self._state_bits[envs]
 
     def refresh_links(self) -> None:
         self._refresh()
@@ -91,22 +105,9 @@ class MujocoEngine:
     def forget_overflows(self) -> None:
         _share(self._batch.warning).zero_()
 
-    def _push(self) -> None:
-        self._exchange.push()
-        if not self._physics_bits.size:
-            return
-        changed = self._physics_bits != self._pushed_bits
-        if changed.any():
-            self._physics.push()
-            self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))
-            self._pushed_bits[:] = self._physics_bits
-            if self._refreshed_bits is not None:
-                envs = changed.any(axis=1)
-                self._refreshed_bits[envs] = ~self._state_bits[envs]
-
     def _refresh(self) -> None:
         """Runs all but the solver, for the envs whose state changed since that last ran."""
-        self._push()
+        self.take_over()
         stale = None
         if self._refreshed_bits is not None:
             stale = np.flatnonzero((self._state_bits != self._refreshed_bits).any(axis=1))

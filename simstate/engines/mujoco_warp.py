@@ -17,7 +17,7 @@ from simstate.engines.contacts_warp import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
-from simstate.engines.warp_plan import make_plan, put_model
+from simstate.engines.warp_plan import make_data, make_plan, put_model
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
@@ -45,7 +45,8 @@ class MujocoWarpEngine:
         per_env = [*self._physics.fields, *(_DERIVED if self._varies_inertia else ())]
         self._readings, self._contact_sums = buffers.readings, None
         with warp_scope(self._device):
-            self.model, self.data = put_model(model, plan, num_envs, per_env)
+            self.model = put_model(model, plan, num_envs, per_env)
+            self.data = make_data(model, plan, num_envs)
             if declared.contacts:
                 self._contact_sums = ContactSums(
                     model, declared.contacts, plan.contact_pool, buffers.readings.contacts
@@ -69,15 +70,18 @@ class MujocoWarpEngine:
         self._joined_graphs: list[wp.Graph] = []
 
     def step(self, substeps: int) -> None:
-        """Derives the constants anew for every env, since a graph cannot ask which changed."""
-        self._push()
-        if self._varies_inertia and not self._context.inertia_is_unchanged:
-            self._run(warp_stages.derive_constants)
+        self.take_over()
         self._run(mjw.step, substeps)
         self._exchange.pull()
         self._readings.keep(*self._outputs)
         if self._contact_sums is not None:
             self._run(self._contact_sums)
+
+    def take_over(self) -> None:
+        """Derives the constants anew for every env, since a graph cannot ask which changed."""
+        self._push()
+        if self._varies_inertia and not self._context.inertia_is_unchanged:
+            self._run(warp_stages.derive_constants)
 
     def refresh_links(self) -> None:
         self._refresh(warp_stages.kinematics)

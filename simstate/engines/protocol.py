@@ -52,7 +52,10 @@ class Engine(Protocol):
     guarantee_reason: str
 
     def step(self, substeps: int) -> None:
-        """Takes over what was written, advances, and updates roots, joints and readings."""
+        """Calls `take_over`, advances, and updates roots, joints and readings."""
+
+    def take_over(self) -> None:
+        """Gets ready to step from what the buffers hold."""
 
     def refresh_links(self) -> None:
         """Makes the link rows agree with the roots and joints."""

@@ -1,4 +1,4 @@
-"""Chooses MuJoCo Warp's capacities and determinism settings for a model.
+"""Chooses MuJoCo Warp's capacities and determinism settings for a model, and applies them.
 
 Its on-chip solver runs one block per env, without atomics. Where a model fits that solver and
 reaches no other float atomics, sorting contacts and constraints is enough to make an env
@@ -61,17 +61,14 @@ def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: 
 
 
 def put_model(
-    model: mujoco.MjModel, plan: Plan, num_envs: int, per_env: Collection[str] = ()
-) -> tuple[mjw.Model, mjw.Data]:
+    model: mujoco.MjModel, plan: Plan, num_envs: int = 1, per_env: Collection[str] = ()
+) -> mjw.Model:
     """On Warp's current device, with a copy for each env of the fields in `per_env`."""
-    model = copy.copy(model)
-    if plan.dense:
-        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
     batch_sizes = {name: num_envs for name in per_env if hasattr(model, name)}
     try:
         if model.ncap:  # its state lies outside what a reset restores
             raise NotImplementedError("capstan friction is not supported.")
-        placed = mjw.put_model(model, batch_sizes)
+        placed = mjw.put_model(_with_jacobian(model, plan), batch_sizes)
     except NotImplementedError as error:
         raise ValueError(
             f"MuJoCo Warp cannot run this scene: {error} Change the scene, or use engine='mujoco'"
@@ -79,8 +76,19 @@ def put_model(
     placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
     if "opt.gravity" in per_env:
         placed.opt.gravity = wp.full(num_envs, wp.vec3(*model.opt.gravity))
-    data = mjw.make_data(model, nworld=num_envs, naconmax=plan.contact_pool, njmax=plan.njmax)
-    return placed, data
+    return placed
+
+
+def make_data(model: mujoco.MjModel, plan: Plan, num_envs: int) -> mjw.Data:
+    model = _with_jacobian(model, plan)
+    return mjw.make_data(model, nworld=num_envs, naconmax=plan.contact_pool, njmax=plan.njmax)
+
+
+def _with_jacobian(model: mujoco.MjModel, plan: Plan) -> mujoco.MjModel:
+    if plan.dense:
+        model = copy.copy(model)
+        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
+    return model
 
 
 def _obstacles(model: mujoco.MjModel, njmax: int, declared: Declared) -> list[str]:

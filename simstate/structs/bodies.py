@@ -22,7 +22,7 @@ class Body(Frame):
         self, context: WriteContext, matrix: Tensor, rows: Tensor | None = None, xyzw: bool = False
     ) -> None:
         for part, span in PARTS.items():
-            columns = _COLUMNS_OF_XYZW[span] if xyzw and span.start == 0 else None
+            columns = _COLUMNS_OF_XYZW[: span.stop] if xyzw and span.start == 0 else None
             name, block = f"{self.name}.{part}", matrix[:, span]
             self._views[part] = View(context, name, block, rows=rows, columns=columns)
 

@@ -44,6 +44,16 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def read_head(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def has_byte_order_mark(path: Path) -> bool:
+    head = read_head(path, 3)
+    return head == codecs.BOM_UTF8 or is_utf16(head)
+
+
 def is_utf16(content: bytes) -> bool:
     return content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 

@@ -12,6 +12,7 @@ _ENTRIES = {
     **{"ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)},
 }
 _TOKEN_MASS = 1e-3  # kg
+_TOKEN_ARMATURE = 0.01  # kg m²
 _DENSITY = 1000  # kg/m³
 _DEEPEST_TOUCH = 1e-3  # m
 _MOST_NAMES = 8
@@ -79,7 +80,9 @@ def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
     else:
         body.explicitinertial, body.ipos, body.mass = True, [0, 0, 0], _TOKEN_MASS
         body.inertia = [1e-6] * 3
-        repairs.add("a moving link with no inertia was given 1 g", body.name)
+        for joint in body.joints:  # or a chain of such links is singular where two axes line up
+            joint.armature = 0 if joint.type == mujoco.mjtJoint.mjJNT_FREE else _TOKEN_ARMATURE
+        repairs.add("a moving link with no inertia was given 1 g and some armature", body.name)
 
 
 def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:

@@ -1,6 +1,7 @@
 """Reads STL, OBJ and DAE files. MuJoCo itself reads no DAE, and only small, binary STL."""
 
 import io
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from simstate.scene.importing import files
 
 SUFFIXES = (".stl", ".obj", ".dae")
 _MOST_STL_FACES = 200_000  # that MuJoCo reads
+_DAE_MATERIALS = re.compile(
+    rb"<(bind_material|library_(?:images|effects|materials))\b[^>]*(?<!/)>.*?</\1>", re.S
+)
 
 
 class Triangles(NamedTuple):
@@ -36,15 +40,10 @@ def read_mesh(path: Path) -> Triangles:
 
 
 def mujoco_reads(path: Path) -> bool:
-    """Whether MuJoCo's own reader takes this file, and takes it rightly."""
-    with path.open("rb") as file:
-        head = file.read(84)
-    suffix = path.suffix.lower()
-    if suffix == ".stl":
-        return _is_binary_stl(head, path.stat().st_size) and _stl_faces(head) <= _MOST_STL_FACES
-    if suffix == ".obj":
-        return not (head.startswith(b"\xef\xbb\xbf") or files.is_utf16(head))
-    return suffix != ".dae"
+    if path.suffix.lower() != ".stl":
+        return path.suffix.lower() != ".dae"
+    head = files.read_head(path, 84)
+    return _is_binary_stl(head, path.stat().st_size) and _stl_faces(head) <= _MOST_STL_FACES
 
 
 def _triangles(content: bytes, suffix: str) -> Triangles:
@@ -52,6 +51,8 @@ def _triangles(content: bytes, suffix: str) -> Triangles:
 
     if suffix == ".obj" or (suffix == ".stl" and not _is_binary_stl(content, len(content))):
         content = "\n".join(files.decode(content).splitlines()).encode()
+    if suffix == ".dae":  # a broken material would silently take its triangles with it
+        content = _DAE_MATERIALS.sub(b"", content)
     scene = trimesh.load_scene(
         io.BytesIO(content), file_type=suffix[1:], process=False, skip_materials=True
     )

@@ -1,5 +1,6 @@
 """Parses an MJCF file, having checked the files that it draws in."""
 
+import hashlib
 import html
 import re
 from pathlib import Path
@@ -26,7 +27,7 @@ def parse_mjcf(path: Path) -> mujoco.MjSpec:
     spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
     for mesh in spec.meshes:
         if mesh.file:
-            _check_mesh(mesh, path.parent / mesh.compiler.meshdir / mesh.file.replace("\\", "/"))
+            _check_mesh(spec, mesh, list(texts))
     return spec
 
 
@@ -47,12 +48,21 @@ def _read_with_includes(
             _read_with_includes(child, home, (*parents, path), texts)
 
 
-def _check_mesh(mesh: mujoco.MjsMesh, named: Path) -> None:
-    if (path := files.existing_file(named)) is None:
+def _check_mesh(spec: mujoco.MjSpec, mesh: mujoco.MjsMesh, sources: list[Path]) -> None:
+    """`sources` are the model's file and its includes. MuJoCo reports a missing mesh."""
+    file, folder = Path(mesh.file.replace("\\", "/")), sources[0].parent / mesh.compiler.meshdir
+    # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
+    moved = [file.relative_to(each.parent) for each in sources if file.is_relative_to(each.parent)]
+    path = next(filter(None, (files.existing_file(folder / each) for each in (file, *moved))), None)
+    if path is None:
         return
     files.check_size(path)
-    mesh.name = mesh.name or named.stem
+    mesh.name = mesh.name or file.stem
     if not meshes.mujoco_reads(path):
         meshes.read_mesh(path).fill(mesh)
-    elif path != named:
+    elif path.suffix.lower() == ".obj" and files.has_byte_order_mark(path):  # it hides a vertex
+        content = files.decode(path.read_bytes()).encode()
+        mesh.file = f"{hashlib.sha256(content).hexdigest()}.obj"
+        spec.assets = {**spec.assets, mesh.file: content}
+    elif path != folder / file:
         mesh.file = str(path)

@@ -3,6 +3,7 @@
 import os
 import re
 import xml.etree.ElementTree as ET
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from xml.parsers import expat
@@ -13,7 +14,7 @@ from simstate.scene.importing import files, meshes
 from simstate.scene.importing.mending import Repairs, mend_inertial, mend_massless
 
 _KEPT = ("link", "joint", "material", "mujoco")
-_XACRO = re.compile(r"<xacro:|\$\{|\$\((?:find|arg|eval)\b")
+_XACRO = re.compile(r"<xacro:|\$\{|\$\((?:find|arg|eval|env|optenv)\b")
 _HIDDEN_GROUP = 3
 
 
@@ -42,7 +43,7 @@ def parse_urdf(
     stand_ins: dict[Path, str] = {}
     for link in robot.findall("link"):
         mend_inertial(link, repairs)
-        _drop_empty_shapes(link)
+        _tidy_shapes(link)
         for mesh in link.findall("*/geometry/mesh"):
             found = _find_mesh(mesh.get("filename", ""), link, path, mesh_dir, package_dirs)
             # MuJoCo names a mesh by its file, and wants a suffix that it knows.
@@ -71,7 +72,7 @@ def _parse_xml(text: str) -> ET.Element:
     parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
     parser.EntityDeclHandler = refuse_entity
     try:
-        parser.Parse(text, True)
+        parser.Parse(text.rstrip("\0"), True)
     except expat.ExpatError as error:
         raise ValueError(f"its XML is malformed: {error}") from None
     return tree.close()
@@ -82,6 +83,10 @@ def _check_tree(robot: ET.Element) -> None:
     links = [link.get("name") for link in robot.findall("link")]
     if not links:
         raise ValueError("it has no link")
+    for tag in ("link", "joint"):
+        for name, count in Counter(each.get("name") for each in robot.findall(tag)).items():
+            if count > 1:
+                raise ValueError(f"the name of {tag} {name!r} is repeated")
     joints = {joint.get("name"): joint for joint in robot.findall("joint")}
     parents: dict[str, str] = {}
     for name, joint in joints.items():
@@ -127,9 +132,10 @@ def _set_compiler(robot: ET.Element) -> str:
     return parent.attrib.pop("meshdir", "")
 
 
-def _drop_empty_shapes(link: ET.Element) -> None:
-    """A shape of no size is a common way to say that there is none."""
-    for holder in (*link.findall("visual"), *link.findall("collision")):
+def _tidy_shapes(link: ET.Element) -> None:
+    """Names each after its link, for errors. One of no size is a common way to say "none"."""
+    for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
+        holder.set("name", f"{holder.tag} {index} of {link.get('name')}")
         shapes = holder.findall("geometry/*")
         sizes = [shape.get(key, "") for shape in shapes for key in ("size", "radius", "length")]
         if not shapes or any(re.fullmatch(r"0\.?0*", word) for word in " ".join(sizes).split()):
@@ -140,17 +146,16 @@ def _find_mesh(
     name: str, link: ET.Element, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path]
 ) -> Path:
     scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
+    folders = [*package_dirs, *Path(os.path.normpath(urdf)).parents, *urdf.resolve().parents]
     if scheme in ("package", "model"):
         package, _, inside = rest.partition("/")
-        parents = (Path(os.path.normpath(urdf)).parents, urdf.resolve().parents)
-        folders = [*package_dirs, *parents[0], *parents[1]]
         # The package's folder, by its name; failing that, a folder that stands for it.
         candidates = [each / (inside if each.name == package else rest) for each in package_dirs]
         candidates += [folder / rest for folder in folders]
         candidates += [folder / inside for folder in folders]
         advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
     else:
-        candidates = [urdf.parent / mesh_dir / rest, urdf.parent / rest]
+        candidates = [folder / rest for folder in (urdf.parent / mesh_dir, urdf.parent, *folders)]
         advice = f"there is no file at {os.path.normpath(candidates[0])}"
     if mesh_dir:
         candidates.append(urdf.parent / mesh_dir / Path(rest).name)

@@ -1,0 +1,101 @@
+"""simstate/PickCube-v0, a grasping task with domain randomisation."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import mujoco
+import torch
+
+import simstate as ss
+from simstate_envs import push_cube
+
+GRIPPER = Path(__file__).parent / "models" / "gripper.xml"
+HOME = (0.0, 0.333, 0.0, 2.0, 0.0, 0.809, 0.0)  # the gripper pointing down, above the cube
+OPEN = 0.04  # m, for each finger
+HALF_SIZE = 0.02  # m
+MAX_TARGET_STEP = 0.04  # rad
+MASS = (0.05, 0.3)  # kg
+FRICTION = (0.5, 1.2)
+MIN_GRIP = 1.0  # N from each finger
+GOAL_RADIUS = 0.025  # m
+SUCCESS_BONUS = 10.0
+
+
+def arm_with_gripper() -> mujoco.MjSpec:
+    """PushCube's arm, with the gripper in place of its rod."""
+    arm, gripper = (mujoco.MjSpec.from_file(str(path)) for path in (push_cube.MODEL, GRIPPER))
+    arm.delete(arm.body("tip"))
+    arm.attach(gripper, prefix="gripper_", frame=arm.body("hand").add_frame())
+    return arm
+
+
+class PickCube(ss.Task):
+    """Lift a cube to a goal with a 7-joint arm and a parallel gripper.
+
+    The first seven entries of an action move the servos' targets by up to `MAX_TARGET_STEP`, and
+    the last is the gripper's, from closed at -1 to open at 1. The cube's mass and friction are
+    random. It is grasped while both fingers squeeze it. A step costs the distances from gripper to
+    cube and from cube to goal, and a little more without a grasp. Holding the cube at the goal
+    ends the episode.
+
+    The observation is the joints' positions and velocities (9 each), the targets (8), the
+    gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
+    cube to goal (3 each), and whether the cube is grasped (1).
+    """
+
+    timestep, substeps, episode_length = 0.005, 4, 200
+    action_space = gym.spaces.Box(-1, 1, (8,))
+    nconmax, njmax = 24, 192
+
+    def build(self, builder: ss.SceneBuilder) -> None:
+        builder.add_ground()
+        self.arm = arm = builder.add_articulation(
+            "arm",
+            arm_with_gripper(),
+            pose=ss.Pose(push_cube.BASE),
+            default_qpos=[*HOME, OPEN, OPEN],
+        )
+        self.joints = arm.joint_names[:7]
+        self.lowest, self.highest = arm.joint_limits[:7].unbind(dim=1)
+        self.hand = arm.sites_map["gripper_grasp"]
+        self.cube = builder.add_box("cube", HALF_SIZE, mass=0.1, color=(0.9, 0.3, 0.2))
+        builder.enable(["mass", "friction"], self.cube)
+        self.grip = builder.add_contact("grip", arm.find_links(".*_finger"), against=self.cube)
+        self.goal = builder.add_field("goal", shape=3)
+
+    def reset(self) -> None:
+        rng, cube = self.rng, self.cube
+        qpos = rng.normal("arm", mean=HOME, std=0.02)
+        self.arm.set_qpos(qpos, joints=self.joints)
+        self.arm.set_ctrl(qpos, actuators=self.joints)
+        p = rng.uniform("cube", low=[-0.07, -0.1, HALF_SIZE], high=[0.07, 0.1, HALF_SIZE])
+        cube.set_pose(ss.Pose(p, rng.yaw("cube_yaw")))
+        cube.set_mass(rng.uniform("mass", *MASS))
+        cube.set_friction(rng.uniform("friction", *FRICTION))
+        self.goal.set(rng.uniform("goal", low=[-0.07, -0.1, 0.1], high=[0.07, 0.1, 0.25]))
+
+    def act(self, action: torch.Tensor) -> None:
+        step, opening = action.clamp(-1, 1).split([7, 1], dim=1)
+        target = (self.arm.ctrl[:, :7] + MAX_TARGET_STEP * step).clamp(self.lowest, self.highest)
+        self.arm.set_ctrl(torch.cat([target, (opening + 1) * (OPEN / 2)], dim=1))
+
+    def evaluate(self) -> ss.Outcome:
+        cube, hand = self.cube.pose.p, self.hand.pose
+        to_cube = (cube - hand.p).norm(dim=1)
+        to_goal = (self.goal.value - cube).norm(dim=1)
+        grasped = self._is_grasped(hand)
+        success = grasped & (to_goal < GOAL_RADIUS)
+        reward = SUCCESS_BONUS * success.float() - to_cube - to_goal - 0.1 * ~grasped
+        return ss.Outcome(reward, success, info={"success": success, "grasped": grasped})
+
+    def observe(self) -> torch.Tensor:
+        cube, hand, goal = self.cube.pose, self.hand.pose, self.goal.value
+        arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, hand.raw_pose]
+        task = [cube.raw_pose, goal, cube.p - hand.p, goal - cube.p]
+        return torch.cat([*arm, *task, self._is_grasped(hand)[:, None]], dim=1)
+
+    def _is_grasped(self, hand: ss.Pose) -> torch.Tensor:
+        """Whether the cube presses each finger outwards, which is along the gripper's y axis."""
+        outwards = hand.rotate([0, 1, 0])
+        left, right = (self.grip.force * outwards[:, None]).sum(dim=2).unbind(dim=1)
+        return (left > MIN_GRIP) & (right < -MIN_GRIP)

@@ -1,0 +1,145 @@
+"""simstate/Quadruped-v0, a locomotion task with domain randomisation."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+
+import simstate as ss
+from simstate_envs import legs
+
+MODEL = Path(__file__).parent / "models" / "quadruped.xml"
+GRAVITY = 9.81  # m/s²
+ACTION_SCALE = 0.5  # rad
+MAX_COMMAND = (1.0, 0.5, 1.0)  # m/s forward, m/s to the left, rad/s to the left
+COMMAND_STEPS = 250
+PUSH_EVERY, PUSH_STEPS, MAX_PUSH = 200, 5, 0.3  # the last as a share of its weight, on each axis
+TRUNK_MASS = (0.8, 1.3)  # as shares of its own
+FRICTION = (0.4, 1.2)
+STRIDE = 0.25  # s in the air: a longer step earns, and a shorter one costs
+MIN_UPRIGHT, MIN_HEIGHT = 0.5, 0.4  # the cosine of its tilt; a share of its standing height
+NOISE = (0.1,) * 3 + (0.2,) * 3 + (0.05,) * 3 + (0.01,) * 12 + (1.0,) * 12
+
+
+class Quadruped(ss.Task):
+    """Follow a commanded velocity on four legs.
+
+    An action offsets each of the 12 servos' targets from the standing pose. The reward is for
+    tracking the command and for time that a foot spends in the air, less costs for bouncing,
+    tilting, effort and jerky actions. Falling ends the episode. The trunk's mass and the feet's
+    friction are random, and the trunk is pushed now and then.
+
+    The observation is the trunk's linear and angular velocity and the direction of gravity, in its
+    own axes (3 each), and the joints' offsets and velocities (12 each), all with noise; then the
+    command (3) and the last action (12).
+
+    `robot` is the MJCF or URDF file of any quadruped with z up, x forward and three joints in each
+    leg. Its servos' gains follow from its weight and height. `stance` is its `default_qpos`.
+    """
+
+    timestep, substeps, episode_length = 0.005, 4, 1000
+    action_space = gym.spaces.Box(-1, 1, (12,))
+
+    def __init__(
+        self,
+        robot: str | os.PathLike[str] | None = None,
+        stance: Mapping[str, float] | Sequence[float] | None = None,
+        package_dirs: Sequence[str | os.PathLike[str]] = (),
+    ) -> None:
+        self.source, self.package_dirs = MODEL if robot is None else robot, package_dirs
+        self.body = legs.measure(self.source, stance, package_dirs=package_dirs)
+        if robot is None:
+            self.nconmax, self.njmax = 16, 112  # njmax fits every geom down, every joint at a limit
+
+    def build(self, builder: ss.SceneBuilder) -> None:
+        body, start = self.body, ss.Pose([0, 0, self.body.height])
+        builder.add_ground()
+        self.robot = robot = legs.add_robot(
+            builder,
+            self.source,
+            pose=start,
+            default_qpos=body.stance,
+            package_dirs=self.package_dirs,
+        )
+        self.weight = body.mass * GRAVITY
+        self.kp = kp = 1.2 * self.weight * body.height
+        builder.add_position_servos(robot, kp=kp, kd=kp / 40, armature=kp / 4000)
+        self.stance = robot.default_qpos
+
+        shins = legs.find_legs(robot)
+        self.feet = builder.add_contact("feet", shins, against="ground")
+        feet, trunk = [link for shin in shins for link in shin], legs.find_trunk(robot)
+        self.foot_links, self.trunk_links = legs.names(feet), legs.names(trunk)
+        self.trunk_masses = torch.tensor(body.trunk_masses, dtype=torch.float32, device=self.device)
+        builder.enable("friction", feet)
+        builder.enable("mass", trunk)
+        builder.enable("force", robot)
+
+        self.command = builder.add_field("command", 3)
+        self.action = builder.add_field("action", 12)
+        self.jerk = builder.add_field("jerk")
+        self.air_time = builder.add_field("air_time", 4)
+        self.push_phase = builder.add_field("push_phase", dtype=int)
+
+    def reset(self) -> None:
+        robot, rng = self.robot, self.rng
+        robot.set_pose(ss.Pose([0, 0, 1.05 * self.body.height], rng.yaw("yaw")))
+        robot.set_qpos(self.stance + rng.uniform("qpos", -0.05, 0.05, shape=12))
+        masses = self.trunk_masses * rng.uniform("mass", *TRUNK_MASS, shape=1)
+        robot.set_link_masses(masses, links=self.trunk_links)
+        friction = rng.uniform("friction", *FRICTION, shape=1).expand(-1, len(self.foot_links))
+        robot.set_link_frictions(friction, links=self.foot_links)
+        self.push_phase.set(rng.integers("push_phase", PUSH_EVERY))
+        self.command.set(self._draw_command())
+
+    def act(self, action: torch.Tensor) -> None:
+        action = action.clamp(-1, 1)
+        self.robot.set_ctrl(self.stance + ACTION_SCALE * action)
+        self.jerk.set((action - self.action.value).square().sum(dim=1))
+        self.action.set(action)
+
+        phase = (self.episode_step + self.push_phase.value) % PUSH_EVERY
+        most = MAX_PUSH * self.weight
+        push = self.rng.uniform("push", [-most, -most, 0], [most, most, 0])
+        self.robot.set_force(push, mask=phase == 0)
+        self.robot.set_force([0, 0, 0], mask=phase == PUSH_STEPS)
+
+    def evaluate(self) -> ss.Outcome:
+        robot, command = self.robot, self.command.value
+        velocity, spin = robot.local_linear_velocity, robot.local_angular_velocity
+        down = robot.projected_gravity
+        speed_error = (velocity[:, :2] - command[:, :2]).square().sum(dim=1)
+        turn_error = (spin[:, 2] - command[:, 2]).square()
+        reward = (
+            (-4 * speed_error).exp()
+            + 0.5 * (-4 * turn_error).exp()
+            + self._stride_reward(command)
+            - velocity[:, 2].square()
+            - 0.05 * spin[:, :2].square().sum(dim=1)
+            - 2 * down[:, :2].square().sum(dim=1)
+            - (0.2 / self.kp**2) * robot.actuator_forces.square().sum(dim=1)
+            - 0.01 * self.jerk.value
+        )
+        fallen = (down[:, 2] > -MIN_UPRIGHT) | (robot.pose.p[:, 2] < MIN_HEIGHT * self.body.height)
+        self.command.set(self._draw_command(), mask=self.episode_step % COMMAND_STEPS == 0)
+        return ss.Outcome(reward, fallen, info={"velocity_error": speed_error.sqrt()})
+
+    def observe(self) -> torch.Tensor:
+        robot = self.robot
+        trunk = [robot.local_linear_velocity, robot.local_angular_velocity, robot.projected_gravity]
+        sensed = torch.cat([*trunk, robot.qpos - self.stance, robot.qvel], dim=1)
+        noise = self.rng.uniform("noise", [-x for x in NOISE], NOISE)
+        return torch.cat([sensed + noise, self.command.value, self.action.value], dim=1)
+
+    def _draw_command(self) -> torch.Tensor:
+        return self.rng.uniform("command", [-x for x in MAX_COMMAND], MAX_COMMAND)
+
+    def _stride_reward(self, command: torch.Tensor) -> torch.Tensor:
+        """Paid as a foot lands, unless the command is to stand. Also keeps the air times."""
+        touching, air_time = self.feet.touching, self.air_time.value
+        self.air_time.set((air_time + self.dt) * ~touching)
+        landed = touching & (air_time > 0)
+        moving = command.square().sum(dim=1) > 0.01
+        return ((air_time.clamp(max=2 * STRIDE) - STRIDE) * landed).sum(dim=1) * moving

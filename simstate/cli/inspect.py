@@ -1,0 +1,102 @@
+"""`simstate inspect`: what a model file holds, and the guarantee that it gets."""
+
+from collections.abc import Iterable, Sequence
+
+import mujoco
+import warp as wp
+
+from simstate.engines.choice import ENGINES, guarantee_for
+from simstate.engines.physics import servo_kind
+from simstate.scene.builder import SceneBuilder
+from simstate.scene.importing.keyframes import actuator_spans
+from simstate.scene.importing.model import Imported
+from simstate.structs.articulation import Articulation
+
+Rows = Iterable[Sequence[str]]
+
+
+def inspect_model(file: str, fixed_base: bool | None, package_dirs: list[str]) -> None:
+    builder = SceneBuilder()
+    robot = builder.add_articulation(
+        "robot", file, fixed_base=fixed_base, package_dirs=package_dirs
+    )
+    imported = builder._blueprint.robots["robot"].imported
+    model = imported.model
+    mass = sum(model.body(name).mass[0] for name in robot.links_map)
+    base = "fixed" if robot.fixed_base else "floating"
+    print(f"{file}: {base} base, {robot.dof} degrees of freedom in its joints, {mass:.4g} kg")
+
+    _print_table(("link", "parent", "mass"), _links(robot, model))
+    _print_table(("joint", "type", "limits", "force limits", "default"), _joints(robot, imported))
+    _print_table(("actuator", "type", "drives", "ctrl limits", "force limits"), _actuators(model))
+    sensors = [f"{name} ({sensor.kind})" for name, sensor in robot.sensors_map.items()]
+    print()
+    for kind, names in {
+        "actors": robot.actors_map,
+        "sites": robot.sites_map,
+        "sensors": sensors,
+        "keyframes": robot.keyframes,
+    }.items():
+        print(f"{kind}: {', '.join(names) or 'none'}")
+
+    scene_model, _ = builder._blueprint.compile("mujoco")
+    wp.config.log_level = wp.LOG_WARNING  # or its greeting lands in the report
+    print("\nalone in a scene with the default options, it gets:")
+    for engine in ENGINES:
+        try:
+            guarantee, reason = guarantee_for(engine, scene_model)
+            print(f"{engine}: {guarantee.name} ({reason})")
+        except ValueError as error:
+            print(f"{engine}: refused. {error}")
+
+
+def _links(robot: Articulation, model: mujoco.MjModel) -> Rows:
+    for name, link in robot.links_map.items():
+        parent = "-" if link.parent is None else link.parent.name.partition("/")[2]
+        yield name, parent, f"{model.body(name).mass[0]:.4g}"
+
+
+def _joints(robot: Articulation, imported: Imported) -> Rows:
+    model = imported.model
+    for name in robot.joint_names:
+        joint = model.joint(name)
+        kind = mujoco.mjtJoint(joint.type[0]).name.removeprefix("mjJNT_").lower()
+        if name in imported.mimics:
+            kind += f", mimics {imported.mimics[name].leader}"
+        yield (
+            *(name, kind, _limits(joint.limited[0], joint.range)),
+            _limits(model.jnt_actfrclimited[joint.id], model.jnt_actfrcrange[joint.id]),
+            " ".join(f"{x:.4g}" for x in imported.rest.qpos.get(name, joint.qpos0)),
+        )
+
+
+def _actuators(model: mujoco.MjModel) -> Rows:
+    for i in range(model.nactuator):
+        transmission = mujoco.mjtTrn(model.actuator_trntype[i]).name.removeprefix("mjTRN_").lower()
+        on_joint = transmission.startswith("joint")
+        target = model.joint(model.actuator_trnid[i, 0]).name if on_joint else f"a {transmission}"
+        gain = mujoco.mjtGain(model.actuator_gaintype[i]).name.removeprefix("mjGAIN_").lower()
+        servo, ctrl = servo_kind(model, i), actuator_spans(model, i)[0]
+        limits = zip(model.actuator_ctrllimited[ctrl], model.actuator_ctrlrange[ctrl], strict=True)
+        yield (
+            model.actuator(i).name,
+            f"{servo} servo" if servo else "motor" if gain == "fixed" else gain,
+            target,
+            ", ".join(_limits(*each) for each in limits) or "-",
+            _limits(model.actuator_forcelimited[i], model.actuator_forcerange[i]),
+        )
+
+
+def _limits(limited: bool, bounds: Sequence[float]) -> str:
+    return f"{bounds[0]:.4g} to {bounds[1]:.4g}" if limited else "none"
+
+
+def _print_table(header: Sequence[str], rows: Rows) -> None:
+    table = [header, *rows]
+    print()
+    if len(table) == 1:
+        print(f"{header[0]}s: none")
+        return
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,221 @@
+"""Files as people save them, and files that are wrong."""
+
+import re
+
+import numpy as np
+import pytest
+
+import simstate as ss
+from helpers import MODELS, assert_close
+from model_files import (
+    MESHES,
+    SIDES,
+    URDF,
+    VOLUME,
+    assert_same_model,
+    model_of,
+    package,
+    write_digger,
+    write_files,
+)
+from simstate.scene.importing.files import MOST_BYTES
+
+MJCF = {
+    "scene.xml": '<mujoco>\n<compiler meshdir="meshes"/>\n<include file="parts/a.xml"/></mujoco>',
+    "parts/a.xml": "<mujoco>\n<asset>\n"
+    + "".join(f'<mesh name="m{i}" file="{name}"/>\n' for i, name in enumerate(MESHES))
+    + "</asset>\n<worldbody>\n"
+    + "".join(f'<body><joint/><geom type="mesh" mesh="m{i}"/></body>\n' for i in range(len(MESHES)))
+    + "</worldbody>\n</mujoco>\n",
+    **{f"meshes/{name}": mesh for name, mesh in MESHES.items()},
+}
+
+
+def upper_suffixes(text):
+    return re.sub(r"\.(xml|urdf|stl|obj|dae)\b", lambda match: match[0].upper(), text)
+
+
+def each_text(change):
+    def apply(name, content):
+        is_text = name != "meshes/block.stl"
+        return name, change(
+            content if isinstance(content, str) else content.decode()
+        ) if is_text else content
+
+    return apply
+
+
+VARIANTS = {
+    "bom": each_text(lambda text: "\ufeff" + text),
+    "crlf": each_text(lambda text: text.replace("\n", "\r\n")),
+    "utf-16": lambda name, x: (name, x.encode("utf-16") if isinstance(x, str) else x),
+    "upper-case": lambda name, x: (
+        upper_suffixes(name),
+        upper_suffixes(x) if isinstance(x, str) else x,
+    ),
+    "upper-case meshes on disk only": lambda name, x: (
+        name if isinstance(x, str) else upper_suffixes(name),
+        x,
+    ),
+    "odd folders": lambda name, x: (
+        name.replace("meshes", "Meine Maße"),
+        x.replace("meshes", "Meine Maße") if isinstance(x, str) else x,
+    ),
+    "loose comments": lambda name, x: (
+        name,
+        f"\n<!-- größe -- 2 -->\n{x}".replace('<?xml version="1.0"?>', "").encode("latin-1")
+        if isinstance(x, str)
+        else x,
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("files", [package(), MJCF], ids=["urdf", "mjcf"])
+def test_a_file_saved_another_way_gives_the_same_model(tmp_path, files, variant):
+    clean = model_of(write_files(tmp_path / "digger", files))
+    changed = dict(VARIANTS[variant](*file) for file in files.items())
+    assert changed != files
+    assert_same_model(model_of(write_files(tmp_path / "ロボット é (2)" / "digger", changed)), clean)
+
+
+def test_mjcf_takes_every_mesh_format(tmp_path):
+    assert_close(model_of(write_files(tmp_path, MJCF)).body("robot/body_4").mass, 1000 * VOLUME)
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_add_mesh(tmp_path, name):
+    builder, path = ss.SceneBuilder(), write_files(tmp_path, {name: MESHES[name]})
+    builder.add_ground()
+    plain = builder.add_mesh("plain", path, pose=ss.Pose([0, 0, 0.3]))
+    flat = builder.add_mesh("flat", str(path), scale=[4, 2, 0.2], mass=3, pose=ss.Pose([2, 0, 0.1]))
+    builder.build(1, device="cpu").step(200)
+    assert_close(plain.mass, 1000 * VOLUME)
+    assert_close(plain.inertia[0].diag(), 1000 * VOLUME * (SIDES @ SIDES - SIDES**2) / 12)
+    assert_close(plain.pose.p, [0, 0, 0.25], atol=1e-3)
+    assert_close(flat.pose.p, [2, 0, 0.05], atol=1e-3)
+    assert_close(flat.mass, 3)
+
+
+def test_a_mesh_rests_on_every_engine(tmp_path, physics):
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    block = builder.add_mesh("block", write_files(tmp_path, MESHES), pose=ss.Pose([0, 0, 0.26]))
+    contact = builder.add_contact("contact", block)
+    builder.build(2, **physics).step(200)
+    assert_close(contact.force / block.mass[:, None], [0, 0, 9.81], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.stl", b"", "a.stl is not a valid STL mesh"),
+        ("a.stl", MESHES["block.stl"][:300], "a.stl is not a valid STL mesh"),
+        ("a.obj", b"v 0 0 0\nf 1 2 3\n", "a.obj is not a valid OBJ mesh"),
+        ("a.obj", MESHES["block.obj"].replace(b"-0.25", b"nan"), "not finite"),
+        ("a.dae", MESHES["block.dae"][:500], "a.dae is not a valid DAE mesh"),
+        ("a.ply", b"ply", "a.ply is not an STL, OBJ or DAE"),
+        ("a.obj", MESHES["block.obj"].replace(b"-0.25", b"0.25"), "'thing' is too small, flat"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_mesh_is_named(tmp_path, name, content, cause):
+    builder = ss.SceneBuilder()
+    with pytest.raises(ValueError, match=cause):
+        builder.add_mesh("thing", write_files(tmp_path, {name: content}))
+    with pytest.raises(FileNotFoundError, match="no mesh file at .*none.stl"):
+        builder.add_mesh("thing", tmp_path / "none.stl")
+    assert builder.build(1, device="cpu").num_bodies == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (URDF, "", "malformed"),
+        ("</robot>", "", "malformed: no element found"),
+        ('<link name="boom">', "<link name=boom>", "malformed.*line 31"),
+        ('<mass value="2"/>', '<mass value="-2"/>', "link 'cab' has a negative mass, -2"),
+        ('<mass value="2"/>', '<mass value="2,5"/>', "link 'cab' has mass value='2,5'"),
+        ('<child link="cab"/>', '<child link="cap"/>', "joint 'slew' is the unknown link 'cap'"),
+        ('<mimic joint="left"', '<mimic joint="lift"', "'right' mimics the unknown joint 'lift'"),
+        ('<child link="tool"/>', '<child link="cab"/>', "'cab' is the child of two joints"),
+        ('<parent link="base"/>', '<parent link="tool"/>', "form a loop"),
+        ('type="continuous"', 'type="screw"', "type.*joint 'slew'"),
+        ('xyz="0.5 0 0"', 'xyz="0.5, 0, 0"', "'xyz'.*joint 'tool'"),
+        (
+            '<link name="tool"/>',
+            '<link name="tool"/><link name="tool"/>',
+            "link 'tool' is repeated",
+        ),
+        ("../meshes/block.obj", "../meshes/gone.obj", "gone.obj' of link 'cab' is missing"),
+        ('xyz="0.5 0 0"', 'xyz="${reach} 0 0"', "xacro template.*`xacro '"),
+        ('<link name="tool"/>', '<xacro:tool name="tool"/>', "xacro template"),
+        ("<robot ", '<!DOCTYPE r [<!ENTITY a "b">]><robot ', "entity 'a'"),
+    ],
+    ids=range(16),
+)
+def test_a_bad_urdf_names_its_file_and_fault(tmp_path, old, new, cause):
+    assert old in URDF
+    builder = ss.SceneBuilder()
+    with pytest.raises((ValueError, FileNotFoundError), match=f"digger.urdf.*{cause}"):
+        builder.add_articulation("robot", write_digger(tmp_path, URDF.replace(old, new)))
+    builder.add_articulation("robot", write_digger(tmp_path))
+    assert builder.build(1, device="cpu").num_bodies == 6
+
+
+def mjcf(inside):
+    return f"<mujoco>{inside}</mujoco>"
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (
+            {"a.xml": mjcf('<include file="b.xml"/>'), "b.xml": mjcf("<include file='a.xml'/>")},
+            "cycle: a.xml includes b.xml includes a.xml",
+        ),
+        ({"a.xml": mjcf('<asset><model name="m" file="./a.xml"/></asset>')}, "cycle"),
+        ({"a.xml": mjcf('<include file="gone.xml"/>')}, "gone.xml"),
+        ({"a.xml": mjcf('<asset><mesh file="gone.stl"/></asset>')}, "gone.stl"),
+        (
+            {
+                "a.xml": mjcf(
+                    '<worldbody><body name="b"><geom size="1" mass="-1"/></body></worldbody>'
+                )
+            },
+            "mass.*negative",
+        ),
+        ({"a.urdf.xacro": "<robot/>"}, "xacro template"),
+        ({"a.stl": MESHES["block.stl"]}, "add_mesh"),
+        ({"a.sdf": "<sdf/>"}, "sdf"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_model_file_names_itself_and_its_fault(tmp_path, files, cause):
+    with pytest.raises(ValueError, match=f"{next(iter(files))}.*{cause}"):
+        model_of(write_files(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    ("files", "large"),
+    [
+        (package(), "urdf/digger.urdf"),
+        (package(), "meshes/block.dae"),
+        (MJCF, "scene.xml"),
+        (MJCF, "parts/a.xml"),
+        (MJCF, "meshes/block.obj"),
+    ],
+    ids=range(5),
+)
+def test_a_file_over_the_size_limit_is_refused(tmp_path, files, large):
+    path = write_files(tmp_path / "digger", files)
+    with (tmp_path / "digger" / large).open("r+b") as file:
+        file.truncate(MOST_BYTES + 1)  # sparse
+    with pytest.raises(ValueError, match=f"{large.split('/')[-1]} is too large.*128 MiB"):
+        model_of(path)
+
+
+def test_loading_leaves_nothing_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = model_of(MODELS / "kitchen_sink" / "scene.xml")
+    assert np.isfinite(model.body_mass).all() and not list(tmp_path.iterdir())
