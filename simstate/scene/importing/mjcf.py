@@ -1,6 +1,5 @@
 """Parses an MJCF file, having checked the files that it draws in."""
 
-import hashlib
 import html
 import re
 from pathlib import Path
@@ -27,7 +26,7 @@ def parse_mjcf(path: Path) -> mujoco.MjSpec:
     spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
     for mesh in spec.meshes:
         if mesh.file:
-            _check_mesh(spec, mesh, list(texts))
+            _check_mesh(mesh, list(texts))
     return spec
 
 
@@ -48,7 +47,7 @@ def _read_with_includes(
             _read_with_includes(child, home, (*parents, path), texts)
 
 
-def _check_mesh(spec: mujoco.MjSpec, mesh: mujoco.MjsMesh, sources: list[Path]) -> None:
+def _check_mesh(mesh: mujoco.MjsMesh, sources: list[Path]) -> None:
     """`sources` are the model's file and its includes. MuJoCo reports a missing mesh."""
     file, folder = Path(mesh.file.replace("\\", "/")), sources[0].parent / mesh.compiler.meshdir
     # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
@@ -61,8 +60,9 @@ def _check_mesh(spec: mujoco.MjSpec, mesh: mujoco.MjsMesh, sources: list[Path]) 
     if not meshes.mujoco_reads(path):
         meshes.read_mesh(path).fill(mesh)
     elif path.suffix.lower() == ".obj" and files.has_byte_order_mark(path):  # it hides a vertex
-        content = files.decode(path.read_bytes()).encode()
-        mesh.file = f"{hashlib.sha256(content).hexdigest()}.obj"
-        spec.assets = {**spec.assets, mesh.file: content}
+        content = {"mesh.obj": files.decode(path.read_bytes()).encode()}
+        decoded, mesh.file = mujoco.MjSpec.from_file("mesh.obj", include=content), ""
+        for part in ("vert", "normal", "texcoord", "face", "facenormal", "facetexcoord"):
+            setattr(mesh, f"user{part}", list(getattr(decoded.meshes[0], f"user{part}")))
     elif path != folder / file:
         mesh.file = str(path)
