@@ -14,6 +14,7 @@ LEGS = 6
 CASES = {
     "48 dofs": ({"dofs": 48}, INVARIANT),
     "49 dofs": ({"dofs": 49}, REPEATABLE),
+    "60 dofs": ({"dofs": 60}, REPEATABLE),
     "32 dofs, elliptic": ({"dofs": 32, "option": 'cone="elliptic"'}, INVARIANT),
     "33 dofs, elliptic": ({"dofs": 33, "option": 'cone="elliptic"'}, REPEATABLE),
     "no tendon, one actuator a joint, one wrench a chain": ({}, INVARIANT),
@@ -111,3 +112,20 @@ def test_the_claim_holds(case):
             assert torch.equal(
                 part.view(torch.int32), batch[offset : offset + count].view(torch.int32)
             )
+
+
+@pytest.mark.cuda
+def test_a_batch_too_large_for_ordered_sums_claims_nothing():
+    def run(num_envs, **options):
+        scene, robot, *_ = build(num_envs, device="cuda", dofs=61, **options)
+        robot.set_ctrl(ss.Random(0, num_envs, device="cuda").normal("ctrl", shape=49))
+        scene.step(40)
+        assert robot.qpos.isfinite().all() and robot.qpos.any()
+        return scene, robot.qpos
+
+    with pytest.raises(ValueError, match="cannot be repeatable.*61 degrees.*4096 envs"):
+        run(4096, guarantee=REPEATABLE)
+    large, _ = run(4096)
+    assert large.guarantee is ss.Guarantee.NONE and "4096 envs" in large.guarantee_reason
+    small, qpos = run(64)
+    assert small.guarantee is REPEATABLE and torch.equal(run(64)[1], qpos)

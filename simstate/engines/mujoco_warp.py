@@ -1,6 +1,6 @@
 """MuJoCo Warp, in float32, on a GPU or a CPU."""
 
-import warnings
+from functools import partial
 from operator import attrgetter
 
 import mujoco
@@ -17,7 +17,7 @@ from simstate.engines.contacts_warp import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
-from simstate.engines.warp_plan import make_data, make_plan, put_model
+from simstate.engines.warp_plan import check_ordered_sums, make_data, make_plan, put_model
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
@@ -39,7 +39,6 @@ class MujocoWarpEngine:
         self._context, self._device = context, context.device
         num_envs, declared = len(buffers.bodies), settings.declared
         plan = make_plan(model, settings, num_envs, on_gpu=self._device.type == "cuda")
-        self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
         per_env = [*self._physics.fields, *(_DERIVED if self._varies_inertia else ())]
@@ -51,13 +50,13 @@ class MujocoWarpEngine:
                 self._contact_sums = ContactSums(
                     model, declared.contacts, plan.contact_pool, buffers.readings.contacts
                 )
-        if plan.determinism & mjw.DeterminismType.ATOMICS and settings.guarantee is None:
-            warnings.warn(
-                f"this scene is only repeatable at the same num_envs, and its physics runs 6 to 20 "
-                f"times slower to be so, because {plan.reason}. Pass guarantee=Guarantee.NONE for "
-                "speed, or Guarantee.REPEATABLE to accept the cost.",
-                stacklevel=2,
-            )
+        self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
+        self._joined_graphs: list[wp.Graph] = []
+        if plan.determinism & mjw.DeterminismType.ATOMICS:
+            capture = partial(self._graph, mjw.step)
+            plan = check_ordered_sums(plan, settings.guarantee, num_envs, capture)
+            self.model.opt.deterministic = plan.determinism
+        self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
 
         self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
         self._physics.bind(self._per_env)
@@ -66,8 +65,6 @@ class MujocoWarpEngine:
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
         self._sense = warp_stages.sensing(model)
-        self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
-        self._joined_graphs: list[wp.Graph] = []
 
     def step(self, substeps: int) -> None:
         self.take_over()
@@ -130,11 +127,15 @@ class MujocoWarpEngine:
                 for _ in range(times):
                     stage(self.model, self.data)
             return
-        if stage not in self._graphs:
-            self._graphs[stage] = capture_warp(self._device, lambda: stage(self.model, self.data))
+        graph = self._graph(stage)
         with warp_scope(self._device):
             for _ in range(times):
-                wp.capture_launch(self._graphs[stage])
+                wp.capture_launch(graph)
+
+    def _graph(self, stage: warp_stages.Stage) -> wp.Graph:
+        if stage not in self._graphs:
+            self._graphs[stage] = capture_warp(self._device, lambda: stage(self.model, self.data))
+        return self._graphs[stage]
 
     def _tensor(self, name: str) -> Tensor:
         return self._share(getattr(self.data, name))

@@ -7,8 +7,9 @@ promises the same bits only at the same `num_envs`.
 """
 
 import copy
-from collections.abc import Collection
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 import mujoco
 import mujoco_warp as mjw
@@ -25,6 +26,7 @@ _SORTS = DeterminismType.CONTACTS | DeterminismType.CONSTRAINT
 _ON_CHIP_DOFS = 48
 _ON_CHIP_DOFS_ELLIPTIC = 32
 _ON_CHIP_NJMAX = 336
+_DENSE_DOFS = 60  # the most that MuJoCo Warp allows
 # Envs share one pool of contacts. One that borrows from it in a batch must still fit when alone.
 _SMALLEST_POOL_IN_ENVS = 8
 
@@ -42,7 +44,6 @@ class Plan:
 def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: bool) -> Plan:
     nconmax = settings.nconmax or max(48, 2 * model.nv)
     njmax = settings.njmax or max(192, 7 * model.nv)
-    dense = model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO and model.nv <= _ON_CHIP_DOFS
     obstacles = "; ".join(_obstacles(model, njmax, settings.declared))
 
     if settings.guarantee is Guarantee.NONE:
@@ -57,7 +58,36 @@ def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: 
         )
     else:  # a CPU runs kernels in order, so its atomics need no help
         choice = Guarantee.REPEATABLE, obstacles, DeterminismType.ALL if on_gpu else _SORTS
+    # Ordering the sums over a sparse Jacobian takes megabytes for each env.
+    most_dense = _DENSE_DOFS if choice[2] & DeterminismType.ATOMICS else _ON_CHIP_DOFS
+    dense = model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO and model.nv <= most_dense
     return Plan(*choice, dense, nconmax * max(num_envs, _SMALLEST_POOL_IN_ENVS), njmax)
+
+
+def check_ordered_sums(
+    plan: Plan, asked: Guarantee | None, num_envs: int, capture_step: Callable[[], object]
+) -> Plan:
+    """Tries a plan that orders float sums. Their scratch arrays cannot hold every batch."""
+    try:
+        capture_step()
+    except ValueError as error:
+        if "32-bit integer" not in str(error):
+            raise
+        reason = f"{plan.reason}, and MuJoCo Warp cannot order its sums for {num_envs} envs"
+        advice = "Use fewer envs or a smaller njmax, or pass guarantee=Guarantee.NONE."
+        if asked is not None:
+            raise ValueError(f"this scene cannot be repeatable: {reason}. {advice}") from None
+        warnings.warn(f"two runs of this scene may differ: {reason}. {advice}", stacklevel=3)
+        none = {"guarantee": Guarantee.NONE, "determinism": DeterminismType.NONE}
+        return replace(plan, reason=reason, **none)
+    if asked is None:
+        warnings.warn(
+            "this scene is only repeatable at the same num_envs, and its physics runs 6 to 20 "
+            f"times slower to be so, because {plan.reason}. Pass guarantee=Guarantee.NONE for "
+            "speed, or Guarantee.REPEATABLE to accept the cost.",
+            stacklevel=3,
+        )
+    return plan
 
 
 def put_model(

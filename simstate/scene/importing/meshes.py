@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ def read_mesh(path: Path) -> Triangles:
         raise ValueError(f"{path} is not an STL, OBJ or DAE file; convert it to one of those")
     content = files.read_bytes(path)
     try:
-        return _triangles(content, suffix)
+        with warnings.catch_warnings(action="ignore"):  # the readers' own deprecations
+            return _triangles(content, suffix)
     except Exception as error:  # the readers raise whatever a damaged file trips over
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise ValueError(f"{path} is not a valid {suffix[1:].upper()} mesh: {cause}") from None
