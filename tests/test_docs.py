@@ -1,7 +1,8 @@
 """Runs the examples of the README and the docs, and the scripts that they name.
 
 A page's Python blocks run in order, as one program. A block that starts with `# name.py` is saved
-as that file instead. Of the shell blocks, the `simstate` commands run.
+as that file instead, as is an XML block that starts with its name in a comment. Of the
+shell blocks, the `simstate` commands run.
 """
 
 import os
@@ -33,6 +34,8 @@ def python(tmp_path, device):
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, python, tmp_path):
+    for block in blocks(page, "xml"):
+        (tmp_path / re.match(r"<!-- (\S+) -->", block)[1]).write_text(block, encoding="utf-8")
     program = ""
     for block in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):
@@ -52,7 +55,7 @@ def test_a_pages_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [x.lower().replace(" ", "-").replace("'", "") for x in headings]
 
 
 def test_the_demo_replays_an_env_of_each_task(python):
@@ -60,6 +63,6 @@ def test_the_demo_replays_an_env_of_each_task(python):
 
 
 def test_the_benchmark_prints_its_tables(python):
-    small = ["--num-envs=16", "--repeats=1", "--steps=4", "--long-steps=4", "--tasks", TASKS[2]]
+    small = ["--num-envs=16", "--repeats=1", "--steps=4", "--long-steps=4", "--tasks", TASKS[4]]
     output = python(ROOT / "scripts" / "benchmark.py", *small)
-    assert output.count("| `set_pose`") == 2 and output.count(f"| {TASKS[2]} |") == 2
+    assert output.count("| `set_pose`") == 2 and output.count(f"| {TASKS[4]} |") == 2
