@@ -100,11 +100,13 @@ def test_the_claim_is_known_at_the_build(case):
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", CASES)
 def test_the_claim_holds(case):
-    batch, claimed = trajectory(case, 4096)
+    dofs = CASES[case][0].get("dofs", 24)
+    envs = 4096 if dofs <= 48 else 1024  # what ordered sums have room for
+    batch, claimed = trajectory(case, envs)
     assert claimed is CASES[case][1] and batch.isfinite().all()
-    assert torch.equal(trajectory(case, 4096)[0].view(torch.int32), batch.view(torch.int32))
-    assert (trajectory(case, 4096, 2, seed=1)[0] != batch[:, :2]).any(dim=2).all()
-    poses = slice(0, 7 + CASES[case][0].get("dofs", 24) - 12)
+    assert torch.equal(trajectory(case, envs)[0].view(torch.int32), batch.view(torch.int32))
+    assert (trajectory(case, envs, 2, seed=1)[0] != batch[:, :2]).any(dim=2).all()
+    poses = slice(0, 7 + dofs - 12)
     assert_close(batch[:8, :3, poses], trajectory(case, 8, 3, device="cpu")[0][..., poses], 1e-3)
     if claimed is INVARIANT:
         for offset, count in ((0, 1), (1234, 1), (4095, 1), (2000, 67)):

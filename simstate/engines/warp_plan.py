@@ -74,7 +74,7 @@ def check_ordered_sums(
         if "32-bit integer" not in str(error):
             raise
         reason = f"{plan.reason}, and MuJoCo Warp cannot order its sums for {num_envs} envs"
-        advice = "Use fewer envs or a smaller njmax, or pass guarantee=Guarantee.NONE."
+        advice = "Use fewer envs, or pass guarantee=Guarantee.NONE."
         if asked is not None:
             raise ValueError(f"this scene cannot be repeatable: {reason}. {advice}") from None
         warnings.warn(f"two runs of this scene may differ: {reason}. {advice}", stacklevel=3)
