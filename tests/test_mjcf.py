@@ -56,7 +56,7 @@ BENT = [0.3, 0.2, 0.1, 0.8, 0.6, 0, 0]
         ({}, [0, 0, 0, 1, 0, 0, 0], [0, 0]),
         ({"keyframe": "bent"}, BENT, [0.3, 0.5]),
         ({"keyframe": 1}, [-0.4, 0, 0, 1, 0, 0, 0], [-0.4, 0]),  # the servo holds it
-        ({"keyframe": 0, "default_qpos": {"shoulder|wrist": 1}}, [1, 0.2, 1, *BENT[3:]], [1, 0.5]),
+        ({"keyframe": 0, "default_qpos": {"shoulder|wrist": 1}}, [1, 2, 1, *BENT[3:]], [1, 0.5]),
         ({"default_qpos": BENT}, BENT, [0.3, 0]),
         ({"keyframe": "bent", "actuators": False}, BENT, []),
     ],
@@ -188,3 +188,35 @@ def test_a_public_robot_is_what_mujoco_makes_of_it_and_steps(name, physics):
     scene.step(200)
     assert scene.rigid_body_state.isfinite().all() and robot.qvel.abs().max() < 100
     assert not torch.equal(robot.qpos, start) and scene.overflows() == {}
+
+
+def test_a_floating_robot_that_would_be_a_mere_actor_gets_a_warning():
+    spec = mujoco.MjSpec.from_file(str(MODELS / "crawler.xml"))
+    spec.worldbody.add_body(name="target", mocap=True)
+    with pytest.warns(UserWarning, match="floating 'trunk'.*fixed_base=False"):
+        assert ss.SceneBuilder().add_articulation("robot", spec).fixed_base
+
+
+def test_a_default_pose_outside_the_limits_gets_a_warning():
+    with pytest.warns(UserWarning, match="outside the limits of shoulder.*radians"):
+        ss.SceneBuilder().add_articulation("robot", SINK, default_qpos={"shoulder": 45})
+
+
+def test_a_keyframes_zero_controls_are_kept():
+    spec, builder = mujoco.MjSpec.from_file(str(SINK)), ss.SceneBuilder()
+    spec.key("bent").ctrl = [0, 0]
+    robot = builder.add_articulation("robot", spec, keyframe="bent")
+    builder.build(1, device="cpu")
+    assert robot.ctrl.tolist() == [[0, 0]]
+
+
+def test_a_sensor_on_a_merged_floor_still_senses():
+    xml = """<mujoco><worldbody><geom name="floor" type="plane" size="1 1 1"/>
+    <body name="ball" pos="0 0 0.09"><freejoint/><geom size="0.1"/></body></worldbody>
+    <sensor><contact name="down" geom1="floor" body2="ball"/></sensor></mujoco>"""
+    builder = ss.SceneBuilder()
+    builder.add_ground(friction=1)
+    sensor = builder.add_articulation("a", mujoco.MjSpec.from_string(xml)).sensors_map["down"]
+    builder.enable("sensor", sensor)
+    builder.build(1, device="cpu")
+    assert sensor.value.item() == 1

@@ -219,3 +219,28 @@ def test_loading_leaves_nothing_in_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = model_of(MODELS / "kitchen_sink" / "scene.xml")
     assert np.isfinite(model.body_mass).all() and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("own", ["block.stl", "text.stl"])
+def test_an_attached_model_keeps_its_own_meshes(tmp_path, own):
+    arm = '<body name="arm"><joint/><geom type="mesh" mesh="a"/></body>'
+    table = '<body name="table"><geom size="1"/></body>'
+    files = {
+        "scene.xml": mjcf(
+            '<asset><model name="m" file="sub/arm.xml"/></asset>'
+            f'<worldbody>{table}<attach model="m" body="arm" prefix="left_"/></worldbody>'
+        ),
+        "sub/arm.xml": mjcf(f'<asset><mesh file="a.stl"/></asset><worldbody>{arm}</worldbody>'),
+        "sub/a.stl": MESHES[own],
+        "a.stl": MESHES["text.stl"].replace(b"0.25", b"0.75"),
+    }
+    assert_close(model_of(write_files(tmp_path, files)).body("robot/left_arm").mass, 1000 * VOLUME)
+
+
+def test_strippath(tmp_path):
+    xml = mjcf(
+        '<compiler meshdir="sub" strippath="true"/><asset><mesh name="a" file="x/y/a.stl"/></asset>'
+        '<worldbody><body name="b"><geom type="mesh" mesh="a"/></body></worldbody>'
+    )
+    path = write_files(tmp_path, {"a.xml": xml, "sub/a.stl": MESHES["block.stl"]})
+    assert_close(model_of(path).body("robot/b").mass, 1000 * VOLUME)

@@ -65,22 +65,24 @@ def test_a_box_slides_or_sticks_on_a_slope_as_its_friction_says(setup):
     "floor",
     [
         '<worldbody><geom name="floor" type="plane" size="1 1 1" priority="7" friction="2"/>',
-        '<contact><pair geom1="floor" geom2="box" friction="2 2"/></contact>'
+        '<contact><pair geom1="floor" geom2="box" friction=".15 .15"/></contact>'
         '<worldbody><geom name="floor" type="plane" size="1 1 1"/>',
     ],
     ids=["priority", "pair"],
 )
 def test_a_friction_that_is_set_takes_effect_whatever_the_file_says(floor):
-    box = '<geom name="box" type="box" size=".2 .2 .02" condim="1"/>'
+    box = '<geom name="box" type="box" size=".2 .2 .02" condim="1" friction="%s"/>'
+    box %= 0.02 if "pair" in floor else 0.15
     xml = f'<mujoco>{floor}<body pos="0 0 .02"><freejoint/>{box}</body></worldbody></mujoco>'
     builder = ss.SceneBuilder()
     robot = builder.add_articulation("robot", mujoco.MjSpec.from_string(xml))
     builder.enable("friction", robot)
-    scene = builder.build(2, device="cpu")
-    robot.set_link_frictions([[0.05], [0.1]])
+    scene = builder.build(3, device="cpu")
+    robot.set_link_frictions([[0.05], [0.1]], env_ids=[0, 1])
     robot.set_linear_velocity([1, 0, 0])
     scene.step(100)
-    assert_close(robot.linear_velocity[:, 0], [1 - 0.025 * 9.81, 1 - 0.05 * 9.81], atol=0.03)
+    assert_close(robot.linear_velocity[:, 0], 1 - 0.5 * 9.81 * robot.root_link.friction, atol=0.03)
+    assert_close(robot.root_link.friction, [0.05, 0.1, 0.15])
 
 
 def test_every_setter_acts_as_a_recompiled_model_would(setup):
@@ -291,7 +293,7 @@ def test_a_bad_value_in_a_cuda_tensor_is_dropped_and_reported(backend):
         ("mass", None, TypeError, "second argument"),
         (["mass", "damping"], "box", TypeError, "takes an articulation"),
         ("force", "paddle", ValueError, "kinematic"),
-        ("force", "crane", ValueError, "fixed, though its links are not"),
+        ("force", "crane", ValueError, "fixed; enable one of its links"),
         ("friction", "ground", ValueError, "what touches it"),
         ("sensor", "box", TypeError, "sensors"),
     ],
@@ -305,3 +307,13 @@ def test_a_bad_declaration_enables_nothing(what, on, error, message):
     assert scene._buffers.physics.matrix.numel() == 0
     with pytest.raises(ValueError, match=r"builder.enable\('gravity'\)"):
         scene.set_gravity([0, 0, 0])
+
+
+def test_the_same_force_before_and_after_a_reset_acts_both_times(setup):
+    yard = build_yard(1, enable_all, **setup)
+    for _ in range(2):
+        yard.box.set_force([0, 0, 0.5 * 10.81])
+        yard.box.set_pose(ss.Pose([0, 0, 1]))
+        yard.scene.step(20)
+        assert_close(yard.box.linear_velocity, [0, 0, 0.1])
+        yard.scene.reset()

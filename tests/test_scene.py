@@ -19,6 +19,7 @@ from helpers import (
     shake,
     state_of,
 )
+from simstate_envs import quadruped
 
 
 def test_links_equal_mujocos_after_writes_without_a_step(setup):
@@ -196,3 +197,38 @@ def test_a_closed_scene_says_so():
     for use in (yard.scene.step, lambda: yard.crane.links_map["tip"].pose):
         with pytest.raises(RuntimeError, match="closed"):
             use()
+
+
+@pytest.mark.parametrize(
+    "wreck",
+    [
+        lambda robot, scene: robot.set_qpos([0, 50, -100] * 4, env_ids=1),
+        lambda robot, scene: robot.set_qvel([1e9] * 12, env_ids=1),
+        lambda robot, scene: robot.set_qpos([np.nan] * 12, env_ids=1),
+        lambda robot, scene: scene.actors["ball"].set_pose([np.nan] * 7, env_ids=1),
+    ],
+    ids=range(4),
+)
+def test_an_env_that_diverges_on_the_c_engine_turns_nan_and_harms_no_other(wreck):
+    def build():
+        builder, spec = ss.SceneBuilder(), mujoco.MjSpec.from_file(str(quadruped.MODEL))
+        for geom in spec.geoms:  # bodies of several geoms, which collide with each other
+            geom.contype = geom.conaffinity = 1
+            geom.parent.add_geom(size=[0.01, 0, 0], pos=[0.02, 0, 0])
+        builder.add_ground()
+        robot = builder.add_articulation("robot", spec, keyframe="stand")
+        builder.add_sphere("ball", 0.1, kinematic=True, pose=ss.Pose([1, 0, 0]))
+        return robot, builder.build(3, device="cpu")
+
+    (robot, scene), (_, clean), (_, new) = build(), build(), build()
+    wreck(robot, scene)
+    for _ in range(20):
+        for each in (scene, clean):
+            each.step(10)
+        assert_same_bits(state_of(scene), state_of(clean), rows=[0, 2])
+    assert robot.qpos[1].isnan().all() and robot.links_map["rear_left_foot"].state[1].isnan().all()
+    assert_close(scene.time, 1)
+    scene.reset(env_ids=1)
+    for each in (scene, new):
+        each.step(10)
+    assert_same_bits(state_of(scene), state_of(new), rows=1)

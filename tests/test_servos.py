@@ -45,9 +45,9 @@ def test_a_servo_settles_where_its_gain_says(setup):
 
 def test_only_servos_have_gains():
     crane, crawler, _ = servo_yard(1, device="cpu")
-    with pytest.raises(ValueError, match="Only position servos.*'crane/swing'"):
+    with pytest.raises(ValueError, match="only position servos.*'crane/swing'"):
         crane.set_kp([1, 1])
-    with pytest.raises(ValueError, match="Only position and velocity servos.*'crawler/knee'"):
+    with pytest.raises(ValueError, match="only position and velocity servos.*'crawler/knee'"):
         crawler.set_kd([1, 1])
     with pytest.raises(ValueError, match="crane.kd must be finite and not negative, got -1"):
         crane.set_kd([1, -1])
@@ -56,16 +56,16 @@ def test_only_servos_have_gains():
 def test_a_files_own_servo_takes_gains_and_its_defaults_stay_out_of_added_ones():
     builder = ss.SceneBuilder()
     robot = builder.add_articulation("robot", MODELS / "kitchen_sink" / "scene.xml", keyframe=0)
-    names = builder.add_position_servos(robot, kp=[1, 2, 3], kd=0, force_limit=math.inf)
-    assert names == ["shoulder", "elbow", "wrist"]  # not the ball joint
+    names = builder.add_position_servos(robot, kp=[1, 2], kd=0, force_limit=math.inf)
+    assert names == ["shoulder", "elbow"]  # not the ball joint, nor the one that follows
     assert builder.add_velocity_servos(robot, "elbow", kd=4) == ["elbow_velocity"]
     builder.enable("gains", robot)
     scene = builder.build(1, device="cpu")
-    assert_close(robot.ctrl, [0.3, 0.5, 0.3, 0.2, 0.1, 0])
-    robot.set_ctrl(robot.ctrl + torch.tensor([0.5, 0, 10, 10, 10, 10]))
+    assert_close(robot.ctrl, [0.3, 0.5, 0.3, 0.2, 0])
+    robot.set_ctrl(robot.ctrl + torch.tensor([0.5, 0, 10, 10, 10]))
     robot.set_kp([60], actuators="lift")
     scene.step()
-    assert_close(robot.actuator_forces, [30, 0.5, 10, 20, 30, 40])
+    assert_close(robot.actuator_forces, [30, 0.5, 10, 20, 40])
 
 
 def test_a_force_limit_replaces_the_joints_own():
@@ -117,3 +117,25 @@ def test_patterns_select_in_the_order_given(backend):
         crane.get_qpos(["swing", "sw.*"])
     with pytest.raises(ValueError, match="no joint 'swi'"):
         crane.get_qpos("swi")
+
+
+def test_a_small_force_limit_leaves_the_joints_own_on_other_actuators():
+    spec = mujoco.MjSpec.from_file(str(MODELS / "crane.xml"))
+    spec.joint("lift").actfrcrange = [-CRANE_WEIGHT, CRANE_WEIGHT]
+    builder = ss.SceneBuilder()
+    crane = builder.add_articulation("crane", spec)
+    builder.add_velocity_servos(crane, "lift", kd=1, force_limit=0.5)
+    scene = builder.build(1, device="cpu")
+    crane.set_ctrl([1000], actuators="hoist")
+    scene.step(10)
+    assert_close(crane.qvel, 0)
+    with pytest.raises(ValueError, match="no actuator 'elbow'"):
+        crane.set_ctrl([1], actuators="elbow")
+
+
+def test_a_robot_without_actuators_says_how_to_get_some():
+    builder = ss.SceneBuilder()
+    crane = builder.add_articulation("crane", MODELS / "crane.xml", actuators=False)
+    builder.build(1, device="cpu")
+    with pytest.raises(ValueError, match="actuators are: none; add_position_servos"):
+        crane.set_ctrl([1, 2])

@@ -160,6 +160,30 @@ def test_a_missing_or_impossible_inertia_is_mended(tmp_path, boom, mass, warning
     assert robot.qvel.abs().max() < 10
 
 
+def test_a_visual_that_cannot_be_read_is_left_out_but_a_collision_mesh_is_an_error(tmp_path):
+    path = write_digger(tmp_path)
+    (path.parents[1] / "meshes" / "block.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n")
+    with pytest.warns(UserWarning, match="a visual was left out: cab.*block.obj.*four vertices"):
+        assert model_of(path).nmesh == 2
+    (path.parents[1] / "meshes" / "block.stl").write_text("")
+    with pytest.raises(ValueError, match="digger.urdf.*block.stl is not a valid STL"):
+        model_of(path)
+
+
+def test_a_limit_with_one_bound_has_zero_for_the_other(tmp_path):
+    robot, _ = build(write_digger(tmp_path, URDF.replace('lower="0.2" ', "")))
+    assert_close(robot.joint_limits[1], [0, 1.2])
+
+
+def test_a_solid_link_named_world_is_a_base_like_any_other(tmp_path):
+    urdf = re.sub(r'<link name="world"/>|<joint name="anchor".*?</joint>', "", URDF, flags=re.S)
+    builder = ss.SceneBuilder()
+    robot = builder.add_articulation("r", write_digger(tmp_path, urdf.replace('"base"', '"world"')))
+    contact = builder.add_contact("contact", "r/cab")
+    builder.build(1, device="cpu").step()
+    assert robot.root_link.name == "r/world_" and not contact.touching
+
+
 def test_a_flat_plate_needs_no_mending(tmp_path):
     robot, _ = build(write_digger(tmp_path, URDF.replace(BOOM, inertial(3, 0.1, 0.2, 0.3))))
     assert_close(robot.links_map["boom"].inertia, np.diag([0.1, 0.2, 0.3]), atol=1e-7)

@@ -33,6 +33,7 @@ class View:
         row_shape: tuple[int, ...] | None = None,
     ) -> None:
         self.context, self.name = context, name
+        self.shape_hint = ""  # ends the error for a value of the wrong shape
         self._matrix, self._rows, self._dtype = matrix, rows, matrix.dtype
         self._columns = None if columns is None else as_tensor(columns, matrix.device, torch.int64)
         self.num_envs = len(matrix if rows is None else rows)
@@ -128,5 +129,5 @@ class View:
             return value
         raise ValueError(
             f"{self.name} takes one row of shape {row}, or rows of shape {(count, *row)} "
-            f"({meaning}), got {tuple(shape)}"
+            f"({meaning}), got {tuple(shape)}{self.shape_hint}"
         )

@@ -10,6 +10,7 @@ from simstate.engines.physics import servo_kind
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.importing.keyframes import actuator_spans
 from simstate.scene.importing.model import Imported
+from simstate.scene.start import is_outside_limits
 from simstate.structs.articulation import Articulation
 
 Rows = Iterable[Sequence[str]]
@@ -63,10 +64,12 @@ def _joints(robot: Articulation, imported: Imported) -> Rows:
         kind = mujoco.mjtJoint(joint.type[0]).name.removeprefix("mjJNT_").lower()
         if name in imported.mimics:
             kind += f", mimics {imported.mimics[name].leader}"
+        qpos = imported.rest.qpos.get(name, joint.qpos0)
+        note = " (outside its limits)" if is_outside_limits(model, name, qpos) else ""
         yield (
             *(name, kind, _limits(joint.limited[0], joint.range)),
             _limits(model.jnt_actfrclimited[joint.id], model.jnt_actfrcrange[joint.id]),
-            " ".join(f"{x:.4g}" for x in imported.rest.qpos.get(name, joint.qpos0)),
+            " ".join(f"{x:.4g}" for x in qpos) + note,
         )
 
 

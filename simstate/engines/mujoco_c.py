@@ -22,6 +22,12 @@ _OVERFLOW_WARNINGS = [
     mujoco.mjtWarning.mjWARN_CNSTRFULL.value,
 ]
 
+_DIVERGENCE_WARNINGS = [
+    mujoco.mjtWarning.mjWARN_BADQPOS.value,
+    mujoco.mjtWarning.mjWARN_BADQVEL.value,
+    mujoco.mjtWarning.mjWARN_BADQACC.value,
+]
+
 
 class MujocoEngine:
     """It sizes contacts and constraints as it goes, so it ignores `nconmax` and `njmax`."""
@@ -34,9 +40,9 @@ class MujocoEngine:
     ) -> None:
         num_envs, declared = len(buffers.bodies), settings.declared
         model = copy.copy(model)
-        # Otherwise a NaN silently restarts its env, and leaves a log file in the working folder.
-        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
-        log = mujoco.MjLogConfig.get()
+        # MuJoCo must restart an env that diverges, or it may crash. `step` then makes that env NaN.
+        model.opt.disableflags &= ~mujoco.mjtDisableBit.mjDSBL_AUTORESET.value
+        log = mujoco.MjLogConfig.get()  # or its warning leaves a file in the working folder
         log.logto_file = False
         log.set()
 
@@ -46,11 +52,12 @@ class MujocoEngine:
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
         self._defaults = Defaults(context, [_share(self._batch.state), *self._exchange.baseline])
         self._state_bits = self._batch.state.view(np.int64)
+        self._motion_columns = _motion_columns(model)
 
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._physics.bind(self._per_env)
         self._physics_bits = buffers.physics.matrix.numpy().view(np.int32)
-        self._pushed_bits = self._physics_bits.copy()
+        self._derived_bits = self._physics_bits.copy()
         self._inertial_width = buffers.physics.inertial_width
 
         self._readings, self._contact_sums = buffers.readings, ContactSums(model, declared.contacts)
@@ -59,7 +66,15 @@ class MujocoEngine:
     def step(self, substeps: int) -> None:
         self.take_over()
         self._refreshed_bits = None
-        self._batch.step(nstep=substeps)
+        sound, time = self._sound_envs(), self._batch.bind("time")
+        later = time + substeps * self._batch.model.opt.timestep
+        self._batch.step(sound, nstep=substeps)
+        restarts = self._batch.warning[:, _DIVERGENCE_WARNINGS, -1]
+        if restarts.any() or not sound.all():
+            lost = ~sound | restarts.any(axis=1)
+            self._batch.warning[:, _DIVERGENCE_WARNINGS] = 0
+            time[lost] = later[lost]
+            self._fill_with_nan(lost, ("qpos", "qvel", "actuator_force", "sensordata"))
         self._exchange.pull()
         self._readings.keep(*self._outputs)
         self._contact_sums(self._outputs[1].numpy(), self._readings.contacts.numpy())
@@ -67,13 +82,10 @@ class MujocoEngine:
     def take_over(self) -> None:
         """Derives constants only for the envs whose inertia changed."""
         self._exchange.push()
-        if not self._physics_bits.size:
-            return
-        changed = self._physics_bits != self._pushed_bits
-        if changed.any():
-            self._physics.push()
+        self._physics.push()
+        if self._physics_bits.size and (changed := self._physics_bits != self._derived_bits).any():
             self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))
-            self._pushed_bits[:] = self._physics_bits
+            self._derived_bits[:] = self._physics_bits
             if self._refreshed_bits is not None:
                 envs = changed.any(axis=1)
                 self._refreshed_bits[envs] = ~self._state_bits[envs]
@@ -108,12 +120,23 @@ class MujocoEngine:
     def _refresh(self) -> None:
         """Runs all but the solver, for the envs whose state changed since that last ran."""
         self.take_over()
-        stale = None
+        stale = np.ones(self._batch.nsim, bool)
         if self._refreshed_bits is not None:
-            stale = np.flatnonzero((self._state_bits != self._refreshed_bits).any(axis=1))
-        if stale is None or len(stale):
-            self._batch.forward(stale, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            stale = (self._state_bits != self._refreshed_bits).any(axis=1)
+        if stale.any():
+            sound = self._sound_envs()
+            self._batch.forward(stale & sound, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            if not sound.all():
+                self._fill_with_nan(~sound, ("xpos", "xquat", "cvel", "cdof", "M", "sensordata"))
             self._refreshed_bits = self._state_bits.copy()
+
+    def _sound_envs(self) -> np.ndarray:
+        """A mask of those that MuJoCo can be given. Its collision code can crash on the rest."""
+        return (abs(self._batch.state[:, self._motion_columns]) < mujoco.mjMAXVAL).all(axis=1)
+
+    def _fill_with_nan(self, envs: np.ndarray, names: tuple[str, ...]) -> None:
+        for name in self._bound.keys() & names:
+            self._bound[name].numpy()[envs] = np.nan
 
     def _current(self, name: str) -> Tensor:
         array = self._array(name)
@@ -128,6 +151,15 @@ class MujocoEngine:
 
     def _per_env(self, name: str) -> Tensor:
         return self._array(name) if name == "xfrc_applied" else _share(self._batch.expand(name))
+
+
+def _motion_columns(model: mujoco.MjModel) -> np.ndarray:
+    """Where a row of the state holds positions and velocities."""
+    probe = Batch(model, 1, nthread=1)
+    probe.state[:] = 0
+    for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
+        probe.bind(name)[:] = 1
+    return np.flatnonzero(probe.state[0])
 
 
 def _share(array: np.ndarray) -> Tensor:

@@ -1,6 +1,6 @@
 """The buffer of per-env physics and applied forces."""
 
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 
 import mujoco
 import numpy as np
@@ -16,13 +16,21 @@ LEAST_FRICTION = 0.01
 class PhysicsBuffer:
     """A row per env, with a block for each enabled quantity. The others take no memory.
 
-    A block has one or three columns for each body, dof or actuator of the model.
+    A block has one or three columns for each body, dof or actuator of the model. `enabled` lists
+    those of them that may be written.
     """
 
     def __init__(
-        self, model: mujoco.MjModel, enabled: Collection[str], num_envs: int, device: torch.device
+        self,
+        model: mujoco.MjModel,
+        enabled: Mapping[str, Sequence[int]],
+        num_envs: int,
+        device: torch.device,
     ) -> None:
         self.defaults = {name: np.ravel(values) for name, values in _defaults(model).items()}
+        for body in enabled.get("friction", ()):  # its pairs may have another body's
+            own = colliding_geoms(model) & (model.geom_bodyid == body)
+            self.defaults["friction"][body] = model.geom_friction[own, 0].max(initial=0)
         self.starts: dict[str, int] = {}
         row = np.zeros(0)
         for name in self.defaults:
@@ -61,15 +69,24 @@ def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
     return mask
 
 
+def body_frictions(model: mujoco.MjModel) -> np.ndarray:
+    """The largest sliding friction of each body's geoms. One in explicit pairs has theirs."""
+    of_geoms = np.where(colliding_geoms(model), model.geom_friction[:, 0], 0)
+    paired = np.append(model.pair_geom1, model.pair_geom2)
+    of_geoms[paired] = 0
+    np.maximum.at(of_geoms, paired, np.tile(model.pair_friction[:, 0], 2))
+    frictions = np.zeros(model.nbody)
+    np.maximum.at(frictions, model.geom_bodyid, of_geoms)
+    return frictions
+
+
 def _defaults(model: mujoco.MjModel) -> dict[str, np.ndarray]:
-    friction, colliding = np.zeros(model.nbody), colliding_geoms(model)
-    np.maximum.at(friction, model.geom_bodyid[colliding], model.geom_friction[colliding, 0])
     is_servo = np.array([servo_kind(model, i) is not None for i in range(model.nactuator)], bool)
     return {
         "mass": model.body_mass,
         "center_of_mass": model.body_ipos,
         "armature": model.dof_armature,
-        "friction": friction,
+        "friction": body_frictions(model),
         "damping": model.dof_damping,
         "kp": np.where(is_servo, abs(model.actuator_biasprm[:, 1]), 0),
         "kd": np.where(is_servo, abs(model.actuator_biasprm[:, 2]), 0),

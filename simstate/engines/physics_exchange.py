@@ -56,8 +56,6 @@ _PUSH = in_both_precisions(_push)
 
 
 class PhysicsExchange:
-    """`enabled` has the bodies, dofs or actuators for which each quantity may be written."""
-
     def __init__(
         self, model: mujoco.MjModel, enabled: Mapping[str, Sequence[int]], buffer: PhysicsBuffer
     ) -> None:

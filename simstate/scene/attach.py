@@ -61,6 +61,17 @@ def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
             first.contype |= geom.contype
             first.conaffinity |= geom.conaffinity
             geom.contype, geom.conaffinity, geom.rgba = 0, 0, [0, 0, 0, 0]
+            if geom.name and geom.id not in (*model.pair_geom1, *model.pair_geom2):
+                first.name = first.name or f"/floor {first.id}"
+                _redirect_sensors(spec, geom.name, first.name)
+
+
+def _redirect_sensors(spec: mujoco.MjSpec, old: str, new: str) -> None:
+    for sensor in (each for each in spec.sensors if each.type == mujoco.mjtSensor.mjSENS_CONTACT):
+        if (sensor.objtype, sensor.objname) == (mujoco.mjtObj.mjOBJ_GEOM, old):
+            sensor.objname = new
+        if (sensor.reftype, sensor.refname) == (mujoco.mjtObj.mjOBJ_GEOM, old):
+            sensor.refname = new
 
 
 def compile_scene(

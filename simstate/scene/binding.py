@@ -12,7 +12,7 @@ from simstate.buffers.context import WriteContext
 from simstate.buffers.setting import Rule, Setting
 from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
-from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.physics import PhysicsBuffer, servo_kind
 from simstate.engines.protocol import Buffers, Declared, Engine
 from simstate.engines.readings import Readings, is_current, is_unordered
 from simstate.scene.contents import Contents, joint_dofs
@@ -32,7 +32,7 @@ _RULES = {
 }
 _VECTORS = ("center_of_mass", "gravity", "force", "torque")
 _ENABLED_AS = {"torque": "force", "kp": "gains", "kd": "gains"}
-_SERVOS = {"kp": "position servos", "kd": "position and velocity servos"}
+_SERVOS = {"kp": ("position",), "kd": ("position", "velocity")}
 
 
 def allocate(
@@ -102,12 +102,23 @@ class Binder:
         width, enabled = 3 if quantity in _VECTORS else 1, self._declared.physics.get(quantity, ())
         columns = [width * i + k for i in ids for k in range(width)]
         refusals = [
-            None if i in enabled else _refusal(name, quantity, owner)
+            None if i in enabled else self._refusal(name, quantity, i, owner)
             for i, owner in zip(ids, owners, strict=True)
             for _ in range(width)
         ]
         block = self._buffers.physics.blocks[quantity]
         return Setting(self._context, name, block, columns, _RULES[quantity], refusals, row_shape)
+
+    def _refusal(self, name: str, quantity: str, index: int, owner: str) -> str:
+        if quantity in _SERVOS:
+            if servo_kind(self._model, index) not in _SERVOS[quantity]:
+                kinds = " and ".join(_SERVOS[quantity])
+                return (
+                    f"only {kinds} servos have {quantity}, and {owner!r} is none; pass actuators="
+                )
+            owner = owner.partition("/")[0]
+        arguments = [_ENABLED_AS.get(quantity, quantity), *([owner] if owner else [])]
+        return f"to set {name}, call builder.enable({', '.join(map(repr, arguments))}) in the build"
 
     def _bind_solid(self, solid: Actor | Link, body: int) -> None:
         for quantity in ("mass", "friction", "center_of_mass", "force", "torque"):
@@ -124,6 +135,8 @@ class Binder:
         dofs = joint_dofs(model, articulation)
         for key in ("damping", "armature"):
             views[key] = self.setting(f"{name}.{key}", key, dofs, [name] * len(dofs))
+        listed = ", ".join(articulation.actuator_names) or "none; add_position_servos adds some"
+        views["ctrl"].shape_hint = f". Its actuators are: {listed}"
         actuators = [model.actuator(f"{name}/{each}") for each in articulation.actuator_names]
         ids, names = [each.id for each in actuators], [each.name for each in actuators]
         for key in _SERVOS:
@@ -178,12 +191,3 @@ class Binder:
 def _jacobian(context: WriteContext, dynamics: Dynamics, body: int, points: Tensor) -> Tensor:
     context.make_current("links")
     return dynamics.jacobian(body, points)
-
-
-def _refusal(name: str, quantity: str, owner: str) -> str:
-    target = owner.partition("/")[0] if quantity in _SERVOS else owner
-    arguments = [_ENABLED_AS.get(quantity, quantity), *([target] if target else [])]
-    message = f"to set {name}, call builder.enable({', '.join(map(repr, arguments))}) in the build"
-    if quantity in _SERVOS:
-        message += f". Only {_SERVOS[quantity]} have it; if {owner!r} is none, pass actuators="
-    return message

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from simstate.compute.options import one_of
-from simstate.engines.physics import LEAST_FRICTION, colliding_geoms, servo_kind
+from simstate.engines.physics import LEAST_FRICTION, body_frictions, colliding_geoms, servo_kind
 from simstate.engines.readings import Watch, is_unordered
 from simstate.scene.contents import WORLD, Contents, joint_dofs
 from simstate.structs.articulation import Articulation
@@ -50,12 +50,7 @@ class Declarations:
         """Makes the enabled quantities take effect. `model` is `spec` compiled."""
         for name in self._enabled.get("center_of_mass", ()):
             spec.body(name).simple = False  # or MuJoCo stores only its mass matrix's diagonal
-        # Between equal priorities the larger friction wins, so a low one would do nothing.
-        priority, colliding = int(model.geom_priority.max(initial=0)) + 1, colliding_geoms(model)
-        for name in self._enabled.get("friction", ()):
-            for geom in (geom for geom in spec.body(name).geoms if colliding[geom.id]):
-                geom.priority, geom.condim = priority, max(geom.condim, 3)
-                geom.friction[0] = max(geom.friction[0], LEAST_FRICTION)
+        _prepare_friction(spec, model, self._enabled.get("friction", []))
 
     def physics(self, model: mujoco.MjModel) -> dict[str, list[int]]:
         """For each quantity, the ids of its bodies, dofs or actuators."""
@@ -104,13 +99,29 @@ class Declarations:
                 raise TypeError(f"enable({kind!r}) takes an articulation, got {item!r}")
             return [handle.name]
         if kind == "force" and isinstance(handle, Root) and handle._kinematic:
-            what = "kinematic" if isinstance(handle, Actor) else "fixed, though its links are not"
+            what = "kinematic" if isinstance(handle, Actor) else "fixed; enable one of its links"
             raise ValueError(f"no force can move {handle!r}, which is {what}")
         if kind == "force" and isinstance(handle, Articulation):
             handle = handle.root_link
         if (names := contents.body_names(item if handle is None else handle)) == [WORLD]:
             raise ValueError(f"the ground has no {kind} to set; enable it on what touches it")
         return names
+
+
+def _prepare_friction(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: list[str]) -> None:
+    """Gives each body one friction, which applies in all its contacts."""
+    # Between equal priorities the larger friction wins, so a low one would do nothing.
+    priority, colliding = int(model.geom_priority.max(initial=0)) + 1, colliding_geoms(model)
+    frictions, enabled = body_frictions(model).clip(min=LEAST_FRICTION), np.zeros(model.nbody)
+    for body in map(spec.body, bodies):
+        enabled[body.id] = frictions[body.id]
+        for geom in (geom for geom in body.geoms if colliding[geom.id]):
+            geom.priority, geom.condim = priority, max(geom.condim, 3)
+            geom.friction[0] = frictions[body.id]
+    for pair in spec.pairs:
+        geoms = [model.pair_geom1[pair.id], model.pair_geom2[pair.id]]
+        if friction := enabled[model.geom_bodyid[geoms]].max():
+            pair.friction[:2], pair.condim = friction, max(pair.condim, 3)
 
 
 def _add_joint_ids(

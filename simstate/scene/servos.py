@@ -38,10 +38,11 @@ class Servo:
         is_limited = joint.actfrclimited != mujoco.mjtLimited.mjLIMITED_FALSE
         if self.force_limit is None:
             actuator.forcerange = joint.actfrcrange if is_limited else [0, 0]
-        else:  # the joint's limit would silently cap a larger one
-            joint.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
-            if math.isfinite(self.force_limit):
-                actuator.forcerange = [-self.force_limit, self.force_limit]
+            return
+        limit, (low, high) = min(self.force_limit, mujoco.mjMAXVAL), joint.actfrcrange
+        actuator.forcerange = [-limit, limit] if math.isfinite(self.force_limit) else [0, 0]
+        if is_limited and low < high:  # or the joint's own limit would silently cap a larger one
+            joint.actfrcrange = [min(low, -limit), max(high, limit)]
 
 
 def make_servos(
@@ -70,19 +71,20 @@ def make_servos(
 def _drivable_joints(
     articulation: Articulation, imported: Imported, joints: Selection
 ) -> list[str]:
-    """A pattern passes over ball joints, and mimic joints, which their leaders drive."""
+    """A pattern passes over ball joints, and over a mimic joint if it also selects the leader."""
     named = () if joints is None else as_patterns("joint", joints)
     found = articulation.find_joints(None if joints is None else named)
     balls = [name for name in found if len(imported.model.joint(name).qpos0) > 1]
     for name in balls:
         if name in named:
             raise ValueError(f"{name!r} is a ball joint, and a servo drives a hinge or a slide")
-    skipped = {*balls, *imported.mimics} - set(named)
+    followers = [joint for joint, mimic in imported.mimics.items() if mimic.leader in found]
+    skipped = {*balls, *followers} - set(named)
     if names := [name for name in found if name not in skipped]:
         return names
     raise ValueError(
         f"joints={joints!r} selects no joint of {articulation!r} that a servo can drive; "
-        "a pattern passes over ball and mimic joints"
+        "a pattern passes over ball joints"
     )
 
 

@@ -1,6 +1,7 @@
 """Where an articulation starts, and where a reset puts it."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from simstate.engines.physics import servo_kind
 from simstate.scene.attach import motion
 from simstate.scene.importing.keyframes import Keyframe, actuator_spans
-from simstate.scene.importing.model import Imported, follow_leaders
+from simstate.scene.importing.mimics import with_coupled_joints
+from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import as_numbers
 from simstate.structs.names import find, unknown_name
 
@@ -26,9 +28,15 @@ def resolve_start(
     if has_pose:
         start.poses = {k: pose for k, pose in start.poses.items() if k not in imported.base.roots}
     if qpos is not None:
-        given, model = _joint_values(owner, imported.model, qpos), imported.model
+        model = imported.model
+        given = with_coupled_joints(_joint_values(owner, model, qpos), imported.mimics)
         start.qpos |= given
-        follow_leaders(start.qpos, {k: v for k, v in imported.mimics.items() if k not in given})
+        if outside := [name for name in given if is_outside_limits(model, name, given[name])]:
+            warnings.warn(
+                f"the default_qpos of {owner} is outside the limits of {', '.join(outside)}, "
+                "which will kick it; angles are in radians",
+                stacklevel=3,
+            )
         for actuator in range(model.nactuator):
             if _servo_joint(model, actuator) in given:
                 start.ctrl.pop(model.actuator(actuator).name, None)
@@ -63,6 +71,12 @@ def write_start(
         is_moved = joint.partition("/")[2] in start.qpos and own_name not in start.ctrl
         if joint and (is_added or is_moved):
             _hold(model, data, actuator, data.joint(joint).qpos[0])
+
+
+def is_outside_limits(model: mujoco.MjModel, name: str, qpos: np.ndarray) -> bool:
+    joint = model.joint(name)
+    is_limited = joint.limited[0] and len(qpos) == 1
+    return bool(is_limited and not joint.range[0] - 1e-6 <= qpos[0] <= joint.range[1] + 1e-6)
 
 
 def _key(owner: str, imported: Imported, keyframe: str | int) -> Keyframe:

@@ -83,7 +83,7 @@ class Root(Body):
     def _refuse_velocity(self) -> NoReturn:
         raise ValueError(
             f"{self!r} is kinematic or has a fixed base, so it takes no velocity; "
-            "move it with set_pose"
+            "move it with set_pose, or add a robot with fixed_base=False to let it float"
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import mujoco
 
-from simstate.scene.importing.editing import delete
+from simstate.scene.importing.editing import bake_asset_paths, delete
 from simstate.scene.importing.mending import Repairs, give_load
 
 
@@ -15,10 +15,11 @@ class Base:
     roots: tuple[str, ...]  # the bodies that share the root's row
     mounts: tuple[str, ...]  # those of them that were added here, and so are not links
     fixed: bool
+    loose_robot: str | None = None  # the file's one robot, if that floats beside the root
 
 
 def settle_base(
-    spec: mujoco.MjSpec, fixed: bool | None, repairs: Repairs | None
+    spec: mujoco.MjSpec, model: mujoco.MjModel, fixed: bool | None, repairs: Repairs | None
 ) -> tuple[mujoco.MjSpec, Base]:
     """`None` follows the model. The spec returned may be a new one."""
     top = spec.worldbody.bodies
@@ -31,11 +32,13 @@ def settle_base(
     anchored = [body for body in top if not (body.mocap or _is_free(body))]
     if len(top) == 1 and not anchored:
         return spec, Base((top[0].name,), (), fixed=bool(top[0].mocap))
+    loose = robots[0].name if len(robots) == 1 and _is_free(robots[0]) else None
     if len(anchored) == 1 and not anchored[0].joints:
         anchored[0].mocap = True
-        return spec, Base((anchored[0].name,), (), fixed=True)
+        return spec, Base((anchored[0].name,), (), True, loose)
+    bake_asset_paths(spec, model)
     spec, mounts = _mount(spec, [body.name for body in anchored])
-    return spec, Base(mounts, mounts, fixed=True)
+    return spec, Base(mounts, mounts, True, loose)
 
 
 def is_actor(model: mujoco.MjModel, body: int) -> bool:

@@ -1,9 +1,11 @@
 """Changes to a spec that attaching it, or the caller's options, call for."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import PureWindowsPath
 from typing import Any
 
 import mujoco
@@ -58,6 +60,26 @@ def bake_total_mass(spec: mujoco.MjSpec) -> None:
         body.mass *= scale
         body.inertia = np.multiply(body.inertia, scale)
         body.fullinertia = np.multiply(body.fullinertia, scale)
+
+
+def bake_stripped_paths(spec: mujoco.MjSpec) -> None:
+    """Attaching drops `strippath` too."""
+    for asset in (*spec.meshes, *spec.textures, *spec.hfields) if spec.strippath else ():
+        asset.file = PureWindowsPath(asset.file).name  # it splits at either slash
+    spec.strippath = False
+
+
+def bake_asset_paths(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
+    """Saving forgets the folder of a model that was attached. `model` is `spec` compiled."""
+    for assets, starts in (
+        (spec.meshes, model.mesh_pathadr),
+        (spec.textures, model.tex_pathadr),
+        (spec.hfields, model.hfield_pathadr),
+    ):
+        for asset, start in zip(assets, starts, strict=True):
+            path = os.fsdecode(model.paths[start:].partition(b"\0")[0])
+            if asset.file and asset.compiler is not spec.compiler and os.path.isfile(path):
+                asset.file = os.path.abspath(path)
 
 
 def delete(spec: mujoco.MjSpec, parts: Sequence[Any]) -> None:

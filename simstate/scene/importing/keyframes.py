@@ -16,7 +16,9 @@ class Keyframe:
     act: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-def read_keyframes(model: mujoco.MjModel) -> dict[str, Keyframe]:
+def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyframe]:
+    """`model` is `spec` compiled."""
+    with_controls = {key.id for key in spec.keys if len(key.ctrl)}
     data, keyframes = mujoco.MjData(model), {}
     for index in range(model.nkey):
         mujoco.mj_resetDataKeyframe(model, data, index)
@@ -33,7 +35,7 @@ def read_keyframes(model: mujoco.MjModel) -> dict[str, Keyframe]:
             key.poses[model.body(body).name] = pose
         for actuator in map(model.actuator, range(model.nactuator)):
             ctrl, act = actuator_spans(model, actuator.id)
-            if data.ctrl.any():  # a keyframe that names no controls holds zeros
+            if index in with_controls:
                 key.ctrl[actuator.name] = data.ctrl[ctrl].copy()
             key.act[actuator.name] = data.act[act].copy()
     return keyframes

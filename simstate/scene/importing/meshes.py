@@ -68,6 +68,8 @@ def _triangles(content: bytes, suffix: str) -> Triangles:
         raise ValueError("a vertex is not finite")
     rows = (corners.astype(np.float32) + 0).view("V12").ravel()  # adding turns -0 into 0
     vertices, faces = np.unique(rows, return_inverse=True)
+    if len(vertices) < 4:
+        raise ValueError("it has fewer than the four vertices that MuJoCo needs")
     return Triangles(vertices.view(np.float32), faces)
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 import mujoco
 
 from simstate.scene.importing import files, meshes
+from simstate.scene.importing.editing import bake_stripped_paths
 
 _REFERENCE = re.compile(r"""<(include|model)\s[^>]*?\bfile\s*=\s*(["'])(.*?)\2""")
 
 
 def parse_mjcf(path: Path) -> mujoco.MjSpec:
     texts: dict[Path, bytes] = {}
-    _read_with_includes(path, path.parent, (), texts)
+    models: list[Path] = []  # the folders of the models that it attaches
+    _read_with_includes(path, path.parent, (), texts, models)
     stand_ins = {
         str(each): files.decode(text).encode()
         for each, text in texts.items()
@@ -24,14 +26,20 @@ def parse_mjcf(path: Path) -> mujoco.MjSpec:
         name += ".xml"  # MuJoCo picks its parser by the suffix
         stand_ins[name] = stand_ins.pop(str(path), texts[path])
     spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
-    for mesh in spec.meshes:
-        if mesh.file:
-            _check_mesh(mesh, list(texts))
+    bake_stripped_paths(spec)
+    includes = [each.parent for each in texts]
+    for mesh in (mesh for mesh in spec.meshes if mesh.file):
+        folders = [path.parent] if mesh.compiler is spec.compiler else models
+        _check_mesh(mesh, folders, includes)
     return spec
 
 
 def _read_with_includes(
-    path: Path, folder: Path, parents: tuple[Path, ...], texts: dict[Path, bytes]
+    path: Path,
+    folder: Path,
+    parents: tuple[Path, ...],
+    texts: dict[Path, bytes],
+    models: list[Path],
 ) -> None:
     """Finds cycles and oversized files. MuJoCo reports the missing ones."""
     if any(path.samefile(parent) for parent in parents):
@@ -44,16 +52,20 @@ def _read_with_includes(
         candidates = (base / html.unescape(name) for base in (folder, path.parent))
         if child := next((each for each in candidates if each.is_file()), None):
             home = child.parent if tag == "model" else folder
-            _read_with_includes(child, home, (*parents, path), texts)
+            models += [home] * (tag == "model")
+            _read_with_includes(child, home, (*parents, path), texts, models)
 
 
-def _check_mesh(mesh: mujoco.MjsMesh, sources: list[Path]) -> None:
-    """`sources` are the model's file and its includes. MuJoCo reports a missing mesh."""
-    file, folder = Path(mesh.file.replace("\\", "/")), sources[0].parent / mesh.compiler.meshdir
+def _check_mesh(mesh: mujoco.MjsMesh, homes: list[Path], includes: list[Path]) -> None:
+    """Its model lies in one of `homes`. MuJoCo is left to deal with a missing or ambiguous mesh."""
+    file = Path(mesh.file.replace("\\", "/"))
     # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
-    moved = [file.relative_to(each.parent) for each in sources if file.is_relative_to(each.parent)]
-    path = next(filter(None, (files.existing_file(folder / each) for each in (file, *moved))), None)
-    if path is None:
+    names = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]
+    folders = [home / mesh.compiler.meshdir for home in homes]
+    found: set[Path | None] = set()
+    for name in names:
+        found = found or {files.existing_file(folder / name) for folder in folders} - {None}
+    if len(found) != 1 or (path := found.pop()) is None:
         return
     files.check_size(path)
     mesh.name = mesh.name or file.stem
@@ -64,5 +76,5 @@ def _check_mesh(mesh: mujoco.MjsMesh, sources: list[Path]) -> None:
         decoded, mesh.file = mujoco.MjSpec.from_file("mesh.obj", include=content), ""
         for part in ("vert", "normal", "texcoord", "face", "facenormal", "facetexcoord"):
             setattr(mesh, f"user{part}", list(getattr(decoded.meshes[0], f"user{part}")))
-    elif path != folder / file:
+    elif path not in (folder / file for folder in folders):
         mesh.file = str(path)

@@ -9,25 +9,16 @@ from pathlib import Path
 from typing import TypeAlias
 
 import mujoco
-import numpy as np
 
 from simstate.scene.importing import editing, files, meshes, urdf
 from simstate.scene.importing.base import Base, settle_base
 from simstate.scene.importing.files import PathLike
 from simstate.scene.importing.keyframes import Keyframe, read_keyframes
 from simstate.scene.importing.mending import Repairs, exclude_overlaps
+from simstate.scene.importing.mimics import Mimic, read_mimics, with_coupled_joints
 from simstate.scene.importing.mjcf import parse_mjcf
 
 Source: TypeAlias = PathLike | mujoco.MjSpec
-
-
-@dataclass(frozen=True)
-class Mimic:
-    """A joint at `offset + multiplier * leader`."""
-
-    leader: str
-    offset: float
-    multiplier: float
 
 
 @dataclass(frozen=True)
@@ -81,14 +72,13 @@ def import_model(
         raise ValueError(f"{problem}: {message}") from None
     if repairs is not None and str(repairs):
         warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
+    if fixed_base is None and (loose := imported.base.loose_robot):
+        warnings.warn(
+            f"{label} has several top-level bodies, so it is one fixed articulation, and the "
+            f"floating {loose!r} only an actor in it. Pass fixed_base=False to make that the root.",
+            stacklevel=3,
+        )
     return imported
-
-
-def follow_leaders(qpos: dict[str, np.ndarray], mimics: dict[str, Mimic]) -> None:
-    """Puts mimic joints where their leaders demand. A leader may itself be one."""
-    for _ in mimics:
-        for joint, mimic in mimics.items():
-            qpos[joint] = mimic.offset + mimic.multiplier * qpos.get(mimic.leader, np.zeros(1))
 
 
 def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -122,7 +112,10 @@ def _prepare(
 ) -> Imported:
     editing.name_everything(spec)
     editing.bake_total_mass(spec)
-    keyframes = read_keyframes(spec.compile()) if spec.keys else {}
+    editing.bake_stripped_paths(spec)
+    model = spec.compile()
+    keyframes, mimics = read_keyframes(spec, model), read_mimics(model)
+    rest = Keyframe() if repairs is None else _urdf_rest(model, mimics)
     spec.nkey = 0
     for key in spec.keys:  # their sizes would no longer fit
         spec.delete(key)
@@ -130,9 +123,8 @@ def _prepare(
         editing.delete(spec, spec.actuators)
         for keyframe in keyframes.values():
             keyframe.ctrl, keyframe.act = {}, {}
-    rest, mimics = (Keyframe(), {}) if repairs is None else _urdf_rest(spec)
 
-    spec, base = settle_base(spec, fixed_base, repairs)
+    spec, base = settle_base(spec, model, fixed_base, repairs)
     if not self_collision:
         editing.exclude_self_collisions(spec, base.roots)
     elif repairs is not None:
@@ -140,14 +132,11 @@ def _prepare(
     return Imported(spec, spec.compile(), base, rest, keyframes, mimics)
 
 
-def _urdf_rest(spec: mujoco.MjSpec) -> tuple[Keyframe, dict[str, Mimic]]:
+def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic]) -> Keyframe:
     """A URDF names no pose, and zero may lie outside a joint's limits."""
-    mimics = {each.name1: Mimic(each.name2, *each.data[:2].tolist()) for each in spec.equalities}
-    scalar = (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE)
     qpos = {
-        joint.name: np.zeros(1).clip(*joint.range)
-        for joint in spec.joints
-        if joint.type in scalar and joint.range[0] < joint.range[1]
+        joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
+        for joint in map(model.joint, range(model.njnt))
+        if len(joint.qpos0) == 1 and joint.name not in mimics
     }
-    follow_leaders(qpos, mimics)
-    return Keyframe(qpos), mimics
+    return Keyframe(with_coupled_joints(qpos, mimics))

@@ -1,6 +1,5 @@
 """Parses a URDF file with MuJoCo's parser, having done what that leaves undone."""
 
-import os
 import re
 import xml.etree.ElementTree as ET
 from collections import Counter
@@ -10,12 +9,11 @@ from xml.parsers import expat
 
 import mujoco
 
-from simstate.scene.importing import files, meshes
 from simstate.scene.importing.mending import Repairs, mend_inertial, mend_massless
+from simstate.scene.importing.urdf_shapes import UrdfShapes
 
 _KEPT = ("link", "joint", "material", "mujoco")
 _XACRO = re.compile(r"<xacro:|\$\{|\$\((?:find|arg|eval|env|optenv)\b")
-_HIDDEN_GROUP = 3
 
 
 def is_urdf(path: Path, text: str) -> bool:
@@ -38,27 +36,20 @@ def parse_urdf(
 ) -> mujoco.MjSpec:
     robot = _parse_xml(text)
     robot[:] = [element for element in robot if element.tag in _KEPT]
+    _mend_joints(robot)
     _check_tree(robot)
+    _choose_world(robot)
     mesh_dir = _set_compiler(robot)
-    stand_ins: dict[Path, str] = {}
+    shapes = UrdfShapes(path, mesh_dir, package_dirs, repairs)
     for link in robot.findall("link"):
         mend_inertial(link, repairs)
-        _tidy_shapes(link)
-        for mesh in link.findall("*/geometry/mesh"):
-            found = _find_mesh(mesh.get("filename", ""), link, path, mesh_dir, package_dirs)
-            # MuJoCo names a mesh by its file, and wants a suffix that it knows.
-            name = stand_ins.setdefault(found, f"{found.name} ({len(stand_ins)}).stl")
-            mesh.set("filename", name)
+        shapes.prepare(link)
 
     spec = _to_spec(robot)
-    _fill_meshes(spec, {name: found for found, name in stand_ins.items()})
+    shapes.finish(spec)
     mend_massless(spec, repairs)
     for mimic in spec.equalities:  # a gear is stiffer than MuJoCo's default constraint
         mimic.solref, mimic.solimp[:2] = [0.005, 1], [0.99, 0.999]
-    for body in spec.bodies:
-        if not all(geom.contype for geom in body.geoms):  # it has visuals, so only those show
-            for geom in body.geoms:
-                geom.group = _HIDDEN_GROUP if geom.contype else geom.group
     return spec
 
 
@@ -79,7 +70,7 @@ def _parse_xml(text: str) -> ET.Element:
 
 
 def _check_tree(robot: ET.Element) -> None:
-    """Also settles two things that MuJoCo's parser would refuse."""
+    """MuJoCo's own errors for these name no link or joint."""
     links = [link.get("name") for link in robot.findall("link")]
     if not links:
         raise ValueError("it has no link")
@@ -94,9 +85,7 @@ def _check_tree(robot: ET.Element) -> None:
         if child in parents:
             raise ValueError(f"link {child!r} is the child of two joints, but links form a tree")
         parents[child] = parent
-        if (mimic := joint.find("mimic")) is not None and joint.get("type") == "fixed":
-            joint.remove(mimic)
-        elif mimic is not None and mimic.get("joint") not in joints:
+        if (mimic := joint.find("mimic")) is not None and mimic.get("joint") not in joints:
             raise ValueError(f"joint {name!r} mimics the unknown joint {mimic.get('joint')!r}")
     for link in parents:
         ancestors = [link]
@@ -104,14 +93,34 @@ def _check_tree(robot: ET.Element) -> None:
             ancestors.append(parents[ancestors[-1]])
         if ancestors[-1] in parents:
             raise ValueError(f"the joints above link {link!r} form a loop, but links form a tree")
-    for joint in joints.values():  # what a floating joint hangs from is the world
-        anchor = _end_of(joint, "parent", links)
-        if joint.get("type") == "floating" and anchor not in parents and "world" not in links:
-            for element in robot.iter():
-                key = {"link": "name", "parent": "link"}.get(element.tag)
-                if key and element.get(key) == anchor:
-                    element.set(key, "world")
-            break
+
+
+def _mend_joints(robot: ET.Element) -> None:
+    """Settles what MuJoCo's parser would refuse or misread."""
+    for joint in robot.findall("joint"):
+        if joint.get("type") == "fixed":
+            joint[:] = [element for element in joint if element.tag != "mimic"]
+        for limit in joint.findall("limit"):
+            if {"lower", "upper"} & limit.attrib.keys():  # the other defaults to zero
+                limit.attrib = {"lower": "0", "upper": "0", **limit.attrib}
+
+
+def _choose_world(robot: ET.Element) -> None:
+    """MuJoCo takes a link named "world" for the world, which is never a fixed base."""
+    links = {link.get("name"): link for link in robot.findall("link")}
+    children = {child.get("link") for child in robot.findall("joint/child")}
+    anchors = [each.get("link") for each in robot.findall("joint[@type='floating']/parent")]
+    if anchors and anchors[0] not in children and "world" not in links:
+        _rename_link(robot, anchors[0], "world")
+    elif not anchors and "world" in links and links["world"].find("collision") is not None:
+        _rename_link(robot, "world", "world_")
+
+
+def _rename_link(robot: ET.Element, old: str | None, new: str) -> None:
+    for element in robot.iter():
+        key = {"link": "name", "parent": "link", "child": "link"}.get(element.tag)
+        if key and element.get(key) == old:
+            element.set(key, new)
 
 
 def _end_of(joint: ET.Element, end: str, links: list[str | None]) -> str:
@@ -132,40 +141,6 @@ def _set_compiler(robot: ET.Element) -> str:
     return parent.attrib.pop("meshdir", "")
 
 
-def _tidy_shapes(link: ET.Element) -> None:
-    """Names each after its link, for errors. One of no size is a common way to say "none"."""
-    for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
-        holder.set("name", f"{holder.tag} {index} of {link.get('name')}")
-        shapes = holder.findall("geometry/*")
-        sizes = [shape.get(key, "") for shape in shapes for key in ("size", "radius", "length")]
-        if not shapes or any(re.fullmatch(r"0\.?0*", word) for word in " ".join(sizes).split()):
-            link.remove(holder)
-
-
-def _find_mesh(
-    name: str, link: ET.Element, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path]
-) -> Path:
-    scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
-    folders = [*package_dirs, *Path(os.path.normpath(urdf)).parents, *urdf.resolve().parents]
-    if scheme in ("package", "model"):
-        package, _, inside = rest.partition("/")
-        # The package's folder, by its name; failing that, a folder that stands for it.
-        candidates = [each / (inside if each.name == package else rest) for each in package_dirs]
-        candidates += [folder / rest for folder in folders]
-        candidates += [folder / inside for folder in folders]
-        advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
-    else:
-        candidates = [folder / rest for folder in (urdf.parent / mesh_dir, urdf.parent, *folders)]
-        advice = f"there is no file at {os.path.normpath(candidates[0])}"
-    if mesh_dir:
-        candidates.append(urdf.parent / mesh_dir / Path(rest).name)
-    for found in filter(None, map(files.existing_file, candidates)):
-        return found
-    raise FileNotFoundError(
-        f"{urdf}: the mesh {name!r} of link {link.get('name')!r} is missing; {advice}"
-    )
-
-
 def _to_spec(robot: ET.Element) -> mujoco.MjSpec:
     """Gives each element a line of its own, so that the line of an error names its element."""
     lines = ["<robot>", *(ET.tostring(element, "unicode") for element in robot), "</robot>"]
@@ -179,14 +154,3 @@ def _to_spec(robot: ET.Element) -> mujoco.MjSpec:
             return f" in {robot[index].tag} {robot[index].get('name')!r}" if known else ""
 
         raise ValueError(re.sub(r", line (\d+)", name, str(error))) from None
-
-
-def _fill_meshes(spec: mujoco.MjSpec, paths: dict[str, Path]) -> None:
-    """A visual mesh may be flat or open, so it is weighed as a shell."""
-    colliding = {geom.meshname for geom in spec.geoms if geom.contype}
-    inertia = mujoco.mjtMeshInertia
-    triangles = {name: meshes.read_mesh(path) for name, path in paths.items()}
-    for mesh in spec.meshes:  # one for each scale of a file
-        triangles[mesh.file].fill(mesh)
-        solid = mesh.name in colliding
-        mesh.inertia = inertia.mjMESH_INERTIA_CONVEX if solid else inertia.mjMESH_INERTIA_SHELL
