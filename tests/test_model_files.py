@@ -183,7 +183,7 @@ def mjcf(inside):
                     '<worldbody><body name="b"><geom size="1" mass="-1"/></body></worldbody>'
                 )
             },
-            "mass.*negative",
+            "body 'b' has a negative mass",
         ),
         ({"a.urdf.xacro": "<robot/>"}, "xacro template"),
         ({"a.stl": MESHES["block.stl"]}, "add_mesh"),

@@ -21,7 +21,6 @@ _OVERFLOW_WARNINGS = [
     mujoco.mjtWarning.mjWARN_CONTACTFULL.value,
     mujoco.mjtWarning.mjWARN_CNSTRFULL.value,
 ]
-
 _DIVERGENCE_WARNINGS = [
     mujoco.mjtWarning.mjWARN_BADQPOS.value,
     mujoco.mjtWarning.mjWARN_BADQVEL.value,

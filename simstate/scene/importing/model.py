@@ -55,15 +55,16 @@ def import_model(
     try:
         with editing.quietly():
             if isinstance(source, mujoco.MjSpec):
-                source.compile()  # raises for an invalid spec, which can crash a copy
+                _compile(source)  # raises for an invalid spec, which can crash a copy
                 spec = source.copy()
             elif repairs is None:
                 spec = parse_mjcf(source)
             else:
                 spec = urdf.parse_urdf(source, text, folders, repairs)
-            model = spec.compile()
+            model = _compile(spec)
             problem = f"{label} cannot be used"
-            _refuse_unusable(model)
+            if model.nflex:
+                raise ValueError("deformable bodies are not supported; remove its flex")
             imported = _prepare(spec, fixed_base, actuators, self_collision, repairs)
     except ValueError as error:
         message = " ".join(str(error).split())
@@ -98,9 +99,12 @@ def _read(path: Path) -> str:
     return text
 
 
-def _refuse_unusable(model: mujoco.MjModel) -> None:
-    if model.nflex:
-        raise ValueError("it has deformable bodies, which are not supported; remove its flex")
+def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    for body in spec.bodies:  # MuJoCo would raise a negative mass to zero, or not name the body
+        for mass in (body.mass, *(geom.mass for geom in body.geoms)):
+            if mass < 0:
+                raise ValueError(f"body {body.name!r} has a negative mass, {mass:g}")
+    return spec.compile()
 
 
 def _prepare(
