@@ -48,6 +48,8 @@ def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
     # An inertia is possible if the second moments of its mass, about each axis, are not negative.
     moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
     if mass == 0:
+        if inertia.any():
+            repairs.add("the inertia of a link with no mass was dropped", str(link.get("name")))
         inertia[:] = 0
     elif moments[0] < 1e-9 * moments[2] or moments[2] < 1e-13:
         is_rounding = moments[0] > -1e-6 * moments[2] and moments[2] >= 1e-13
