@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import platform
+from collections.abc import Callable
 from importlib.metadata import version
 
 import torch
@@ -35,19 +36,22 @@ def main() -> None:
     if "setters" in arguments.parts:
         setters.measure_setters(num_envs, device, 10 * arguments.steps, arguments.repeats)
     if "steps" in arguments.parts:
-        print(steps.HEADER)
+        print(steps.HEADER, flush=True)
         for task in arguments.tasks:
-            steps.measure_steps(task, num_envs, device, arguments.steps, arguments.repeats)
+            _apart(steps.measure_steps, task, num_envs, device, arguments.steps, arguments.repeats)
     if "memory" in arguments.parts:
         print(memory.HEADER, flush=True)
         for task in arguments.tasks:
-            process = multiprocessing.get_context("spawn").Process(
-                target=memory.measure_memory, args=(task, num_envs, device, arguments.long_steps)
-            )
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise SystemExit(process.exitcode)
+            _apart(memory.measure_memory, task, num_envs, device, arguments.long_steps)
+
+
+def _apart(measure: Callable[..., None], *arguments: object) -> None:
+    """In a new process. After three other tasks, one ran 5% slower on a GPU, its baseline too."""
+    process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
 
 
 def _describe(device: torch.device, num_envs: int) -> None:
