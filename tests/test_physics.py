@@ -82,7 +82,7 @@ def test_a_friction_that_is_set_takes_effect_whatever_the_file_says(floor):
     robot.set_linear_velocity([1, 0, 0])
     scene.step(100)
     assert_close(robot.linear_velocity[:, 0], 1 - 0.5 * 9.81 * robot.root_link.friction, atol=0.03)
-    assert_close(robot.root_link.friction, [0.05, 0.1, 0.15])
+    assert_close(robot.link_frictions, [[0.05], [0.1], [0.15]])
 
 
 def test_every_setter_acts_as_a_recompiled_model_would(setup):
@@ -112,6 +112,7 @@ def test_every_setter_acts_as_a_recompiled_model_would(setup):
         data.body(pushed).xfrc_applied = [1, -2, 3, 0.03, 0.02, 0.01]
         references.append((robot, model, data))
     assert_close(yard.crawler.force, [1, -2, 3])
+    assert_close(yard.crawler.torque, [0.03, 0.02, 0.01])
     yard.scene.step(20)
     for robot, model, data in references:
         mujoco.mj_step(model, data, 20)
