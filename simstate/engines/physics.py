@@ -9,6 +9,8 @@ from torch import Tensor
 
 # MuJoCo derives constants from these, which must follow them.
 INERTIAL = ("mass", "center_of_mass", "armature")
+# The kinds of servo that have each gain.
+SERVOS_WITH = {"kp": ("position",), "kd": ("position", "velocity")}
 # With less, MuJoCo's contacts are so stiff that float32 gives NaN.
 LEAST_FRICTION = 0.01
 

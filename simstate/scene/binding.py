@@ -1,6 +1,7 @@
 """Allocates a scene's buffers, and gives every handle its views of them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import mujoco
@@ -12,7 +13,7 @@ from simstate.buffers.context import WriteContext
 from simstate.buffers.setting import Rule, Setting
 from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
-from simstate.engines.physics import PhysicsBuffer, servo_kind
+from simstate.engines.physics import INERTIAL, SERVOS_WITH, PhysicsBuffer, servo_kind
 from simstate.engines.protocol import Buffers, Declared, Engine
 from simstate.engines.readings import Readings, is_current, is_unordered
 from simstate.scene.contents import Contents, joint_dofs
@@ -21,18 +22,16 @@ from simstate.structs.bodies import Actor, Link
 from simstate.structs.frames import STATE_WIDTH
 
 _JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
-_NOT_NEGATIVE = "finite and not negative"
 _RULES = {
-    "mass": Rule(1e-9, "finite and positive", changes_inertia=True),
-    "center_of_mass": Rule(changes_inertia=True),
-    "armature": Rule(0, _NOT_NEGATIVE, changes_inertia=True),
-    **dict.fromkeys(("friction", "damping", "kp", "kd"), Rule(0, _NOT_NEGATIVE)),
-    "gravity": Rule(),
+    "mass": Rule(1e-9, "finite and positive"),
+    **dict.fromkeys(
+        ("armature", "friction", "damping", "kp", "kd"), Rule(0, "finite and not negative")
+    ),
+    **dict.fromkeys(("center_of_mass", "gravity"), Rule()),
     **dict.fromkeys(("force", "torque"), Rule(wanted=None)),  # inputs, as controls are
 }
 _VECTORS = ("center_of_mass", "gravity", "force", "torque")
 _ENABLED_AS = {"torque": "force", "kp": "gains", "kd": "gains"}
-_SERVOS = {"kp": ("position",), "kd": ("position", "velocity")}
 
 
 def allocate(
@@ -107,12 +106,13 @@ class Binder:
             for _ in range(width)
         ]
         block = self._buffers.physics.blocks[quantity]
-        return Setting(self._context, name, block, columns, _RULES[quantity], refusals, row_shape)
+        rule = replace(_RULES[quantity], changes_inertia=quantity in INERTIAL)
+        return Setting(self._context, name, block, columns, rule, refusals, row_shape)
 
     def _refusal(self, name: str, quantity: str, index: int, owner: str) -> str:
-        if quantity in _SERVOS:
-            if servo_kind(self._model, index) not in _SERVOS[quantity]:
-                kinds = " and ".join(_SERVOS[quantity])
+        if quantity in SERVOS_WITH:
+            if servo_kind(self._model, index) not in SERVOS_WITH[quantity]:
+                kinds = " and ".join(SERVOS_WITH[quantity])
                 return (
                     f"only {kinds} servos have {quantity}, and {owner!r} is none; pass actuators="
                 )
@@ -139,7 +139,7 @@ class Binder:
         views["ctrl"].shape_hint = f". Its actuators are: {listed}"
         actuators = [model.actuator(f"{name}/{each}") for each in articulation.actuator_names]
         ids, names = [each.id for each in actuators], [each.name for each in actuators]
-        for key in _SERVOS:
+        for key in SERVOS_WITH:
             views[key] = self.setting(f"{name}.{key}", key, ids, names)
         outputs = [
             int(model.actuator_outadr[i]) + k for i in ids for k in range(model.actuator_outnum[i])

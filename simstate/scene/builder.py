@@ -29,7 +29,7 @@ from simstate.scene.servos import make_servos
 from simstate.scene.shapes import ShapeOptions
 from simstate.scene.start import resolve_start
 from simstate.structs.articulation import Articulation
-from simstate.structs.bodies import Actor, RootLink
+from simstate.structs.bodies import Actor
 from simstate.structs.fields import DtypeLike, Field, Parameter
 from simstate.structs.names import Selection
 from simstate.structs.sensors import Contact, Site
@@ -167,7 +167,7 @@ class SceneBuilder:
         self._check_name(name)
         handle, offset = self._contents.find(body), shapes.resolve_placement(pose)
         if isinstance(handle, Articulation):  # a link has a Jacobian, and a file's origin none
-            handle = next((x for x in handle.links_map.values() if isinstance(x, RootLink)), handle)
+            handle = handle._root_link or handle
         site = self._contents.sites[name] = Site(name, handle)
         self._contents.site_offsets[name] = offset
         return site

@@ -8,7 +8,13 @@ import mujoco
 import numpy as np
 
 from simstate.compute.options import one_of
-from simstate.engines.physics import LEAST_FRICTION, body_frictions, colliding_geoms, servo_kind
+from simstate.engines.physics import (
+    LEAST_FRICTION,
+    SERVOS_WITH,
+    body_frictions,
+    colliding_geoms,
+    servo_kind,
+)
 from simstate.engines.readings import Watch, is_unordered
 from simstate.scene.contents import WORLD, Contents, joint_dofs
 from simstate.structs.articulation import Articulation
@@ -132,9 +138,9 @@ def _add_joint_ids(
         return
     for name in articulation.actuator_names:
         actuator = model.actuator(f"{articulation.name}/{name}").id
-        servo = servo_kind(model, actuator)
-        for gain in {"position": ("kp", "kd"), "velocity": ("kd",), None: ()}[servo]:
-            found.setdefault(gain, []).append(actuator)
+        for gain, servos in SERVOS_WITH.items():
+            if servo_kind(model, actuator) in servos:
+                found.setdefault(gain, []).append(actuator)
 
 
 def _as_list(items: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from simstate.compute.options import positive_number
+from simstate.scene.importing.editing import claim_name
 from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import as_numbers
 from simstate.structs.articulation import Articulation
@@ -60,10 +61,7 @@ def make_servos(
     for i, joint in enumerate(names):
         if any(servo.joint == joint and servo.kind == kind for servo in existing):
             raise ValueError(f"joint {joint!r} of {articulation!r} already has a {kind} servo")
-        name = joint if joint not in taken else f"{joint}_{kind}"
-        while name in taken:
-            name += "_"
-        taken.add(name)
+        name = claim_name(joint if joint not in taken else f"{joint}_{kind}", taken)
         servos.append(Servo(name, kind, joint, **{key: each[i] for key, each in columns.items()}))
     return servos
 

@@ -59,6 +59,7 @@ class Articulation(Root, Pushable):
             "links": Columns(owner, "link", dict.fromkeys(parts.links, 1)),
         }
         self._parts = parts
+        self._root_link = next((x for x in parts.links.values() if isinstance(x, RootLink)), None)
         self._mass_matrix: Callable[[], Tensor] | None = None
         self._place_constants(device)
 
@@ -102,10 +103,11 @@ class Articulation(Root, Pushable):
 
     @property
     def root_link(self) -> Link:
-        for link in self.links_map.values():
-            if isinstance(link, RootLink):
-                return link
-        raise ValueError(f"the root of {self!r} is its file's origin, not a link; use links_map")
+        if self._root_link is None:
+            raise ValueError(
+                f"the root of {self!r} is its file's origin, not a link; use links_map"
+            )
+        return self._root_link
 
     @property
     def joint_limits(self) -> Tensor:

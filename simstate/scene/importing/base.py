@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import mujoco
 
-from simstate.scene.importing.editing import bake_asset_paths, delete
+from simstate.scene.importing.editing import bake_asset_paths, delete, ensure_child
 from simstate.scene.importing.mending import Repairs, give_load
 
 
@@ -84,8 +84,7 @@ def _mount(spec: mujoco.MjSpec, bodies: list[str]) -> tuple[mujoco.MjSpec, tuple
     """
     spec.compiler.savecompiled = spec.compiler.savecanonical = False
     document = ET.fromstring(spec.to_xml())
-    world = document.find("worldbody")
-    world = ET.SubElement(document, "worldbody") if world is None else world
+    world = ensure_child(document, "worldbody")
     mounts = tuple(f"(mount {i})" for i in range(max(len(bodies), 1)))
     unused = list(mounts)
 

@@ -1,8 +1,9 @@
-"""Changes to a spec that attaching it, or the caller's options, call for."""
+"""Changes to a spec or its XML that attaching it, or the caller's options, call for."""
 
 import itertools
 import os
 import warnings
+import xml.etree.ElementTree as ET
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PureWindowsPath
@@ -42,10 +43,20 @@ def name_everything(spec: mujoco.MjSpec) -> None:
             name = f"{kind}_{part.id}"
             if kind == "actuator" and part.target and part.target not in taken:
                 name = part.target
-            while name in taken:
-                name += "_"
-            part.name = name
-            taken.add(name)
+            part.name = claim_name(name, taken)
+
+
+def claim_name(name: str, taken: set[str]) -> str:
+    """Lengthens `name` until it is free, and adds it to `taken`."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def ensure_child(parent: ET.Element, tag: str) -> ET.Element:
+    found = parent.find(tag)
+    return ET.SubElement(parent, tag) if found is None else found
 
 
 def bake_total_mass(spec: mujoco.MjSpec) -> None:

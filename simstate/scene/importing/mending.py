@@ -7,6 +7,8 @@ from collections import defaultdict
 import mujoco
 import numpy as np
 
+from simstate.scene.importing.editing import ensure_child
+
 _ENTRIES = {
     **{"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2)},
     **{"ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)},
@@ -37,7 +39,7 @@ def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
     """Moves an impossible inertia to the nearest that a body can have."""
     if (inertial := link.find("inertial")) is None:
         return
-    mass_element, element = (_child(inertial, tag) for tag in ("mass", "inertia"))
+    mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
     mass = _number(link, mass_element, "value")
     if mass < 0:
         raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
@@ -113,11 +115,6 @@ def _has_load(body: mujoco.MjsBody) -> bool:
 
 def _ball_inertia(mass: float) -> float:
     return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)
-
-
-def _child(parent: ET.Element, tag: str) -> ET.Element:
-    found = parent.find(tag)
-    return ET.SubElement(parent, tag) if found is None else found
 
 
 def _number(link: ET.Element, element: ET.Element, key: str) -> float:

@@ -9,6 +9,7 @@ from xml.parsers import expat
 
 import mujoco
 
+from simstate.scene.importing.editing import ensure_child
 from simstate.scene.importing.mending import Repairs, mend_inertial, mend_massless
 from simstate.scene.importing.urdf_shapes import UrdfShapes
 
@@ -133,12 +134,9 @@ def _end_of(joint: ET.Element, end: str, links: list[str | None]) -> str:
 
 def _set_compiler(robot: ET.Element) -> str:
     """Keeps visuals and fixed links. Returns the file's own `meshdir`."""
-    parent = robot
-    for tag in ("mujoco", "compiler"):
-        found = parent.find(tag)
-        parent = ET.SubElement(parent, tag) if found is None else found
-    parent.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
-    return parent.attrib.pop("meshdir", "")
+    compiler = ensure_child(ensure_child(robot, "mujoco"), "compiler")
+    compiler.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
+    return compiler.attrib.pop("meshdir", "")
 
 
 def _to_spec(robot: ET.Element) -> mujoco.MjSpec:
