@@ -1,4 +1,4 @@
-"""Measures setters, env steps and memory, each speed beside its baseline, as Markdown tables."""
+"""Measures speeds, each beside its baseline, and memory, as Markdown tables."""
 
 import argparse
 import multiprocessing
@@ -11,11 +11,11 @@ import torch
 import warp as wp
 
 import simstate_envs
-from benchmarks import memory, setters, steps
+from benchmarks import debugging, memory, setters, steps
 from simstate.compute.options import resolve_device
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
-PARTS = ["setters", "steps", "memory"]
+PARTS = ["setters", "steps", "debugging", "verify", "memory"]
 wp.config.log_level = wp.LOG_WARNING
 
 
@@ -39,6 +39,10 @@ def main() -> None:
         print(steps.HEADER, flush=True)
         for task in arguments.tasks:
             _apart(steps.measure_steps, task, num_envs, device, arguments.steps, arguments.repeats)
+    if "debugging" in arguments.parts:
+        _apart(debugging.measure_debugging, num_envs, device, arguments.steps, arguments.repeats)
+    if "verify" in arguments.parts:
+        debugging.measure_verify(device, arguments.repeats)
     if "memory" in arguments.parts:
         print(memory.HEADER, flush=True)
         for task in arguments.tasks:

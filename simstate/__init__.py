@@ -14,8 +14,12 @@ from simstate.structs.foreign import RigidBodyBuffer
 from simstate.structs.sensors import Contact, Sensor, Site
 
 if TYPE_CHECKING:
+    from simstate.repro.recording.recorder import Recorder
+    from simstate.repro.verifying.checks import verify
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
+    from simstate.scene.snapshot import Snapshot
+    from simstate.vector.faults import Fault
     from simstate.vector.registration import register
     from simstate.vector.task import Outcome, Task
 
@@ -23,6 +27,7 @@ __all__ = [
     "Actor",
     "Articulation",
     "Contact",
+    "Fault",
     "Field",
     "Guarantee",
     "Link",
@@ -30,24 +35,31 @@ __all__ = [
     "Parameter",
     "Pose",
     "Random",
+    "Recorder",
     "RigidBodyBuffer",
     "Scene",
     "SceneBuilder",
     "Sensor",
     "Site",
+    "Snapshot",
     "Task",
     "philox4x32",
     "register",
     "seed_everything",
+    "verify",
 ]
 
 # These load MuJoCo, which someone who only writes into another simulator's buffer must not need.
 _ON_FIRST_USE = {
+    "Fault": "simstate.vector.faults",
     "Outcome": "simstate.vector.task",
+    "Recorder": "simstate.repro.recording.recorder",
     "Scene": "simstate.scene.scene",
     "SceneBuilder": "simstate.scene.builder",
+    "Snapshot": "simstate.scene.snapshot",
     "Task": "simstate.vector.task",
     "register": "simstate.vector.registration",
+    "verify": "simstate.repro.verifying.checks",
 }
 
 if not TYPE_CHECKING:

@@ -3,6 +3,9 @@
 MuJoCo Warp compiles kernels for each model, so tests that step it keep to few models.
 """
 
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,6 +120,18 @@ def random_actions(env, steps, env_offset=0):
     rng = ss.Random(99, env.num_envs, device=env.device, env_offset=env_offset)
     shape = (steps, *env.single_action_space.shape)
     return rng.uniform("action", -1, 1, shape=shape).transpose(0, 1)
+
+
+def play(env, actions):
+    """All that each step returns."""
+    return [env.step(action) for action in actions]
+
+
+def in_new_process(code, *arguments, **options):
+    """Runs Python code that can import the tests' modules."""
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)])
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, **options)
 
 
 def leaves(tree):

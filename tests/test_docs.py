@@ -64,5 +64,7 @@ def test_the_demo_replays_an_env_of_each_task(python):
 
 def test_the_benchmark_prints_its_tables(python):
     small = ["--num-envs=16", "--repeats=1", "--steps=4", "--long-steps=4", "--tasks", TASKS[4]]
-    output = python(ROOT / "scripts" / "benchmark.py", *small)
+    parts = ["--parts", "setters", "steps", "debugging", "memory"]
+    output = python(ROOT / "scripts" / "benchmark.py", *small, *parts)
+    assert "| a step, recording 16 envs |" in output
     assert output.count("| `set_pose`") == 2 and output.count(f"| {TASKS[4]} |") == 2

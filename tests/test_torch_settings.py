@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 import warp as wp
+from safetensors.numpy import load_file
 
+import simstate as ss
 from helpers import TASKS, Yard, assert_same_bits, deterministic, leaves, make, random_actions
 
 
@@ -51,6 +53,22 @@ def test_global_settings_change_no_result(setup, task, setting):
     assert_same_bits(results, run(task, **setup))
 
 
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_snapshots_recordings_and_pictures_ignore_global_settings(device, setting, tmp_path):
+    def run(folder):
+        env = ss.Recorder(make(Yard, 2, device=device), folder, states=True)
+        env.reset(seed=0)
+        env.step(random_actions(env, 1)[0])
+        env.snapshot()[[1]].save(folder / "snapshot")
+        results = env.restore(ss.Snapshot.load(folder / "snapshot")), env.scene.render(size=(16, 8))
+        env.close()
+        return results, load_file(folder / "chunk-000000.safetensors")
+
+    with SETTINGS[setting]():
+        results = run(tmp_path / "a")
+    assert_same_bits(results, run(tmp_path / "b"))
+
+
 def test_grad_modes_can_alternate(setup):
     with torch.inference_mode():
         env = make(Yard, 3, episode_length=4, **setup)
@@ -91,6 +109,21 @@ def test_memory_is_level_over_10000_steps(physics):
         readings.append(memory_in_mib(physics["device"]))
     assert env.episode.min() > 100
     assert readings[1][0] - readings[0][0] < 4 and readings[1][1] - readings[0][1] < 0.01
+
+
+@needs_proc
+@pytest.mark.parametrize("faults_only", [False, True])
+def test_memory_is_level_while_recording(device, faults_only, tmp_path):
+    env = make("simstate/Cartpole-v0", 256, device=device, episode_length=50)
+    env = ss.Recorder(env, tmp_path, faults_only=faults_only, states=True, chunk_steps=50)
+    env.reset(seed=0)
+    actions, readings = random_actions(env, 100), []
+    for steps in (500, 1500):  # the second would hold 75 MiB
+        for step in range(steps):
+            env.step(actions[step % 100])
+        env.flush()
+        readings.append(memory_in_mib(device))
+    assert readings[1][0] - readings[0][0] < 20 and readings[1][1] - readings[0][1] < 0.01
 
 
 @needs_proc

@@ -37,8 +37,11 @@ class Ant(ss.Task):
     def build(self, builder: ss.SceneBuilder) -> None:
         model = mujoco.MjSpec.from_file(str(MODEL))  # it brings its own floor
         builder.option.integrator = model.option.integrator = self.integrator
+        floor = model.geom("floor")  # in pictures it is 80 m long, and a good ant runs off that
+        floor.size, floor.material, floor.rgba = (0, 0, 1), "", (0.88, 0.89, 0.91, 1)
         self.ant = builder.add_articulation("ant", model)
         self.x_before = builder.add_field("x_before")
+        builder.set_camera([0.7, -3.0, 1.3], [0, 0, -0.25], follow=self.ant)
 
     def reset(self) -> None:
         noise = self.rng.uniform("qpos", -RESET_NOISE, RESET_NOISE, shape=15)

@@ -26,6 +26,7 @@ class Cartpole(ss.Task):
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
         self.cartpole = builder.add_articulation("cartpole", MODEL)
+        builder.set_camera([0.8, -5.2, 2.1], [0.05, 0, 1.3])
 
     def reset(self) -> None:
         self.cartpole.set_qpos(self.rng.uniform("qpos", -0.05, 0.05, shape=2))

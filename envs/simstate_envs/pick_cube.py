@@ -62,6 +62,8 @@ class PickCube(ss.Task):
         builder.enable(["mass", "friction"], self.cube)
         self.grip = builder.add_contact("grip", arm.find_links(".*_finger"), against=self.cube)
         self.goal = builder.add_field("goal", shape=3)
+        builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
+        builder.set_camera(*push_cube.CAMERA)
 
     def reset(self) -> None:
         rng, cube = self.rng, self.cube

@@ -10,6 +10,7 @@ import simstate as ss
 MODEL = Path(__file__).parent / "models" / "arm.xml"
 BASE = (-0.45, 0.0, 0.0)
 HOME = (0.0, 0.333, 0.0, 2.09, 0.0, 0.719, 0.0)  # the rod upright, above and behind the cube
+CAMERA = ((0.55, -1.0, 0.7), (-0.16, 0, 0.27))  # its position and target
 HALF_SIZE = 0.025  # m
 MAX_TARGET_STEP = 0.04  # rad
 GOAL_RADIUS = 0.025  # m
@@ -37,6 +38,8 @@ class PushCube(ss.Task):
             "cube", HALF_SIZE, mass=0.1, friction=0.4, color=(0.9, 0.3, 0.2)
         )
         self.goal = builder.add_field("goal", shape=3)
+        builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
+        builder.set_camera(*CAMERA)
         self.lowest, self.highest = self.arm.joint_limits.unbind(dim=1)
 
     def reset(self) -> None:

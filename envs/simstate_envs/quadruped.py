@@ -20,6 +20,7 @@ TRUNK_MASS = (0.8, 1.3)  # as shares of its own
 FRICTION = (0.4, 1.2)
 STRIDE = 0.25  # s in the air: a longer step earns, and a shorter one costs
 MIN_UPRIGHT, MIN_HEIGHT = 0.5, 0.4  # the cosine of its tilt; a share of its standing height
+CAMERA = ((2.6, -3.2, 1.3), (0, 0, -0.4))  # its position and target, in standing heights
 NOISE = (0.1,) * 3 + (0.2,) * 3 + (0.05,) * 3 + (0.01,) * 12 + (1.0,) * 12
 
 
@@ -67,6 +68,8 @@ class Quadruped(ss.Task):
         self.kp = kp = 1.2 * self.weight * body.height
         builder.add_position_servos(robot, kp=kp, kd=kp / 40, armature=kp / 4000)
         self.stance = robot.default_qpos
+        eye, target = ([x * body.height for x in point] for point in CAMERA)
+        builder.set_camera(eye, target, follow=robot)
 
         shins = legs.find_legs(robot)
         self.feet = builder.add_contact("feet", shins, against="ground")

@@ -69,7 +69,7 @@ class Setting(View):
 
     def subset(self, columns: Sequence[int]) -> "Setting":
         places, refusals = [self._places[i] for i in columns], [self._refusals[i] for i in columns]
-        return Setting(self.context, self.name, self._matrix, places, self._rule, refusals)
+        return Setting(self.context, self.name, self.matrix, places, self._rule, refusals)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         if self._refusal is not None:
@@ -109,5 +109,5 @@ class Setting(View):
     @cached_property
     def _trial(self) -> tuple[Tensor, View]:
         with torch.inference_mode(False):
-            rows = self._matrix.new_zeros((self.num_envs, *self.row_shape))
+            rows = self.matrix.new_zeros((self.num_envs, *self.row_shape))
             return rows, View.over(self.context, self.name, rows)

@@ -34,7 +34,7 @@ class View:
     ) -> None:
         self.context, self.name = context, name
         self.shape_hint = ""  # ends the error for a value of the wrong shape
-        self._matrix, self._rows, self._dtype = matrix, rows, matrix.dtype
+        self.matrix, self._rows, self._dtype = matrix, rows, matrix.dtype
         self._columns = None if columns is None else as_tensor(columns, matrix.device, torch.int64)
         self.num_envs = len(matrix if rows is None else rows)
         self._width = matrix.shape[1] if columns is None else len(columns)
@@ -51,16 +51,16 @@ class View:
 
     def subset(self, columns: Sequence[int]) -> View:
         """Some of the columns of a view that has them all, in the order given."""
-        return View(self.context, self.name, self._matrix, rows=self._rows, columns=columns)
+        return View(self.context, self.name, self.matrix, rows=self._rows, columns=columns)
 
     def read(self) -> torch.Tensor:
         """A contiguous copy, `(num_envs, *row_shape)`."""
-        values = self._matrix
+        values = self.matrix
         if self._rows is not None:
             values = values.index_select(0, self._rows)
         if self._columns is not None:
             values = values.index_select(1, self._columns)
-        if values is self._matrix:
+        if values is self.matrix:
             values = values.clone(memory_format=torch.contiguous_format)
         return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
 
@@ -107,7 +107,7 @@ class View:
 
     @cached_property
     def _writer(self) -> Any:
-        return self._backend.Writer(self._matrix, self._rows, self._columns)
+        return self._backend.Writer(self.matrix, self._rows, self._columns)
 
     def _has_other_row_count(self, value: torch.Tensor) -> bool:
         """Whether `value` is neither one row nor one row per env."""

@@ -7,6 +7,7 @@ import warp as wp
 
 from simstate.engines.choice import ENGINES, guarantee_for
 from simstate.engines.physics import servo_kind
+from simstate.repro.table import format_table
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.importing.keyframes import actuator_spans
 from simstate.scene.importing.model import Imported
@@ -96,10 +97,4 @@ def _limits(limited: bool, bounds: Sequence[float]) -> str:
 
 def _print_table(header: Sequence[str], rows: Rows) -> None:
     table = [header, *rows]
-    print()
-    if len(table) == 1:
-        print(f"{header[0]}s: none")
-        return
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(f"\n{format_table(table)}" if len(table) > 1 else f"\n{header[0]}s: none")

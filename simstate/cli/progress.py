@@ -36,8 +36,8 @@ class _KernelCounter:
 
 
 @contextmanager
-def kernel_progress() -> Iterator[None]:
-    layout = "compiling or loading kernels: {n_fmt} modules [{elapsed}{postfix}]"
+def kernel_progress(doing: str = "compiling or loading kernels") -> Iterator[None]:
+    layout = doing + ": {n_fmt} modules [{elapsed}{postfix}]"
     with tqdm(bar_format=layout, mininterval=0.5) as bar:
         before = wp.get_logger()
         wp.set_logger(_KernelCounter(bar))

@@ -5,18 +5,20 @@ import time
 from typing import Any, cast
 
 import gymnasium as gym
-import numpy as np
 import torch
 from tqdm import trange
 
+from simstate.cli.film import Film
 from simstate.cli.progress import kernel_progress
-from simstate.cli.tasks import find_task
 from simstate.compute.options import whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.random.cursor import resolve_seed
 from simstate.random.generator import Random
+from simstate.repro.lookup import find_task
+from simstate.scene.pictures.video import check_video_path
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import map_tensors
+from simstate.vector.spaces import random_actions
 
 
 def run(
@@ -27,11 +29,16 @@ def run(
     device: str | None,
     backend: str | None,
     engine: str | None,
+    video: str | None,
+    video_envs: int,
 ) -> None:
     task_id = find_task(task_id)
     whole_number("--num-envs", num_envs)
     whole_number("--steps", steps)
+    whole_number("--video-envs", video_envs)
     resolve_seed(seed)
+    if video is not None:
+        check_video_path(video)
     engine, where = resolve_engine(engine, device)
 
     with kernel_progress():
@@ -39,20 +46,24 @@ def run(
         env = cast(TaskVectorEnv, gym.make_vec(task_id, num_envs, **options))
         rng = Random(seed, num_envs, device=where, backend=backend)
         env.reset(seed=seed)
-        env.step(_random_actions(rng, env.single_action_space))  # keeps compiling out of the rate
+        env.step(random_actions(rng, env.single_action_space))  # keeps compiling out of the rate
 
     env.reset(seed=seed)
+    film = Film(env, video, video_envs)
+    film.add_frame()
     returns = torch.zeros(num_envs, dtype=torch.float32, device=where)
     start = time.perf_counter()
     for step in trange(steps, desc="stepping", unit="step"):
         rng.seek(step=torch.full((), step, device=where))
-        observation, reward, *_ = env.step(_random_actions(rng, env.single_action_space))
+        observation, reward, *_ = env.step(random_actions(rng, env.single_action_space))
         returns += reward
+        film.add_frame()
     mean_reward = returns.mean().item() / steps  # waits for the device
     seconds = time.perf_counter() - start
 
     scene = env.scene
     scene.check()
+    film.write()
     graph = ", one graph a step" if env.graph else ""
     print(f"task: {task_id}, {num_envs} envs, {steps} steps, seed {seed}")
     print(f"device: {where}, engine {scene.engine}, backend {scene.backend}{graph}")
@@ -62,20 +73,6 @@ def run(
     print(f"capacity overflow: {_describe_overflows(scene.overflows())}")
     print(f"state hash: {_state_hash(env, observation, returns)}")
     env.close()
-
-
-def _random_actions(rng: Random, space: Any) -> torch.Tensor:
-    """Uniform over the space. An open end of a Box is cut off 1 beyond zero or the other end."""
-    if not isinstance(space, gym.spaces.Box):
-        start = getattr(space, "start", 0)
-        binary = isinstance(space, gym.spaces.MultiBinary)
-        count = 2 if binary else space.nvec if hasattr(space, "nvec") else space.n
-        return rng.integers("action", start, start + count, shape=space.shape)
-    low = np.where(space.bounded_below, space.low, np.minimum(space.high, 0) - 1)
-    high = np.where(space.bounded_above, space.high, np.maximum(space.low, 0) + 1)
-    if low.dtype.kind == "f":
-        return rng.uniform("action", low, high)
-    return rng.integers("action", low, high.astype(np.int64) + 1)
 
 
 def _describe_overflows(overflows: dict[str, list[int]]) -> str:

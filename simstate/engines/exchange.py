@@ -54,12 +54,12 @@ class Exchange:
     """
 
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
-        self.baseline = (engine.qpos.clone(), engine.qvel.clone())
+        self.baseline = {"qpos": engine.qpos.clone(), "qvel": engine.qvel.clone()}
         joints = _joint_items(model, buffers.body_rows)
         mocaps = _mocap_items(model, buffers.body_rows)
         controls = [(CTRL, i, 0, i, 0) for i in range(model.nu)]
         scene = (buffers.bodies, buffers.qpos, buffers.qvel)
-        state = (*self.baseline, engine.qpos, engine.qvel)
+        state = (*self.baseline.values(), engine.qpos, engine.qvel)
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
         derived = (engine.xpos, engine.xquat, engine.cvel, engine.subtree_com)
 

@@ -14,9 +14,12 @@ from simstate.buffers.defaults import Defaults
 from simstate.engines.contacts_c import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
+from simstate.engines.overflows import Overflows
 from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
 
+# What a step carries over, besides the fields that each push rewrites.
+_CARRIED = ("time", "act", "history", "qacc_warmstart", "eq_active", "userdata", "plugin_state")
 _OVERFLOW_WARNINGS = [
     mujoco.mjtWarning.mjWARN_CONTACTFULL.value,
     mujoco.mjtWarning.mjWARN_CNSTRFULL.value,
@@ -49,7 +52,10 @@ class MujocoEngine:
         self._bound: dict[str, Tensor] = {}
         self._refreshed_bits: np.ndarray | None = None
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
-        self._defaults = Defaults(context, [_share(self._batch.state), *self._exchange.baseline])
+        baseline = self._exchange.baseline
+        self.carried = {name: self._array(name) for name in _CARRIED} | baseline
+        self._defaults = Defaults(context, [_share(self._batch.state), *baseline.values()])
+        self.overflows = Overflows(_share(np.zeros(num_envs, np.int32)), {"memory": 1})
         self._state_bits = self._batch.state.view(np.int64)
         self._motion_columns = _motion_columns(model)
 
@@ -68,10 +74,11 @@ class MujocoEngine:
         sound, time = self._sound_envs(), self._batch.bind("time")
         later = time + substeps * self._batch.model.opt.timestep
         self._batch.step(sound, nstep=substeps)
-        restarts = self._batch.warning[:, _DIVERGENCE_WARNINGS, -1]
-        if restarts.any() or not sound.all():
-            lost = ~sound | restarts.any(axis=1)
-            self._batch.warning[:, _DIVERGENCE_WARNINGS] = 0
+        counts = self._batch.warning[:, :, -1]
+        if counts.any() or not sound.all():
+            self.overflows.recent.numpy()[counts[:, _OVERFLOW_WARNINGS].any(axis=1)] = 1
+            lost = ~sound | counts[:, _DIVERGENCE_WARNINGS].any(axis=1)
+            self._batch.warning[:, _OVERFLOW_WARNINGS + _DIVERGENCE_WARNINGS] = 0
             time[lost] = later[lost]
             self._fill_with_nan(lost, ("qpos", "qvel", "actuator_force", "sensordata"))
         self._exchange.pull()
@@ -104,17 +111,6 @@ class MujocoEngine:
 
     def reset(self, mask: Tensor) -> None:
         self._defaults.restore(mask)
-
-    def time(self) -> Tensor:
-        return self._array("time").float()
-
-    def overflows(self) -> dict[str, list[int]]:
-        counts = self._batch.warning[:, _OVERFLOW_WARNINGS, -1]
-        envs = np.flatnonzero(counts.any(axis=1)).tolist()
-        return {"memory": envs} if envs else {}
-
-    def forget_overflows(self) -> None:
-        _share(self._batch.warning).zero_()
 
     def _refresh(self) -> None:
         """Runs all but the solver, for the envs whose state changed since that last ran."""

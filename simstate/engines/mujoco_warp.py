@@ -7,6 +7,7 @@ import mujoco
 import mujoco_warp as mjw
 import torch
 import warp as wp
+from mujoco_warp import OverflowType
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
@@ -15,6 +16,7 @@ from simstate.compute.streams import capture_warp, is_capturing, joined_capture,
 from simstate.engines import warp_stages
 from simstate.engines.contacts_warp import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
+from simstate.engines.overflows import Overflows
 from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
 from simstate.engines.warp_plan import check_ordered_sums, make_data, make_plan, put_model
@@ -27,8 +29,8 @@ _DERIVED = (
     *("tendon_invweight0", "actuator_acc0"),
 )
 _CAPACITIES = {
-    "nconmax": mjw.OverflowType.BROADPHASE | mjw.OverflowType.NARROWPHASE | mjw.OverflowType.CCD,
-    "njmax": mjw.OverflowType.NEFC | mjw.OverflowType.NJMAX_NNZ,
+    "nconmax": int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD),
+    "njmax": int(OverflowType.NEFC | OverflowType.NJMAX_NNZ),
 }
 
 
@@ -60,7 +62,9 @@ class MujocoWarpEngine:
 
         self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
         self._physics.bind(self._per_env)
-        self._defaults = Defaults(context, [*map(self._tensor, _CARRIED), *self._exchange.baseline])
+        self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
+        self._defaults = Defaults(context, self.carried.values())
+        self.overflows = Overflows(self._tensor("overflow"), _CAPACITIES)
         self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
@@ -98,17 +102,6 @@ class MujocoWarpEngine:
     def reset(self, mask: Tensor) -> None:
         """Not `mjw.reset_data`, which under a mask corrupts the other envs' contacts."""
         self._defaults.restore(mask)
-
-    def time(self) -> Tensor:
-        return self._tensor("time").clone()
-
-    def overflows(self) -> dict[str, list[int]]:
-        flags = self._tensor("overflow")
-        found = {name: (flags & int(bits)).nonzero()[:, 0] for name, bits in _CAPACITIES.items()}
-        return {name: envs.tolist() for name, envs in found.items() if len(envs)}
-
-    def forget_overflows(self) -> None:
-        self._tensor("overflow").zero_()
 
     def _push(self) -> None:
         self._exchange.push()

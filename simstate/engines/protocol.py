@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from simstate.engines.guarantee import Guarantee
+from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsBuffer
 from simstate.engines.readings import Readings, Watch
 
@@ -50,6 +51,9 @@ class Engine(Protocol):
 
     guarantee: Guarantee
     guarantee_reason: str
+    # Live views of all that a step carries over and the buffers do not hold. No refresh moves them.
+    carried: dict[str, Tensor]
+    overflows: Overflows
 
     def step(self, substeps: int) -> None:
         """Calls `take_over`, advances, and updates roots, joints and readings."""
@@ -71,11 +75,3 @@ class Engine(Protocol):
 
     def reset(self, mask: Tensor) -> None:
         """Returns all that the buffers do not hold to its initial state, where `mask` is true."""
-
-    def time(self) -> Tensor:
-        """A float32 copy of each env's simulated time."""
-
-    def overflows(self) -> dict[str, list[int]]:
-        """For each capacity that was ever too small, the envs that found it so."""
-
-    def forget_overflows(self) -> None: ...

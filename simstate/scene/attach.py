@@ -77,7 +77,7 @@ def _redirect_sensors(spec: mujoco.MjSpec, old: str, new: str) -> None:
 def compile_scene(
     spec: mujoco.MjSpec, models: Iterable[Imported], finish: Callable[[mujoco.MjModel], None]
 ) -> mujoco.MjModel:
-    """`finish` gets a draft of the model, and may make changes to the spec that move no id."""
+    """`finish` gets a draft of the model, and may make last changes to the spec."""
     with quietly():  # each compile repeats what attaching warned of
         draft = spec.compile()
         _merge_floors(spec, draft)

@@ -15,6 +15,7 @@ from simstate.scene.declarations import Declarations
 from simstate.scene.importing.editing import quietly
 from simstate.scene.importing.keyframes import Keyframe
 from simstate.scene.importing.model import Imported
+from simstate.scene.pictures.look import Look
 from simstate.scene.servos import Servo
 from simstate.scene.shapes import Placement, Shape
 from simstate.structs.articulation import Articulation
@@ -46,6 +47,7 @@ class Blueprint:
         self.contents = Contents()
         self.declarations = Declarations(self.contents)
         self.robots: dict[str, Robot] = {}
+        self.look = Look()
         self._parts: list[Callable[[mujoco.MjSpec], Any]] = []
 
     def add_ground(self, attributes: dict[str, Any]) -> None:
@@ -80,9 +82,7 @@ class Blueprint:
         self.contents.add_articulation(articulation, robot.imported.base.roots)
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
-        spec, declarations = self._empty.copy(), self.declarations
-        for part in self._parts:
-            part(spec)
+        spec, declarations = self._assemble(), self.declarations
 
         def finish(draft: mujoco.MjModel) -> None:
             declarations.prepare(spec, draft)
@@ -100,3 +100,13 @@ class Blueprint:
             sensors=declarations.sensors(model),
             start={name: getattr(data, name).copy() for name in start.FIELDS},
         )
+
+    def compile_for_pictures(self) -> mujoco.MjModel:
+        spec = self._assemble()
+        return compile_scene(spec, (), lambda draft: self.look.dress(spec))
+
+    def _assemble(self) -> mujoco.MjSpec:
+        spec = self._empty.copy()
+        for part in self._parts:
+            part(spec)
+        return spec

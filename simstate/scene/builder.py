@@ -24,6 +24,8 @@ from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.handles import make_articulation
 from simstate.scene.importing.files import PathLike
 from simstate.scene.importing.model import Source, import_model
+from simstate.scene.pictures.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
+from simstate.scene.pictures.look import make_marker
 from simstate.scene.scene import Scene
 from simstate.scene.servos import make_servos
 from simstate.scene.shapes import ShapeOptions
@@ -215,6 +217,38 @@ class SceneBuilder:
         parameter = self._contents.parameters[name] = Parameter(name, default, dtype=dtype)
         return parameter
 
+    def set_camera(
+        self,
+        position: Any,
+        target: Any = (0, 0, 0),
+        *,
+        follow: Any = None,
+        attach: Any = None,
+        fov: float = DEFAULT_FOV,
+        size: tuple[int, int] = DEFAULT_SIZE,
+    ) -> None:
+        """Aims the camera of the scene's pictures, in place of one that frames everything.
+
+        With `follow`, a body or a site, both points are offsets from that in world axes. With
+        `attach` they are in its own axes, so the camera turns with it. `fov` is the vertical angle
+        in degrees, and `size` the width and height.
+        """
+        self._check_open()
+        if follow is not None and attach is not None:
+            raise ValueError("pass follow or attach, not both")
+        body = self._contents.find_frame(attach if follow is None else follow)
+        turns = attach is not None
+        self._blueprint.look.camera = make_camera(position, target, body, turns, fov, size)
+
+    def add_marker(
+        self, field: Field, *, radius: float = 0.02, color: Sequence[float] = (0.1, 0.75, 0.3)
+    ) -> None:
+        """Shows a field of 3 numbers, or of x and y, as a ball in pictures. It is no body."""
+        self._check_open()
+        if not any(field is each for each in self._contents.fields.values()):
+            raise TypeError(f"a marker needs a field from this builder's add_field, got {field!r}")
+        self._blueprint.look.markers.append(make_marker(field, radius, color))
+
     def build(
         self,
         num_envs: int,
@@ -239,7 +273,7 @@ class SceneBuilder:
         model, declared = self._blueprint.compile(engine)
         settings = Settings(*asked, declared)
         with torch.inference_mode(False):
-            scene = Scene(model, self._contents, num_envs, context, engine, settings)
+            scene = Scene(model, self._blueprint, num_envs, context, engine, settings)
         self._built = True
         return scene
 

@@ -9,6 +9,7 @@ from simstate.scene.shapes import Placement
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Body, Link
 from simstate.structs.fields import Field, Parameter
+from simstate.structs.frames import Frame
 from simstate.structs.names import unknown_name
 from simstate.structs.sensors import Contact, Sensor, Site
 
@@ -65,6 +66,13 @@ class Contents:
         if not any(item is each for each in known.values()):
             raise ValueError(f"{item!r} was not added to this builder")
         return item
+
+    def find_frame(self, item: Any) -> Frame | None:
+        """As `find`, but it also takes a site, or `None` for the world."""
+        for name, site in self.sites.items():
+            if item is site or (isinstance(item, str) and item == name):
+                return site
+        return None if item is None else self.find(item)
 
     def body_names(self, item: Any) -> list[str]:
         """In the model. An articulation stands for its links, and a list for all that it holds."""

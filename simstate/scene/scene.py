@@ -5,17 +5,26 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import mujoco
+import numpy as np
 import torch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.buffers.defaults import Defaults
+from simstate.buffers.selection import as_ids
+from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.options import whole_number
+from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.protocol import Engine, Settings
 from simstate.scene.binding import Binder, allocate
-from simstate.scene.contents import Contents
+from simstate.scene.blueprint import Blueprint
+from simstate.scene.origin import Origin, model_digests
+from simstate.scene.pictures.camera import resolve_size
+from simstate.scene.pictures.painter import Moment, Painter
+from simstate.scene.snapshot import Snapshot
+from simstate.scene.state import State, buffer_parts
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.fields import Field, Parameter
@@ -29,7 +38,7 @@ class Scene:
     def __init__(
         self,
         model: mujoco.MjModel,
-        contents: Contents,
+        blueprint: Blueprint,
         num_envs: int,
         context: WriteContext,
         engine: str,
@@ -39,6 +48,9 @@ class Scene:
         self.device, self.backend = context.device, context.backend
         self.timestep = float(model.opt.timestep)
         self._context = context
+        self._contents = contents = blueprint.contents
+        self._state: State | None = None
+        self._origin = Origin(engine, model_digests(model))
         declared = settings.declared
         self._buffers, self.body_names = allocate(model, contents, declared, num_envs, self.device)
         self.num_bodies = len(self.body_names)
@@ -57,6 +69,9 @@ class Scene:
         binder = Binder(model, buffers, declared, context)
         binder.bind(contents, lambda: self._engine)
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
+        self._painter = Painter(
+            blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device
+        )
 
         self.actors: Mapping[str, Actor] = Names("the scene", "actor", contents.actors)
         self.articulations: Mapping[str, Articulation] = Names(
@@ -91,7 +106,7 @@ class Scene:
     @property
     def time(self) -> Tensor:
         """`(num_envs,)`: seconds simulated since each env's last reset."""
-        return self._engine.time()
+        return self._engine.carried["time"].to(torch.float32, copy=True)
 
     @property
     def gravity(self) -> Tensor:
@@ -110,12 +125,28 @@ class Scene:
     def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:
         """Returns the selected envs to the state of new ones; persistent fields only if asked."""
         self._refuse_in_hook("reset")
-        selected = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        View.over(self._context, "reset", selected).write(True, mask, env_ids)
+        selected = self._select("reset", mask, env_ids)
         self._reset(selected)
         if persistent:
             self._reset_fields(selected, persistent=True)
         self._context.update_shared_buffers()
+
+    def snapshot(self) -> Snapshot:
+        """A copy of all that the scene's future depends on, on its device."""
+        return self._own_state("snapshot").snapshot()
+
+    def restore(self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Writes a snapshot's rows as a setter would. Parameters follow if there is no selector."""
+        self._own_state("restore").restore(snapshot, mask, env_ids)
+        self._context.update_shared_buffers()
+
+    def render(self, env_ids: Any = 0, *, size: tuple[int, int] | None = None) -> np.ndarray:
+        """uint8 `(height, width, 3)`: one env, or a grid of several. Waits.
+
+        `size` is the width and height of each env's picture.
+        """
+        size = None if size is None else resolve_size(size)
+        return self._painter.draw_grid(self._capture(env_ids), size)
 
     def only(self, mask: Any) -> AbstractContextManager[None]:
         """Confines the writes inside a `with` block to the envs where `mask` is true. Nests."""
@@ -130,18 +161,45 @@ class Scene:
 
         Any entry voids the guarantee.
         """
-        return self._engine.overflows()
+        return self._engine.overflows.ever()
 
     def close(self) -> None:
         """Frees the engine now, and not when the scene is collected."""
         if self._open_engine is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._open_engine = None
+        self._open_engine = self._state = None
         self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
 
     @property
     def _engine(self) -> Engine:
         return _refuse_closed() if self._open_engine is None else self._open_engine
+
+    def _parts(self) -> dict[str, Tensor]:
+        """Live views of the whole state, by name."""
+        carried = {f"engine/{name}": part for name, part in self._engine.carried.items()}
+        return buffer_parts(self._buffers, self._contents) | carried
+
+    def _make_state(self, more: Mapping[str, Tensor], origin: Origin) -> State:
+        table = Table(self._parts() | dict(more), self.num_envs, self.device)
+        return State(table, self.parameters, origin, self._context)
+
+    def _own_state(self, method: str) -> State:
+        self._refuse_in_hook(method)
+        self._state = self._state or self._make_state({}, self._origin)
+        return self._state
+
+    def _capture(self, env_ids: Any) -> Moment:
+        self._refuse_in_hook("render")
+        envs = as_ids(env_ids, self.num_envs, CPU)
+        if not len(envs):
+            raise ValueError("a picture needs at least one env, but env_ids is empty")
+        self._context.make_current("links")
+        return self._painter.capture(self._buffers.bodies, envs)
+
+    def _select(self, method: str, mask: Any, env_ids: Any) -> Tensor:
+        selected = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        View.over(self._context, method, selected).write(True, mask, env_ids)
+        return selected
 
     def _reset(self, mask: Tensor) -> None:
         self._engine.reset(mask)

@@ -96,13 +96,13 @@ def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
         if friction == 0:  # a friction cone of no width makes the solver blow up
             attributes["condim"] = 1
     if (color := options.get("color")) is not None:
-        attributes["rgba"] = _rgba(color)
+        attributes["rgba"] = resolve_color(color)
     if not options.get("collide", True):
         attributes["contype"] = attributes["conaffinity"] = 0
     return attributes
 
 
-def _rgba(color: Sequence[float]) -> list[float]:
+def resolve_color(color: Sequence[float]) -> list[float]:
     values = as_numbers("color", color)
     if values.shape not in ((3,), (4,)) or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"color must be 3 or 4 numbers from 0 to 1, got {color!r}")

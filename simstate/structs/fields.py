@@ -45,8 +45,8 @@ class Field(Struct):
     def _bind(self, context: WriteContext, num_envs: int) -> None:
         self._default = self._default.to(context.device)
         storage = self._default.expand(num_envs, *self.shape)
-        storage = storage.clone(memory_format=torch.contiguous_format)
-        self._views["value"] = View.over(context, self.name, storage)
+        self._storage = storage.clone(memory_format=torch.contiguous_format)
+        self._views["value"] = View.over(context, self.name, self._storage)
 
     def _reset(self, mask: Tensor) -> None:
         self.set(self._default, mask=mask)

@@ -1,40 +1,68 @@
 """The native vector env."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum
-from typing import Any, cast
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol, cast
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from simstate.compute.options import DeviceLike, positive_number, resolve_backend, whole_number
+from simstate.compute.options import (
+    DeviceLike,
+    one_of,
+    positive_number,
+    resolve_backend,
+    whole_number,
+)
 from simstate.compute.streams import CudaGraph, warp_scope
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
 from simstate.scene.builder import SceneBuilder
+from simstate.scene.pictures.painter import Frames
+from simstate.scene.snapshot import Snapshot
+from simstate.scene.state import State
 from simstate.vector import spaces
+from simstate.vector.alarm import Alarm
+from simstate.vector.blame import TaskCode
 from simstate.vector.capture import capture_step
 from simstate.vector.episodes import Episodes
+from simstate.vector.options import (
+    RENDER_MODES,
+    Default,
+    resolve_length,
+    resolve_mode,
+    resolve_render_mode,
+    take_on_fault,
+)
 from simstate.vector.reset_request import parse_reset
 from simstate.vector.results import Info, Transition, map_tensors
 from simstate.vector.task import Task
 
+_DRAWN_AT_ONCE = 64  # the most envs whose pictures `render` draws before they are asked for
+_RNG_PARTS = {"snapshot": (), "own": ("env/seed", "env/global_id")}  # that a restore keeps
 
-class _Default(Enum):
-    OF_THE_TASK = "the task's"
+
+class Observer(Protocol):
+    """Sees every step, whichever wrapper it comes through."""
+
+    def before_step(self) -> None: ...
+
+    def after_step(self, transition: Transition) -> None: ...
 
 
 class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ignore[misc]
     """A batch of one task's envs, with torch tensors on `device`.
 
-    It is also an `Env`, because `gym.make` returns nothing else. Keywords that are not named here
-    go to the task's constructor.
+    It is also an `Env`, because `gym.make` returns nothing else. Other keywords than `on_fault`
+    and those named here go to the task's constructor.
     """
 
     def __init__(
@@ -47,20 +75,25 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend: str | None = None,
         engine: str | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-        episode_length: int | _Default | None = _Default.OF_THE_TASK,
+        episode_length: int | Default | None = Default.OF_THE_TASK,
         stagger: bool = False,
         env_offset: int = 0,
         guarantee: Guarantee | str | None = None,
         graph: bool | None = None,
         nconmax: int | None = None,
         njmax: int | None = None,
+        render_mode: str | None = None,
         **task_options: Any,
     ) -> None:
         self.num_envs = whole_number("num_envs", num_envs)
         engine, self.device = resolve_engine(engine, device)
         backend = resolve_backend(backend)
-        self._autoreset_mode = _resolve_mode(autoreset_mode)
-        self.metadata = {"autoreset_mode": self.autoreset_mode, "render_modes": []}
+        self._autoreset_mode = resolve_mode(autoreset_mode)
+        self.render_mode = resolve_render_mode(render_mode)
+        self._alarm = Alarm(take_on_fault(task_class, task_options), self.num_envs, self.device)
+        self._observers: list[Observer] = []
+        self._task_id: str | None = None  # a registry's entry point sets these two
+        self._options: dict[str, Any] = {}
         self._graph: CudaGraph[Transition] | None = None
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
@@ -72,7 +105,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self.task = task = task_class(**task_options)
             task.device, task.num_envs = self.device, self.num_envs
             builder = _describe(task)
-            self._episode_length = _resolve_length(episode_length, task, stagger)
+            self._episode_length = resolve_length(episode_length, task, stagger)
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
             self.scene = builder.build(
                 self.num_envs,
@@ -84,8 +117,17 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 njmax=task.njmax if njmax is None else njmax,
             )
             task._rng, task._scene = rng, self.scene  # the second freezes the task
-            self._episodes = Episodes(task, self.autoreset_mode, self.episode_length, stagger)
+            self._actions = spaces.make_action_buffer(
+                self.single_action_space, self.num_envs, self.device
+            )
+            timing = self.autoreset_mode, self.episode_length, stagger
+            self._episodes = Episodes(task, *timing, self._actions, self._alarm.reports)
             self._rehearse(graph)
+        self.metadata = {
+            "autoreset_mode": self.autoreset_mode,
+            "render_modes": list(RENDER_MODES),
+            "render_fps": max(round(1 / task.dt), 1),
+        }
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._started = False
@@ -133,34 +175,80 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         return observation, {}
 
     def step(self, actions: Any) -> Transition:  # type: ignore[override]
-        self._check_usable("step")
-        if not self._started:
-            raise gym.error.ResetNeeded("call reset() before the first step()")
+        self._check_started("step")
         actions = spaces.check_actions(actions, self._actions.shape, self._actions.dtype)
         self._actions.copy_(actions)
+        for observer in self._observers:
+            observer.before_step()
         if self._graph is not None:
             transition = map_tensors(torch.clone, self._graph.replay())
         else:
             with self._running():
-                transition = self._episodes.step(self._actions)
+                transition = self._episodes.step()
         self.scene._context.update_shared_buffers()
+        for observer in self._observers:
+            observer.after_step(transition)
+        self._alarm.poll()
         return transition
+
+    def snapshot(self) -> Snapshot:
+        """A copy of all that each env's future depends on, on the device."""
+        self._check_started("snapshot")
+        return self._state.snapshot()
+
+    def restore(
+        self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None, rng: str = "snapshot"
+    ) -> Any:
+        """Writes a snapshot's rows as a setter would, and returns every env's observation.
+
+        `rng="snapshot"` adopts its seeds and global ids, so the future repeats. `"own"` keeps the
+        envs', so clones branch. Parameters follow if there is no selector.
+        """
+        self._check_usable("restore")
+        keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
+        if not self._started and not self.scene._select("restore", mask, env_ids).all():
+            raise gym.error.ResetNeeded("call reset() before a restore that leaves some envs out")
+        with self._running():
+            self._state.restore(snapshot, mask, env_ids, keep)
+            self._episodes.faults.follow_flags()
+            self._started = True
+            self.scene._context.update_shared_buffers()
+            return self._episodes.observe()
+
+    def render(self) -> Sequence[np.ndarray] | None:  # type: ignore[override]
+        """A picture of each env. Those of a large batch are drawn as they are asked for.
+
+        `scene.render` gives one picture, or a grid, and needs no `render_mode`.
+        """
+        if self.render_mode is None:
+            gym.logger.warn("render() gives None unless the env has render_mode='rgb_array'")
+            return None
+        frames = Frames(self.scene._painter, self.scene._capture(slice(None)))
+        return tuple(frames) if len(frames) <= _DRAWN_AT_ONCE else frames
+
+    def close(self, **kwargs: Any) -> None:
+        """Also reports the faults of the last steps."""
+        super().close(**kwargs)
+        self._alarm.poll()
 
     def close_extras(self, **kwargs: Any) -> None:
         self.scene.close()
         self._graph = None
 
+    @cached_property
+    def _state(self) -> State:
+        name = type(self.task).__name__
+        origin = replace(self.scene._origin, task_class=name, task_id=self._task_id)
+        return self.scene._make_state(self._episodes.parts(), origin)
+
     def _rehearse(self, graph: bool | None) -> None:
         """Learns the observation space and captures the step, in a throwaway episode."""
-        self._actions = spaces.make_action_buffer(
-            self.single_action_space, self.num_envs, self.device
-        )
         with self._episodes.rehearsal() as observation:
             self.single_observation_space = spaces.infer_space(observation)
             if self.device.type == "cuda" and (graph is None or graph):
-                self._graph = capture_step(
-                    lambda: self._episodes.step(self._actions), self.device, required=bool(graph)
-                )
+                step, code = self._episodes.step, TaskCode(type(self.task))
+                self._graph = capture_step(step, self.device, code, required=bool(graph))
+        self._alarm.forget()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -172,13 +260,18 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         with torch.no_grad(), full_precision, warp_scope(self.device):
             yield
 
+    def _check_started(self, method: str) -> None:
+        self._check_usable(method)
+        if not self._started:
+            raise gym.error.ResetNeeded(f"call reset() before the first {method}()")
+
     def _check_usable(self, method: str) -> None:
         if self.closed or self.scene._open_engine is None:
             raise gym.error.ClosedEnvironmentError(f"{method}() was called on a closed env")
         if self.scene._context.scope is not None:
             raise RuntimeError(
-                f"{method}() acts on every env, so it cannot run inside scene.only(); "
-                "to reset some envs, pass options={'reset_mask': mask}"
+                f"{method}() cannot run inside scene.only(); to reset some envs, pass "
+                "options={'reset_mask': mask}, and to restore some, mask="
             )
 
 
@@ -193,21 +286,3 @@ def _describe(task: Task) -> SceneBuilder:
     task.timestep = builder.option.timestep
     whole_number("substeps", task.substeps)
     return builder
-
-
-def _resolve_mode(mode: AutoresetMode | str) -> AutoresetMode:
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        choices = ", ".join(repr(choice.value) for choice in AutoresetMode)
-        raise ValueError(
-            f"autoreset_mode must be a gymnasium.vector.AutoresetMode or one of {choices}, "
-            f"got {mode!r}"
-        ) from None
-
-
-def _resolve_length(length: int | _Default | None, task: Task, stagger: bool) -> int | None:
-    length = task.episode_length if length is _Default.OF_THE_TASK else length
-    if length is None and stagger:
-        raise ValueError("stagger shortens the first episodes, so it needs an episode_length")
-    return None if length is None else whole_number("episode_length", length)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,22 +10,41 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from simstate.random.cursor import resolve_seed, signed
+from simstate.vector.faults import Faults, blank
 from simstate.vector.reset_request import ResetRequest
 from simstate.vector.results import Transition, copy_outcome, copy_rows, map_tensors, with_masks
 from simstate.vector.task import Task
 
 
 class Episodes:
-    def __init__(self, task: Task, mode: AutoresetMode, length: int | None, stagger: bool) -> None:
+    """A step takes what `actions` holds. Faults are written into `reports`."""
+
+    def __init__(
+        self,
+        task: Task,
+        mode: AutoresetMode,
+        length: int | None,
+        stagger: bool,
+        actions: Tensor,
+        reports: Tensor,
+    ) -> None:
         self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
         self._cursor.is_moved_by_env = True
         self._mode, self._length, self._stagger = mode, length, stagger
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
-        self._awaits_reset = ~self._all
+        self._awaits_reset, self._actions = ~self._all, actions
+        awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
+        self.faults = Faults(self._scene, actions, self._cursor.episode, awaits_reset, reports)
         self._has_substep_hooks = any(
             getattr(getattr(task, hook), "__func__", None) is not getattr(Task, hook)
             for hook in ("before_substep", "after_substep")
         )
+
+    def parts(self) -> dict[str, Tensor]:
+        """Live views of the state that an env has beyond its scene's."""
+        names = ("seed", "global_id", "episode", "step")
+        counters = {f"env/{name}": getattr(self._cursor, name) for name in names}
+        return counters | {"env/awaits_reset": self._awaits_reset, "env/fault": self.faults.flags}
 
     @contextmanager
     def rehearsal(self) -> Iterator[Any]:
@@ -37,7 +57,7 @@ class Episodes:
         for parameter, value in parameters.items():
             parameter.set(value)
         self._scene.reset(persistent=True)
-        self._scene._engine.forget_overflows()
+        self._scene._engine.overflows.forget()
         self._scene._context.forget_errors()
         self._cursor.seed.fill_(signed(resolve_seed(None)))
         self._cursor.episode.fill_(-1)
@@ -56,21 +76,23 @@ class Episodes:
         self._restart(mask)
         return self.observe()
 
-    def step(self, action: Tensor) -> Transition:
+    def step(self) -> Transition:
         """The tensors returned are new, though one mask may stand under several keys."""
         next_step = self._mode is AutoresetMode.NEXT_STEP
         live = ~self._awaits_reset if next_step else None
+        self.faults.check()
         with self._hook("act", live):
-            self._task.act(action)
+            self._task.act(self._actions)
         self._simulate(live)
         self._cursor.step += 1
         with self._hook("evaluate", live):
             reward, terminated, truncated, info = copy_outcome(self._task.evaluate(), self._scene)
         if self._length is not None:
             truncated |= self._cursor.step >= self._time_limit(self._length)
+        map_tensors(partial(blank, mask=self.faults.void), (reward, terminated, truncated, info))
+        self.faults.report(terminated, info)
 
         if live is not None:
-            map_tensors(self._blank_awaiting, (reward, terminated, truncated, info))
             self._autoreset(self._awaits_reset)
             torch.logical_or(terminated, truncated, out=self._awaits_reset)
             info = with_masks(info, live)
@@ -86,12 +108,15 @@ class Episodes:
 
     def observe(self) -> Any:
         with self._hook("observe", None):
-            return copy_rows("the observation", self._task.observe(), self._scene)
+            observation = copy_rows("the observation", self._task.observe(), self._scene)
+        map_tensors(self.faults.hide_failed, observation)
+        return observation
 
     def _simulate(self, live: Tensor | None) -> None:
         task, engine = self._task, self._scene._engine
         if not self._has_substep_hooks:
             engine.step(task.substeps)
+            self.faults.check()
             return
         context = self._scene._context
         try:
@@ -99,6 +124,7 @@ class Episodes:
                 with self._hook(f"before_substep[{i}]", live):
                     task.before_substep(i)
                 engine.step(1)
+                self.faults.check()
                 context.inertia_is_unchanged = True  # until a setter says otherwise
                 with self._hook(f"after_substep[{i}]", live):
                     task.after_substep(i)
@@ -111,9 +137,6 @@ class Episodes:
         first = self._task.rng.integers("\0stagger", 1, length + 1, per="env")
         return torch.where(self._cursor.episode == 0, first, length)
 
-    def _blank_awaiting(self, rows: Tensor) -> None:
-        rows.masked_fill_(self._awaits_reset.view(-1, *[1] * (rows.ndim - 1)), 0)
-
     def _autoreset(self, mask: Tensor) -> None:
         if mask.is_cpu and not mask.any():  # free to ask on a CPU, and no result depends on it
             return
@@ -122,6 +145,7 @@ class Episodes:
 
     def _restart(self, mask: Tensor) -> None:
         self._cursor.step.masked_fill_(mask, 0)
+        self.faults.clear(mask)
         self._scene._reset(mask)
         with self._hook("reset", mask):
             self._task.reset()

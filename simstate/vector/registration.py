@@ -1,10 +1,12 @@
 """Puts a task into Gymnasium's registry."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.vector import AutoresetMode
 
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.single import TaskEnv
@@ -20,7 +22,7 @@ def register(id: str, task: type[Task], **defaults: Any) -> None:
         raise TypeError(f"register takes a subclass of simstate.Task, not called; got {task!r}")
     if "max_episode_steps" in defaults:
         raise TypeError("register takes episode_length, not max_episode_steps")
-    entry_point = EntryPoint(task)
+    entry_point = EntryPoint(task, id)
     gym.register(
         id,
         entry_point=entry_point,
@@ -34,23 +36,30 @@ def register(id: str, task: type[Task], **defaults: Any) -> None:
 @dataclass(frozen=True)
 class EntryPoint:
     task: type[Task]
+    id: str
 
     def __call__(self, num_envs: int | None = None, **options: Any) -> Any:
-        if options.pop("render_mode", None) is not None:
-            raise ValueError("simstate's envs do not render; leave render_mode out")
         if "max_episode_steps" in options:
             options["episode_length"] = options.pop("max_episode_steps")
         time_limit = _time_limit_of(sys._getframe(1))
         if num_envs is None:
             if time_limit is not None:  # or a shorter limit of the task's would cut it off
                 options["episode_length"] = time_limit
-            return TaskEnv(self.task, **options)
+            if "autoreset_mode" in options:
+                raise TypeError("a single env never resets itself; autoreset_mode needs num_envs")
+            return TaskEnv(self.make(1, {**options, "autoreset_mode": AutoresetMode.DISABLED}))
         if time_limit is not None:
             raise ValueError(
                 "gym.make would turn max_episode_steps into one time limit for the whole batch; "
                 "pass episode_length instead, or use gym.make_vec"
             )
-        return TaskVectorEnv(self.task, num_envs, **options)
+        return self.make(num_envs, options)
+
+    def make(self, num_envs: int, options: Mapping[str, Any]) -> TaskVectorEnv:
+        """`options` must include the registered defaults."""
+        env = TaskVectorEnv(self.task, num_envs, **options)
+        env._task_id, env._options = self.id, dict(options)
+        return env
 
 
 def _time_limit_of(caller: Any) -> int | None:

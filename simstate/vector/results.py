@@ -24,6 +24,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return {key: map_tensors(function, item) for key, item in tree.items()}
 
 
+def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """What nested dicts hold, under its keys joined by "/"."""
+    leaves: dict[str, Any] = {}
+    for key, item in tree.items():
+        name = f"{prefix}{key}"
+        leaves |= named_leaves(item, f"{name}/") if isinstance(item, Mapping) else {name: item}
+    return leaves
+
+
 def copy_rows(what: str, tree: Any, scene: Scene) -> Any:
     """A copy of a tensor with one row per env, or of a dict of them. Floats become float32."""
     if isinstance(tree, Mapping):

@@ -3,19 +3,18 @@
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode
+import numpy as np
 
+from simstate.scene.snapshot import Snapshot
 from simstate.vector import spaces
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Info, map_tensors
-from simstate.vector.task import Task
 
 
 class TaskEnv(gym.Env[Any, Any]):
-    def __init__(self, task_class: type[Task], /, **options: Any) -> None:
-        if "autoreset_mode" in options:
-            raise TypeError("a single env never resets itself; autoreset_mode needs num_envs")
-        self._batch = TaskVectorEnv(task_class, 1, autoreset_mode=AutoresetMode.DISABLED, **options)
+    def __init__(self, batch: TaskVectorEnv) -> None:
+        self._batch, self.render_mode = batch, batch.render_mode
+        self.metadata = {key: batch.metadata[key] for key in ("render_modes", "render_fps")}
         self.task, self.scene = self._batch.task, self._batch.scene
         self.action_space = self._batch.single_action_space
         self.observation_space = self._batch.single_observation_space
@@ -43,6 +42,16 @@ class TaskEnv(gym.Env[Any, Any]):
         observation, reward, terminated, truncated, info = self._batch.step(actions)
         flags = bool(terminated), bool(truncated)
         return _first_row(observation), float(reward), *flags, _plain_info(info)
+
+    def snapshot(self) -> Snapshot:
+        return self._batch.snapshot()
+
+    def restore(self, snapshot: Snapshot, *, rng: str = "snapshot") -> Any:
+        return _first_row(self._batch.restore(snapshot, rng=rng))
+
+    def render(self) -> np.ndarray | None:
+        frames = self._batch.render()
+        return None if frames is None else frames[0]
 
     def close(self) -> None:
         self._batch.close()

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from simstate.compute.tensors import as_tensor
+from simstate.random.generator import Random
 from simstate.vector.task import Task
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -53,3 +54,17 @@ def check_actions(actions: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor
     if tensor.is_floating_point() and not dtype.is_floating_point:
         raise TypeError(f"the action space is discrete, so give integers; got {tensor.dtype}")
     return tensor
+
+
+def random_actions(rng: Random, space: Any) -> Tensor:
+    """Uniform over the space. An open end of a Box is cut off 1 beyond zero or the other end."""
+    if not isinstance(space, spaces.Box):
+        start = getattr(space, "start", 0)
+        binary = isinstance(space, spaces.MultiBinary)
+        count = 2 if binary else space.nvec if hasattr(space, "nvec") else space.n
+        return rng.integers("action", start, start + count, shape=space.shape)
+    low = np.where(space.bounded_below, space.low, np.minimum(space.high, 0) - 1)
+    high = np.where(space.bounded_above, space.high, np.maximum(space.low, 0) + 1)
+    if low.dtype.kind == "f":
+        return rng.uniform("action", low, high)
+    return rng.integers("action", low, high.astype(np.int64) + 1)

@@ -1,0 +1,107 @@
+"""Many `(num_envs, ...)` tensors as one matrix of 32-bit words, which one launch reads or writes.
+
+Kernels find each word through a table of addresses, so the tensors must never be rebound.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+import warp as wp
+from torch import Tensor
+
+from simstate.buffers.layout import Layout, Part
+from simstate.compute.launch import Launcher
+
+wp.set_module_options({"enable_backward": False})
+
+# What is known of a word: where env 0 has it, the bytes to the next env's, whether it is one byte
+# in memory, and its column in a row.
+ADDRESS, STRIDE, IS_BYTE, COLUMN = range(4)
+
+
+@wp.func
+def _address(word: wp.array[wp.int64], env: int) -> wp.uint64:
+    return wp.uint64(word[ADDRESS] + wp.int64(env) * word[STRIDE])
+
+
+@wp.func
+def load(word: wp.array[wp.int64], env: int) -> int:
+    if word[IS_BYTE] != wp.int64(0):
+        return int(wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)[0])
+    return wp.array(ptr=_address(word, env), shape=(1,), dtype=int)[0]
+
+
+@wp.func
+def store(word: wp.array[wp.int64], env: int, row: wp.array[int]) -> None:
+    value = row[int(word[COLUMN])]
+    if word[IS_BYTE] != wp.int64(0):
+        byte = wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)
+        byte[0] = wp.uint8(value)
+    else:
+        whole = wp.array(ptr=_address(word, env), shape=(1,), dtype=int)
+        whole[0] = value
+
+
+@wp.kernel
+def _gather(
+    rows_out: wp.array2d[int], envs_in: wp.array[wp.int64], words_in: wp.array2d[wp.int64]
+) -> None:
+    row, word = wp.tid()
+    env = row
+    if envs_in:
+        env = int(envs_in[row])
+    rows_out[row, word] = load(words_in[word], env)
+
+
+@wp.kernel
+def _scatter(rows_in: wp.array2d[int], words_in: wp.array2d[wp.int64]) -> None:
+    env, word = wp.tid()
+    store(words_in[word], env, rows_in[env])
+
+
+class Table:
+    """Of tensors with any strides, whose elements have 1, 4 or 8 bytes. Empty ones are left out."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], num_envs: int, device: torch.device) -> None:
+        self.tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+        self.num_envs, self.device = num_envs, device
+        parts = (_part(name, self.tensors[name]) for name in sorted(self.tensors))
+        self.layout = Layout(tuple(parts))
+        self._words = np.zeros((self.layout.width, 4), np.int64)
+        for name, span in self.layout.spans.items():
+            self._words[span, :COLUMN] = _locate(self.tensors[name])
+        self._words[:, COLUMN] = range(self.layout.width)
+        self._gather = Launcher(_gather, device, fixed=(self.words(),))
+
+    def words(self, keep: Callable[[str], bool] = lambda name: True) -> Tensor:
+        """For `load` and `store`: a row for each word of the parts whose names pass `keep`."""
+        return torch.from_numpy(self._words[self.layout.columns(keep)]).to(self.device)
+
+    def read(self, envs: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """int32 rows of all envs, or of those at the valid int64 positions `envs`."""
+        shape = (self.num_envs if envs is None else len(envs), self.layout.width)
+        if out is None:
+            out = torch.empty(shape, dtype=torch.int32, device=self.device)
+        self._gather(shape, out, envs)
+        return out
+
+    def writer(self, keep: Callable[[str], bool]) -> Callable[[Tensor], None]:
+        """A function that takes every env's row, and writes the parts whose names pass `keep`."""
+        words = self.words(keep)
+        launch = Launcher(_scatter, self.device, fixed=(words,))
+        return lambda rows: launch((self.num_envs, len(words)), rows)
+
+
+def _part(name: str, tensor: Tensor) -> Part:
+    dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype
+    return Part(name, dtype, tuple(tensor.shape[1:]))
+
+
+def _locate(tensor: Tensor) -> np.ndarray:
+    """`ADDRESS`, `STRIDE` and `IS_BYTE` of each word of a row."""
+    size, addresses = tensor.element_size(), np.array(tensor.data_ptr(), np.int64)
+    for length, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True):
+        addresses = np.add.outer(addresses, size * stride * np.arange(length))
+    addresses = np.add.outer(addresses, np.arange(0, size, 4)).ravel()
+    return np.stack(np.broadcast_arrays(addresses, size * tensor.stride(0), size == 1), axis=1)

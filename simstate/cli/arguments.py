@@ -1,0 +1,127 @@
+"""The command line's arguments."""
+
+import argparse
+import ast
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from simstate.cli.inspect import inspect_model
+from simstate.cli.replay import replay_command
+from simstate.cli.run import run
+from simstate.cli.tasks import list_tasks
+from simstate.cli.verify import verify_command
+from simstate.compute.options import BACKENDS
+from simstate.engines.choice import ENGINES
+from simstate.repro.verifying import checks
+
+Parser = argparse.ArgumentParser
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="simstate",
+        description="Lists, runs, verifies and replays simstate tasks, and inspects robots.",
+    )
+    parser.add_argument("--version", action="version", version=f"simstate {version('simstate')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Any, arguments: Callable[[Parser], None], summary: str) -> None:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser.set_defaults(command=command)
+        arguments(subparser)
+        subparser.add_argument("--traceback", action="store_true", help="show where an error arose")
+
+    add("list", list_tasks, _list, "list the registered tasks")
+    add("run", run, _run, "step a task with seeded random actions")
+    add("verify", verify_command, _verify, "test that a task is reproducible; exit 1 if not")
+    add("replay", replay_command, _replay, "rerun one recorded episode alone; exit 1 if it differs")
+    add("inspect", inspect_model, _inspect, "describe a robot's model file")
+    return parser
+
+
+def _list(parser: Parser) -> None:
+    parser.add_argument("modules", nargs="*", metavar="MODULE", help="import this first")
+
+
+def _run(parser: Parser) -> None:
+    _add_batch(parser, num_envs=64, steps=200)
+    _add_video(parser)
+    parser.add_argument(
+        "--video-envs", type=int, default=1, metavar="N", help="film the first N envs; default: 1"
+    )
+
+
+def _verify(parser: Parser) -> None:
+    _add_batch(parser, checks.NUM_ENVS, checks.STEPS)
+    _add_options(parser)
+
+
+def _replay(parser: Parser) -> None:
+    parser.add_argument("path", metavar="PATH", help="the folder that a Recorder wrote")
+    parser.add_argument(
+        "--env", type=int, metavar="K", help="its position in the batch; without it, list them all"
+    )
+    parser.add_argument("--episode", type=int, metavar="E", help="without it, list the env's")
+    parser.add_argument("--task", metavar="module:Id", help="needed for a task of your own")
+    _add_video(parser)
+    parser.add_argument(
+        "--playback", action="store_true", help="film the recorded states, and simulate nothing"
+    )
+    parser.add_argument("--device", help="default: the kind that was recorded, if there is one")
+    _add_options(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="MJCF or URDF")
+    parser.add_argument(
+        "--fixed-base", action=argparse.BooleanOptionalAction, help="default: as the file says"
+    )
+    parser.add_argument(
+        "--package-dir",
+        action="append",
+        default=[],
+        dest="package_dirs",
+        metavar="DIR",
+        help="where to look for package:// meshes; may be repeated",
+    )
+
+
+def _add_batch(parser: Parser, num_envs: int, steps: int) -> None:
+    parser.add_argument("task_id", metavar="ID", help="a listed task, or module:Id for your own")
+    numbers = (("--num-envs", "N", num_envs), ("--steps", "K", steps), ("--seed", "S", 0))
+    for flag, letter, default in numbers:
+        parser.add_argument(
+            flag, type=int, default=default, metavar=letter, help=f"default: {default}"
+        )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: cuda where there is one")
+    parser.add_argument("--backend", choices=BACKENDS, help="who writes and draws; default: warp")
+    parser.add_argument(
+        "--engine", choices=ENGINES, help="default: mujoco on a CPU, mujoco_warp on a GPU"
+    )
+
+
+def _add_video(parser: Parser) -> None:
+    parser.add_argument("--video", metavar="OUT", help="write an .mp4 or .gif file")
+
+
+def _add_options(parser: Parser) -> None:
+    parser.add_argument(
+        "--option",
+        type=_option,
+        action="append",
+        default=[],
+        dest="options",
+        metavar="NAME=VALUE",
+        help="an option of the env or task: a Python literal, or else text; may be repeated",
+    )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value

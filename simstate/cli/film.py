@@ -1,0 +1,32 @@
+"""Notes what some envs look like as they run, and draws them afterwards."""
+
+from tqdm import tqdm
+
+from simstate.cli.progress import kernel_progress
+from simstate.scene.pictures.painter import Moment
+from simstate.scene.pictures.video import write_video
+from simstate.vector.env import TaskVectorEnv
+
+
+class Film:
+    """Of the first `count` envs. Without a `path` it does nothing."""
+
+    def __init__(self, env: TaskVectorEnv, path: str | None, count: int = 1) -> None:
+        self._env, self._path, self._envs = env, path, slice(count)
+        self._moments: list[Moment] = []
+
+    def add_frame(self) -> None:
+        if self._path is not None:
+            self._moments.append(self._env.scene._capture(self._envs))
+
+    def write(self) -> None:
+        """On a CPU it takes one ray for each pixel, which is four times as fast."""
+        if self._path is None:
+            return
+        painter, smooth = self._env.scene._painter, self._env.device.type == "cuda"
+        with kernel_progress():
+            painter.draw_grid(self._moments[0], None, smooth)
+        moments = tqdm(self._moments, desc="drawing", unit="frame")
+        frames = (painter.draw_grid(moment, None, smooth) for moment in moments)
+        write_video(self._path, frames, self._env.task.dt)
+        print(f"video: {self._path}, {len(self._moments)} frames")

@@ -1,0 +1,51 @@
+"""Says what a recording holds."""
+
+import numpy as np
+
+from simstate.repro.recording.folder import Recording
+from simstate.repro.table import format_table
+from simstate.scene.storage import Arrays
+from simstate.vector.faults import Fault
+
+_MOST_ROWS = 200
+
+
+def print_contents(recording: Recording, takes: Arrays, everything: bool) -> None:
+    """Unless `everything`, a long list is cut down to its faults and its first episodes."""
+    manifest, setup = recording.manifest, recording.manifest.setup
+    notes = {
+        "only episodes with a fault": manifest.faults_only,
+        "with states for --playback": manifest.states,
+        "not closed, so it ends at its last whole chunk": manifest.chunks is None,
+    }
+    held = [f"{len(manifest.envs)} of {setup.num_envs} envs", *filter(notes.get, notes)]
+    print(f"{recording.path}: {manifest.origin.owner}; {'; '.join(held)}")
+    print(f"options: {', '.join(f'{k}={v!r}' for k, v in setup.env_options().items())}")
+    print(f"made with: {'; '.join(f'{k}: {v}' for k, v in setup.conditions.items())}\n")
+    count = len(takes.get("env", ()))
+    if not count:
+        print("It holds no episode.")
+        return
+    shown = np.sort(
+        np.argsort(takes["fault"] == 0, kind="stable")[: None if everything else _MOST_ROWS]
+    )
+    header = ("env", "episode", "global id", "steps", "return", "end")
+    print(format_table([header, *(_row(takes, i) for i in shown)]))
+    if len(shown) < count:
+        print(f"and {count - len(shown)} more, which --env K lists")
+
+
+def describe_end(takes: Arrays, i: int) -> str:
+    end = next((name for name in ("terminated", "truncated") if takes[name][i]), "unfinished")
+    fault = Fault(int(takes["fault"][i]))
+    return f"{end}, fault {fault.name}" if fault else end
+
+
+def _row(takes: Arrays, i: int) -> list[str]:
+    first, length = takes["step"][i], takes["length"][i]
+    return [
+        *(str(takes[name][i]) for name in ("env", "episode", "global_id")),
+        f"{first + 1} to {first + length}" if first else str(length),
+        f"{takes['reward'][i]:.6g}",
+        describe_end(takes, i),
+    ]

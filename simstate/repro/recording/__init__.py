@@ -1,0 +1,1 @@
+"""Records episodes, and replays one alone."""

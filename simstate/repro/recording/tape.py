@@ -1,0 +1,126 @@
+"""Copies some envs' steps into buffers on the device, and from there to the host."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector.utils import create_empty_array
+from torch import Tensor
+
+from simstate.buffers.layout import Layout
+from simstate.buffers.table import Table
+from simstate.repro.recording.hashing import hash_rows
+from simstate.vector.env import TaskVectorEnv
+from simstate.vector.faults import fault_key
+from simstate.vector.results import Transition, named_leaves
+
+RESULTS = ("reward", "terminated", "truncated", "fault")
+_MOST_BYTES = 64 * 2**20
+_UNHASHED = "env/fault"  # a neighbour can overflow the pool, and so flag an env that it left intact
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Words `(steps, envs, width)`, which may be on their way to the host."""
+
+    layout: Layout
+    words: Tensor
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps of the taped envs."""
+
+    before: Rows  # the state and the action
+    after: Rows  # `RESULTS`, and the state if it was asked for
+    parameters: Rows  # as of one env
+    hashes: Tensor  # (3, steps, envs): of the state before, the state after, and the observations
+    arrival: torch.cuda.Event | None
+
+    def has_arrived(self) -> bool:
+        return self.arrival is None or self.arrival.query()
+
+    def wait(self) -> None:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+
+
+class Tape:
+    """An observer of `env`. It holds `most_steps`, or fewer if they would take over 64 MiB."""
+
+    def __init__(self, env: TaskVectorEnv, envs: list[int], most_steps: int, states: bool) -> None:
+        state, device = env._state.table.tensors, env.device
+        self._envs, self._device = torch.tensor(envs, device=device), device
+        self._results = _result_buffers(env)
+        parameters = {name: each._storage[None] for name, each in env.scene.parameters.items()}
+        self._tables = before, after, shared = (
+            Table(state | {"action": env._actions}, env.num_envs, device),
+            Table(state | self._results, env.num_envs, device),
+            Table(parameters, 1, device),
+        )
+        shapes = [(len(envs), before.layout.width), (len(envs), after.layout.width)]
+        shapes.append((1, shared.layout.width))
+        step_bytes = 4 * sum(rows * width for rows, width in shapes)
+        self.capacity, self.length = max(min(most_steps, _MOST_BYTES // step_bytes), 1), 0
+        self._buffers = [
+            torch.zeros((self.capacity, *shape), dtype=torch.int32, device=device)
+            for shape in shapes
+        ]
+
+        def columns(table: Table, names: Any) -> Tensor:
+            words = table.layout.columns(lambda name: name in names)
+            return torch.tensor(words, dtype=torch.int32, device=device)
+
+        hashed, kept = state.keys() - {_UNHASHED}, {*RESULTS, *(state if states else ())}
+        observed = self._results.keys() - RESULTS
+        self._hashed = columns(before, hashed), columns(after, hashed), columns(after, observed)
+        self._kept, self._kept_layout = columns(after, kept), after.layout.only(kept)
+
+    def before_step(self) -> None:
+        self._tables[0].read(self._envs, out=self._buffers[0][self.length])
+        self._tables[2].read(out=self._buffers[2][self.length])
+
+    def after_step(self, transition: Transition) -> None:
+        observation, *outcome, info = transition
+        results = named_leaves(_observations(observation, info.get("final_obs", {})))
+        results |= dict(zip(RESULTS, [*outcome, info[fault_key(info)]], strict=True))
+        for name, buffer in self._results.items():
+            buffer.copy_(results[name])
+        self._tables[1].read(self._envs, out=self._buffers[1][self.length])
+        self.length += 1
+
+    def take(self) -> Stretch:
+        """Empties the tape. On a GPU it does not wait; on a CPU, use the result before a step."""
+        before, after, parameters = (buffer[: self.length] for buffer in self._buffers)
+        self.length = 0
+        hashes = torch.stack(list(map(hash_rows, (before, after, after), self._hashed)))
+        before, after, parameters, hashes = (
+            tensor.to("cpu", non_blocking=True)
+            for tensor in (before, after.index_select(2, self._kept), parameters, hashes)
+        )
+        on_gpu = self._device.type == "cuda"
+        return Stretch(
+            Rows(self._tables[0].layout, before),
+            Rows(self._kept_layout, after),
+            Rows(self._tables[2].layout, parameters),
+            hashes,
+            torch.cuda.current_stream(self._device).record_event() if on_gpu else None,
+        )
+
+
+def _observations(observation: Any, final: Any) -> dict[str, Any]:
+    return {"observation": observation, "final_obs": final}
+
+
+def _result_buffers(env: TaskVectorEnv) -> dict[str, Tensor]:
+    """A step returns new tensors, and a table needs ones that stay where they are."""
+    observation = create_empty_array(env.single_observation_space, env.num_envs)
+    is_same_step = env.autoreset_mode.value == "SameStep"
+    arrays = named_leaves(_observations(observation, observation if is_same_step else {}))
+    dtypes = (np.float32, np.bool_, np.bool_, np.int32)
+    arrays |= {name: np.zeros(env.num_envs, x) for name, x in zip(RESULTS, dtypes, strict=True)}
+    return {
+        name: torch.tensor(a if a.itemsize != 2 else a.astype(np.int32), device=env.device)
+        for name, a in arrays.items()
+    }

@@ -1,0 +1,85 @@
+"""`verify`: tests a task for the promise."""
+
+import copy
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from simstate.compute.options import whole_number
+from simstate.random.cursor import resolve_seed
+from simstate.repro.lookup import find_task
+from simstate.repro.verifying.audit import Audit
+from simstate.repro.verifying.comparisons import Comparison, Comparisons, torch_flags
+from simstate.repro.verifying.fresh import FreshRuns, refuse_in_child
+from simstate.repro.verifying.report import Check, Report, Skipped
+from simstate.repro.verifying.trial import Trial
+from simstate.vector.blame import TaskCode
+
+# A CPU takes 8 or 16 rows at a time and the rest one by one, sometimes with other bits.
+NUM_ENVS, STEPS = 19, 60
+
+
+def verify(
+    id: str, num_envs: int = NUM_ENVS, steps: int = STEPS, seed: int | None = 0, **env_options: Any
+) -> Report:
+    """Runs a task against itself with seeded random actions, in ways that must change no bit.
+
+    `id` is a registered id, or `module:Id`. The report has `ok`, and prints as a table. So that
+    resets are tested, episodes are staggered and cut to half of `steps`, unless `env_options`
+    sets `episode_length`.
+    """
+    refuse_in_child()
+    spec = gym.spec(find_task(id))
+    sizes = whole_number("num_envs", num_envs), whole_number("steps", steps)
+    options = copy.deepcopy(spec.kwargs) | env_options
+    trial = Trial(spec.entry_point, *sizes, resolve_seed(seed), options)  # type: ignore[arg-type]
+    with torch_flags(on=False):
+        if "episode_length" not in env_options:
+            with closing(trial.make(graph=False)) as env:
+                length = min(env.episode_length or steps, max(steps // 2, 1))
+            trial = replace(trial, options={"stagger": True} | options | {"episode_length": length})
+        return _report(trial)
+
+
+def _report(trial: Trial) -> Report:
+    env, code = trial.make(), TaskCode(trial.entry_point.task)
+    scene = env.scene
+    title = (
+        f"{trial.entry_point.id}: {trial.num_envs} envs, {trial.steps} steps, seed {trial.seed}; "
+        f"{scene.device}, engine {scene.engine}, backend {scene.backend}; {scene.guarantee.name}"
+    )
+    comparisons, audit = Comparisons(trial, env), Audit(trial, deep=False)
+    draws = _check("no global generator in a hook", partial(_first_draw, audit), code)
+    with ExitStack() as stack:
+        fresh = partial(comparisons.fresh, FreshRuns(trial, audit.sets_of_names, stack))
+        named = comparisons.in_this_process() | {"in a fresh process": fresh}
+        checks = [*(_check(name, comparison, code) for name, comparison in named.items()), draws]
+    report = Report(title, checks, [])
+    if report.ok:
+        return report
+    deep = Audit(trial, deep=True)
+    with suppress(Exception):  # poison can stop a task; what was found by then stands
+        deep.run()
+    return replace(report, suspects=list(dict.fromkeys(deep.suspects + audit.suspects)))
+
+
+def _check(name: str, comparison: Comparison, code: TaskCode) -> Check:
+    try:
+        difference = comparison()
+    except Skipped as reason:
+        return Check(name, "skipped", str(reason))
+    except Exception as error:  # the plain run did not raise, so this too is a difference
+        return Check(name, "failed", f"{type(error).__name__} at {code.blame(error)}")
+    return Check(name, "passed") if difference is None else Check(name, "failed", difference)
+
+
+def _first_draw(audit: Audit) -> str | None:
+    try:
+        audit.run()
+    except Exception as error:
+        if not audit.draws_in_hooks:
+            raise Skipped(f"the task cannot run under watch: {error}") from error
+    return str(audit.draws_in_hooks[0]) if audit.draws_in_hooks else None

@@ -1,0 +1,124 @@
+"""Watches every torch op that a task runs."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from simstate.repro.verifying.probes import Probe
+from simstate.vector.blame import Line, TaskCode
+
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# These never read the values of their first argument.
+_OVERWRITERS = {
+    *_ALLOCATORS,
+    *("copy_", "fill_", "zero_", "index_put_", "index_copy_", "index_fill_", "masked_fill_"),
+    *("scatter_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+}
+_MOST_TRACKED = 256
+
+
+class OpWatcher(TorchDispatchMode):
+    """Calls `draws` with a line and the generator that it used, and `suspects` with other causes.
+
+    With `poison` it follows uninitialised memory, and once `num_envs` is set it probes ops.
+    """
+
+    def __init__(
+        self,
+        code: TaskCode,
+        draws: Callable[[Line, str], None],
+        suspects: Callable[[Line, str], None],
+        poison: bool,
+    ) -> None:
+        super().__init__()
+        self._code, self._draws, self._suspects, self._poison = code, draws, suspects, poison
+        self.num_envs: int | None = None
+        self._calls: Counter[tuple[Line, Any]] = Counter()
+        # By address. Holding the tensor keeps the address from being used again.
+        self._uninitialised: dict[int, tuple[Line, str, Tensor]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        line, is_direct = self._caller(sys._getframe(1))
+        if line is not None and torch.Tag.nondeterministic_seeded in op.tags:
+            return self._draw(op, args, kwargs, line)
+        if self._uninitialised and not op.is_view:
+            read = (args[name in _OVERWRITERS :], [x for key, x in kwargs.items() if key != "out"])
+            self._check_reads(tree_leaves(read), name, line)
+        if line is None or not is_direct:
+            return op(*args, **kwargs)
+        if name in _ALLOCATORS:
+            return self._allocated(op(*args, **kwargs), name, line)
+        if self.num_envs is not None:
+            self._calls[line, op] += 1
+            is_due = self._calls[line, op].bit_count() == 1  # at calls 1, 2, 4, 8 and so on
+            if is_due and (fault := Probe(op, args, kwargs, self.num_envs).fault()):
+                self._suspects(line, f"the op {name} {fault}")
+        return op(*args, **kwargs)
+
+    def _caller(self, frame: FrameType | None) -> tuple[Line | None, bool]:
+        """The innermost line of task code, and whether it ran the op without simstate's help."""
+        is_direct = True
+        while frame is not None:
+            if frame in self._code:
+                return Line(frame.f_code.co_filename, frame.f_lineno), is_direct
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(("simstate.vector.", "simstate.repro.")):  # they call the hooks
+                break
+            is_direct, frame = is_direct and not module.startswith("simstate."), frame.f_back
+        return None, False
+
+    def _draw(self, op: Any, args: Any, kwargs: Any, line: Line) -> Any:
+        """Some ops that can draw, such as attention, mostly do not."""
+        name, before = op.overloadpacket.__name__, _generator_states()
+        result = op(*args, **kwargs)
+        if _generator_states() != before:
+            self._draws(line, f"torch's global generator, in the op {name}")
+        elif any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            self._suspects(line, f"the op {name} draws from a torch.Generator; use self.rng")
+        return result
+
+    def _allocated(self, tensor: Tensor, name: str, line: Line) -> Tensor:
+        if self._poison and tensor.numel() and not tensor.is_complex():
+            tensor, value = _with_poison(tensor), tensor
+            tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+            self._uninitialised[tensor.untyped_storage().data_ptr()] = line, name, tensor
+            if len(self._uninitialised) > _MOST_TRACKED:
+                del self._uninitialised[next(iter(self._uninitialised))]
+            return value
+        return tensor
+
+    def _check_reads(self, inputs: list[Any], reader: str, at: Line | None) -> None:
+        for tensor in (x for x in inputs if isinstance(x, Tensor) and x.layout == torch.strided):
+            address = tensor.untyped_storage().data_ptr()
+            if address in self._uninitialised and _holds_poison(_with_poison(tensor)):
+                line, name, _ = self._uninitialised.pop(address)
+                where = (
+                    "what a hook returns" if at is None else f"the op {reader} at line {at.number}"
+                )
+                self._suspects(
+                    line, f"the op {name} gives uninitialised memory, which reaches {where}"
+                )
+
+
+def _generator_states() -> list[bytes]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+
+
+def _with_poison(tensor: Tensor) -> Tensor:
+    """A view whose dtype has a value to spare."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+
+
+def _holds_poison(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return bool((tensor == torch.iinfo(tensor.dtype).max).any())

@@ -1,0 +1,96 @@
+"""What a scene has only in pictures: a camera, a light, a chequered floor, haze and markers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mujoco
+import numpy as np
+
+from simstate.compute.options import positive_number
+from simstate.scene.pictures.camera import Camera
+from simstate.scene.shapes import resolve_color
+from simstate.structs.fields import Field
+
+_UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
+_FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
+_SKY = np.array([218, 228, 240], np.float32)
+_NEAR, _FAR = 0.005, 2000.0  # m
+
+
+@dataclass(frozen=True)
+class Marker:
+    field: Field
+    radius: float
+    rgba: list[float]
+
+
+def make_marker(field: Field, radius: float, color: Sequence[float]) -> Marker:
+    if field.shape not in ((2,), (3,)):
+        raise ValueError(f"a marker needs a field of shape 3 or 2, but {field!r} has {field.shape}")
+    return Marker(field, positive_number("radius", radius), resolve_color(color))
+
+
+@dataclass
+class Look:
+    camera: Camera = field(default_factory=Camera)
+    markers: list[Marker] = field(default_factory=list)
+
+    def dress(self, spec: mujoco.MjSpec) -> None:
+        """Turns a scene's spec into one for drawing. Its bodies keep their ids."""
+        _strip(spec)
+        world = spec.worldbody
+        world.add_camera(fovy=self.camera.fov)
+        sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
+        world.add_light(type=sun, dir=[-0.2, 0.4, -1], diffuse=[0.55] * 3, specular=[0.15] * 3)
+        fill = spec.visual.headlight
+        fill.active, fill.ambient, fill.diffuse, fill.specular = 1, [0.33] * 3, [0.27] * 3, [0] * 3
+        spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1, _NEAR, _FAR
+        self._chequer_floors(spec)
+        world.add_geom(size=[_NEAR, 0, 0], rgba=[0, 0, 0, 0])  # the ray tracer needs a geom
+        for i, marker in enumerate(self.markers):
+            world.add_geom(name=marker_name(i), size=[marker.radius, 0, 0], rgba=marker.rgba)
+        for geom in spec.geoms:
+            geom.contype = geom.conaffinity = 0
+
+    def _chequer_floors(self, spec: mujoco.MjSpec) -> None:
+        """Squares of 10 cm for a camera within 1.5 m of its target, and otherwise of 50 cm."""
+        texture = spec.add_texture(name="/floor", type=mujoco.mjtTexture.mjTEXTURE_2D)
+        texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_CHECKER
+        texture.width = texture.height = 256
+        texture.rgb1, texture.rgb2 = [1] * 3, [0.88] * 3
+        eye, target = self.camera.position, self.camera.target
+        is_close = eye is not None and np.linalg.norm(eye - target) < 1.5
+        material = spec.add_material(name="/floor", texrepeat=[10 if is_close else 2] * 2)
+        material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = texture.name
+        material.texuniform, material.specular = True, 0
+        for geom in spec.geoms:
+            if geom.type == mujoco.mjtGeom.mjGEOM_PLANE and not geom.material:
+                geom.material = material.name
+                if tuple(geom.rgba) == _UNSET_RGBA:
+                    geom.rgba = _FLOOR_RGBA
+
+
+def add_haze(
+    model: mujoco.MjModel,
+    colours: np.ndarray,
+    depths: np.ndarray,
+    geoms: np.ndarray,
+    distance: float,
+) -> np.ndarray:
+    """Fades floors into the sky beyond the camera's target, where their pattern would flicker."""
+    clear = max(1.5 * distance, 1.5)
+    on_floor = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE.value
+    haze = np.where(geoms < 0, 1, on_floor * (1 - (clear / np.maximum(depths, clear)) ** 2))
+    return (colours + haze[..., None] * (_SKY - colours) + 0.5).astype(np.uint8)
+
+
+def marker_name(index: int) -> str:
+    return f"/marker {index}"
+
+
+def _strip(spec: mujoco.MjSpec) -> None:
+    """MuJoCo Warp refuses some of what does not show, and the scene may run on the C engine."""
+    for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "cameras", "lights"):
+        for part in getattr(spec, kind):
+            spec.delete(part)
+    spec.option = mujoco.MjSpec().option

@@ -1,0 +1,47 @@
+"""Writes pictures as a video."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from simstate.scene.importing.files import PathLike
+from simstate.scene.storage import check_destination, replacing
+
+_SHORTEST_GIF_FRAME = 20  # ms; viewers slow down anything shorter
+
+
+def check_video_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".mp4", ".gif"):
+        raise ValueError(f"a video's name must end in .mp4 or .gif, got {path}")
+    check_destination(Path(path))
+
+
+def write_video(path: PathLike, frames: Iterable[np.ndarray], seconds_each: float) -> None:
+    """If that fails, what was at `path` stays."""
+    check_video_path(path)
+    write = _write_gif if Path(path).suffix.lower() == ".gif" else _write_mp4
+    with replacing(path) as draft:
+        write(draft, frames, seconds_each)
+
+
+def _write_gif(path: Path, frames: Iterable[np.ndarray], seconds_each: float) -> None:
+    images = map(Image.fromarray, frames)
+    duration = max(round(1000 * seconds_each), _SHORTEST_GIF_FRAME)
+    next(images).save(path, "GIF", save_all=True, append_images=images, duration=duration, loop=0)
+
+
+def _write_mp4(path: Path, frames: Iterable[np.ndarray], seconds_each: float) -> None:
+    import av  # slow to load
+
+    with av.open(str(path), "w", format="mp4") as file:
+        stream = file.add_stream("h264", rate=Fraction(1 / seconds_each).limit_denominator(1000))
+        for index, frame in enumerate(frames):
+            # H.264 needs even sides.
+            frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+            if index == 0:
+                stream.height, stream.width = frame.shape[:2]
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        file.mux(stream.encode())

@@ -1,0 +1,69 @@
+"""A copy of all that some envs' future depends on."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simstate.buffers.layout import Layout
+from simstate.buffers.selection import as_ids, as_mask
+from simstate.compute.tensors import CPU, as_tensor
+from simstate.scene.importing.files import PathLike
+from simstate.scene.origin import Origin
+from simstate.scene.storage import Arrays, Format, under, with_prefix
+
+_FORMAT = Format("snapshot", 1)
+
+
+class Snapshot:
+    """Made by `snapshot()` of an env or a scene, or by `load`. It never changes.
+
+    It has a row for each env. An int, a list, a slice or a bool mask picks some of them.
+    """
+
+    def __init__(
+        self, rows: Tensor, layout: Layout, parameters: dict[str, Tensor], origin: Origin
+    ) -> None:
+        self._rows, self._layout, self._parameters, self._origin = rows, layout, parameters, origin
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Snapshot:
+        """Ids on a GPU are checked on the host, so they wait for it."""
+        if not isinstance(index, slice):
+            index = as_tensor(index, CPU, what="a snapshot's index")
+            if index.dtype == torch.bool:
+                index = as_mask(index, (len(self),), CPU).nonzero()[:, 0]
+        rows = self._rows[as_ids(index, len(self), self._rows.device)]
+        return Snapshot(rows, self._layout, self._parameters, self._origin)
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {len(self)} envs of {self._origin.owner}, on {self._rows.device}>"
+
+    def save(self, path: PathLike) -> None:
+        """As a safetensors file. If the write fails, what was at `path` stays."""
+        parameters = {name: value.cpu().numpy() for name, value in self._parameters.items()}
+        arrays = with_prefix("state/", self._parts()) | with_prefix("parameters/", parameters)
+        _FORMAT.save(path, arrays, {"origin": asdict(self._origin), "num_envs": len(self)})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Snapshot:
+        """Onto the CPU. A restore takes it to any device."""
+        arrays, about = _FORMAT.load(path)
+        with _FORMAT.reading(Path(path)):
+            origin = Origin(**about["origin"])
+            return cls._of(under("state/", arrays), under("parameters/", arrays), origin)
+
+    @classmethod
+    def _of(cls, parts: Arrays, parameters: Arrays, origin: Origin) -> Snapshot:
+        layout = Layout.of(parts)
+        values = {name: as_tensor(value) for name, value in parameters.items()}
+        return cls(torch.from_numpy(layout.join(parts)), layout, values, origin)
+
+    def _parts(self) -> Arrays:
+        return self._layout.split(self._rows.cpu().numpy())

@@ -1,0 +1,45 @@
+"""Tells a task's own code from the libraries around it."""
+
+import linecache
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+_LIBRARIES = {*sys.stdlib_module_names, "simstate", "torch", "warp", "numpy", "gymnasium"}
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}, `{linecache.getline(self.file, self.number).strip()}`"
+
+
+class TaskCode:
+    """The packages of a task's classes, and any other code that is not an installed library."""
+
+    def __init__(self, task_class: type) -> None:
+        own = {_package(each.__module__) for each in task_class.__mro__}
+        self._own = own - {"simstate", "builtins", "abc", "typing", "torch"}
+
+    def __contains__(self, frame: FrameType) -> bool:
+        package = _package(frame.f_globals.get("__name__", ""))
+        is_installed = "-packages" in frame.f_code.co_filename or package in _LIBRARIES
+        return package in self._own or not is_installed
+
+    def blame(self, error: BaseException) -> str:
+        """The innermost line of task code behind `error`, or behind the error that it followed."""
+        while error.__context__ is not None and not self._lines(error):
+            error = error.__context__
+        cause = str(error).partition("\n")[0]
+        return "".join(f"{line}: " for line in self._lines(error)[-1:]) + cause
+
+    def _lines(self, error: BaseException) -> list[Line]:
+        frames = traceback.walk_tb(error.__traceback__)
+        return [Line(frame.f_code.co_filename, line) for frame, line in frames if frame in self]
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
