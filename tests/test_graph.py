@@ -85,7 +85,7 @@ def test_the_throwaway_episode_leaves_no_error():
         def reset(self):
             self.yard.box.set_pose(ss.Pose(), env_ids=self.episode + 99)
 
-    env = make(Cramped, 16, device="cuda")
+    env = make(Cramped, 16, device="cuda", on_fault="ignore")
     env.scene.check()
     assert env.scene.overflows() == {}
     run(env)

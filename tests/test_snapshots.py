@@ -48,7 +48,7 @@ def flat(results):
 
 def contacts_in_plain_mujoco(env):
     """Of the first four envs, from its joint positions alone."""
-    builder, task = ss.SceneBuilder(), type(env.task)()
+    builder, task = ss.SceneBuilder(timestep=env.task.timestep), type(env.task)()
     task.device = "cpu"
     task.build(builder)
     model = compiled(builder)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import mujoco
-import warp as wp
 
 from simstate.engines.choice import ENGINES, guarantee_for
 from simstate.engines.physics import servo_kind
@@ -42,7 +41,6 @@ def inspect_model(file: str, fixed_base: bool | None, package_dirs: list[str]) -
         print(f"{kind}: {', '.join(names) or 'none'}")
 
     scene_model, _ = builder._blueprint.compile("mujoco")
-    wp.config.log_level = wp.LOG_WARNING  # or its greeting lands in the report
     print("\nalone in a scene with the default options, it gets:")
     for engine in ENGINES:
         try:

@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium as gym
 
 from simstate.cli.arguments import make_parser
+from simstate.cli.progress import kernel_progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(make_parser().parse_args(argv))
     command, show_traceback = arguments.pop("command"), arguments.pop("traceback")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), kernel_progress(shown=False):  # keeps Warp's log out
             warnings.showwarning = _show_warning
             return command(**arguments) or 0
     except KeyboardInterrupt:

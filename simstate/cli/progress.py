@@ -36,9 +36,11 @@ class _KernelCounter:
 
 
 @contextmanager
-def kernel_progress(doing: str = "compiling or loading kernels") -> Iterator[None]:
+def kernel_progress(
+    doing: str = "compiling or loading kernels", shown: bool = True
+) -> Iterator[None]:
     layout = doing + ": {n_fmt} modules [{elapsed}{postfix}]"
-    with tqdm(bar_format=layout, mininterval=0.5) as bar:
+    with tqdm(bar_format=layout, mininterval=0.5, disable=not shown) as bar:
         before = wp.get_logger()
         wp.set_logger(_KernelCounter(bar))
         try:

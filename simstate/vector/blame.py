@@ -6,7 +6,11 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = {*sys.stdlib_module_names, "simstate", "torch", "warp", "numpy", "gymnasium"}
+# Known by name, because they may be installed anywhere.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("simstate", "torch", "warp", "mujoco", "mujoco_warp", "numpy", "gymnasium", "trimesh"),
+}
 
 
 class Line(NamedTuple):

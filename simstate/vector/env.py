@@ -1,8 +1,7 @@
 """The native vector env."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol, cast
@@ -21,7 +20,6 @@ from simstate.compute.options import (
     resolve_backend,
     whole_number,
 )
-from simstate.compute.streams import CudaGraph, warp_scope
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
@@ -31,8 +29,6 @@ from simstate.scene.snapshot import Snapshot
 from simstate.scene.state import State
 from simstate.vector import spaces
 from simstate.vector.alarm import Alarm
-from simstate.vector.blame import TaskCode
-from simstate.vector.capture import capture_step
 from simstate.vector.episodes import Episodes
 from simstate.vector.options import (
     RENDER_MODES,
@@ -43,7 +39,8 @@ from simstate.vector.options import (
     take_on_fault,
 )
 from simstate.vector.reset_request import parse_reset
-from simstate.vector.results import Info, Transition, map_tensors
+from simstate.vector.results import Info, Transition
+from simstate.vector.runner import Runner, hook_settings
 from simstate.vector.task import Task
 
 _DRAWN_AT_ONCE = 64  # the most envs whose pictures `render` draws before they are asked for
@@ -94,11 +91,10 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._observers: list[Observer] = []
         self._task_id: str | None = None  # a registry's entry point sets these two
         self._options: dict[str, Any] = {}
-        self._graph: CudaGraph[Transition] | None = None
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
-        with torch.inference_mode(False), self._running():
+        with torch.inference_mode(False), hook_settings(self.device):
             rng = Random(
                 0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
             )
@@ -122,7 +118,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             )
             timing = self.autoreset_mode, self.episode_length, stagger
             self._episodes = Episodes(task, *timing, self._actions, self._alarm.reports)
-            self._rehearse(graph)
+            self._runner = Runner(task, self._episodes, graph)
+        self._alarm.forget()
+        self.single_observation_space = self._runner.observation_space
         self.metadata = {
             "autoreset_mode": self.autoreset_mode,
             "render_modes": list(RENDER_MODES),
@@ -153,7 +151,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
     @property
     def graph(self) -> bool:
         """Whether a step replays as one CUDA graph."""
-        return self._graph is not None
+        return self._runner.has_graph
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         """With a seed, starts episode 0; without one, the next episode.
@@ -166,9 +164,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         request = parse_reset(seed, options, self.num_envs, offset, self.device)
         if not self._started and not request.mask.all():
             raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
-        with self._running():
-            observation = self._episodes.reset(request)
-            self.scene._context.update_shared_buffers()
+        observation = self._runner.reset(request)
         if isinstance(seed, int):
             super().reset(seed=seed)
         self._started = True
@@ -180,12 +176,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._actions.copy_(actions)
         for observer in self._observers:
             observer.before_step()
-        if self._graph is not None:
-            transition = map_tensors(torch.clone, self._graph.replay())
-        else:
-            with self._running():
-                transition = self._episodes.step()
-        self.scene._context.update_shared_buffers()
+        transition = self._runner.step()
         for observer in self._observers:
             observer.after_step(transition)
         self._alarm.poll()
@@ -208,12 +199,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
         if not self._started and not self.scene._select("restore", mask, env_ids).all():
             raise gym.error.ResetNeeded("call reset() before a restore that leaves some envs out")
-        with self._running():
-            self._state.restore(snapshot, mask, env_ids, keep)
-            self._episodes.faults.follow_flags()
-            self._started = True
-            self.scene._context.update_shared_buffers()
-            return self._episodes.observe()
+        self._state.restore(snapshot, mask, env_ids, keep)
+        self._started = True
+        return self._runner.resume()
 
     def render(self) -> Sequence[np.ndarray] | None:  # type: ignore[override]
         """A picture of each env. Those of a large batch are drawn as they are asked for.
@@ -233,32 +221,13 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
 
     def close_extras(self, **kwargs: Any) -> None:
         self.scene.close()
-        self._graph = None
+        self._runner.close()
 
     @cached_property
     def _state(self) -> State:
         name = type(self.task).__name__
         origin = replace(self.scene._origin, task_class=name, task_id=self._task_id)
         return self.scene._make_state(self._episodes.parts(), origin)
-
-    def _rehearse(self, graph: bool | None) -> None:
-        """Learns the observation space and captures the step, in a throwaway episode."""
-        with self._episodes.rehearsal() as observation:
-            self.single_observation_space = spaces.infer_space(observation)
-            if self.device.type == "cuda" and (graph is None or graph):
-                step, code = self._episodes.step, TaskCode(type(self.task))
-                self._graph = capture_step(step, self.device, code, required=bool(graph))
-        self._alarm.forget()
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        """Hooks ignore the caller's grad mode and autocast, as a graph does.
-
-        Their own Warp kernels run in order with the rest.
-        """
-        full_precision = torch.autocast(self.device.type, enabled=False)
-        with torch.no_grad(), full_precision, warp_scope(self.device):
-            yield
 
     def _check_started(self, method: str) -> None:
         self._check_usable(method)

@@ -112,6 +112,11 @@ class Episodes:
         map_tensors(self.faults.hide_failed, observation)
         return observation
 
+    def resume(self) -> Any:
+        """The observation after `parts` were written from outside."""
+        self.faults.follow_flags()
+        return self.observe()
+
     def _simulate(self, live: Tensor | None) -> None:
         task, engine = self._task, self._scene._engine
         if not self._has_substep_hooks:

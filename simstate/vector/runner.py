@@ -1,0 +1,69 @@
+"""Runs an env's episodes: as CUDA graphs where it can, and otherwise eagerly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from simstate.compute.streams import CudaGraph, warp_scope
+from simstate.vector.blame import TaskCode
+from simstate.vector.capture import capture_step
+from simstate.vector.episodes import Episodes
+from simstate.vector.reset_request import ResetRequest
+from simstate.vector.results import Transition, map_tensors
+from simstate.vector.spaces import infer_space
+from simstate.vector.task import Task
+
+T = TypeVar("T")
+
+
+@contextmanager
+def hook_settings(device: torch.device) -> Iterator[None]:
+    """Hooks ignore the caller's grad mode and autocast, as a graph does.
+
+    Their own Warp kernels run in order with the rest.
+    """
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), warp_scope(device):
+        yield
+
+
+class Runner:
+    """Learns the observation space and captures its graphs in a throwaway episode."""
+
+    def __init__(self, task: Task, episodes: Episodes, graph: bool | None) -> None:
+        self._episodes, self._context, device = episodes, task.scene._context, task.device
+        self._step: CudaGraph[Transition] | None = None
+        self._resume: CudaGraph[Any] | None = None
+        with episodes.rehearsal() as observation:
+            self.observation_space = infer_space(observation)
+            if device.type == "cuda" and (graph is None or graph):
+                code = TaskCode(type(task))
+                self._step = capture_step(episodes.step, device, code, required=bool(graph))
+            if self._step is not None:
+                self._resume = CudaGraph(device, episodes.resume)
+
+    @property
+    def has_graph(self) -> bool:
+        return self._step is not None
+
+    def reset(self, request: ResetRequest) -> Any:
+        return self._run(lambda: self._episodes.reset(request), None)
+
+    def step(self) -> Transition:
+        return self._run(self._episodes.step, self._step)
+
+    def resume(self) -> Any:
+        return self._run(self._episodes.resume, self._resume)
+
+    def close(self) -> None:
+        self._step = self._resume = None
+
+    def _run(self, work: Callable[[], T], graph: CudaGraph[T] | None) -> T:
+        if graph is not None:
+            result = map_tensors(torch.clone, graph.replay())
+        else:
+            with hook_settings(self._context.device):
+                result = work()
+        self._context.update_shared_buffers()
+        return result
