@@ -105,6 +105,33 @@ def by_size(x: torch.Tensor) -> torch.Tensor:
     return x * (1.000001 if len(x) > 1 else 1)
 
 
+class FreshGenerator(Cartpole):
+    def reset(self):
+        self.cartpole.set_qpos(np.random.default_rng().uniform(0, 0.1, 2))  # BLAMED
+
+
+class Closure(Cartpole):
+    def build(self, builder):
+        super().build(builder)
+        level = 0
+
+        def smooth(action):
+            nonlocal level
+            level = (level + action) / 2  # BLAMED
+            return level
+
+        self.smooth = smooth
+
+    def act(self, action):
+        super().act(self.smooth(action))
+
+
+class Position(Cartpole):
+    def act(self, action):
+        position = torch.arange(self.num_envs, device=self.device)  # BLAMED
+        super().act(action * position[:, None] / 64)
+
+
 class Squeezes(Cartpole):
     def observe(self):
         return super().observe().squeeze().flip(1)
@@ -113,6 +140,7 @@ class Squeezes(Cartpole):
 FLAWED = [
     *(TorchRand, RareTorchRand, NumpyRandom, PythonRandom, Empty, EmptyIntegers, BatchMean),
     *(Global, InPlace, SetOfNames, RacyOp, SizeDependentOp, Squeezes),
+    *(FreshGenerator, Closure, Position),
 ]
 for task in FLAWED:
     ss.register(f"flawed/{task.__name__}-v0", task)

@@ -49,6 +49,16 @@ def test_run_reports_and_its_hash_follows_the_seed_alone(capsys, task, physics):
     assert last_line(run(capsys, *where, "--seed", "1").out) != last_line(out)
 
 
+def test_an_error_in_a_hook_names_its_line(capsys):
+    class Mistaken(Yard):
+        def observe(self):
+            return torch.ones(2) + torch.ones(3)
+
+    ss.register("tests/Mistaken-v0", Mistaken)
+    assert main(["run", "tests/Mistaken-v0", "--device=cpu"]) == 1
+    assert re.search(r"error: .*test_cli.py:\d+, `return torch.ones", capsys.readouterr().err)
+
+
 def test_run_reports_an_overflow(capsys):
     ss.register("tests/Cramped-v0", Yard, nconmax=1)
     out, _ = run(capsys, "tests/Cramped-v0", "--engine", "mujoco_warp")

@@ -63,6 +63,7 @@ def test_a_poisoned_env_ends_alone_and_resets_as_new(setup, poison, mode):
     actions = random_actions(env, 6)
     for each in (env, clean):
         each.reset(seed=0)
+        each.task.yard.box.set_mass(2.0)
         each.step(actions[0])
     bad = actions[1].clone()
     if poison == "action":
@@ -110,6 +111,54 @@ def test_shipped_tasks_survive_nan_in_most_envs(task, physics):
         assert all(x.isfinite().all() for x in leaves(result))
         assert_same_bits(result, clean.step(action), rows=[0, 1])
         assert result[4]["fault"].count_nonzero() == (n // 2 - 1) * (step in (2, 4))
+
+
+class Row(ss.Task):
+    """Its boxes overlap until `reset` lays them out, and the origin is its goal."""
+
+    action_space = gym.spaces.Box(-1, 1, ())
+    nconmax, njmax = 20, 100
+
+    def build(self, builder):
+        builder.add_ground()
+        self.boxes = [builder.add_box(f"box{i}", 0.1) for i in range(4)]
+        self.wins = builder.add_field("wins", dtype=int, persistent=True)
+
+    def reset(self):
+        for i, box in enumerate(self.boxes):
+            box.set_pose(ss.Pose([i + 1, 0, 0.099]))
+
+    def act(self, action):
+        pass
+
+    def evaluate(self):
+        self.wins.set(self.wins.value + (self.boxes[0].pose.p[:, 0] < 0.5))
+        return ss.Outcome()
+
+    def observe(self):
+        return self.boxes[0].state
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_failed_envs_take_no_contacts_and_earn_nothing(physics, mode):
+    env, clean = (make(Row, 8, autoreset_mode=mode, on_fault="ignore", **physics) for _ in range(2))
+    for each in (env, clean):
+        each.reset(seed=0)
+    for _ in range(3):
+        result = env.step([0] + [nan] * 7)
+        assert_same_bits(result, clean.step([0] * 8), rows=0)
+    assert env.scene.overflows() == {} and not env.task.wins.value.any()
+
+
+def test_a_nan_from_the_last_substep_hook_does_not_reach_evaluate():
+    class Late(Yard):
+        def after_substep(self, i):
+            self.yard.crane.set_qpos([nan if i else 0], joints="swing", env_ids=0)
+
+    env = make(Late, 2, on_fault="ignore", device="cpu")
+    env.reset(seed=0)
+    result = env.step(torch.zeros(2, 4))
+    assert result[4]["fault"].tolist() == [1, 0] and all(x.isfinite().all() for x in leaves(result))
 
 
 def test_a_snapshot_holds_a_fault(physics):

@@ -103,6 +103,17 @@ def test_the_default_view_is_lit_and_keeps_everything_in_sight(device):
     assert 100 < scene.render(2, size=SIZE).mean() < 230
 
 
+@pytest.mark.parametrize("radius", [0.002, 30])
+def test_the_default_view_fits_a_lone_body_of_any_size_anywhere(radius):
+    builder = ss.SceneBuilder()
+    ball = builder.add_sphere("ball", radius, color=RED)
+    scene = builder.build(2, device="cpu")
+    ball.set_pose(ss.Pose([500 * radius, 0, 0]), env_ids=1)
+    for env in (0, 1):
+        red, green, _ = scene.render(env, size=SIZE).astype(int).transpose(2, 0, 1)
+        assert 0.01 < (red > green + 50).mean() < 0.5
+
+
 @pytest.mark.parametrize("task", [*TASKS, Yard])
 def test_rendering_changes_no_result(task, physics):
     drawn, plain = (make(task, 2, episode_length=3, **physics) for _ in range(2))

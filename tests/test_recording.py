@@ -223,7 +223,7 @@ def test_replay_says_what_differs_about_the_set_up(record, replay, tmp_path):
     run_and_close(record(YARD, 2, ending=0), 6)
     other = {"torch": "1.0", "the device": "an abacus"}
     edit_manifest(tmp_path, lambda manifest: manifest["setup"]["conditions"].update(other))
-    assert "matched" in replay(1, 0)
+    assert re.search("matched.*\n.* although the device was an abacus", replay(1, 0))
     out = replay(1, 0, "--option", "ending=1.0", status=1)
     assert "differed at step 1" in out and "terminated (True, recorded as False)" in out
     assert "torch was 1.0, and is 2" in out and "the device was an abacus, and is a CPU" in out
@@ -257,7 +257,7 @@ class Configured(Yard):
         Configured.seen = options
 
 
-ss.register("tests/Configured-v0", Configured, shaping=abs)
+ss.register("tests/Configured-v0", Configured, shaping=abs, num_envs=3)
 
 
 def test_options_come_back_with_their_types(record, replay, tmp_path):
@@ -302,9 +302,12 @@ def test_a_failed_write_loses_no_step(record, replay, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
         patch.setattr(Path, "write_bytes", Mock(side_effect=OSError("disk full")))
         play(env, actions)
-    play(env, actions[2:])
+    play(env, actions[2:5])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(Path, "write_bytes", Mock(side_effect=OSError("disk full")))
+        env.close()
     env.close()
-    assert "matched: all 6" in replay(0, 0) and len(list((tmp_path / "run").iterdir())) == 4
+    assert "matched: all 5" in replay(0, 0) and len(list((tmp_path / "run").iterdir())) == 4
 
 
 def cut(folder, name):

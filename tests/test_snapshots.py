@@ -1,5 +1,7 @@
 """A snapshot holds all that the future depends on."""
 
+from contextlib import nullcontext
+
 import gymnasium as gym
 import mujoco
 import numpy as np
@@ -232,6 +234,79 @@ def test_snapshot_and_restore_do_not_wait_and_cross_devices():
         env.restore(snapshot[1:2], mask=mask)
     on_cpu.restore(snapshot)
     assert_same_bits(on_cpu.task.yard.box.state[1], env.task.yard.box.state[3])
+
+
+def test_a_pending_reset_is_dropped_where_there_is_no_next_step_reset():
+    env = make(Yard, 1, episode_length=1, device="cpu")
+    same_step = make(Yard, 1, autoreset_mode="SameStep", ending=0, device="cpu")
+    env.reset(seed=0)
+    env.step(torch.zeros(1, 4))
+    same_step.restore(env.snapshot())
+    env.restore(same_step.snapshot())
+    env.step(torch.zeros(1, 4))
+    assert (env.episode, env.episode_step) == (0, 2)
+
+
+MACHINE = """
+<mujoco>
+  <asset>
+    <mesh name="solid" vertex="0 0 0 .1 0 0 0 .1 0 0 0 .11"/>
+    <mesh name="shown" vertex="0 0 0 .1 0 0 0 .1 0 0 0 .12"/>
+  </asset>
+  <worldbody>
+    <site name="anchor" pos="0 0 1.5"/>
+    <body pos="0 0 1">
+      <inertial pos="0 0 0" mass="1" diaginertia=".1 .1 .1"/>
+      <joint name="j" axis="0 1 0"/><site name="s" pos=".2 0 0"/>
+      <geom type="mesh" mesh="solid" rgba="1 0 0 1"/>
+      <geom type="mesh" mesh="shown" contype="0" conaffinity="0"/>
+    </body>
+  </worldbody>
+  <tendon><spatial stiffness="3"><site site="anchor"/><site site="s"/></spatial></tendon>
+  <actuator><general joint="j" dyntype="filter" dynprm=".1" delay=".02" nsample="8"/></actuator>
+  <sensor><jointpos name="late" joint="j" delay=".01" nsample="4"/></sensor>
+</mujoco>
+"""
+
+
+def machine(old="", new="", **options):
+    builder = ss.SceneBuilder()
+    robot = builder.add_articulation(
+        "robot", mujoco.MjSpec.from_string(MACHINE.replace(old, new)), **options
+    )
+    return builder.build(1, device="cpu"), robot
+
+
+def test_activations_and_delays_are_restored():
+    (scene, robot), (new, copy) = machine(), machine()
+    for ctrl in (1, -2, 3):
+        robot.set_ctrl([ctrl])
+        scene.step(2)
+    new.restore(scene.snapshot())
+    for _ in range(5):
+        for each in (scene, new):
+            each.step()
+        assert_same_bits(*([x.qvel, x.sensors_map["late"].value] for x in (copy, robot)))
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"old": "1 0 0 1", "new": "0 1 0 1"}, None),
+        ({"old": "0 .12", "new": "0 .2"}, None),
+        ({"old": "0 .11", "new": "0 .2"}, "geom_"),
+        ({"old": "0 0 1.5", "new": "0 0 1.6"}, "site_pos"),
+        ({"old": 'delay=".02"', "new": 'delay=".03"'}, "actuator_delay"),
+        ({"default_qpos": [0.1]}, "default_qpos"),
+    ],
+    ids=range(6),
+)
+def test_a_model_is_compared_by_its_physics(change, field):
+    (scene, _), (changed, _) = machine(), machine(**change)
+    scene.step()
+    with pytest.raises(ValueError, match=field) if field else nullcontext():
+        changed.restore(scene.snapshot())
+    assert (changed.time > 0) == (field is None)
 
 
 class Heavier(Yard):

@@ -31,6 +31,9 @@ FLAWS = {
     "SetOfNames": ("in a fresh process", "iterates over a set"),
     "RacyOp": ("twice", "the op racy gives other bits when it is run twice"),
     "SizeDependentOp": ("alone", "other bits in a batch of another size"),
+    "FreshGenerator": ("twice", "makes a generator of its own"),
+    "Closure": ("through snapshot and restore", "changes the outer variable level"),
+    "Position": ("at another position", "numbers the envs by position"),
 }
 
 
@@ -64,7 +67,7 @@ def test_no_line_of_a_sound_task_is_suspected(task, device):
     entry_point = gym.spec(task).entry_point
     audit = Audit(Trial(entry_point, 4, 4, 0, {"device": device, "episode_length": 2}), deep=True)
     audit.run()
-    assert audit.suspects == []
+    assert audit.suspects(processes_differ=True) == []
 
 
 @pytest.mark.filterwarnings("ignore:the step cannot be captured")
@@ -87,7 +90,7 @@ def test_a_flawed_task_fails_and_its_line_is_named(flaw, device, processes):
 def test_an_error_in_one_check_fails_it_with_the_line(processes):
     processes(0)
     report = ss.verify("flawed/Squeezes-v0", steps=2, device="cpu")
-    assert re.match(r"IndexError at .*flawed_tasks.py:\d+, `.*squeeze", detail(report, "alone"))
+    assert re.match(r"IndexError: .*flawed_tasks.py:\d+, `.*squeeze", detail(report, "alone"))
 
 
 def test_what_cannot_run_is_skipped_and_never_passed(processes):
@@ -112,7 +115,19 @@ def test_an_overflow_fails(processes):
     processes(0)
     ss.register("tests/Overflows-v0", Yard, nconmax=1)
     report = ss.verify("tests/Overflows-v0", steps=2, device="cpu", engine="mujoco_warp")
-    assert not report.ok and "raise nconmax" in detail(report, "within its capacities")
+    assert not report.ok and "raise nconmax" in detail(report, "without faults")
+
+
+def test_a_task_that_always_gives_nan_fails(processes):
+    class Broken(Cartpole):
+        def act(self, action):
+            super().act(action * torch.nan)
+
+    processes(0)
+    ss.register("tests/Broken-v0", Broken, num_envs=4)
+    report = ss.verify("tests/Broken-v0", steps=4, device="cpu")
+    assert "every env" in detail(report, "without faults") and "step 1, env 0" in str(report)
+    assert results(report)["twice"] == "passed" and "cut to 2 steps" in str(report)
 
 
 def test_torchs_settings_and_the_tracer_are_left_as_they_were(processes):

@@ -76,5 +76,9 @@ class _NoFaults:
     ) -> None:
         self.void = awaits_reset
 
+    @property
+    def live(self) -> torch.Tensor:
+        return ~self.void
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *arguments: None

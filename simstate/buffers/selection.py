@@ -43,6 +43,15 @@ def as_ids(env_ids: Any, num_envs: int, device: torch.device) -> torch.Tensor:
     return as_tensor(ids.reshape(-1), device, torch.int64)
 
 
+def pick(index: Any, count: int, device: torch.device) -> torch.Tensor:
+    """As `as_ids`, but it also takes a mask, and checks everything on the host. Waits."""
+    if not isinstance(index, slice):
+        index = as_tensor(index, CPU, what="env_ids")
+        if index.dtype == torch.bool:
+            index = as_mask(index, (count,), CPU).nonzero()[:, 0]
+    return as_ids(index, count, device)
+
+
 def _check_range(ids: torch.Tensor, num_envs: int) -> None:
     values = as_tensor(ids, CPU, torch.float64)  # exact near the bounds, and nothing wraps
     outside = values[(values < -num_envs) | (values >= num_envs)]

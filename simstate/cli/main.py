@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from simstate.cli.arguments import make_parser
 from simstate.cli.progress import kernel_progress
+from simstate.vector.blame import TaskCode
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, RuntimeError, OSError, ImportError, gym.error.Error) as error:
         if show_traceback:
             raise
-        print(f"simstate: error: {error}", file=sys.stderr)
+        print(f"simstate: error: {TaskCode().where(error)}{error}", file=sys.stderr)
         return 1
 
 

@@ -124,14 +124,16 @@ def _replay(
         first = first or (frame if frame.differs else None)
         if not frame.lost:
             film.add_frame()
+    causes = manifest.setup.differences(env) + [f"--option changes {name}" for name in changes]
     if first is None:
         count = len(take["steps/starts"]) - first_start(take)
         writes = np.count_nonzero(take["steps/starts"] >= 0) - 1
         restored = f" (the recorded state was restored before {writes} more)" if writes else ""
         print(f"matched: all {count} steps repeat bit for bit{restored}")
+        if causes:
+            print(f"from the recorded start, although {'; '.join(causes)}")
         return True
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
-    causes = manifest.setup.differences(env) + [f"--option changes {name}" for name in changes]
     if (take["steps/fault"] & ~ENDING).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in causes:

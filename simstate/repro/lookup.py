@@ -36,6 +36,8 @@ def registered_tasks(modules: Sequence[str]) -> dict[str, type[Task]]:
 
 def find_task(reference: str) -> str:
     """The id in `Id` or `module:Id`, once it is known to be registered."""
+    if not isinstance(reference, str):
+        raise TypeError(f"give the id that a task is registered under, a str; got {reference!r}")
     module, _, task_id = reference.rpartition(":")
     tasks = registered_tasks([module] if module else [])
     if task_id not in tasks:
@@ -49,7 +51,8 @@ def find_task(reference: str) -> str:
 
 
 def make_quiet(entry_point: Any, num_envs: int, options: Mapping[str, Any]) -> TaskVectorEnv:
-    """A vector env that neither warns nor raises at a fault."""
+    """A vector env that neither warns nor raises at a fault. It overrides a default `num_envs`."""
+    options = {name: value for name, value in options.items() if name != "num_envs"}
     env: TaskVectorEnv = entry_point.make(num_envs, options)
     env._alarm.on_fault = "ignore"
     return env

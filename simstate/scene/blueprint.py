@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import mujoco
@@ -103,7 +104,7 @@ class Blueprint:
 
     def compile_for_pictures(self) -> mujoco.MjModel:
         spec = self._assemble()
-        return compile_scene(spec, (), lambda draft: self.look.dress(spec))
+        return compile_scene(spec, (), partial(self.look.dress, spec))
 
     def _assemble(self) -> mujoco.MjSpec:
         spec = self._empty.copy()

@@ -5,44 +5,67 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import mujoco
 import numpy as np
 
 from simstate.engines.physics import colliding_geoms
+from simstate.engines.protocol import Declared
 
 # The inputs of the physics. Nothing derived is here, and nothing that only shows in a picture.
 _FIELDS = {
-    "opt.": "timestep gravity wind density viscosity integrator cone solver impratio iterations "
-    "ls_iterations noslip_iterations tolerance disableflags enableflags",
+    "opt.": "timestep gravity wind magnetic density viscosity integrator cone solver jacobian "
+    "impratio iterations ls_iterations noslip_iterations ccd_iterations tolerance ls_tolerance "
+    "noslip_tolerance ccd_tolerance fricmix solmix o_friction o_margin o_solimp o_solref "
+    "disableflags enableflags disableactuator",
     "body_": "parentid pos quat ipos iquat mass inertia gravcomp",
-    "jnt_": "type bodyid pos axis limited range stiffness solref solimp margin actfrcrange",
-    "dof_": "armature damping frictionloss",
+    "jnt_": "type bodyid pos axis limited range stiffness stiffnesspoly springyield solref solimp "
+    "margin actfrclimited actfrcrange actgravcomp",
+    "dof_": "armature damping dampingpoly frictionloss solref solimp",
     "qpos": "0 _spring",
     "geom_": "type bodyid contype conaffinity condim priority size pos quat friction solref solimp "
-    "margin gap",
-    "mesh_": "vert",
+    "margin gap adhesion fluid surfacevel",
+    "site_": "bodyid pos quat",
     "hfield_": "size data",
-    "pair_": "dim friction solref solimp margin",
+    "pair_": "signature dim friction solref solreffriction solimp margin gap adhesion",
     "exclude_": "signature",
-    "eq_": "type active0 data solref solimp",
-    "tendon_": "limited range stiffness damping frictionloss lengthspring",
-    "wrap_": "type prm",
-    "actuator_": "trntype trnid dyntype gaintype biastype dynprm gainprm biasprm gear ctrllimited "
-    "ctrlrange forcelimited forcerange",
+    "eq_": "type objtype obj1id obj2id active0 data solref solimp",
+    "tendon_": "limited range margin stiffness stiffnesspoly springyield damping dampingpoly "
+    "armature frictionloss lengthspring actfrclimited actfrcrange solref_lim solimp_lim solref_fri "
+    "solimp_fri",
+    "wrap_": "type objid prm",
+    "actuator_": "trntype trnid dyntype gaintype biastype dynprm gainprm biasprm gear cranklength "
+    "ctrllimited ctrlrange forcelimited forcerange actlimited actrange actearly armature damping "
+    "dampingpoly delay history group",
+    "sensor_": "type objtype objid reftype refid intprm cutoff delay interval history",
 }
 
 
-def model_digests(model: mujoco.MjModel) -> dict[str, str]:
-    """A hash of each physical field, rounded so that another machine's compile gives the same."""
-    digests, colliding = {}, colliding_geoms(model)
-    for prefix, names in _FIELDS.items():
-        for name in names.split():
-            values = np.asarray(attrgetter(prefix + name)(model), np.float64)
-            values = values[colliding] if prefix == "geom_" else values
-            rounded = values.round(10).astype("<f4") + np.float32(0)  # no negative zeros
-            digests[prefix + name] = hashlib.blake2b(rounded.tobytes(), digest_size=4).hexdigest()
-    return digests
+def model_digests(model: mujoco.MjModel, declared: Declared, sensors: int) -> dict[str, str]:
+    """A hash of each input of the physics. An engine may add sensors after the first `sensors`."""
+    colliding = colliding_geoms(model)
+    rows: dict[str, Any] = {"geom_": colliding, "sensor_": slice(sensors)}
+    inputs = {
+        prefix + name: np.asarray(attrgetter(prefix + name)(model))[rows.get(prefix, ...)]
+        for prefix, names in _FIELDS.items()
+        for name in names.split()
+    }
+    meshes = model.geom_dataid[colliding & (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value)]
+    spans = zip(model.mesh_vertadr[meshes], model.mesh_vertnum[meshes], strict=True)
+    inputs["mesh_vert"] = np.vstack([np.zeros(3), *(model.mesh_vert[a : a + n] for a, n in spans)])
+    inputs["contacts"] = np.array(
+        [x for w in declared.contacts for x in (*w.own, -1, *w.others, -1)]
+    )
+    inputs |= {f"default_{name}": values for name, values in declared.start.items()}
+    return {name: _digest(values) for name, values in inputs.items()}
+
+
+def _digest(values: np.ndarray) -> str:
+    """Floats are rounded, so that another machine's compile gives the same."""
+    if values.dtype.kind == "f":
+        values = values.astype(np.float64).round(10).astype(np.float32) + np.float32(0)  # no -0
+    return hashlib.blake2b(values.astype("<f8").tobytes(), digest_size=4).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -66,11 +89,8 @@ class Origin:
             raise ValueError(f"{what} is of {saved.owner}, but this is {self.owner}")
 
     def check_model(self, saved: Origin, what: str) -> None:
-        if changed := [
-            name
-            for name in self.model
-            if name in saved.model and saved.model[name] != self.model[name]
-        ]:
+        """Only what both have a hash of, so that a release may hash more."""
+        if changed := [name for name, x in self.model.items() if saved.model.get(name, x) != x]:
             raise ValueError(
                 f"the model has changed since {what} was made: it differs in {some(changed)}"
             )

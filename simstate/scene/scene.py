@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.buffers.defaults import Defaults
-from simstate.buffers.selection import as_ids
+from simstate.buffers.selection import pick
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.options import whole_number
@@ -50,7 +50,9 @@ class Scene:
         self._context = context
         self._contents = contents = blueprint.contents
         self._state: State | None = None
-        self._origin = Origin(engine, model_digests(model))
+        self._origin = Origin(
+            engine, model_digests(model, settings.declared, len(contents.sensors))
+        )
         declared = settings.declared
         self._buffers, self.body_names = allocate(model, contents, declared, num_envs, self.device)
         self.num_bodies = len(self.body_names)
@@ -190,7 +192,7 @@ class Scene:
 
     def _capture(self, env_ids: Any) -> Moment:
         self._refuse_in_hook("render")
-        envs = as_ids(env_ids, self.num_envs, CPU)
+        envs = pick(env_ids, self.num_envs, CPU)
         if not len(envs):
             raise ValueError("a picture needs at least one env, but env_ids is empty")
         self._context.make_current("links")

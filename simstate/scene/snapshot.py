@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from simstate.buffers.layout import Layout
-from simstate.buffers.selection import as_ids, as_mask
-from simstate.compute.tensors import CPU, as_tensor
+from simstate.buffers.selection import pick
+from simstate.compute.tensors import as_tensor
 from simstate.scene.importing.files import PathLike
 from simstate.scene.origin import Origin
 from simstate.scene.storage import Arrays, Format, under, with_prefix
@@ -35,11 +35,7 @@ class Snapshot:
 
     def __getitem__(self, index: Any) -> Snapshot:
         """Ids on a GPU are checked on the host, so they wait for it."""
-        if not isinstance(index, slice):
-            index = as_tensor(index, CPU, what="a snapshot's index")
-            if index.dtype == torch.bool:
-                index = as_mask(index, (len(self),), CPU).nonzero()[:, 0]
-        rows = self._rows[as_ids(index, len(self), self._rows.device)]
+        rows = self._rows[pick(index, len(self), self._rows.device)]
         return Snapshot(rows, self._layout, self._parameters, self._origin)
 
     def __repr__(self) -> str:

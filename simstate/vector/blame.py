@@ -24,7 +24,7 @@ class Line(NamedTuple):
 class TaskCode:
     """The packages of a task's classes, and any other code that is not an installed library."""
 
-    def __init__(self, task_class: type) -> None:
+    def __init__(self, task_class: type = object) -> None:
         own = {_package(each.__module__) for each in task_class.__mro__}
         self._own = own - {"simstate", "builtins", "abc", "typing", "torch"}
 
@@ -34,11 +34,19 @@ class TaskCode:
         return package in self._own or not is_installed
 
     def blame(self, error: BaseException) -> str:
-        """The innermost line of task code behind `error`, or behind the error that it followed."""
+        """Where it arose, and the first line of the first error."""
+        error = self._first(error)
+        return self.where(error) + str(error).partition("\n")[0]
+
+    def where(self, error: BaseException) -> str:
+        """The innermost line of task code behind `error` and a colon, or else nothing."""
+        return "".join(f"{line}: " for line in self._lines(self._first(error))[-1:])
+
+    def _first(self, error: BaseException) -> BaseException:
+        """`error`, or one that it followed, if only that passed through task code."""
         while error.__context__ is not None and not self._lines(error):
             error = error.__context__
-        cause = str(error).partition("\n")[0]
-        return "".join(f"{line}: " for line in self._lines(error)[-1:]) + cause
+        return error
 
     def _lines(self, error: BaseException) -> list[Line]:
         frames = traceback.walk_tb(error.__traceback__)

@@ -120,6 +120,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._episodes = Episodes(task, *timing, self._actions, self._alarm.reports)
             self._runner = Runner(task, self._episodes, graph)
         self._alarm.forget()
+        if self.render_mode is not None:
+            self.scene._painter.prepare()
         self.single_observation_space = self._runner.observation_space
         self.metadata = {
             "autoreset_mode": self.autoreset_mode,
@@ -222,6 +224,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
     def close_extras(self, **kwargs: Any) -> None:
         self.scene.close()
         self._runner.close()
+        vars(self).pop("_state", None)  # it holds the engine's arrays
 
     @cached_property
     def _state(self) -> State:

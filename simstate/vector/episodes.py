@@ -78,9 +78,8 @@ class Episodes:
 
     def step(self) -> Transition:
         """The tensors returned are new, though one mask may stand under several keys."""
-        next_step = self._mode is AutoresetMode.NEXT_STEP
-        live = ~self._awaits_reset if next_step else None
         self.faults.check()
+        live = self.faults.live
         with self._hook("act", live):
             self._task.act(self._actions)
         self._simulate(live)
@@ -92,10 +91,10 @@ class Episodes:
         map_tensors(partial(blank, mask=self.faults.void), (reward, terminated, truncated, info))
         self.faults.report(terminated, info)
 
-        if live is not None:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            info = with_masks(info, ~self._awaits_reset)
             self._autoreset(self._awaits_reset)
             torch.logical_or(terminated, truncated, out=self._awaits_reset)
-            info = with_masks(info, live)
         elif self._mode is AutoresetMode.SAME_STEP:
             done = terminated | truncated
             final = {"final_obs": self.observe(), "_final_obs": done}
@@ -115,26 +114,32 @@ class Episodes:
     def resume(self) -> Any:
         """The observation after `parts` were written from outside."""
         self.faults.follow_flags()
+        if self._mode is not AutoresetMode.NEXT_STEP:
+            self._awaits_reset.zero_()
         return self.observe()
 
-    def _simulate(self, live: Tensor | None) -> None:
-        task, engine = self._task, self._scene._engine
+    def _simulate(self, live: Tensor) -> None:
+        task = self._task
         if not self._has_substep_hooks:
-            engine.step(task.substeps)
-            self.faults.check()
+            self._advance(task.substeps)
             return
         context = self._scene._context
         try:
             for i in range(task.substeps):
                 with self._hook(f"before_substep[{i}]", live):
                     task.before_substep(i)
-                engine.step(1)
-                self.faults.check()
+                self._advance(1)
                 context.inertia_is_unchanged = True  # until a setter says otherwise
                 with self._hook(f"after_substep[{i}]", live):
                     task.after_substep(i)
         finally:
             context.inertia_is_unchanged = False
+        self.faults.check()
+
+    def _advance(self, substeps: int) -> None:
+        self.faults.keep_from_physics()
+        self._scene._engine.step(substeps)
+        self.faults.check()
 
     def _time_limit(self, length: int) -> Tensor | int:
         if not self._stagger:

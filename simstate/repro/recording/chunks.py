@@ -22,11 +22,11 @@ class Cutter:
     """Turns one stretch after another into chunks.
 
     A step gets a start if it begins a take, if its state was written from outside, and if its
-    number is a multiple of `period`. With `next_step`, steps that only reset are dropped.
+    number is a multiple of `period`. Steps that only reset are dropped.
     """
 
-    def __init__(self, envs: list[int], next_step: bool, period: int | None) -> None:
-        self._envs, self._next_step, self._period = np.array(envs), next_step, period
+    def __init__(self, envs: list[int], period: int | None) -> None:
+        self._envs, self._period = np.array(envs), period
         self.time = 0
         self._last: Arrays = {}  # of each env's last step
 
@@ -35,7 +35,7 @@ class Cutter:
         layout, rows = stretch.before.layout, stretch.before.words.numpy()
         before = layout.split(rows, (*_IDENTITY, "env/step", "env/awaits_reset", "action"))
         after = stretch.after.layout.split(stretch.after.words.numpy())
-        live = ~(before["env/awaits_reset"] & self._next_step)
+        live = ~before["env/awaits_reset"]
         hashes = stretch.hashes.numpy()
         begins, takes, has_start = self._follow(before, live, hashes)
         env, time = np.nonzero(live.T)

@@ -5,9 +5,9 @@ from collections import deque
 from typing import Any
 
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 
-from simstate.buffers.selection import as_ids
+from simstate.buffers.selection import pick
 from simstate.compute.options import flag, whole_number
 from simstate.compute.tensors import CPU
 from simstate.repro.recording.chunks import Cutter
@@ -50,7 +50,7 @@ class Recorder(VectorWrapper[Any, Any, Any, Any, Any]):
             )
         base._check_usable("Recorder")
         super().__init__(env)
-        ids = as_ids(slice(None) if env_ids is None else env_ids, base.num_envs, CPU)
+        ids = pick(slice(None) if env_ids is None else env_ids, base.num_envs, CPU)
         envs = (ids % base.num_envs).unique().tolist()
         if not envs:
             raise ValueError("a Recorder needs at least one env, but env_ids is empty")
@@ -60,17 +60,23 @@ class Recorder(VectorWrapper[Any, Any, Any, Any, Any]):
         folder = FolderWriter(path, base._state.origin, describe(base), envs, faults_only, states)
         self._session = _Session(base, envs, tape, folder, faults_only)
         # A program that ends without `close`, or with an exception, still keeps its last steps.
-        self._finish = weakref.finalize(base, self._session.finish)
+        self._at_the_end = weakref.finalize(base, self._session.finish)
 
     def flush(self) -> None:
         """Writes all the steps so far. Waits for the device."""
         self._session.flush()
 
     def close(self, **kwargs: Any) -> None:
+        """If the write fails, the env is still closed, and another call tries again."""
         try:
             self._finish()
         finally:
             super().close(**kwargs)
+
+    def _finish(self) -> None:
+        if self._at_the_end.alive:
+            self._session.finish()
+            self._at_the_end.detach()
 
     def __getattr__(self, name: str) -> Any:
         """Passes on what Gymnasium's wrappers do not: `task`, `scene`, `snapshot` and the like."""
@@ -93,8 +99,7 @@ class _Session:
         self._tape, self._folder, self._observers = tape, folder, env._observers
         self._observers.append(self)
         period = env.episode_length or _PERIOD
-        next_step = env.autoreset_mode is AutoresetMode.NEXT_STEP
-        self._cutter = Cutter(envs, next_step, period if faults_only else None)
+        self._cutter = Cutter(envs, period if faults_only else None)
         window = env.episode_length or 2 * _PERIOD
         self._sieve = FaultSieve(env.num_envs, window) if faults_only else None
         self._arriving: Stretch | None = None
@@ -117,9 +122,9 @@ class _Session:
         self._write()
 
     def finish(self) -> None:
-        self._observers.remove(self)
         self.flush()
         self._folder.finish()
+        self._observers.remove(self)
 
     def _send(self) -> None:
         if self._tape.length:

@@ -8,7 +8,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from simstate.repro.recording import chunks
-from simstate.repro.recording.tape import Tape
+from simstate.repro.recording.tape import RESULTS, Tape
 from simstate.scene.origin import Origin, some
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays, under
@@ -33,21 +33,21 @@ class Frame:
 
 def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
     """Yields at the start, and after each step. A start after the first is a write from outside."""
-    has_states = bool(under("steps/state/", take))
-    tape = Tape(env, [0], 1, has_states)
+    first, tape = first_start(take), Tape(env, [0], 1, states=bool(under("steps/state/", take)))
+    env._state.check(_start(env, origin, take, first), _WHAT)
     env._observers.append(tape)
     try:
-        for i, step in _steps(take):
-            parameters = chunks.row(take, "parameters", take["steps/parameters"][i])
-            if (start := take["steps/starts"][i]) >= 0:
-                _restore(env, chunks.row(take, "starts", start), parameters, origin)
-            for name, value in parameters.items():
-                env.scene.parameters[name].set(value[0])
-            if i == first_start(take):
-                yield Frame(step - 1, [])
+        for i in range(first, len(take["steps/starts"])):
+            if take["steps/starts"][i] >= 0:
+                env.restore(_start(env, origin, take, i))
+            else:
+                for name, value in _parameters(take, i).items():
+                    env.scene.parameters[name].set(value)
+            if i == first:
+                yield Frame(_number(take, i) - 1, [])
             env.step(take["steps/action"][i].reshape(env._actions.shape))
             differs = _compare(tape, chunks.row(take, "steps", i))
-            yield Frame(step, differs, _is_lost(env, take, i))
+            yield Frame(_number(take, i), differs, _is_lost(env, take, i))
     finally:
         env._observers.remove(tape)
 
@@ -56,12 +56,12 @@ def play_back(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Fram
     """Runs no physics, so any engine and device will do."""
     env._state.origin.check_task(origin, _WHAT)
     env._state.origin.check_model(origin, _WHAT)
-    for i, step in _steps(take):
-        if i == first_start(take):
-            _show(env, chunks.row(take, "starts", take["steps/starts"][i]))
-            yield Frame(step - 1, [])
+    first = first_start(take)
+    _show(env, chunks.row(take, "starts", take["steps/starts"][first]))
+    yield Frame(_number(take, first) - 1, [])
+    for i in range(first, len(take["steps/starts"])):
         _show(env, chunks.row(take, "steps/state", i))
-        yield Frame(step, [], _is_lost(env, take, i))
+        yield Frame(_number(take, i), [], _is_lost(env, take, i))
 
 
 def first_start(take: Arrays) -> int:
@@ -69,20 +69,21 @@ def first_start(take: Arrays) -> int:
     return int(np.argmax(take["steps/starts"] >= 0))
 
 
-def _steps(take: Arrays) -> Iterator[tuple[int, int]]:
-    """Each step's row, and its number in the episode, from 1."""
-    for i in range(first_start(take), len(take["steps/starts"])):
-        yield i, int(take["runs/step"][0]) + i + 1
+def _number(take: Arrays, i: int) -> int:
+    """Of a step in its episode, from 1."""
+    return int(take["runs/step"][0]) + i + 1
 
 
-def _restore(env: TaskVectorEnv, parts: Arrays, parameters: Arrays, origin: Origin) -> None:
-    values = {name: value[0] for name, value in parameters.items()}
-    for name, parameter in env.scene.parameters.items():
-        if 0 in parameter.shape:  # a recording leaves out what is empty
-            values[name] = parameter.value.cpu().numpy()
-    snapshot = Snapshot._of(parts, values, origin)
-    env._state.check(snapshot, _WHAT)
-    env.restore(snapshot)
+def _parameters(take: Arrays, i: int) -> Arrays:
+    rows = chunks.row(take, "parameters", take["steps/parameters"][i])
+    return {name: values[0] for name, values in rows.items()}
+
+
+def _start(env: TaskVectorEnv, origin: Origin, take: Arrays, i: int) -> Snapshot:
+    parameters = env.scene.parameters.items()  # a recording leaves out those that are empty
+    empty = {name: each.value.cpu().numpy() for name, each in parameters if 0 in each.shape}
+    parts = chunks.row(take, "starts", take["steps/starts"][i])
+    return Snapshot._of(parts, _parameters(take, i) | empty, origin)
 
 
 def _show(env: TaskVectorEnv, parts: Arrays) -> None:
@@ -110,7 +111,7 @@ def _compare(tape: Tape, recorded: Arrays) -> list[str]:
     if observation_hash != recorded["observation_hash"][0]:
         differs.append("the observation")
     now["fault"], recorded["fault"] = now["fault"] & ENDING, recorded["fault"] & ENDING
-    for name in ("reward", "terminated", "truncated", "fault"):
+    for name in RESULTS:
         if now[name].tobytes() != recorded[name].tobytes():
             differs.append(f"{name} ({now[name][0]}, recorded as {recorded[name][0]})")
     return differs

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 from torch import Tensor
 
@@ -116,7 +117,7 @@ def _observations(observation: Any, final: Any) -> dict[str, Any]:
 def _result_buffers(env: TaskVectorEnv) -> dict[str, Tensor]:
     """A step returns new tensors, and a table needs ones that stay where they are."""
     observation = create_empty_array(env.single_observation_space, env.num_envs)
-    is_same_step = env.autoreset_mode.value == "SameStep"
+    is_same_step = env.autoreset_mode is AutoresetMode.SAME_STEP
     arrays = named_leaves(_observations(observation, observation if is_same_step else {}))
     dtypes = (np.float32, np.bool_, np.bool_, np.int32)
     arrays |= {name: np.zeros(env.num_envs, x) for name, x in zip(RESULTS, dtypes, strict=True)}

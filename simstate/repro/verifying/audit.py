@@ -2,7 +2,6 @@
 
 import math
 from itertools import count
-from typing import Any
 
 from simstate.repro.verifying.lines import LineWatcher
 from simstate.repro.verifying.ops import OpWatcher
@@ -11,6 +10,8 @@ from simstate.repro.verifying.trial import Trial
 from simstate.vector.blame import Line, TaskCode
 
 _FEWEST_ENVS = 41  # larger than most axes that are not the envs'
+_SET = "iterates over a set, whose order changes between processes; use a list, or sorted()"
+_POSITION = "numbers the envs by position; to tell them apart, draw with per='env'"
 
 
 class Audit:
@@ -20,22 +21,22 @@ class Audit:
     """
 
     def __init__(self, trial: Trial, deep: bool) -> None:
-        self._trial, self._deep = trial, deep
-        self._found: dict[Suspect, None] = {}
-        self._is_built = False
+        self._trial, self._deep, self._is_built = trial, deep, False
+        self._num_envs = _prime_from(max(trial.num_envs, _FEWEST_ENVS)) if deep else trial.num_envs
         self.draws_in_hooks: list[Suspect] = []
+        self._draws_in_build: list[Suspect] = []
+        self._others: list[Suspect] = []
         code = TaskCode(trial.entry_point.task)
         self._lines = LineWatcher(code, self._draws, self._changes)
-        self._ops = OpWatcher(code, self._draws, self._suspect, poison=deep)
+        self._ops = OpWatcher(code, self._draws, self._suspect, self._num_envs, poison=deep)
 
     def run(self) -> None:
         trial = self._trial
-        num_envs = _prime_from(max(trial.num_envs, _FEWEST_ENVS)) if self._deep else trial.num_envs
         with self._lines.watching(), self._ops:
-            env = trial.make(num_envs, backend="torch", graph=False)
+            env = trial.make(self._num_envs, backend="torch", graph=False)
             self._is_built = True
             if self._deep:
-                self._lines.task, self._ops.num_envs = env.task, num_envs
+                self._lines.task, self._ops.probing = env.task, True
             env.reset(seed=trial.seed)
             for step in range(trial.steps):
                 env.step(trial.action(env, step))
@@ -43,28 +44,29 @@ class Audit:
 
     @property
     def sets_of_names(self) -> list[list[str]]:
-        found: Any = self._lines.sets.found.values()
+        found = self._lines.reader.sets.values()
         return [items for items in found if all(isinstance(item, str) for item in items)]
 
-    @property
-    def suspects(self) -> list[Suspect]:
-        cause = (
-            "iterates over a set, whose order changes between processes; use a list, or sorted()"
-        )
-        return [*self._found, *(Suspect(line, cause) for line in self._lines.sets.found)]
+    def suspects(self, processes_differ: bool) -> list[Suspect]:
+        """Sound tasks have some kinds too, so those are given only for want of a better."""
+        reader = self._lines.reader
+        sets = [Suspect(line, _SET) for line in reader.sets if processes_differ]
+        varying = [Suspect(*call) for call in reader.calls.items()] + self._draws_in_build
+        positions = [Suspect(line, _POSITION) for line in sorted(self._ops.positions)]
+        found = self.draws_in_hooks + self._others or sets + varying or positions
+        return list(dict.fromkeys(found))
 
     def _draws(self, line: Line, generator: str) -> None:
-        suspect = Suspect(line, f"draws from {generator}; use self.rng")
-        self._found[suspect] = None
-        if self._is_built and suspect not in self.draws_in_hooks:
-            self.draws_in_hooks.append(suspect)
+        found = self.draws_in_hooks if self._is_built else self._draws_in_build
+        found.append(Suspect(line, f"draws from {generator}; use self.rng"))
 
     def _changes(self, line: Line, path: str) -> None:
+        cure = "keep state in a field, and draw from self.rng"
         whole = path.partition("[")[0]
-        self._suspect(line, f"changes {whole}, which no reset or restore undoes; use add_field")
+        self._suspect(line, f"changes {whole}, which no reset or restore undoes; {cure}")
 
     def _suspect(self, line: Line, cause: str) -> None:
-        self._found[Suspect(line, cause)] = None
+        self._others.append(Suspect(line, cause))
 
 
 def _prime_from(least: int) -> int:

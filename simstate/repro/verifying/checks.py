@@ -36,15 +36,18 @@ def verify(
     sizes = whole_number("num_envs", num_envs), whole_number("steps", steps)
     options = copy.deepcopy(spec.kwargs) | env_options
     trial = Trial(spec.entry_point, *sizes, resolve_seed(seed), options)  # type: ignore[arg-type]
+    notes = []
     with torch_flags(on=False):
         if "episode_length" not in env_options:
             with closing(trial.make(graph=False)) as env:
                 length = min(env.episode_length or steps, max(steps // 2, 1))
             trial = replace(trial, options={"stagger": True} | options | {"episode_length": length})
-        return _report(trial)
+            if length != env.episode_length:
+                notes.append(f"Episodes were cut to {length} steps; more steps reach further.")
+        return _report(trial, notes)
 
 
-def _report(trial: Trial) -> Report:
+def _report(trial: Trial, notes: list[str]) -> Report:
     env, code = trial.make(), TaskCode(trial.entry_point.task)
     scene = env.scene
     title = (
@@ -54,16 +57,17 @@ def _report(trial: Trial) -> Report:
     comparisons, audit = Comparisons(trial, env), Audit(trial, deep=False)
     draws = _check("no global generator in a hook", partial(_first_draw, audit), code)
     with ExitStack() as stack:
-        fresh = partial(comparisons.fresh, FreshRuns(trial, audit.sets_of_names, stack))
-        named = comparisons.in_this_process() | {"in a fresh process": fresh}
-        checks = [*(_check(name, comparison, code) for name, comparison in named.items()), draws]
-    report = Report(title, checks, [])
+        runs = FreshRuns(trial, audit.sets_of_names, stack)
+        checks = [_check(name, each, code) for name, each in comparisons.in_this_process().items()]
+        fresh = _check("in a fresh process", partial(comparisons.fresh, runs), code)
+    report = Report(title, [*checks, fresh, draws], [], notes + comparisons.notes + runs.notes)
     if report.ok:
         return report
     deep = Audit(trial, deep=True)
     with suppress(Exception):  # poison can stop a task; what was found by then stands
         deep.run()
-    return replace(report, suspects=list(dict.fromkeys(deep.suspects + audit.suspects)))
+    differ = fresh.result != "passed"
+    return replace(report, suspects=deep.suspects(differ) or audit.suspects(differ))
 
 
 def _check(name: str, comparison: Comparison, code: TaskCode) -> Check:
@@ -72,7 +76,7 @@ def _check(name: str, comparison: Comparison, code: TaskCode) -> Check:
     except Skipped as reason:
         return Check(name, "skipped", str(reason))
     except Exception as error:  # the plain run did not raise, so this too is a difference
-        return Check(name, "failed", f"{type(error).__name__} at {code.blame(error)}")
+        return Check(name, "failed", f"{type(error).__name__}: {code.blame(error)}")
     return Check(name, "passed") if difference is None else Check(name, "failed", difference)
 
 

@@ -6,6 +6,7 @@ Each gives the first difference from the plain run, or `None`, or raises `Skippe
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
+import numpy as np
 import torch
 from torch.utils import deterministic
 
@@ -13,7 +14,9 @@ from simstate.engines.guarantee import Guarantee
 from simstate.repro.verifying.fresh import FreshRuns
 from simstate.repro.verifying.report import Skipped
 from simstate.repro.verifying.trial import Trace, Trial, first_difference, quantities
+from simstate.scene.storage import under
 from simstate.vector.env import TaskVectorEnv
+from simstate.vector.faults import ENDING, fault_key
 
 Comparison = Callable[[], str | None]
 
@@ -26,11 +29,20 @@ class Comparisons:
         self._expected = trial.start(env) | trial.play(env, range(trial.steps))
         self._overflows = env.scene.overflows()
         env.close()
+        infos = [under("info/", now) for step, now in self._expected.items() if step]
+        flags = [info[fault_key(info)] for info in infos]
+        self._failures = np.argwhere(np.array(flags) & ENDING)  # the step less one, and the env
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"NaN ended an episode at step {i + 1}, env {env}." for i, env in self._failures[:1]
+        ]
 
     def in_this_process(self) -> dict[str, Comparison]:
         other = "torch" if self._scene.backend == "warp" else "warp"
         return {
-            "within its capacities": self._capacities,
+            "without faults": self._faults,
             "twice": self._rerun,
             "alone": self._alone,
             "at another position": self._shifted,
@@ -49,10 +61,11 @@ class Comparisons:
     def _compare(self, trace: Trace, envs: range | None = None, shift: int = 0) -> str | None:
         return first_difference(self._expected, trace, envs or range(self._trial.num_envs), shift)
 
-    def _capacities(self) -> str | None:
-        found = (
-            f"raise {name}: env {envs[0]} overflowed it" for name, envs in self._overflows.items()
-        )
+    def _faults(self) -> str | None:
+        """A NaN here and there repeats like anything else."""
+        found = [f"raise {name}: env {x[0]} overflowed it" for name, x in self._overflows.items()]
+        if len(set(self._failures[:, 1])) == self._trial.num_envs:
+            found.append("NaN ended an episode in every env, which leaves little to compare")
         return "; ".join(found) or None
 
     def _rerun(self, **changes: object) -> str | None:

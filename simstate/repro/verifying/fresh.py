@@ -28,7 +28,11 @@ class FreshRuns:
 
     def __init__(self, trial: Trial, sets: list[list[str]], stack: ExitStack) -> None:
         self._runs: list[tuple[subprocess.Popen[bytes], Path]] = []
-        self._problem = ""
+        self._problem, self.notes = "", []
+        if trial.entry_point.task.__module__ == "__main__":
+            self.notes.append(
+                "The fresh processes got a copy of the task, and did not rerun the script."
+            )
         try:
             job = cloudpickle.dumps(trial)
         except Exception as error:  # pickling runs code of the task's

@@ -1,5 +1,6 @@
 """Follows task code line by line, for what no torch op shows: Python's own state."""
 
+import itertools
 import random
 import sys
 import zlib
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from simstate.repro.verifying.sets import SetFinder
+from simstate.repro.verifying.syntax import Reader
 from simstate.vector.blame import Line, TaskCode
 
 _GENERATORS: dict[str, Callable[[], object]] = {
@@ -35,7 +36,7 @@ class LineWatcher:
         changes: Callable[[Line, str], None],
     ) -> None:
         self._code, self._draws, self._changes = code, draws, changes
-        self.sets = SetFinder()
+        self.reader = Reader()
         self.task: object = None
         self._running: list[Line | None] = []  # in each frame of task code
         self._seen: dict[str, object] = {}
@@ -59,7 +60,7 @@ class LineWatcher:
             self._running.pop()
         elif event == "line":
             self._running[-1] = Line(frame.f_code.co_filename, frame.f_lineno)
-            self.sets.visit(frame)
+            self.reader.visit(frame)
         return self._trace
 
     def _settle(self, frame: FrameType, line: Line | None) -> None:
@@ -72,6 +73,8 @@ class LineWatcher:
             for name in frame.f_code.co_names:
                 path = f"the global {frame.f_globals.get('__name__')}.{name}"
                 now |= dict(_walk(path, frame.f_globals.get(name), _DEPTH))
+            for name in frame.f_code.co_freevars:
+                now |= dict(_walk(f"the outer variable {name}", frame.f_locals.get(name), _DEPTH))
         for path, mark in now.items():
             if line is not None and self._seen.get(path, mark) != mark:
                 (self._draws if path in _GENERATORS else self._changes)(line, path)
@@ -89,7 +92,7 @@ def _marks(path: str, attributes: Any, depth: int = _DEPTH) -> dict[str, object]
 
 def _walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
     """For `value` and what it holds, a mark that changes when that does."""
-    if value is None or isinstance(value, int | float | str | np.generic):
+    if value is None or isinstance(value, int | float | str | np.generic | itertools.count):
         yield path, repr(value)
     elif isinstance(value, torch.Tensor):
         yield path, (id(value), 0 if value.is_inference() else value._version)

@@ -27,7 +27,8 @@ _MOST_TRACKED = 256
 class OpWatcher(TorchDispatchMode):
     """Calls `draws` with a line and the generator that it used, and `suspects` with other causes.
 
-    With `poison` it follows uninitialised memory, and once `num_envs` is set it probes ops.
+    With `poison` it follows uninitialised memory, and while `probing` it tries ops on other rows.
+    `positions` has the lines that number the envs.
     """
 
     def __init__(
@@ -35,11 +36,13 @@ class OpWatcher(TorchDispatchMode):
         code: TaskCode,
         draws: Callable[[Line, str], None],
         suspects: Callable[[Line, str], None],
+        num_envs: int,
         poison: bool,
     ) -> None:
         super().__init__()
         self._code, self._draws, self._suspects, self._poison = code, draws, suspects, poison
-        self.num_envs: int | None = None
+        self._num_envs, self.probing = num_envs, False
+        self.positions: set[Line] = set()
         self._calls: Counter[tuple[Line, Any]] = Counter()
         # By address. Holding the tensor keeps the address from being used again.
         self._uninitialised: dict[int, tuple[Line, str, Tensor]] = {}
@@ -56,10 +59,12 @@ class OpWatcher(TorchDispatchMode):
             return op(*args, **kwargs)
         if name in _ALLOCATORS:
             return self._allocated(op(*args, **kwargs), name, line)
-        if self.num_envs is not None:
+        if name == "arange" and self._num_envs in args:
+            self.positions.add(line)
+        if self.probing:
             self._calls[line, op] += 1
             is_due = self._calls[line, op].bit_count() == 1  # at calls 1, 2, 4, 8 and so on
-            if is_due and (fault := Probe(op, args, kwargs, self.num_envs).fault()):
+            if is_due and (fault := Probe(op, args, kwargs, self._num_envs).fault()):
                 self._suspects(line, f"the op {name} {fault}")
         return op(*args, **kwargs)
 

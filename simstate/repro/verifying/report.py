@@ -34,6 +34,7 @@ class Report:
     title: str
     checks: list[Check]
     suspects: list[Suspect]
+    notes: list[str]  # on what the checks did not reach
 
     @property
     def ok(self) -> bool:
@@ -46,6 +47,7 @@ class Report:
     def __repr__(self) -> str:
         rows = [(check.name, check.result, check.detail) for check in self.checks]
         lines = [self.title, "", format_table([("check", "result", ""), *rows]), ""]
+        lines += [*self.notes, ""] if self.notes else []
         if self.suspects:
             lines += ["lines to blame:", *(f"  {suspect}" for suspect in self.suspects), ""]
         elif not self.ok:

@@ -47,8 +47,14 @@ def resolve_size(size: Any) -> Size:
     return width, height
 
 
-def framing(low: np.ndarray, high: np.ndarray, fov: float) -> tuple[np.ndarray, np.ndarray]:
-    """An eye and a target that show all of a box."""
+def framing(home: np.ndarray, box: np.ndarray, fov: float) -> tuple[np.ndarray, np.ndarray]:
+    """An eye and a target that show `home`, slid and grown no more than it takes to hold `box`.
+
+    Each of the two is a low and a high corner.
+    """
+    size = home[1] - home[0]
+    low = np.minimum(box[0], np.maximum(home[0], box[1] - size))
+    high = np.maximum(box[1], low + size)
     target, radius = (low + high) / 2, np.linalg.norm(high - low) / 2
     return target + _DEFAULT_DIRECTION * radius / np.sin(np.radians(fov / 2)), target
 

@@ -14,7 +14,8 @@ from simstate.structs.fields import Field
 _UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
 _FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
 _SKY = np.array([218, 228, 240], np.float32)
-_NEAR, _FAR = 0.005, 2000.0  # m
+_NEAR, _FAR = 0.001, 2000.0  # m
+_SQUARES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, the sizes for a floor's
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Look:
     camera: Camera = field(default_factory=Camera)
     markers: list[Marker] = field(default_factory=list)
 
-    def dress(self, spec: mujoco.MjSpec) -> None:
+    def dress(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
         """Turns a scene's spec into one for drawing. Its bodies keep their ids."""
         _strip(spec)
         world = spec.worldbody
@@ -45,22 +46,23 @@ class Look:
         fill = spec.visual.headlight
         fill.active, fill.ambient, fill.diffuse, fill.specular = 1, [0.33] * 3, [0.27] * 3, [0] * 3
         spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1, _NEAR, _FAR
-        self._chequer_floors(spec)
+        self._chequer_floors(spec, draft)
         world.add_geom(size=[_NEAR, 0, 0], rgba=[0, 0, 0, 0])  # the ray tracer needs a geom
         for i, marker in enumerate(self.markers):
             world.add_geom(name=marker_name(i), size=[marker.radius, 0, 0], rgba=marker.rgba)
         for geom in spec.geoms:
             geom.contype = geom.conaffinity = 0
 
-    def _chequer_floors(self, spec: mujoco.MjSpec) -> None:
-        """Squares of 10 cm for a camera within 1.5 m of its target, and otherwise of 50 cm."""
+    def _chequer_floors(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
+        """A square is about a tenth of the distance from the camera to its target."""
         texture = spec.add_texture(name="/floor", type=mujoco.mjtTexture.mjTEXTURE_2D)
         texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_CHECKER
         texture.width = texture.height = 256
         texture.rgb1, texture.rgb2 = [1] * 3, [0.88] * 3
         eye, target = self.camera.position, self.camera.target
-        is_close = eye is not None and np.linalg.norm(eye - target) < 1.5
-        material = spec.add_material(name="/floor", texrepeat=[10 if is_close else 2] * 2)
+        distance = 3 * draft.stat.extent if eye is None else np.linalg.norm(eye - target)
+        square = _SQUARES[abs(np.log(10 * _SQUARES / distance)).argmin()]
+        material = spec.add_material(name="/floor", texrepeat=[1 / square] * 2)
         material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = texture.name
         material.texuniform, material.specular = True, 0
         for geom in spec.geoms:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from simstate.engines.raytracer import RayTracer
 
 _FARTHEST = 1e6  # m: what lies beyond, or is not finite, is not drawn
-_MARGIN = 0.2  # m around a new scene, in the default view
+_MARGIN = 0.2  # m at most around a new scene, in the default view
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,16 @@ class Painter:
         grid[height::height] = grid[:, width::width] = 255
         return grid
 
+    def prepare(self) -> mujoco.MjModel:
+        """Reads the mesh and texture files now, and not at the first picture."""
+        return self._model
+
     @cached_property
     def _model(self) -> mujoco.MjModel:
-        return self._compile_model()
+        try:
+            return self._compile_model()
+        except ValueError as error:
+            raise ValueError(f"the first picture reads the model's files again: {error}") from None
 
     def _place_geoms(self, moment: Moment, index: int) -> np.ndarray:
         model = self._model
@@ -107,8 +114,7 @@ class Painter:
         camera = self.look.camera
         eye, target = camera.position, camera.target
         if eye is None or target is None:
-            boxes = np.stack([self._home, self._bounds(geoms[:, :3])])
-            eye, target = framing(boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0), camera.fov)
+            eye, target = framing(self._home, self._bounds(geoms[:, :3]), camera.fov)
         axes, distance = look_axes(eye, target), float(np.linalg.norm(eye - target))
         if mount is None:
             return eye, axes, distance
@@ -120,7 +126,9 @@ class Painter:
         """While the scene stays within this box, the default view does not move."""
         data = mujoco.MjData(self._model)
         mujoco.mj_kinematics(self._model, data)
-        return self._bounds(data.geom_xpos) + np.array([[-_MARGIN], [_MARGIN]])
+        low, high = self._bounds(data.geom_xpos)
+        margin = min((high - low).max(), _MARGIN) or _MARGIN
+        return np.stack([low - margin, high + margin])
 
     def _bounds(self, centres: np.ndarray) -> np.ndarray:
         """The low and high corner of the bodies and markers, or else the origin."""
