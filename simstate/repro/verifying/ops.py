@@ -92,25 +92,21 @@ class OpWatcher(TorchDispatchMode):
 
     def _allocated(self, tensor: Tensor, name: str, line: Line) -> Tensor:
         if self._poison and tensor.numel() and not tensor.is_complex():
-            tensor, value = _with_poison(tensor), tensor
-            tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
-            self._uninitialised[tensor.untyped_storage().data_ptr()] = line, name, tensor
+            view = _poisonable(tensor)
+            view.fill_(torch.nan if view.is_floating_point() else torch.iinfo(view.dtype).max)
+            self._uninitialised[view.untyped_storage().data_ptr()] = line, name, view
             if len(self._uninitialised) > _MOST_TRACKED:
                 del self._uninitialised[next(iter(self._uninitialised))]
-            return value
         return tensor
 
     def _check_reads(self, inputs: list[Any], reader: str, at: Line | None) -> None:
         for tensor in (x for x in inputs if isinstance(x, Tensor) and x.layout == torch.strided):
             address = tensor.untyped_storage().data_ptr()
-            if address in self._uninitialised and _holds_poison(_with_poison(tensor)):
+            if address in self._uninitialised and _holds_poison(_poisonable(tensor)):
                 line, name, _ = self._uninitialised.pop(address)
-                where = (
-                    "what a hook returns" if at is None else f"the op {reader} at line {at.number}"
-                )
-                self._suspects(
-                    line, f"the op {name} gives uninitialised memory, which reaches {where}"
-                )
+                to = f"the op {reader} at line {at.number}" if at else "what a hook returns"
+                cause = f"the op {name} gives uninitialised memory, which reaches {to}"
+                self._suspects(line, cause)
 
 
 def _generator_states() -> list[bytes]:
@@ -118,7 +114,7 @@ def _generator_states() -> list[bytes]:
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
 
 
-def _with_poison(tensor: Tensor) -> Tensor:
+def _poisonable(tensor: Tensor) -> Tensor:
     """A view whose dtype has a value to spare."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 

@@ -63,18 +63,10 @@ class Painter:
             mount = None if moment.mount is None else _sound(moment.mount[index])
             eye, axes, distance = self._view(geoms, mount)
         scale = 2 if smooth else 1
-        colours, depths, hits = self._tracer((scale * size[0], scale * size[1])).draw(
-            geoms, eye, axes
-        )
+        tracer = self._tracer((scale * size[0], scale * size[1]))
+        colours, depths, hits = tracer.draw(geoms, eye, axes)
         picture = add_haze(self._model, colours, depths, hits, distance)
         return np.array(Image.fromarray(picture).reduce(scale))
-
-    def _tracer(self, size: Size) -> "RayTracer":
-        if size not in self._tracers:
-            from simstate.engines.raytracer import RayTracer  # loads MuJoCo Warp
-
-            self._tracers = {size: RayTracer(self._model, size, self._device)}
-        return self._tracers[size]
 
     def draw_grid(self, moment: Moment, size: Size | None, smooth: bool = True) -> np.ndarray:
         """Row by row, with white lines between. By default a grid is at most two pictures wide."""
@@ -92,6 +84,13 @@ class Painter:
     def prepare(self) -> mujoco.MjModel:
         """Reads the mesh and texture files now, and not at the first picture."""
         return self._model
+
+    def _tracer(self, size: Size) -> "RayTracer":
+        if size not in self._tracers:
+            from simstate.engines.raytracer import RayTracer  # loads MuJoCo Warp
+
+            self._tracers = {size: RayTracer(self._model, size, self._device)}
+        return self._tracers[size]
 
     @cached_property
     def _model(self) -> mujoco.MjModel:
