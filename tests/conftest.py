@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import warp as wp
@@ -16,6 +18,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CUDA = pytest.mark.cuda
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection a walk through all of torch and Warp."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

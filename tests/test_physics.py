@@ -183,8 +183,8 @@ class VariedYard(Yard):
         return {**super().observe(), "sensed": sensed}
 
 
-def test_mass_does_not_compound_over_1000_resets(setup):
-    env = make(VariedYard, 4, **setup)
+def test_mass_does_not_compound_over_1000_resets(physics):
+    env = make(VariedYard, 4, **physics)
     env.reset(seed=0)
     masses = []
     for _ in range(1000):

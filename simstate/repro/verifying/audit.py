@@ -15,9 +15,9 @@ _POSITION = "numbers the envs by position; to tell them apart, draw with per='en
 
 
 class Audit:
-    """It runs eagerly and on the torch backend, where every op can be seen.
+    """It runs eagerly. Any audit finds draws and sets.
 
-    Any audit finds draws and sets. A `deep` one, which is slow, finds the rest.
+    A `deep` one finds the rest. It is slow, and uses the torch backend, where every op can be seen.
     """
 
     def __init__(self, trial: Trial, deep: bool) -> None:
@@ -32,8 +32,9 @@ class Audit:
 
     def run(self) -> None:
         trial = self._trial
+        backend = "torch" if self._deep else trial.options.get("backend")
         with self._lines.watching(), self._ops:
-            env = trial.make(self._num_envs, backend="torch", graph=False)
+            env = trial.make(self._num_envs, backend=backend, graph=False)
             self._is_built = True
             if self._deep:
                 self._lines.task, self._ops.probing = env.task, True
