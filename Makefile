@@ -22,5 +22,5 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("simstate needs Python 3.11 or later; name one with make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install '$(TORCH)' --editable '.[test,lint]'
+	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[test,lint]'
 	touch $@

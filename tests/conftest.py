@@ -20,6 +20,11 @@ settings.load_profile("seeded")
 CUDA = pytest.mark.cuda
 
 
+def pytest_collection_modifyitems(items):
+    """One worker starts on MuJoCo Warp's tests, so that no two compile the same kernels."""
+    items.sort(key=lambda item: "mujoco_warp" not in item.name)
+
+
 def pytest_collection_finish():
     """Spares every later garbage collection a walk through all of torch and Warp."""
     gc.collect()

@@ -7,7 +7,6 @@ shell blocks, the `simstate` commands run.
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 
@@ -17,6 +16,14 @@ from helpers import ROOT, TASKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
+# In one process, because each new one spends seconds on imports.
+RUN_COMMANDS = """
+import shlex, sys
+from simstate.cli.main import main
+for command in sys.argv[1:]:
+    print(end="\\0")
+    assert main(shlex.split(command, comments=True)) == 0, command
+"""
 
 
 def blocks(page, language):
@@ -44,8 +51,9 @@ def test_a_pages_examples_run(page, python, tmp_path):
             program += block
     (tmp_path / "page.py").write_text(f"{program}\nprint('the end')", encoding="utf-8")
     assert python("page.py").endswith("the end\n")
-    for command in re.findall("^simstate .*", "".join(blocks(page, "sh")), re.M):
-        assert python("-m", *shlex.split(command, comments=True))
+    if commands := re.findall("^simstate (.*)", "".join(blocks(page, "sh")), re.M):
+        outputs = python("-c", RUN_COMMANDS, *commands).split("\0")[1:]
+        assert len(outputs) == len(commands) and all(outputs)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

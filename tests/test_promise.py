@@ -38,7 +38,8 @@ def check_the_promise(task, num_envs, steps, alone, **options):
     for env in alone:
         replay = trajectory(task, 1, steps, env_offset=env, **options)
         assert_no_env_differs(replay, batch[env : env + 1])
-    for change in ({}, {"backend": "torch"}, {"graph": False}):
+    eager = [{"graph": False}] if options["device"] == "cuda" else []
+    for change in ({}, {"backend": "torch"}, *eager):
         assert_no_env_differs(trajectory(task, num_envs, steps, **options, **change), batch)
     with deterministic():
         assert_no_env_differs(trajectory(task, num_envs, steps, **options), batch)
@@ -82,7 +83,7 @@ def test_the_promise_holds_near_the_limits_of_the_guarantee(variation):
 @pytest.mark.parametrize("task", [*TASKS, "tests/Yard-v0"])
 def test_any_env_of_a_small_batch_replays_alone(task, mode, physics):
     options = {"episode_length": 30, "stagger": True, "autoreset_mode": mode, **physics}
-    check_the_promise(task, 19, 60, alone=(0, 7, 18), **options)
+    check_the_promise(task, 19, 36, alone=(0, 7, 18), **options)
 
 
 @pytest.mark.parametrize("task", TASKS)

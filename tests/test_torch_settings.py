@@ -114,11 +114,11 @@ def test_memory_is_level_over_10000_steps(physics):
 @needs_proc
 @pytest.mark.parametrize("faults_only", [False, True])
 def test_memory_is_level_while_recording(device, faults_only, tmp_path):
-    env = make("simstate/Cartpole-v0", 256, device=device, episode_length=50)
-    env = ss.Recorder(env, tmp_path, faults_only=faults_only, states=True, chunk_steps=50)
+    env = make("simstate/Cartpole-v0", 512, device=device, episode_length=25)
+    env = ss.Recorder(env, tmp_path, faults_only=faults_only, states=True, chunk_steps=25)
     env.reset(seed=0)
     actions, readings = random_actions(env, 100), []
-    for steps in (500, 1500):  # the second would hold 75 MiB
+    for steps in (250, 750):  # the second would hold 75 MiB
         for step in range(steps):
             env.step(actions[step % 100])
         env.flush()
