@@ -72,14 +72,12 @@ class OpWatcher(TorchDispatchMode):
         """The innermost line of task code, and whether it ran the op without simstate's help."""
         is_direct = True
         while frame is not None:
+            if frame in self._code:
+                return Line(frame.f_code.co_filename, frame.f_lineno), is_direct
             module = frame.f_globals.get("__name__", "")
             if module.startswith(("simstate.vector.", "simstate.repro.")):  # they call the hooks
                 break
-            if module.startswith("simstate."):
-                is_direct = False
-            elif not module.startswith("torch.") and frame in self._code:  # slow while traced
-                return Line(frame.f_code.co_filename, frame.f_lineno), is_direct
-            frame = frame.f_back
+            is_direct, frame = is_direct and not module.startswith("simstate."), frame.f_back
         return None, False
 
     def _draw(self, op: Any, args: Any, kwargs: Any, line: Line) -> Any:
