@@ -1,18 +1,16 @@
 """The command line's arguments."""
 
 import argparse
-import ast
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
+from simstate.cli.flags import add_compute, add_options, add_traceback
 from simstate.cli.inspect import inspect_model
 from simstate.cli.replay import replay_command
 from simstate.cli.run import run
 from simstate.cli.tasks import list_tasks
 from simstate.cli.verify import verify_command
-from simstate.compute.options import BACKENDS
-from simstate.engines.choice import ENGINES
 from simstate.repro.verifying import checks
 
 Parser = argparse.ArgumentParser
@@ -30,7 +28,7 @@ def make_parser() -> Parser:
         subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         subparser.set_defaults(command=command)
         arguments(subparser)
-        subparser.add_argument("--traceback", action="store_true", help="show where an error arose")
+        add_traceback(subparser)
 
     add("list", list_tasks, _list, "list the registered tasks")
     add("run", run, _run, "step a task with seeded random actions")
@@ -54,7 +52,7 @@ def _run(parser: Parser) -> None:
 
 def _verify(parser: Parser) -> None:
     _add_batch(parser, checks.NUM_ENVS, checks.STEPS)
-    _add_options(parser)
+    add_options(parser)
 
 
 def _replay(parser: Parser) -> None:
@@ -69,7 +67,7 @@ def _replay(parser: Parser) -> None:
         "--playback", action="store_true", help="film the recorded states, and simulate nothing"
     )
     parser.add_argument("--device", help="default: the kind that was recorded, if there is one")
-    _add_options(parser)
+    add_options(parser)
 
 
 def _inspect(parser: Parser) -> None:
@@ -94,34 +92,8 @@ def _add_batch(parser: Parser, num_envs: int, steps: int) -> None:
         parser.add_argument(
             flag, type=int, default=default, metavar=letter, help=f"default: {default}"
         )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: cuda where there is one")
-    parser.add_argument("--backend", choices=BACKENDS, help="who writes and draws; default: warp")
-    parser.add_argument(
-        "--engine", choices=ENGINES, help="default: mujoco on a CPU, mujoco_warp on a GPU"
-    )
+    add_compute(parser)
 
 
 def _add_video(parser: Parser) -> None:
     parser.add_argument("--video", metavar="OUT", help="write an .mp4 or .gif file")
-
-
-def _add_options(parser: Parser) -> None:
-    parser.add_argument(
-        "--option",
-        type=_option,
-        action="append",
-        default=[],
-        dest="options",
-        metavar="NAME=VALUE",
-        help="an option of the env or task: a Python literal, or else text; may be repeated",
-    )
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (equals and name.isidentifier()):
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value

@@ -43,17 +43,24 @@ class Snapshot:
 
     def save(self, path: PathLike) -> None:
         """As a safetensors file. If the write fails, what was at `path` stays."""
-        parameters = {name: value.cpu().numpy() for name, value in self._parameters.items()}
-        arrays = with_prefix("state/", self._parts()) | with_prefix("parameters/", parameters)
-        _FORMAT.save(path, arrays, {"origin": asdict(self._origin), "num_envs": len(self)})
+        _FORMAT.save(path, *self._contents())
 
     @classmethod
     def load(cls, path: PathLike) -> Snapshot:
         """Onto the CPU. A restore takes it to any device."""
         arrays, about = _FORMAT.load(path)
         with _FORMAT.reading(Path(path)):
-            origin = Origin(**about["origin"])
-            return cls._of(under("state/", arrays), under("parameters/", arrays), origin)
+            return cls._from_contents(arrays, about)
+
+    def _contents(self) -> tuple[Arrays, dict[str, Any]]:
+        parameters = {name: value.cpu().numpy() for name, value in self._parameters.items()}
+        arrays = with_prefix("state/", self._parts()) | with_prefix("parameters/", parameters)
+        return arrays, {"origin": asdict(self._origin), "num_envs": len(self)}
+
+    @classmethod
+    def _from_contents(cls, arrays: Arrays, about: dict[str, Any]) -> Snapshot:
+        origin = Origin(**about["origin"])
+        return cls._of(under("state/", arrays), under("parameters/", arrays), origin)
 
     @classmethod
     def _of(cls, parts: Arrays, parameters: Arrays, origin: Origin) -> Snapshot:

@@ -112,6 +112,12 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed `replacing` left."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+        draft.unlink(missing_ok=True)
+
+
 def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
     return {prefix + name: array for name, array in arrays.items()}
 

@@ -74,6 +74,12 @@ def with_masks(info: Info, valid: Tensor) -> Info:
     return masked
 
 
+def without_masks(info: Info) -> Info:
+    """Undoes `with_masks`."""
+    entries = ((key, value) for key, value in info.items() if not key.startswith("_"))
+    return {key: without_masks(x) if isinstance(x, dict) else x for key, x in entries}
+
+
 def _check_keys(info: Mapping[Any, Any]) -> None:
     for key, value in info.items():
         if not isinstance(key, str) or key.startswith("_") or key in ("final_obs", "final_info"):

@@ -1,0 +1,48 @@
+"""The flags that the `simstate` command shares with training scripts."""
+
+import ast
+from argparse import ArgumentParser, ArgumentTypeError
+from typing import Any
+
+from simstate.compute.options import BACKENDS
+from simstate.engines.choice import ENGINES
+
+
+def add_compute(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: cuda where there is one")
+    parser.add_argument("--backend", choices=BACKENDS, help="who writes and draws; default: warp")
+    parser.add_argument(
+        "--engine", choices=ENGINES, help="default: mujoco on a CPU, mujoco_warp on a GPU"
+    )
+
+
+def add_options(parser: ArgumentParser) -> None:
+    what = "an option of the env or task: a Python literal, or else text"
+    add_assignments(parser, "--option", "options", what)
+
+
+def add_assignments(parser: ArgumentParser, flag: str, dest: str, what: str) -> None:
+    """`dest` becomes a list of names and values."""
+    parser.add_argument(
+        flag,
+        type=_assignment,
+        action="append",
+        default=[],
+        dest=dest,
+        metavar="NAME=VALUE",
+        help=f"{what}; may be repeated",
+    )
+
+
+def add_traceback(parser: ArgumentParser) -> None:
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
