@@ -3,10 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo train test lint benchmark
 
 demo: .venv/installed
 	$(BIN)/python scripts/demo.py
+
+train: .venv/installed
+	$(BIN)/python scripts/train.py --task simstate/Cartpole-v0 --out runs/make-train --overwrite
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -1,0 +1,92 @@
+"""What every adapter needs of an env: time-outs, final observations and episode statistics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+from simstate.rl.statistics import Statistics, Totals
+from simstate.scene.snapshot import Snapshot
+from simstate.vector.env import TaskVectorEnv
+from simstate.vector.results import Info, without_masks
+
+Env = VectorEnv[Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Each has a row for every env. Where `done`, `observation` is of the next episode."""
+
+    observation: Any
+    final_observation: Any  # before any reset
+    reward: Tensor
+    terminated: Tensor
+    timed_out: Tensor  # truncated and not terminated: the one case in which to bootstrap
+    done: Tensor
+    info: Info  # before any reset
+    episode: Statistics
+
+
+class Batch:
+    """Resets `env` at once, with `seed`. `adapter` is its owner's name, for errors."""
+
+    def __init__(self, env: Env, seed: int | None, adapter: str) -> None:
+        core = getattr(env, "unwrapped", None)
+        how = "gym.make_vec(id, num_envs, autoreset_mode='SameStep')"
+        if not isinstance(core, TaskVectorEnv):
+            raise TypeError(f"{adapter} wraps a simstate vector env, as from {how}; got {env!r}")
+        if core.autoreset_mode is not AutoresetMode.SAME_STEP:
+            raise ValueError(
+                f"{adapter} needs an env that resets in the same step, as from {how}; this one "
+                f"has autoreset_mode={core.autoreset_mode.value!r}"
+            )
+        self.env, self.core = env, core
+        self.listener: Callable[[Step], None] | None = None
+        self.restart(seed)
+
+    def restart(self, seed: int | None, options: dict[str, Any] | None = None) -> None:
+        observation, _ = self.env.reset(seed=seed, options=options)
+        device = self.core.device
+        if not isinstance(observation, Tensor | dict):
+            raise TypeError("an adapter needs the env's own tensors; leave out ArrayConversion")
+        self.observation, self.totals = observation, Totals(self.core.num_envs, device)
+        self._unclaimed = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
+
+    def reset(self, mask: Tensor | None = None) -> Any:
+        """For libraries that reset envs themselves. Waits for the device.
+
+        An env that has just been reset keeps that episode, so that none is skipped.
+        """
+        mask = torch.ones_like(self._unclaimed) if mask is None else mask
+        stale = mask & ~self._unclaimed
+        if stale.any():
+            self.observation, _ = self.env.reset(options={"reset_mask": stale})
+            self.totals.clear(stale)
+        self._unclaimed = self._unclaimed & ~mask
+        return self.observation
+
+    def step(self, actions: Any) -> Step:
+        self.observation, reward, terminated, truncated, extras = self.env.step(actions)
+        self._unclaimed = extras["_final_obs"]
+        done, info = terminated | truncated, without_masks(extras["final_info"])
+        episode = self.totals.add(reward, terminated, done, info)
+        ends = (terminated, done ^ terminated, done)
+        step = Step(self.observation, extras["final_obs"], reward, *ends, info, episode)
+        if self.listener is not None:
+            self.listener(step)
+        return step
+
+    def preview(self) -> tuple[Info, Statistics]:
+        """What a step's `info` and `episode` look like. No wrapper sees it, and it is undone."""
+        before = self.core.snapshot()
+        _, reward, terminated, _, extras = self.core._runner.step()
+        self.core.restore(before)
+        info, totals = without_masks(extras["final_info"]), Totals(len(reward), reward.device)
+        return info, totals.add(reward, terminated, terminated, info)
+
+    def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
+        self.observation = self.core.restore(snapshot)
+        self.totals.sums = {name: total.to(self.core.device) for name, total in sums.items()}

@@ -1,0 +1,109 @@
+"""The adapter for rsl-rl."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+import torch
+from rsl_rl.env import VecEnv
+from tensordict import TensorDict
+from torch import Tensor
+
+from simstate.random.cursor import as_counter
+from simstate.rl.batch import Batch, Env, Step
+from simstate.vector.results import named_leaves
+
+_IMAGE_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
+_NO_LIMIT = 2**31 - 1
+
+
+def check_action_space(space: Any) -> None:
+    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+        raise TypeError(f"rsl-rl needs a Box of floats as the action space, got {space}")
+
+
+class RslRlEnv(VecEnv):
+    """rsl-rl's `VecEnv` over an env that resets in the same step. It never waits for the device.
+
+    `env` is reset at once, with `seed`. A tensor observation is the group "policy", and a dict has
+    a group for each key.
+    """
+
+    def __init__(self, env: Env, *, seed: int | None = None) -> None:
+        self._batch = Batch(env, seed, "RslRlEnv")
+        check_action_space(env.single_action_space)
+        self._action_shape = env.single_action_space.shape or ()
+        self.env, core = env, self._batch.core
+        self.num_envs, self.num_actions = core.num_envs, math.prod(self._action_shape)
+        self.device, self.step_dt = core.device, core.task.dt
+        self.max_episode_length = core.episode_length or _NO_LIMIT
+        self.cfg = {"task": core._task_id, "num_envs": core.num_envs, "seed": core.task.rng.seed}
+
+    @property
+    def unwrapped(self) -> "RslRlEnv":
+        """Where rsl-rl's curiosity reward looks for `step_dt`."""
+        return self
+
+    @property
+    def episode_length_buf(self) -> Tensor:
+        """A copy of `episode_step`. Assigning it, as `init_at_random_ep_len` does, sets that."""
+        return self._batch.core.episode_step
+
+    @episode_length_buf.setter
+    def episode_length_buf(self, steps: Tensor) -> None:
+        steps = as_counter("episode_length_buf", steps, self.num_envs, self.device)
+        self._batch.core.task.rng._cursor.step.copy_(steps)
+
+    def get_observations(self) -> TensorDict:
+        return self._groups(self._batch.observation)
+
+    def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        if actions.shape == (self.num_envs, self.num_actions):
+            actions = actions.reshape(self.num_envs, *self._action_shape)
+        step = self._batch.step(actions)
+        extras = {
+            "time_outs": step.timed_out,
+            "final_obs": self._groups(step.final_observation),
+            "log": _EndedEpisodes(step),
+            "statistics": step.episode,
+            "info": step.info,
+        }
+        return self._groups(step.observation), step.reward, step.done, extras
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _groups(self, observation: Any) -> TensorDict:
+        leaves = named_leaves(observation) if isinstance(observation, dict) else None
+        groups: dict[Any, Tensor] = {
+            name: (x if x.ndim == _IMAGE_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
+            for name, x in (leaves or {"policy": observation}).items()
+        }
+        return TensorDict(groups, batch_size=[self.num_envs], device=self.device)
+
+
+class _EndedEpisodes(Mapping[str, Tensor]):
+    """The statistics of the episodes that a step ended, one number for each.
+
+    Picking them waits for the device, so that is left until the logger reads them, after a rollout.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._done, self._episode = step.done, step.episode
+
+    @cached_property
+    def _picked(self) -> dict[str, Tensor]:
+        ids = self._done.nonzero()[:, 0]
+        statistics = self._episode.items() if len(ids) else ()
+        return {f"Episode/{name}": values[ids].float() for name, values in statistics}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._picked[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._picked)
+
+    def __len__(self) -> int:
+        return len(self._picked)

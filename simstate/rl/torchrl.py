@@ -1,0 +1,85 @@
+"""The adapter for TorchRL."""
+
+from typing import Any
+
+import gymnasium as gym
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, Unbounded
+from torchrl.envs import EnvBase
+
+from simstate.compute.tensors import as_tensor
+from simstate.rl.batch import Batch, Env
+from simstate.vector.results import map_tensors
+
+_FLAGS = ("done", "terminated", "truncated")
+
+
+class TorchRlEnv(EnvBase):
+    """TorchRL's `EnvBase`, of batch size `(num_envs,)`, over an env that resets in the same step.
+
+    `env` is reset at once, with `seed`. The keys are "observation", nested if it is a dict, "info"
+    and "episode": the statistics of the episode so far.
+    """
+
+    def __init__(self, env: Env, *, seed: int | None = None) -> None:
+        batch = Batch(env, seed, "TorchRlEnv")
+        super().__init__(device=batch.core.device, batch_size=torch.Size([env.num_envs]))
+        self._batch = batch
+        self._first_action = as_tensor(getattr(env.single_action_space, "start", 0), self.device)
+        info, episode = batch.preview()
+        self._blank = map_tensors(torch.zeros_like, {"info": info, "episode": _columns(episode)})
+        self.observation_spec = self._spec_of({"observation": batch.observation, **self._blank})
+        action = _action_spec(env.single_action_space, self.device)
+        self.action_spec = action.expand(env.num_envs, *action.shape)
+        column = {"shape": (env.num_envs, 1), "device": self.device}
+        self.reward_spec = Unbounded(dtype=torch.float32, **column)
+        flags = {key: Categorical(2, dtype=torch.bool, **column) for key in _FLAGS}
+        self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._batch.env.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self._batch.restart(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDict:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        observation = self._batch.reset(None if mask is None else mask.reshape(self.batch_size))
+        return self._tensordict({"observation": observation, **self._blank}).clone()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        step = self._batch.step(tensordict["action"] + self._first_action)
+        flags = dict(zip(_FLAGS, (step.done, step.terminated, step.timed_out), strict=True))
+        columns = _columns({"reward": step.reward, "episode": step.episode, **flags})
+        rows = {"observation": step.final_observation, "info": step.info}
+        return self._tensordict(rows | columns)
+
+    def _tensordict(self, tree: dict[Any, Any]) -> TensorDict:
+        return TensorDict(tree, batch_size=self.batch_size, device=self.device)
+
+    def _spec_of(self, tree: Any) -> Any:
+        if isinstance(tree, dict):
+            specs = {key: self._spec_of(item) for key, item in tree.items()}
+            return Composite(specs, shape=self.batch_size, device=self.device)
+        form = {"shape": tree.shape, "dtype": tree.dtype, "device": self.device}
+        return Categorical(2, **form) if tree.dtype == torch.bool else Unbounded(**form)
+
+
+def _columns(tree: Any) -> Any:
+    return map_tensors(lambda rows: rows[:, None], tree)
+
+
+def _action_spec(space: Any, device: torch.device) -> Any:
+    """Of one env. Discrete choices are indices, which count from zero."""
+    if isinstance(space, gym.spaces.Discrete):
+        return Categorical(int(space.n), device=device)
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return MultiCategorical(torch.as_tensor(space.nvec), device=device)
+    if isinstance(space, gym.spaces.MultiBinary):
+        return Binary(shape=space.shape, device=device)
+    dtype = torch.float32 if space.low.dtype.kind == "f" else torch.int64
+    low, high = (as_tensor(bound, device, dtype) for bound in (space.low, space.high))
+    return Bounded(low, high, space.shape, device=device, dtype=dtype)

@@ -1,0 +1,71 @@
+"""`--play`: one whole episode in each env, for the trained policy and for doing nothing."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import trange
+
+from simstate.cli.film import Film
+from simstate.repro.table import format_table
+from simstate.train.arguments import VIDEO_STEPS
+from simstate.train.checkpoint import weights_hash
+from simstate.train.folder import Folder, write_json
+from simstate.train.learner import build_learner
+from simstate.train.plan import play_plan
+from simstate.train.ranks import Ranks
+from simstate.train.run import Build
+
+_UNLIMITED_STEPS = 1000  # where episodes have no limit, they are judged after this many
+
+
+def play(build: Build, flags: Namespace, ranks: Ranks) -> None:
+    folder = Folder(flags.out)
+    checkpoint = folder.load()
+    plan = play_plan(flags, ranks, checkpoint.plan)
+    _, env, algorithm = build_learner(build, plan, ranks, flags.backend)
+    algorithm.load(checkpoint.learner, {"actor": True}, strict=True)
+    algorithm.eval_mode()
+
+    filmed = VIDEO_STEPS if flags.video_steps is None else flags.video_steps
+    film = Film(env._batch.core, str(folder.video) if filmed else None, flags.video_envs or 1)
+    nothing = torch.zeros(env.num_envs, env.num_actions, device=env.device)
+    with torch.inference_mode():
+        scores = {
+            "policy": _score(env, plan.seed, algorithm.get_policy(), film, filmed),
+            "zero actions": _score(env, plan.seed, lambda _: nothing, film, 0),
+        }
+    digest, iterations = weights_hash(checkpoint.learner), len(checkpoint.curve)
+    about = {"seed": plan.seed, "episodes": plan.num_envs, "options": plan.options}
+    about |= {"iterations_done": iterations, "weights_sha256": digest}
+    write_json(folder.evaluation, about | scores)
+    film.write()
+    env.close()
+
+    print(f"task: {plan.task} after {iterations} iterations")
+    print(f"means of {plan.num_envs} episodes of seed {plan.seed}:")
+    rows = [[name, *(f"{x[name]:.5g}" for x in scores.values())] for name in scores["policy"]]
+    print(format_table([["", *scores], *rows]))
+    print(f"weights sha256: {digest}")
+
+
+def _score(
+    env: Any, seed: int, policy: Callable[[Any], torch.Tensor], film: Film, filmed: int
+) -> dict[str, float]:
+    """The means of the statistics of each env's first episode. It films the first steps."""
+    batch, statistics = env._batch, {}
+    batch.restart(seed)
+    running = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+    limit = batch.core.episode_length or _UNLIMITED_STEPS
+    for i in trange(max(limit, filmed), desc="playing", unit="step", leave=False):
+        if i < filmed:
+            film.add_frame()
+        elif not running.any():
+            break
+        _, _, done, extras = env.step(policy(env.get_observations()))
+        for name, values in extras["statistics"].items():
+            statistics[name] = torch.where(running, values, statistics.get(name, values))
+        running &= ~done & (i + 1 < limit)
+        getattr(policy, "reset", lambda done: None)(done)  # a recurrent one forgets
+    return {name: values.double().mean().item() for name, values in statistics.items()}
