@@ -34,6 +34,8 @@ class Pusher:
 
 
 def tip_motion(tip, cube, goal):
+    if np.linalg.norm(goal - cube) < 0.7 * push_cube.GOAL_RADIUS:
+        return [0, 0, 0]
     forward = (goal - cube) / np.linalg.norm(goal - cube)
     along = (tip[:2] - cube) @ forward
     aside = tip[:2] - cube - along * forward

@@ -88,6 +88,16 @@ def test_a_scripted_policy_solves_push_cube_and_doing_nothing_does_not(physics):
     assert not first_episodes(env, lambda observation: torch.zeros(32, 7)).any()
 
 
+def test_a_cube_that_slides_through_the_goal_is_no_success():
+    env = make("simstate/PushCube-v0", 2, device="cpu")
+    env.reset(seed=0)
+    env.task.cube.set_pose(ss.Pose(env.task.goal.value))
+    env.task.cube.set_linear_velocity([[0, 0, 0], [0.5, 0, 0]])
+    *_, info = env.step(torch.zeros(2, 7))
+    assert ((env.task.cube.pose.p - env.task.goal.value).norm(dim=1) < 0.015).all()
+    assert info["success"].tolist() == [True, False]
+
+
 def batch_for(physics):
     return {"cuda": 1024, "cpu": 32 if physics["engine"] == "mujoco" else 10}[physics["device"]]
 

@@ -18,6 +18,7 @@ MASS = (0.05, 0.3)  # kg
 FRICTION = (0.5, 1.2)
 MIN_GRIP = 1.0  # N from each finger
 GOAL_RADIUS = 0.025  # m
+MAX_SPEED = 0.1  # m/s at the goal; without this limit, a policy swings the cube through it
 SUCCESS_BONUS = 10.0
 
 
@@ -34,9 +35,9 @@ class PickCube(ss.Task):
 
     The first seven entries of an action move the servos' targets by up to `MAX_TARGET_STEP`, and
     the last is the gripper's, from closed at -1 to open at 1. The cube's mass and friction are
-    random. It is grasped while both fingers squeeze it. A step costs the distances from gripper to
-    cube and from cube to goal, and a little more without a grasp. Holding the cube at the goal
-    ends the episode.
+    random. It is grasped while both fingers squeeze it. A step costs less the nearer the gripper is
+    to the cube, the straighter it points down, and once the cube is grasped, the nearer that is to
+    the goal. Holding the cube still at the goal ends the episode.
 
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
@@ -86,8 +87,12 @@ class PickCube(ss.Task):
         to_cube = (cube - hand.p).norm(dim=1)
         to_goal = (self.goal.value - cube).norm(dim=1)
         grasped = self._is_grasped(hand)
-        success = grasped & (to_goal < GOAL_RADIUS)
-        reward = SUCCESS_BONUS * success.float() - to_cube - to_goal - 0.1 * ~grasped
+        is_still = self.cube.linear_velocity.norm(dim=1) < MAX_SPEED
+        success = grasped & (to_goal < GOAL_RADIUS) & is_still
+        tilt = hand.q[:, ::3].square().sum(dim=1)  # w² + z²: 0 pointing down, and 1 pointing up
+        carrying = torch.where(grasped, push_cube.remoteness(to_goal), 1.3)
+        cost = 0.3 * (push_cube.remoteness(to_cube) + carrying + tilt)
+        reward = SUCCESS_BONUS * success.float() - cost
         return ss.Outcome(reward, success, info={"success": success, "grasped": grasped})
 
     def observe(self) -> torch.Tensor:

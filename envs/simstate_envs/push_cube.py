@@ -14,16 +14,24 @@ CAMERA = ((0.55, -1.0, 0.7), (-0.16, 0, 0.27))  # its position and target
 HALF_SIZE = 0.025  # m
 MAX_TARGET_STEP = 0.04  # rad
 GOAL_RADIUS = 0.025  # m
+MAX_SPEED = 0.05  # m/s at the goal; without this limit, a policy swats the cube through it
+BEHIND = 0.035  # m from the cube's centre to where the tip pushes
 SUCCESS_BONUS = 10.0
+
+
+def remoteness(distance: torch.Tensor) -> torch.Tensor:
+    """From 0 towards 1. It is steepest over the last 10 cm, where precision counts."""
+    return (5 * distance).tanh()
 
 
 class PushCube(ss.Task):
     """Push a cube to a goal with a 7-joint arm.
 
     An action moves each servo's target by up to `MAX_TARGET_STEP`.
-    A step costs the distance from cube to goal, and half that from tip to cube. Success ends the
-    episode. The observation is the joints' positions, velocities and targets (7 each), the tip's
-    position (3), the cube's pose (7) and the goal (3).
+    A step costs more the further the cube is from the goal, and the tip from behind the cube.
+    Bringing the cube to rest at the goal ends the episode. The observation is the joints'
+    positions, velocities and targets (7 each), the tip's position (3), the cube's pose (7) and the
+    goal (3).
     """
 
     timestep, substeps, episode_length = 0.005, 4, 200
@@ -56,10 +64,13 @@ class PushCube(ss.Task):
 
     def evaluate(self) -> ss.Outcome:
         cube = self.cube.pose.p
-        to_goal = (self.goal.value - cube).norm(dim=1)
-        to_cube = (cube - self.tip.pose.p).norm(dim=1)
-        success = to_goal < GOAL_RADIUS
-        reward = SUCCESS_BONUS * success.float() - to_goal - 0.5 * to_cube
+        way = self.goal.value - cube
+        to_goal = way.norm(dim=1)
+        behind = cube - BEHIND * way / to_goal.clamp(min=1e-3)[:, None]
+        to_behind = (behind - self.tip.pose.p).norm(dim=1)
+        success = (to_goal < GOAL_RADIUS) & (self.cube.linear_velocity.norm(dim=1) < MAX_SPEED)
+        cost = 0.5 * remoteness(to_goal) + 0.25 * remoteness(to_behind)
+        reward = SUCCESS_BONUS * success.float() - cost
         return ss.Outcome(reward=reward, terminated=success, info={"success": success})
 
     def observe(self) -> torch.Tensor:
