@@ -11,11 +11,11 @@ import torch
 import warp as wp
 
 import simstate_envs
-from benchmarks import debugging, memory, setters, steps
+from benchmarks import debugging, memory, setters, steps, training
 from simstate.compute.options import resolve_device
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
-PARTS = ["setters", "steps", "debugging", "verify", "memory"]
+PARTS = ["setters", "steps", "debugging", "verify", "training", "memory"]
 wp.config.log_level = wp.LOG_WARNING
 
 
@@ -43,6 +43,9 @@ def main() -> None:
         _apart(debugging.measure_debugging, num_envs, device, arguments.steps, arguments.repeats)
     if "verify" in arguments.parts:
         debugging.measure_verify(device, arguments.repeats)
+    if "training" in arguments.parts:
+        for measure in (training.measure_adapter, training.measure_training):
+            _apart(measure, num_envs, device, arguments.steps, arguments.repeats)
     if "memory" in arguments.parts:
         print(memory.HEADER, flush=True)
         for task in arguments.tasks:

@@ -6,6 +6,7 @@ Copy this file and change it: it uses only public names. `--help` lists the opti
 """
 
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from simstate.rl import RslRlEnv  # first, because without rsl-rl it says what to install
@@ -34,13 +35,19 @@ DEFAULTS = {
     "kl": 0.015,
     "deterministic": True,
 }
+ARM = {"init_std": 0.7, "reward_scale": 0.3, "gamma": 0.97}
 TUNED: dict[str, dict[str, Any]] = {
-    "simstate/Cartpole-v0": {"num_envs": 256, "iterations": 40, "hidden": [64, 64]},
+    "simstate/Cartpole-v0": {"num_envs": 256, "iterations": 30, "hidden": [64, 64]},
+    "simstate/Ant-v0": {"iterations": 250},
+    "simstate/Quadruped-v0": {"iterations": 200, "entropy": 0.005},
+    "simstate/PushCube-v0": {"iterations": 250, **ARM},
+    "simstate/PickCube-v0": {"iterations": 300, **ARM},
 }
 
 
 def build(run: Run) -> tuple[RslRlEnv, PPO]:
     """The envs take their draws from `run.seed`, and the learner from torch's generator."""
+    config = configure(run)
     ss.seed_everything(run.learner_seed, deterministic=run.settings["deterministic"])
     envs = gym.make_vec(
         run.task,
@@ -52,20 +59,25 @@ def build(run: Run) -> tuple[RslRlEnv, PPO]:
     )
     env = RslRlEnv(envs, seed=run.seed)
     obs = env.get_observations()
-    ppo = PPO.construct_algorithm(obs, env, configure(run, sorted(obs.keys())), str(run.device))
+    config["obs_groups"] = {"actor": sorted(obs.keys()), "critic": sorted(obs.keys())}
+    with redirect_stdout(None):  # it prints the networks
+        ppo = PPO.construct_algorithm(obs, env, config, str(run.device))
     if torch.distributed.is_initialized():
         ppo.broadcast_parameters()
     return env, ppo
 
 
-def configure(run: Run, groups: list[str]) -> dict[str, Any]:
+def configure(run: Run) -> dict[str, Any]:
     s = run.settings
+    if max(s["gamma"], s["lam"]) > 1 or s["init_std"] == 0:
+        raise ValueError("gamma and lam must be at most 1, and init_std above 0")
+    if s["mini_batches"] > s["steps"] * run.num_envs:
+        raise ValueError("mini_batches must be at most steps times --num-envs")
     network = {"class_name": "MLPModel", "hidden_dims": s["hidden"], "obs_normalization": True}
     noise = {"class_name": "GaussianDistribution", "init_std": s["init_std"], "std_type": "log"}
     ranks = {"global_rank": run.rank, "world_size": run.world_size}
     return {
         "num_steps_per_env": s["steps"],
-        "obs_groups": {"actor": groups, "critic": groups},
         "actor": {**network, "distribution_cfg": noise},
         "critic": network,
         "multi_gpu": ranks if torch.distributed.is_initialized() else None,  # gloo works too

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import simstate_envs  # noqa: F401
 from grids import spare_cases
+from learning import torch_left_as_it_was
 
 wp.config.log_level = wp.LOG_WARNING
 settings.register_profile(
@@ -71,3 +72,11 @@ def physics(request):
 def setup(physics, backend):
     """The keywords for each engine, device and backend."""
     return {**physics, "backend": backend}
+
+
+@pytest.fixture
+def learner():
+    """For a test that seeds a learner: torch's global settings are put back afterwards."""
+    with torch_left_as_it_was():
+        torch.set_num_threads(1)  # tests run side by side
+        yield

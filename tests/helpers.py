@@ -127,11 +127,15 @@ def play(env, actions):
     return [env.step(action) for action in actions]
 
 
+def environment_for_tests():
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)])
+    return {**os.environ, "PYTHONPATH": path}
+
+
 def in_new_process(code, *arguments, **options):
     """Runs Python code that can import the tests' modules."""
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)])
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, **options)
+    return subprocess.run(command, env=environment_for_tests(), **options)
 
 
 def leaves(tree):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from helpers import ROOT, TASKS
 
@@ -68,6 +69,16 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_demo_replays_an_env_of_each_task(python):
     assert python(ROOT / "scripts" / "demo.py").count("the same bits") == len(TASKS)
+
+
+def test_the_benchmark_measures_training(monkeypatch, capsys, learner):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from benchmarks import training
+
+    for measure in (training.measure_adapter, training.measure_training):
+        measure(4, torch.device("cpu"), 2, 1)
+    output = capsys.readouterr().out
+    assert "| `RslRlEnv.step` |" in output and output.count("deterministic algorithms |") == 2
 
 
 def test_the_benchmark_prints_its_tables(python):

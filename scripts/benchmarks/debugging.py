@@ -14,7 +14,7 @@ import torch
 
 import simstate as ss
 from benchmarks.steps import random_actions
-from benchmarks.timing import summary, wall_seconds
+from benchmarks.timing import seconds_over, summary, wall_seconds
 
 TASK, VERIFIED = "simstate/Ant-v0", "simstate/Cartpole-v0"
 RECORDED = 64
@@ -29,13 +29,7 @@ def measure_debugging(num_envs: int, device: torch.device, steps: int, repeats: 
     times: dict[str, list[float]] = defaultdict(list)
 
     def time(name: str, call: Callable[[Any], object], arguments: Any, last: Any = None) -> None:
-        def work() -> None:
-            for argument in arguments:
-                call(argument)
-            if last is not None:
-                last()
-
-        times[name].append(1e6 * wall_seconds(work, device) / len(arguments))
+        times[name].append(1e6 * seconds_over(call, arguments, device, last) / len(arguments))
 
     def time_steps(name: str, each: Any, last: Any = None) -> None:
         each.reset(seed=0)

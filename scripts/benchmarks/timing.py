@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -19,6 +20,23 @@ def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     wait(device)
     return time.perf_counter() - start
+
+
+def seconds_over(
+    call: Callable[[Any], object],
+    arguments: Iterable[Any],
+    device: torch.device,
+    last: Callable[[], object] | None = None,
+) -> float:
+    """`wall_seconds` of a call with each argument, and then of `last`."""
+
+    def work() -> None:
+        for argument in arguments:
+            call(argument)
+        if last is not None:
+            last()
+
+    return wall_seconds(work, device)
 
 
 def summary(readings: Sequence[float], digits: int = 0) -> str:

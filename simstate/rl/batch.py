@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
+from simstate.compute.tensors import as_tensor
 from simstate.rl.statistics import Statistics, Totals
 from simstate.scene.snapshot import Snapshot
 from simstate.vector.env import TaskVectorEnv
@@ -44,6 +47,7 @@ class Batch:
                 f"has autoreset_mode={core.autoreset_mode.value!r}"
             )
         self.env, self.core = env, core
+        self.action_space, self._first_choice = _from_zero(env.single_action_space, core.device)
         self.listener: Callable[[Step], None] | None = None
         self.restart(seed)
 
@@ -69,6 +73,9 @@ class Batch:
         return self.observation
 
     def step(self, actions: Any) -> Step:
+        """Choices count from zero, as in `action_space`."""
+        if self._first_choice is not None:
+            actions = as_tensor(actions, self.core.device) + self._first_choice
         self.observation, reward, terminated, truncated, extras = self.env.step(actions)
         self._unclaimed = extras["_final_obs"]
         done, info = terminated | truncated, without_masks(extras["final_info"])
@@ -90,3 +97,12 @@ class Batch:
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
         self.observation = self.core.restore(snapshot)
         self.totals.sums = {name: total.to(self.core.device) for name, total in sums.items()}
+
+
+def _from_zero(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:
+    """No library knows of a discrete space's `start`. Gives the space without it, and it."""
+    if not np.any(start := getattr(space, "start", 0)):
+        return space, None
+    is_single = isinstance(space, spaces.Discrete)
+    space = spaces.Discrete(space.n) if is_single else spaces.MultiDiscrete(space.nvec)
+    return space, as_tensor(start, device)

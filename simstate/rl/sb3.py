@@ -30,7 +30,7 @@ class Sb3Env(VecEnv):
         self._seed: int | None = None  # for the next reset
         self._actions, self._start = np.empty(0), time.time()
         observations = infer_space(_features(self._batch.observation))
-        super().__init__(env.num_envs, observations, env.single_action_space)
+        super().__init__(env.num_envs, observations, self._batch.action_space)
         self.metadata["render_fps"] = env.metadata["render_fps"]
 
     def seed(self, seed: int | None = None) -> Sequence[int]:
@@ -67,7 +67,8 @@ class Sb3Env(VecEnv):
         self._batch.env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return self._batch.core.render() or [None] * self.num_envs
+        images = self._batch.core.render()
+        return [None] * self.num_envs if images is None else images
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """The batch's attribute, once for each env."""

@@ -34,7 +34,7 @@ class SkrlEnv(Wrapper):
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        return self._batch.env.single_action_space
+        return self._batch.action_space
 
     def connect(self, agent: Any, envs: slice = slice(None)) -> None:
         """Makes `agent` record the final observation of each episode, and track its statistics.

@@ -26,11 +26,10 @@ class TorchRlEnv(EnvBase):
         batch = Batch(env, seed, "TorchRlEnv")
         super().__init__(device=batch.core.device, batch_size=torch.Size([env.num_envs]))
         self._batch = batch
-        self._first_action = as_tensor(getattr(env.single_action_space, "start", 0), self.device)
         info, episode = batch.preview()
         self._blank = map_tensors(torch.zeros_like, {"info": info, "episode": _columns(episode)})
         self.observation_spec = self._spec_of({"observation": batch.observation, **self._blank})
-        action = _action_spec(env.single_action_space, self.device)
+        action = _action_spec(batch.action_space, self.device)
         self.action_spec = action.expand(env.num_envs, *action.shape)
         column = {"shape": (env.num_envs, 1), "device": self.device}
         self.reward_spec = Unbounded(dtype=torch.float32, **column)
@@ -51,7 +50,7 @@ class TorchRlEnv(EnvBase):
         return self._tensordict({"observation": observation, **self._blank}).clone()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        step = self._batch.step(tensordict["action"] + self._first_action)
+        step = self._batch.step(tensordict["action"])
         flags = dict(zip(_FLAGS, (step.done, step.terminated, step.timed_out), strict=True))
         columns = _columns({"reward": step.reward, "episode": step.episode, **flags})
         rows = {"observation": step.final_observation, "info": step.info}
@@ -73,7 +72,7 @@ def _columns(tree: Any) -> Any:
 
 
 def _action_spec(space: Any, device: torch.device) -> Any:
-    """Of one env. Discrete choices are indices, which count from zero."""
+    """Of one env. A choice is an index, not one-hot."""
     if isinstance(space, gym.spaces.Discrete):
         return Categorical(int(space.n), device=device)
     if isinstance(space, gym.spaces.MultiDiscrete):

@@ -39,7 +39,7 @@ def main(
     arguments = sys.argv[1:] if argv is None else list(argv)
     flags = parser.parse_args(arguments)
 
-    def work() -> int | None:
+    def work() -> int:
         with needs_extra("training", "rsl-rl"):
             for library in ("rsl_rl.algorithms", "matplotlib"):
                 import_module(library)
@@ -51,8 +51,10 @@ def main(
             return check(arguments, flags.out)
         with ranks.connected():
             if flags.play:
-                return play(build, flags, ranks)
-            return _train(build, iterate, flags, ranks, plan_anew)
+                play(build, flags, ranks)
+            else:
+                _train(build, iterate, flags, ranks, plan_anew)
+        return 0
 
     return exit_code_of(work, parser.prog, flags.traceback)
 
@@ -81,6 +83,8 @@ def _train(
     with ExitStack() as stack:
         checkpoint = ranks.on_first(partial(_open, folder, flags, stack))
         if checkpoint is not None:
+            if flags.device is None and not ranks.is_launched:
+                ranks = Ranks.find(checkpoint.plan.device_type)
             plan = resumed_plan(flags, ranks, checkpoint.plan)
             if plan.iterations < len(checkpoint.curve):
                 raise ValueError(

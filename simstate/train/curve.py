@@ -51,7 +51,9 @@ class Curve:
 
         names = [name for name in self.columns if name not in _NOT_DRAWN]
         rows = -(-len(names) // 4)
-        figure = Figure(figsize=(13, 0.4 + 2.5 * rows), layout="tight")
+        height = 0.7 + 2.5 * rows  # inches; a fixed layout draws twice as fast as a computed one
+        figure = Figure(figsize=(13, height))
+        figure.subplots_adjust(0.06, 0.55 / height, 0.98, 1 - 0.7 / height, 0.32, 0.55)
         figure.suptitle(title, parse_math=False)
         steps = self.values("env_steps") / 1e6
         for i, name in enumerate(names):

@@ -54,7 +54,8 @@ def _score(
     env: Any, seed: int, policy: Callable[[Any], torch.Tensor], film: Film, filmed: int
 ) -> dict[str, float]:
     """The means of the statistics of each env's first episode. It films the first steps."""
-    batch, statistics = env._batch, {}
+    batch = env._batch
+    statistics: dict[str, torch.Tensor] = {}
     batch.restart(seed)
     running = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
     limit = batch.core.episode_length or _UNLIMITED_STEPS

@@ -47,7 +47,7 @@ class Ranks:
     def connected(self) -> Iterator[None]:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if not self.is_launched:
+        if not self.is_launched or distributed.is_initialized():
             yield
             return
         distributed.init_process_group("nccl" if self.device.type == "cuda" else "gloo")

@@ -1,0 +1,186 @@
+"""scripts/train.py learns, repeats and resumes."""
+
+import importlib.metadata
+import json
+import os
+import random
+import shutil
+import signal
+import time
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import clock
+from helpers import ROOT
+from learning import (
+    CARTPOLE,
+    SCRIPT,
+    SMALL,
+    curve_of,
+    hash_of,
+    run_script,
+    script,
+    start_script,
+)
+
+CPU = [*SMALL, "--device=cpu"]
+# A task, and the options of its runs.
+RUNS = [
+    pytest.param(CPU, id="Cartpole-cpu"),
+    *(
+        pytest.param(["--task", f"simstate/{name}-v0"], id=f"{name}-cuda", marks=pytest.mark.cuda)
+        for name in ("Ant", "Quadruped")
+    ),
+]
+
+
+def test_cartpole_learns_and_plays(tmp_path, capsys):
+    flags = ["--task", CARTPOLE, "--device=cpu", "--threads=1", "--out", tmp_path]
+    assert run_script(*flags, picture=True) == 0
+    last_line = f"weights sha256: {hash_of(tmp_path)}"
+    assert capsys.readouterr().out.splitlines()[-1] == last_line
+    curve, manifest = curve_of(tmp_path), json.loads((tmp_path / "manifest.json").read_text())
+    assert float(curve[0]["return"]) < 30 and curve[-1]["weights_sha256"] == hash_of(tmp_path)
+    assert int(curve[-1]["env_steps"]) == len(curve) * 24 * manifest["num_envs"]
+    assert manifest["iterations_done"] == len(curve) and manifest["device"] == "cpu"
+    assert manifest["conditions"]["rsl-rl-lib"] == importlib.metadata.version("rsl-rl-lib")
+    assert np.asarray(Image.open(tmp_path / "curve.png")).std() > 10
+
+    play = ["--play", "--out", tmp_path, "--device=cpu", "--num-envs=100", "--video-steps=3"]
+    assert run_script(*play) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == last_line
+    scores = json.loads((tmp_path / "evaluation.json").read_text())
+    assert scores["seed"] != manifest["seed"] and scores["episodes"] == 100
+    assert scores["policy"]["terminated"] <= 0.01 and scores["policy"]["return"] > 495
+    assert scores["zero actions"]["terminated"] == 1 and scores["zero actions"]["return"] < 60
+    with av.open(tmp_path / "play.mp4") as video:
+        assert len(list(video.decode(video=0))) == 3
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_seed_decides_the_weights_and_the_backend_does_not(run, tmp_path):
+    variants = {"a": [], "again": [], "torch": ["--backend=torch"], "other": ["--seed=1"]}
+    for name, flags in variants.items():
+        assert run_script(*run, *flags, "--iterations=6", "--out", tmp_path / name) == 0
+    a, again, with_torch, other = (curve_of(tmp_path / name) for name in variants)
+    assert a == again == with_torch and sum(int(row["episodes"]) for row in a) > 0
+    assert len({row["weights_sha256"] for row in a + other}) == 12
+    assert json.loads((tmp_path / "torch" / "manifest.json").read_text())["backend"] == "torch"
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, tmp_path, capsys):
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    with start_script(
+        *run, "--iterations=100000", "--checkpoint-every=3", "--out", killed
+    ) as child:
+        try:
+            while not (killed / "curve.csv").exists() or not curve_of(killed):
+                assert child.poll() is None
+                time.sleep(0.01)
+            assert run_script("--resume", "--out", killed) == 1
+            assert "another process is training" in capsys.readouterr().err
+        finally:
+            child.kill()
+    assert child.returncode == -signal.SIGKILL
+    goal = f"--iterations={len(curve_of(killed)) + 5}"
+    assert run_script("--resume", goal, "--out", killed) == 0
+    assert run_script(*run, goal, "--out", whole) == 0
+    assert hash_of(killed) == hash_of(whole) and curve_of(killed) == curve_of(whole)
+    assert not list(killed.glob("*.partial"))
+
+
+def test_ctrl_c_loses_only_the_work_since_the_checkpoint(tmp_path, capsys):
+    """This script draws from every generator, so each must be in the checkpoint."""
+    calls = []
+
+    def iterate(run, env, ppo):
+        calls.append(None)
+        numbers = script().iterate(run, env, ppo)
+        if len(calls) == 6:
+            os.kill(os.getpid(), signal.SIGINT)
+        return numbers | {"draws": random.random() + np.random.normal() + float(torch.rand(()))}
+
+    flags = [*CPU, "--iterations=9", "--checkpoint-every=4", "--out"]
+    assert run_script(*flags, tmp_path / "a", iterate=iterate) == 130
+    assert "--resume goes on after iteration 4" in capsys.readouterr().err
+    assert run_script(*flags, tmp_path / "a", "--resume", iterate=iterate) == 0
+    assert len(calls) == 6 + 5
+    assert run_script(*flags, tmp_path / "b", iterate=iterate) == 0
+    assert curve_of(tmp_path / "a") == curve_of(tmp_path / "b")
+
+
+def test_a_finished_run_extends_with_its_own_options(tmp_path, capsys):
+    """Yard has a dict observation, a persistent field and a parameter."""
+    flags = [*CPU, "--task=helpers:tests/Yard-v0", "--option=ending=0.05", "--seed=3"]
+    assert run_script(*flags, "--iterations=2", "--out", tmp_path / "a") == 0
+    short = hash_of(tmp_path / "a")
+    assert run_script("--resume", "--out", tmp_path / "a") == 0  # nothing is left to do
+    assert capsys.readouterr().out.endswith(f"weights sha256: {short}\n")
+    assert run_script("--resume", "--iterations=5", "--out", tmp_path / "a") == 0
+    assert run_script(*flags, "--iterations=5", "--out", tmp_path / "b") == 0
+    assert curve_of(tmp_path / "a") == curve_of(tmp_path / "b")
+    assert hash_of(tmp_path / "a") == hash_of(tmp_path / "b") != short
+
+
+def test_the_curve_and_the_scores_are_the_episodes_own(tmp_path):
+    flags = ["--task=tests/Clock-v0", "--num-envs=3", "--device=cpu", "--option=stagger=False"]
+    assert run_script(*flags, "--set=steps=6", "--iterations=2", "--out", tmp_path) == 0
+    for i, row in enumerate(curve_of(tmp_path), 1):
+        assert (row["iteration"], row["env_steps"], row["episodes"]) == (f"{i}", f"{18 * i}", "7")
+        means = {name: float(row[name]) for name in clock.MEANS_OF_SIX_STEPS}
+        assert means == pytest.approx(clock.MEANS_OF_SIX_STEPS)
+
+    assert run_script("--play", "--out", tmp_path, "--device=cpu", "--video-steps=0") == 0
+    scores = json.loads((tmp_path / "evaluation.json").read_text())["policy"]
+    assert (scores["return"], scores["success"]) == pytest.approx((19 / 3, 2 / 3))
+    assert not (tmp_path / "play.mp4").exists()
+
+
+def test_a_task_without_a_time_limit_trains_and_plays(tmp_path, monkeypatch):
+    monkeypatch.setattr("simstate.train.play._UNLIMITED_STEPS", 5)
+    flags = ["--option=episode_length=None", "--iterations=1", "--out", tmp_path]
+    assert run_script(*CPU, *flags) == 0
+    assert run_script("--play", "--out", tmp_path, "--device=cpu", "--video-steps=0") == 0
+    assert json.loads((tmp_path / "evaluation.json").read_text())["zero actions"]["length"] == 5
+
+
+def test_check_finds_two_fresh_processes_alike(tmp_path):
+    with start_script(*CPU, "--iterations=4", "--check") as child:
+        assert run_script(*CPU, "--iterations=4", "--out", tmp_path) == 0
+        lines = child.communicate()[0].splitlines()
+    assert lines == ["both runs agree in all 4 iterations", f"weights sha256: {hash_of(tmp_path)}"]
+    assert child.returncode == 0
+
+
+def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, capsys):
+    """In a copy of the script, away from the others, that takes noise from the system."""
+    text, line = SCRIPT.read_text(), "    losses, stats = ppo.update()\n"
+    flaw = "    env.calls = getattr(env, 'calls', 0) + 1\n    env.calls == 3 and torch.seed()\n"
+    (tmp_path / "copy_of_train.py").write_text(text.replace(line, flaw + line))
+    monkeypatch.setattr("simstate.train.check._script", lambda: [tmp_path / "copy_of_train.py"])
+    flags = [*CPU, "--iterations=4", "--out", tmp_path / "run"]
+    assert run_script(*flags, "--check") == 1
+    output = capsys.readouterr().out
+    assert output.startswith("the runs first differ at iteration 3:\n")
+    assert "weights_sha256: " in output and "return: " not in output
+    assert len(curve_of(tmp_path / "run")) == 4
+
+
+def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path, capsys):
+    """Made by the script with SMALL, `--num-envs=4 --seed=5 --iterations=3 --device=cpu`."""
+    stored = ROOT / "tests" / "stored" / "checkpoint-v1.safetensors"
+    shutil.copy(stored, tmp_path / "checkpoint.safetensors")
+    before = hash_of(tmp_path)
+    assert run_script("--resume", "--out", tmp_path) == 0
+    assert capsys.readouterr().out.endswith(f"weights sha256: {before}\n")
+    assert hash_of(tmp_path) == before
+    assert run_script("--resume", "--iterations=4", "--out", tmp_path) == 0
+    row = curve_of(tmp_path)[3]  # as the release that wrote it went on, on any processor
+    assert (row["env_steps"], row["episodes"], row["length"]) == ("128", "2", "13.0")
+    assert float(row["value_loss"]) == pytest.approx(0.0619129, rel=1e-3)
+    assert float(row["action_std"]) == pytest.approx(0.495913, rel=1e-4)
