@@ -6,12 +6,13 @@ import os
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 import warp as wp
 
 import simstate_envs
-from benchmarks import debugging, memory, setters, steps, training
+from benchmarks import debugging, learning, memory, setters, steps, training
 from simstate.compute.options import resolve_device
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
@@ -24,7 +25,8 @@ def main() -> None:
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--num-envs", type=int, help="default: 4096 on a GPU, 256 on a CPU")
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "learning"], default=PARTS)
+    parser.add_argument("--out", type=Path, default="runs/benchmark", help="for learning's runs")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--steps", type=int, default=200, help="timed steps in each repeat")
     parser.add_argument("--long-steps", type=int, default=10_000, help="steps of the memory run")
@@ -50,6 +52,8 @@ def main() -> None:
         print(memory.HEADER, flush=True)
         for task in arguments.tasks:
             _apart(memory.measure_memory, task, num_envs, device, arguments.long_steps)
+    if "learning" in arguments.parts:  # not by default, because it takes hours on a CPU
+        learning.measure_learning(arguments.tasks, device, arguments.out)
 
 
 def _apart(measure: Callable[..., None], *arguments: object) -> None:

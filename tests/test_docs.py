@@ -2,7 +2,7 @@
 
 A page's Python blocks run in order, as one program. A block that starts with `# name.py` is saved
 as that file instead, as is an XML block that starts with its name in a comment. Of the
-shell blocks, the `simstate` commands run.
+shell blocks, the `simstate` commands run, and so do the training page's.
 """
 
 import os
@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from helpers import ROOT, TASKS
+from learning import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
@@ -55,6 +56,19 @@ def test_a_pages_examples_run(page, python, tmp_path):
     if commands := re.findall("^simstate (.*)", "".join(blocks(page, "sh")), re.M):
         outputs = python("-c", RUN_COMMANDS, *commands).split("\0")[1:]
         assert len(outputs) == len(commands) and all(outputs)
+
+
+def test_the_training_pages_commands_run(tmp_path, monkeypatch):
+    """Made small. `--check` and `torchrun` have tests of their own, so here they are one run."""
+    monkeypatch.chdir(tmp_path)
+    text = "".join(blocks(ROOT / "docs" / "training.md", "sh"))
+    commands = re.findall(r" scripts/train\.py (.*)", text)
+    assert len(commands) == text.count("\n")
+    for i, command in enumerate(commands, 1):
+        flags = command.replace("--check", "--out=checked").split()
+        short = ["--video-steps=0"] if "--play" in flags else [f"--iterations={i}"]
+        small = ["--num-envs=2", "--device=cpu", "--option=episode_length=5"]
+        assert run_script(*flags, *short, *small) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

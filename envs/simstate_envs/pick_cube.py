@@ -19,6 +19,7 @@ FRICTION = (0.5, 1.2)
 MIN_GRIP = 1.0  # N from each finger
 GOAL_RADIUS = 0.025  # m
 MAX_SPEED = 0.1  # m/s at the goal; without this limit, a policy swings the cube through it
+LIFT = 0.05  # m: lifting this far earns by itself. Every goal is higher
 SUCCESS_BONUS = 10.0
 
 
@@ -35,9 +36,9 @@ class PickCube(ss.Task):
 
     The first seven entries of an action move the servos' targets by up to `MAX_TARGET_STEP`, and
     the last is the gripper's, from closed at -1 to open at 1. The cube's mass and friction are
-    random. It is grasped while both fingers squeeze it. A step costs less the nearer the gripper is
-    to the cube, the straighter it points down, and once the cube is grasped, the nearer that is to
-    the goal. Holding the cube still at the goal ends the episode.
+    random. It is grasped while both fingers squeeze it. A step costs less for reaching the cube,
+    grasping it, lifting it and nearing the goal, and more for tilting the gripper and straining the
+    servos. Holding the cube still at the goal ends the episode.
 
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
@@ -89,9 +90,12 @@ class PickCube(ss.Task):
         grasped = self._is_grasped(hand)
         is_still = self.cube.linear_velocity.norm(dim=1) < MAX_SPEED
         success = grasped & (to_goal < GOAL_RADIUS) & is_still
+        # Without `low` and `strain`, a policy steadies its grasp against the floor and stays there.
+        low = (1 - (cube[:, 2] - HALF_SIZE) / LIFT).clamp(0, 1)
+        strain = (self.arm.ctrl[:, :7] - self.arm.qpos[:, :7]).abs().amax(dim=1)
+        carrying = torch.where(grasped, push_cube.remoteness(to_goal) + low, 2.2)
         tilt = hand.q[:, ::3].square().sum(dim=1)  # w² + z²: 0 pointing down, and 1 pointing up
-        carrying = torch.where(grasped, push_cube.remoteness(to_goal), 1.3)
-        cost = 0.3 * (push_cube.remoteness(to_cube) + carrying + tilt)
+        cost = 0.3 * (push_cube.remoteness(to_cube) + carrying + tilt + 2 * strain)
         reward = SUCCESS_BONUS * success.float() - cost
         return ss.Outcome(reward, success, info={"success": success, "grasped": grasped})
 
