@@ -41,7 +41,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Ant-v0": {"iterations": 250},
     "simstate/Quadruped-v0": {"iterations": 200, "entropy": 0.005},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
-    "simstate/PickCube-v0": {"iterations": 300, **ARM},
+    "simstate/PickCube-v0": {"iterations": 200, **ARM},
 }
 
 

@@ -75,13 +75,14 @@ def script():
     return module
 
 
-def run_script(*arguments, iterate=None, picture=False):
+def run_script(*arguments, build=None, iterate=None, defaults=(), picture=False):
     """In this process and without curve.png, which saves seconds. Returns the exit code."""
     s = script()
     argv = [str(argument) for argument in arguments]
+    defaults = s.DEFAULTS | dict(defaults)
     drawing = nullcontext() if picture else mock.patch("simstate.train.curve.Curve.draw")
     with torch_left_as_it_was(), drawing:
-        return s.main(s.build, iterate or s.iterate, s.DEFAULTS, s.TUNED, argv=argv)
+        return s.main(build or s.build, iterate or s.iterate, defaults, s.TUNED, argv=argv)
 
 
 def start_script(*arguments, script=SCRIPT, launcher=(), **options):

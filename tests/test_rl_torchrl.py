@@ -81,6 +81,17 @@ def test_a_transforms_own_time_limit_resets_the_envs():
     assert_equal(stored["next", "episode", "return"], [[1.5, 4, 1.5, 4]] * 3)
 
 
+def test_a_frame_skip_misses_no_end():
+    from torchrl.envs import FrameSkipTransform, TransformedEnv
+
+    env = TransformedEnv(simstate.rl.TorchRlEnv(clocks(), seed=0), FrameSkipTransform(4))
+    stored = env.rollout(2, break_when_any_done=False)
+    assert stored["next", "done"].all() and not stored["observation", "counts"][..., 1].any()
+    assert_equal(stored["next", "observation", "counts"][..., 1], [[2, 2], [3, 3], [3, 3]])
+    assert_equal(stored["next", "reward"], [[4, 4], [7.5, 7.5], [7.5, 7.5]])
+    assert_equal(stored["next", "truncated"], [[0, 0], [1, 1], [0, 0]])
+
+
 @pytest.mark.parametrize("space", [None, *DISCRETE_ACTIONS], ids=lambda x: type(x).__name__)
 def test_its_own_check_passes_for_each_kind_of_action(space):
     from torchrl.envs.utils import check_env_specs

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 import clock
+import simstate as ss
 from helpers import ROOT
 from learning import (
     CARTPOLE,
@@ -108,7 +109,8 @@ def test_ctrl_c_loses_only_the_work_since_the_checkpoint(tmp_path, capsys):
     flags = [*CPU, "--iterations=9", "--checkpoint-every=4", "--out"]
     assert run_script(*flags, tmp_path / "a", iterate=iterate) == 130
     assert "--resume goes on after iteration 4" in capsys.readouterr().err
-    assert run_script(*flags, tmp_path / "a", "--resume", iterate=iterate) == 0
+    assert run_script("--out", tmp_path / "a", "--resume", iterate=iterate) == 0
+    assert json.loads((tmp_path / "a" / "manifest.json").read_text())["checkpoint_every"] == 4
     assert len(calls) == 6 + 5
     assert run_script(*flags, tmp_path / "b", iterate=iterate) == 0
     assert curve_of(tmp_path / "a") == curve_of(tmp_path / "b")
@@ -125,6 +127,43 @@ def test_a_finished_run_extends_with_its_own_options(tmp_path, capsys):
     assert run_script(*flags, "--iterations=5", "--out", tmp_path / "b") == 0
     assert curve_of(tmp_path / "a") == curve_of(tmp_path / "b")
     assert hash_of(tmp_path / "a") == hash_of(tmp_path / "b") != short
+
+
+def test_a_recurrent_policy_with_a_schedule_and_a_recorder_resumes(device, tmp_path, monkeypatch):
+    def configure(run):
+        config = plain(run)
+        for name, kind in (("actor", "gru"), ("critic", "lstm")):
+            config[name] = config[name] | {"class_name": "RNNModel", "rnn_type": kind}
+            config[name]["rnn_hidden_dim"] = 4
+        return config
+
+    def build(run):
+        env, ppo = script().build(run)
+        if not run.is_play:
+            recorders.append(ss.Recorder(env.env, run.out / f"from-{run.iteration}", [0]))
+        return env, ppo
+
+    def iterate(run, env, ppo):
+        ppo.entropy_coef = run.settings["bonus"] * run.iteration
+        return script().iterate(run, env, ppo) | {"iteration": run.iteration}
+
+    def train(name, *flags):
+        own = {"build": build, "iterate": iterate, "defaults": {"bonus": -1.0}}
+        assert (
+            run_script(*SMALL, f"--device={device}", *flags, "--out", tmp_path / name, **own) == 0
+        )
+
+    plain, recorders = script().configure, []
+    monkeypatch.setattr(script(), "configure", configure)
+    train("a", "--iterations=2", "--set=bonus=-0.5")
+    train("a", "--iterations=4", "--resume")
+    train("a", "--play", "--video-steps=0", "--option=episode_length=3")
+    train("b", "--iterations=4", "--set=bonus=-0.5")
+    assert curve_of(tmp_path / "a") == curve_of(tmp_path / "b")
+    assert [float(row["script/iteration"]) for row in curve_of(tmp_path / "a")] == [0, 1, 2, 3]
+    assert sorted(path.name for path in (tmp_path / "a").glob("from-*")) == ["from-0", "from-2"]
+    for recorder in recorders:
+        recorder.close()
 
 
 def test_the_curve_and_the_scores_are_the_episodes_own(tmp_path):

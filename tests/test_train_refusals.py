@@ -1,6 +1,7 @@
 """Bad options fail before anything is built, and no run's files are lost."""
 
 import shutil
+import sys
 
 import gymnasium as gym
 import pytest
@@ -11,8 +12,22 @@ from safetensors.numpy import load_file, save_file
 import clock
 import simstate as ss
 from learning import SMALL, curve_of, files_of, hash_of, run_script, script
+from simstate_envs import cartpole
 
 FLAGS = [*SMALL, "--device=cpu", "--iterations=2"]
+OWN_TASK = """
+import simstate as ss
+from simstate_envs import Cartpole
+
+class Own(Cartpole):
+    def __init__(self, file):
+        self.file = file
+
+    def build(self, builder):
+        self.cartpole = builder.add_articulation("cartpole", self.file)
+
+ss.register("tests/Own-v0", Own)
+"""
 
 
 class Chooser(clock.Clock):
@@ -164,5 +179,33 @@ def test_a_failed_write_or_divergence_keeps_the_last_checkpoint(folder, finished
 @pytest.mark.filterwarnings("always")
 def test_resuming_under_other_conditions_is_warned_of(folder, monkeypatch, capsys):
     monkeypatch.setattr("simstate.repro.conditions._device_model", lambda _: "an abacus")
-    assert run_script("--resume", "--iterations=3", "--out", folder) == 0
-    assert "may differ from an unbroken run's: the device was a CPU" in capsys.readouterr().err
+
+    def iterate(run, env, ppo):
+        return script().iterate(run, env, ppo) | {"gained": run.settings["gained"]}
+
+    edited = {"iterate": iterate, "defaults": {"gained": 2}}
+    for goal in (2, 3):  # at first nothing is trained, so the weights are still of the old ones
+        assert run_script("--resume", f"--iterations={goal}", "--out", folder, **edited) == 0
+        warning = capsys.readouterr().err
+        assert "may differ from an unbroken run's: the device was a CPU" in warning
+        assert "the hash of the script was" in warning
+        assert ("an abacus" in (folder / "manifest.json").read_text()) == (goal == 3)
+    assert [row["gained"] for row in curve_of(folder)] == ["", "", "2.0"]
+
+
+def test_a_task_of_ones_own_is_named_again_and_its_file_may_move(tmp_path, monkeypatch, refused):
+    (tmp_path / "own_task.py").write_text(OWN_TASK)
+    shutil.copy(cartpole.MODEL, tmp_path / "first.xml")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    task = "--task=own_task:tests/Own-v0"
+    assert run_script(*FLAGS, task, "--option=file=first.xml", "--out=run") == 0
+    del gym.registry["tests/Own-v0"], sys.modules["own_task"]
+    refused("give --task own_task:tests/Own-v0 again", "--resume", "--out=run")
+
+    moved = (tmp_path / "first.xml").rename("moved.xml")
+    resume = ["--resume", task, "--iterations=3", "--option=file=moved.xml", "--out=run"]
+    assert run_script(*resume) == 0
+    moved.write_text(moved.read_text().replace('gear="15"', 'gear="16"'))
+    assert run_script(*resume) == 1  # the model has changed
+    del gym.registry["tests/Own-v0"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -44,7 +45,7 @@ def measure_training(num_envs: int, device: torch.device, steps: int, repeats: i
     learners = {}
     for deterministic in (True, False):
         settings = {**train.DEFAULTS, **train.TUNED[TASK], "deterministic": deterministic}
-        batch: dict[str, Any] = {"num_envs": num_envs, "device": device}
+        batch: dict[str, Any] = {"num_envs": num_envs, "device": device, "out": Path()}
         run = train.Run(task=TASK, seed=0, **batch, options={"stagger": True}, settings=settings)
         learners[deterministic] = (run, *train.build(run))
     iterations = max(steps // run.settings["steps"], 1)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,12 +23,17 @@ def conditions_of(env: TaskVectorEnv, more_packages: Sequence[str] = ()) -> dict
     for package in (*_PACKAGES, *more_packages):
         with suppress(metadata.PackageNotFoundError):
             conditions[package] = metadata.version(package)
+    classes = [each for each in type(env.task).__mro__ if each is not Task]
+    return conditions | {"the hash of the task's source": source_hash(classes)}
+
+
+def source_hash(definitions: Sequence[Any]) -> str:
+    """Of the files that some classes or functions are in."""
     digest = hashlib.sha256()
-    for each in type(env.task).__mro__:
-        if each is not Task:
-            with suppress(TypeError, OSError):  # it has no file
-                digest.update(Path(inspect.getfile(each)).read_bytes())
-    return conditions | {"the hash of the task's source": digest.hexdigest()[:12]}
+    for each in definitions:
+        with suppress(TypeError, OSError):  # it has no file
+            digest.update(Path(inspect.getfile(each)).read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def changes(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -96,7 +96,7 @@ class Batch:
 
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
         self.observation = self.core.restore(snapshot)
-        self.totals.sums = {name: total.to(self.core.device) for name, total in sums.items()}
+        self.totals.sums = sums
 
 
 def _from_zero(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:

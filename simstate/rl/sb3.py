@@ -42,6 +42,8 @@ class Sb3Env(VecEnv):
         options, *others = self._options
         if any(not _equal(options, other) for other in others):
             raise ValueError("the envs reset as one batch, so give set_options one dict")
+        if "reset_mask" in options:
+            raise ValueError("a VecEnv resets every env, so set_options takes no reset_mask")
         if self._seed is not None or options:
             self._batch.restart(self._seed, options)
         self._seed = None

@@ -1,6 +1,7 @@
 """The adapter for skrl."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -50,17 +51,7 @@ class SkrlEnv(Wrapper):
                 "set time_limit_bootstrap=True in its cfg",
                 stacklevel=2,
             )
-        record = getattr(agent.record_transition, "__wrapped__", agent.record_transition)
-
-        def record_transition(*, infos: Any, **transition: Any) -> None:
-            if "statistics" in infos:  # or the agent has moved on to another env
-                transition["next_observations"] = infos["final_obs"][envs]
-                if agent.write_interval > 0:
-                    _track(agent, infos["statistics"], infos["_final_obs"], envs)
-            record(infos=infos, **transition)
-
-        record_transition.__wrapped__ = record  # type: ignore[attr-defined]
-        agent.record_transition = record_transition
+        agent.record_transition = partial(_record_transition, agent, envs)
 
     def reset(self) -> tuple[Tensor, dict[str, Any]]:
         return self._flatten(self._batch.reset()), {}
@@ -97,6 +88,14 @@ class SkrlEnv(Wrapper):
     def _flatten(self, observation: Any) -> Tensor:
         rows = map_tensors(lambda x: x.reshape(self.num_envs, -1).to(torch.float32), observation)
         return flatten_tensorized_space(rows)
+
+
+def _record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any) -> None:
+    if "statistics" in infos:  # or else the agent has moved on to another kind of env
+        transition["next_observations"] = infos["final_obs"][envs]
+        if agent.write_interval > 0:
+            _track(agent, infos["statistics"], infos["_final_obs"], envs)
+    type(agent).record_transition(agent, infos=infos, **transition)
 
 
 def _track(agent: Any, statistics: dict[str, Tensor], done: Tensor, envs: slice) -> None:

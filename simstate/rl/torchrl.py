@@ -26,6 +26,7 @@ class TorchRlEnv(EnvBase):
         batch = Batch(env, seed, "TorchRlEnv")
         super().__init__(device=batch.core.device, batch_size=torch.Size([env.num_envs]))
         self._batch = batch
+        self._last: TensorDictBase | None = None  # the last step. Its `done` envs await a reset
         info, episode = batch.preview()
         self._blank = map_tensors(torch.zeros_like, {"info": info, "episode": _columns(episode)})
         self.observation_spec = self._spec_of({"observation": batch.observation, **self._blank})
@@ -43,18 +44,30 @@ class TorchRlEnv(EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._batch.restart(seed)
+            self._last = None
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDict:
         mask = None if tensordict is None else tensordict.get("_reset", None)
         observation = self._batch.reset(None if mask is None else mask.reshape(self.batch_size))
+        if mask is None:
+            self._last = None
+        elif self._last is not None:
+            self._last["done"] = self._last["done"] & ~mask.reshape(-1, 1)
         return self._tensordict({"observation": observation, **self._blank}).clone()
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         step = self._batch.step(tensordict["action"])
         flags = dict(zip(_FLAGS, (step.done, step.terminated, step.timed_out), strict=True))
         columns = _columns({"reward": step.reward, "episode": step.episode, **flags})
         rows = {"observation": step.final_observation, "info": step.info}
-        return self._tensordict(rows | columns)
+        return self._hold_ends(self._tensordict(rows | columns))
+
+    def _hold_ends(self, result: TensorDictBase) -> TensorDictBase:
+        """An env shows its end until it is reset, or a frame skip would step past it unseen."""
+        if self._last is not None:
+            result = result.where(~self._last["done"][:, 0], self._last)
+        self._last = result.copy().set("reward", torch.zeros_like(result["reward"]))
+        return result
 
     def _tensordict(self, tree: dict[Any, Any]) -> TensorDict:
         return TensorDict(tree, batch_size=self.batch_size, device=self.device)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from simstate.cli.flags import add_assignments, add_compute, add_options, add_traceback
-from simstate.train.run import Settings
+from simstate.train.run import BATCH, Settings
 
-CHECKPOINT_EVERY, VIDEO_STEPS = 50, 300
+CHECKPOINT_EVERY, VIDEO_STEPS, PLAY_SEED_OFFSET = 50, 300, 1_000_000
 
 
 def make_parser(defaults: Settings) -> argparse.ArgumentParser:
@@ -23,11 +23,10 @@ def make_parser(defaults: Settings) -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="the run's folder")
     add_compute(parser)
     add_options(parser)
-    names = ", ".join(name for name in defaults if name not in ("num_envs", "iterations"))
+    names = ", ".join(name for name in defaults if name not in BATCH)
     add_assignments(parser, "--set", "settings", f"one of {names}")
     add("--threads", type=int, metavar="T", help="torch's, on which a CPU's bits depend")
-    every = f"iterations; default: {CHECKPOINT_EVERY}"
-    add("--checkpoint-every", type=int, default=CHECKPOINT_EVERY, metavar="C", help=every)
+    add("--checkpoint-every", type=int, metavar="C", help=f"default: {CHECKPOINT_EVERY} iterations")
     add("--overwrite", action="store_true", help="replace the run that is in DIR")
     add_traceback(parser)
 
@@ -37,7 +36,7 @@ def make_parser(defaults: Settings) -> argparse.ArgumentParser:
     mode("--play", action="store_true", help="evaluate and film DIR's policy on new episodes")
 
     add = parser.add_argument_group("options of --play").add_argument
-    add("--play-seed", type=int, metavar="S", help="default: the run's seed plus 1,000,000")
+    add("--play-seed", type=int, metavar="S", help=f"default: the run's + {PLAY_SEED_OFFSET:,}")
     add("--video-steps", type=int, metavar="K", help=f"0 for no video; default: {VIDEO_STEPS}")
     add("--video-envs", type=int, metavar="N", help="film the first N envs; default: 1")
     return parser

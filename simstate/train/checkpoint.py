@@ -16,6 +16,7 @@ from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays, Format
 from simstate.train.curve import Curve
 from simstate.train.plan import Plan
+from simstate.vector.results import map_tensors
 
 _FORMAT = Format("checkpoint", 1)
 _TREES = ("learner", "ranks")
@@ -49,8 +50,8 @@ class Checkpoint:
             )
 
 
-def process_state(env: Any) -> dict[str, Any]:
-    """One rank's envs, their running statistics, and its generators. It is all on the CPU."""
+def process_state(env: Any, ppo: Any) -> dict[str, Any]:
+    """One rank's envs, their statistics and hidden states, and its generators, on the CPU."""
     batch = env._batch
     arrays, about = batch.core.snapshot()._contents()
     generators = {
@@ -60,12 +61,21 @@ def process_state(env: Any) -> dict[str, Any]:
     }
     if env.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(env.device)
-    sums = {name: total.cpu() for name, total in batch.totals.sums.items()}
-    return {"snapshot": arrays, "about": about, "sums": sums, "generators": generators}
+    tensors = map_tensors(torch.Tensor.cpu, {"sums": batch.totals.sums, "hidden": _hidden(ppo)})
+    return {"snapshot": arrays, "about": about, "generators": generators, **tensors}
 
 
-def restore_process(env: Any, state: dict[str, Any]) -> None:
-    env._batch.restore(Snapshot._from_contents(state["snapshot"], state["about"]), state["sums"])
+def _hidden(ppo: Any) -> dict[str, Any]:
+    """Of the networks that are recurrent. rsl-rl does not save these."""
+    states = {name: getattr(ppo, name).get_hidden_state() for name in ("actor", "critic")}
+    return {name: state for name, state in states.items() if state is not None}
+
+
+def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
+    sums, hidden = map_tensors(lambda x: x.to(env.device), (state["sums"], state["hidden"]))
+    env._batch.restore(Snapshot._from_contents(state["snapshot"], state["about"]), sums)
+    for name, tensors in hidden.items():
+        getattr(ppo, name).reset(hidden_state=tensors)
     generators = state["generators"]
     random.setstate(generators["python"])
     np.random.set_state(generators["numpy"])

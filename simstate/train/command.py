@@ -14,10 +14,11 @@ from simstate.train.arguments import make_parser
 from simstate.train.check import check
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
-from simstate.train.plan import Plan, new_plan, resumed_plan
+from simstate.train.given import flag_of
+from simstate.train.plan import new_plan, resumed_plan
 from simstate.train.play import play
 from simstate.train.ranks import Ranks
-from simstate.train.run import Build, Iterate, Settings
+from simstate.train.run import Build, Iterate, Script, Settings
 from simstate.train.training import Training
 
 
@@ -35,7 +36,7 @@ def main(
     ppo)` runs one iteration, and returns numbers for the curve. `defaults` has "num_envs",
     "iterations" and the script's own settings. `tuned` overrides them by task id.
     """
-    parser = make_parser(defaults)
+    script, parser = Script(build, iterate, defaults, tuned or {}), make_parser(defaults)
     arguments = sys.argv[1:] if argv is None else list(argv)
     flags = parser.parse_args(arguments)
 
@@ -45,15 +46,11 @@ def main(
                 import_module(library)
         ranks = Ranks.find(flags.device or ("cpu" if flags.engine == "mujoco" else None))
         _check_modes(flags, ranks)
-        plan_anew = partial(new_plan, flags, ranks, defaults, tuned or {})
         if flags.check:
-            plan_anew()
+            new_plan(script, flags, ranks)
             return check(arguments, flags.out)
         with ranks.connected():
-            if flags.play:
-                play(build, flags, ranks)
-            else:
-                _train(build, iterate, flags, ranks, plan_anew)
+            (play if flags.play else _train)(script, flags, ranks)
         return 0
 
     return exit_code_of(work, parser.prog, flags.traceback)
@@ -67,33 +64,23 @@ def _check_modes(flags: Namespace, ranks: Ranks) -> None:
     if ranks.is_launched and (flags.check or flags.play):
         raise ValueError("--check and --play run without torchrun; compare two runs' curve.csv")
     for name, least in (("play_seed", 0), ("video_steps", 0), ("video_envs", 1)):
-        flag = f"--{name.replace('_', '-')}"
         if (value := getattr(flags, name)) is not None:
             if not flags.play:
-                raise ValueError(f"{flag} needs --play")
-            whole_number(flag, value, least=least)
-    whole_number("--checkpoint-every", flags.checkpoint_every)
+                raise ValueError(f"{flag_of(name)} needs --play")
+            whole_number(flag_of(name), value, least=least)
 
 
-def _train(
-    build: Build, iterate: Iterate, flags: Namespace, ranks: Ranks, plan_anew: partial[Plan]
-) -> None:
-    folder = Folder(flags.out)
-    plan = None if flags.resume else plan_anew()  # bad options leave no folder
+def _train(script: Script, flags: Namespace, ranks: Ranks) -> None:
+    plan = None if flags.resume else new_plan(script, flags, ranks)  # before the folder is made
     with ExitStack() as stack:
-        checkpoint = ranks.on_first(partial(_open, folder, flags, stack))
-        if checkpoint is not None:
+        start = ranks.on_first(partial(_open, Folder(flags.out), flags, stack))
+        if start is not None:
             if flags.device is None and not ranks.is_launched:
-                ranks = Ranks.find(checkpoint.plan.device_type)
-            plan = resumed_plan(flags, ranks, checkpoint.plan)
-            if plan.iterations < len(checkpoint.curve):
-                raise ValueError(
-                    f"--iterations counts them all, and the run has done {len(checkpoint.curve)}"
-                )
-        training = Training(build, plan or plan_anew(), ranks, flags, folder)
-        if checkpoint is not None:
-            training.restore(checkpoint)
-        training.finish(iterate)
+                ranks = Ranks.find(start.plan.device_type)
+            plan = resumed_plan(script, flags, ranks, start.plan)
+            if plan.iterations < (done := len(start.curve)):
+                raise ValueError(f"--iterations counts them all, and the run has done {done}")
+        Training(script, plan or new_plan(script, flags, ranks), ranks, flags, start).finish()
 
 
 def _open(folder: Folder, flags: Namespace, stack: ExitStack) -> Checkpoint | None:

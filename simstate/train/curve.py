@@ -28,7 +28,24 @@ class Curve:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
-    def add(self, row: Mapping[str, Any]) -> None:
+    @property
+    def env_steps(self) -> int:
+        return int(self.rows[-1]["env_steps"]) if self.rows else 0
+
+    def add(
+        self,
+        steps: int,
+        episodes: int,
+        means: Mapping[str, float | None],
+        numbers: Mapping[str, float],
+        weights: str,
+    ) -> None:
+        """`means` are of the episodes, and `numbers` the script's. A taken name gets a prefix."""
+        row: dict[str, Any] = {"iteration": len(self) + 1, "env_steps": self.env_steps + steps}
+        row["episodes"] = episodes
+        row |= {f"info/{k}" if k in row else k: x for k, x in means.items()}
+        row |= {f"script/{k}" if k in row else k: float(x) for k, x in numbers.items()}
+        row[HASH] = weights
         self.rows.append({name: "" if x is None else str(x) for name, x in row.items()})
 
     def to_csv(self) -> str:

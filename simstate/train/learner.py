@@ -1,5 +1,6 @@
 """Calls a script's `build`."""
 
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -7,18 +8,30 @@ import torch
 from simstate.cli.progress import kernel_progress
 from simstate.train.plan import Plan
 from simstate.train.ranks import Ranks
-from simstate.train.run import Build, Run
+from simstate.train.run import Run, Script
 
 
 def build_learner(
-    build: Build, plan: Plan, ranks: Ranks, backend: str | None
+    script: Script, plan: Plan, ranks: Ranks, flags: Namespace, iteration: int
 ) -> tuple[Run, Any, Any]:
     from simstate.rl import RslRlEnv
 
     torch.set_num_threads(plan.threads)
-    run = plan.for_rank(ranks, backend)
+    run = Run(
+        task=plan.task,
+        seed=plan.seed,
+        num_envs=plan.num_envs,
+        device=ranks.device,
+        options={**plan.options, "engine": plan.engine, "backend": flags.backend},
+        settings=plan.settings,
+        out=flags.out,
+        iteration=iteration,
+        is_play=flags.play,
+        rank=ranks.rank,
+        world_size=ranks.size,
+    )
     with kernel_progress(shown=ranks.is_first):
-        env, algorithm = build(run)
+        env, algorithm = script.build(run)
     if not isinstance(env, RslRlEnv):
         raise TypeError(f"build must return an RslRlEnv and an algorithm, got {env!r} first")
     return run, env, algorithm

@@ -15,16 +15,16 @@ from simstate.train.folder import Folder, write_json
 from simstate.train.learner import build_learner
 from simstate.train.plan import play_plan
 from simstate.train.ranks import Ranks
-from simstate.train.run import Build
+from simstate.train.run import Script
 
 _UNLIMITED_STEPS = 1000  # where episodes have no limit, they are judged after this many
 
 
-def play(build: Build, flags: Namespace, ranks: Ranks) -> None:
+def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     folder = Folder(flags.out)
     checkpoint = folder.load()
-    plan = play_plan(flags, ranks, checkpoint.plan)
-    _, env, algorithm = build_learner(build, plan, ranks, flags.backend)
+    plan = play_plan(script, flags, ranks, checkpoint.plan)
+    _, env, algorithm = build_learner(script, plan, ranks, flags, len(checkpoint.curve))
     algorithm.load(checkpoint.learner, {"actor": True}, strict=True)
     algorithm.eval_mode()
 

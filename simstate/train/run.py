@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 Settings = Mapping[str, Any]
+BATCH = ("num_envs", "iterations")  # the defaults that have flags of their own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,9 @@ class Run:
     device: torch.device
     options: Mapping[str, Any]  # for `gym.make_vec`
     settings: Settings  # the script's own
+    out: Path
+    iteration: int = 0  # how many are done
+    is_play: bool = False
     rank: int = 0
     world_size: int = 1
 
@@ -30,7 +35,20 @@ class Run:
         return int(sequence.generate_state(1, np.uint64)[0]) if self.rank else self.seed
 
 
-# Makes an `RslRlEnv` and rsl-rl's algorithm.
 Build = Callable[[Run], tuple[Any, Any]]
-# Runs one iteration of them, and returns numbers for the curve.
 Iterate = Callable[[Run, Any, Any], Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Script:
+    """The arguments of `main`."""
+
+    build: Build
+    iterate: Iterate
+    defaults: Settings
+    tuned: Mapping[str, Settings]
+
+    def defaults_for(self, task: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`num_envs` and `iterations`, and apart from them the script's own settings."""
+        settings = {**self.defaults, **self.tuned.get(task, {})}
+        return {name: settings.pop(name) for name in BATCH}, settings
