@@ -1,78 +1,152 @@
-"""Measures speeds, each beside its baseline, and memory, as Markdown tables."""
+"""Measures speeds, each beside its baseline, and memory, as Markdown tables and JSON."""
 
 import argparse
-import multiprocessing
-import os
-import platform
-from collections.abc import Callable
-from importlib.metadata import version
+import json
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-import warp as wp
-
-import simstate_envs
-from benchmarks import debugging, learning, memory, setters, steps, training
+from benchmarks import (
+    debugging,
+    gymnasium_ant,
+    learning,
+    memory,
+    peers,
+    plots,
+    reach,
+    scaling,
+    set_state,
+    setters,
+    start,
+    steps,
+    training,
+)
+from benchmarks.options import TASKS, Options
+from benchmarks.report import Report
+from benchmarks.results import Table, failure, merged
 from simstate.compute.options import resolve_device
 
-TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
-PARTS = ["setters", "steps", "debugging", "verify", "training", "memory"]
-wp.config.log_level = wp.LOG_WARNING
+Part = Callable[[Options], Iterator[Table]]
+SPEED: dict[str, Part] = {
+    "setters": setters.measure,
+    "set_state": set_state.measure,
+    "steps": steps.measure,
+    "gymnasium": gymnasium_ant.measure,
+    "start": start.measure,
+    "scaling": scaling.measure,
+    "peers": peers.measure,
+}
+PARTS: dict[str, Part] = SPEED | {
+    "debugging": debugging.measure,
+    "verify": debugging.measure_verify,
+    "training": training.measure,
+    "memory": memory.measure,
+    "learning": learning.measure,
+}
+DEFAULT_PARTS = [name for name in PARTS if name != "learning"]  # that takes hours on a CPU
+SIZES = [1, 16, 256, 1024, 4096, 16384, 65536]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", help="default: cuda where there is one")
-    parser.add_argument("--num-envs", type=int, help="default: 4096 on a GPU, 256 on a CPU")
-    parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "learning"], default=PARTS)
-    parser.add_argument("--out", type=Path, default="runs/benchmark", help="for learning's runs")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=200, help="timed steps in each repeat")
-    parser.add_argument("--long-steps", type=int, default=10_000, help="steps of the memory run")
-    arguments = parser.parse_args()
+def main(command: list[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(command)
+    if arguments.redraw:
+        data = json.loads(arguments.redraw.read_text(encoding="utf-8"))
+        if not plots.scaling_rows(data):
+            parser.error(f"{arguments.redraw} holds no readings of the scaling part")
+        _plot(data, arguments.redraw)
+        return 0
+
+    options = _options(arguments)
+    report = Report(arguments.json or options.out / f"{options.device.type}.json", options)
+    print(report.heading())
+    print("Each cell is the median of the repeats, then their range.", flush=True)
+    names = [x for name in arguments.parts for x in (SPEED if name == "speed" else [name])]
+    failed = [name for name in dict.fromkeys(names) if not _run(name, options, report)]
+    print(report.summary())
+    print(f"\nEvery reading is in {report.path}.")
+    if plots.scaling_rows(report.data):
+        _plot(report.data, report.path)
+    if failed:
+        print(f"These parts failed: {', '.join(failed)}.")
+    return 1 if failed else 0
+
+
+def _run(name: str, options: Options, report: Report) -> bool:
+    """Whether the part succeeded. Each of its results is in the JSON as soon as it is known."""
+    began, tables = time.perf_counter(), []
+    for table in _results(PARTS[name], options):
+        tables.append(table)
+        report.keep(name, merged(tables), time.perf_counter() - began)
+    print(*merged(tables), sep="\n")
+    print(f"\n({name} took {time.perf_counter() - began:.0f} s)", flush=True)
+    return not any(table.errors for table in tables)
+
+
+def _results(part: Part, options: Options) -> Iterator[Table]:
+    try:
+        yield from part(options)
+    except Exception:
+        yield failure(traceback.format_exc())
+
+
+def _plot(data: dict[str, object], json_path: Path) -> None:
+    if not find_spec("matplotlib"):
+        print("The plot needs matplotlib. Install it, and pass the JSON file to --redraw.")
+        return
+    plots.draw_scaling(data, json_path.with_suffix(".png"))
+    print(f"The plot is {json_path.with_suffix('.png')}.")
+
+
+def _options(arguments: argparse.Namespace) -> Options:
     device = resolve_device(arguments.device)
-    num_envs = arguments.num_envs or (4096 if device.type == "cuda" else 256)
-
-    _describe(device, num_envs)
-    if "setters" in arguments.parts:
-        setters.measure_setters(num_envs, device, 10 * arguments.steps, arguments.repeats)
-    if "steps" in arguments.parts:
-        print(steps.HEADER, flush=True)
-        for task in arguments.tasks:
-            _apart(steps.measure_steps, task, num_envs, device, arguments.steps, arguments.repeats)
-    if "debugging" in arguments.parts:
-        _apart(debugging.measure_debugging, num_envs, device, arguments.steps, arguments.repeats)
-    if "verify" in arguments.parts:
-        debugging.measure_verify(device, arguments.repeats)
-    if "training" in arguments.parts:
-        for measure in (training.measure_adapter, training.measure_training):
-            _apart(measure, num_envs, device, arguments.steps, arguments.repeats)
-    if "memory" in arguments.parts:
-        print(memory.HEADER, flush=True)
-        for task in arguments.tasks:
-            _apart(memory.measure_memory, task, num_envs, device, arguments.long_steps)
-    if "learning" in arguments.parts:  # not by default, because it takes hours on a CPU
-        learning.measure_learning(arguments.tasks, device, arguments.out)
+    on_gpu = device.type == "cuda"
+    given = {each.name: getattr(arguments, each.name) for each in fields(Options)}
+    given["device"] = device
+    given["num_envs"] = arguments.num_envs or reach.NUM_ENVS[device.type]
+    given["sizes"] = arguments.sizes or (SIZES if on_gpu else SIZES[:4])
+    given["start_repeats"] = arguments.start_repeats or (1 if on_gpu else 3)
+    return Options(**given)
 
 
-def _apart(measure: Callable[..., None], *arguments: object) -> None:
-    """In a new process, because the graphs that earlier parts captured would slow it down."""
-    process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
-    process.start()
-    process.join()
-    if process.exitcode:
-        raise SystemExit(process.exitcode)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    speed = f"speed stands for {', '.join(SPEED)}; default: all but learning"
+    add("--parts", nargs="+", choices=[*PARTS, "speed"], default=DEFAULT_PARTS, help=speed)
+    add("--device", help="default: cuda where there is one")
+    add("--engine", choices=["mujoco", "mujoco_warp"], help="default: the device's own")
+    add("--num-envs", type=positive, help="default: 4096 on a GPU, 256 on a CPU")
+    add("--tasks", nargs="+", default=TASKS)
+    add("--out", type=Path, default="runs/benchmark", help="for the JSON and learning's runs")
+    add(
+        "--json", type=Path, help="default: cuda.json or cpu.json in --out; the plot lies beside it"
+    )
+    add("--repeats", type=positive, default=5)
+    add(
+        "--steps", type=positive, default=200, help="timed steps in a repeat; all windows follow it"
+    )
+    add("--long-steps", type=positive, default=10_000, help="steps of the memory run")
+    add("--state-envs", type=positive, default=reach.STATE_ENVS, help="envs of the set_state part")
+    add("--sizes", type=positive, nargs="+", help="of scaling; default: 1 to 65536, on a CPU 1024")
+    add(
+        "--start-repeats",
+        type=positive,
+        help="timed starts a task; default: 1 on a GPU, 3 on a CPU",
+    )
+    add("--mjlab-python", metavar="PATH", help="the Python of an environment that has mjlab")
+    add("--redraw", type=Path, metavar="JSON", help="only draw the plot of an earlier run")
+    return parser
 
 
-def _describe(device: torch.device, num_envs: int) -> None:
-    cores = f"{os.cpu_count()} {platform.machine()} cores"
-    hardware = f"{torch.cuda.get_device_name(device)}, {cores}" if device.type == "cuda" else cores
-    packages = ("torch", "warp-lang", "mujoco-core", "mujoco-warp")
-    versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    print(f"{num_envs} envs on {hardware}; Python {platform.python_version()}, {versions}")
-    print("Each cell is the median of the repeats, then their range.")
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,37 +1,120 @@
-"""The benchmark command."""
+"""The benchmark command: what it measures and records, but never how fast anything is."""
 
+import json
 import os
 import subprocess
 import sys
+import time
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
-import torch
 
-from helpers import ROOT, TASKS
+from helpers import ROOT
+from simstate_envs import quadruped
+
+ANT = "simstate/Ant-v0"
+SMALL = ["--num-envs=4", "--repeats=2", "--steps=4", "--long-steps=4", "--state-envs=100"]
+# What `mjlab_go1.py` would print, for a task on our own model.
+PEER = {
+    **{"rates": [1.0, 2.0], "robot": str(quadruped.MODEL), "num_envs": 4, "dofs": 18},
+    **{"timestep": 0.005, "substeps": 4, "options": {"iterations": 10}, "versions": {"mjlab": "0"}},
+}
 
 
 @pytest.fixture
-def python(tmp_path, device):
-    """Runs Python in an empty folder, where `device` is the default."""
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None
-    return lambda *arguments: subprocess.check_output(
-        [sys.executable, *arguments], cwd=tmp_path, env=env, text=True
-    )
-
-
-def test_the_benchmark_measures_training(monkeypatch, capsys, learner):
+def benchmark_script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from benchmarks import training
-
-    for measure in (training.measure_adapter, training.measure_training):
-        measure(4, torch.device("cpu"), 2, 1)
-    output = capsys.readouterr().out
-    assert "| `RslRlEnv.step` |" in output and output.count("deterministic algorithms |") == 2
+    return import_module("benchmark")
 
 
-def test_the_benchmark_prints_its_tables(python):
-    small = ["--num-envs=16", "--repeats=1", "--steps=4", "--long-steps=4", "--tasks", TASKS[4]]
-    parts = ["--parts", "setters", "steps", "debugging", "memory"]
-    output = python(ROOT / "scripts" / "benchmark.py", *small, *parts)
-    assert "| a step, recording 16 envs |" in output
-    assert output.count("| `set_pose`") == 2 and output.count(f"| {TASKS[4]} |") == 2
+@pytest.fixture
+def modules(benchmark_script):
+    names = ("processes", "results", "scaling")
+    return SimpleNamespace(**{name: import_module(f"benchmarks.{name}") for name in names})
+
+
+def rows_of(report, part):
+    return [row for table in report["parts"][part]["tables"] for row in table["rows"]]
+
+
+def test_a_run_records_every_part(tmp_path, device, benchmark_script):
+    peer = tmp_path / "peer"
+    peer.write_text(f"#!/bin/sh\necho a log line\necho '{json.dumps(PEER)}'\n")
+    peer.chmod(0o755)
+    command = [sys.executable, ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
+    command += ["--tasks", ANT, "--sizes", "1", "4", "--start-repeats=1", f"--mjlab-python={peer}"]
+    command += ["--parts", "speed", "debugging", "training", "memory"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    path = tmp_path / "runs" / "benchmark" / f"{device}.json"
+    report = json.loads(path.read_text())
+
+    assert report["hardware"]["cpu"] and bool(report["hardware"]["gpu"]) == (device == "cuda")
+    assert report["versions"]["mujoco-warp"] and report["options"]["num_envs"] == 4
+    counts = {"set_state": 6, "steps": 2, "start": 1, "scaling": 3, "debugging": 4, "training": 5}
+    assert {part: len(rows_of(report, part)) for part in counts} == counts
+    staggered, resetting = rows_of(report, "steps")
+    assert len(staggered["physics alone"]["values"]) == 2
+    assert resetting["resets a step"]["values"] == [4]
+    assert rows_of(report, "peers")[0]["mjlab"]["values"] == PEER["rates"]
+    assert rows_of(report, "memory")[0]["overflow"] == "none"
+
+    reasons = {row["measured"] for row in report["summary"] if row["result"] == "not run"}
+    assert reasons <= {"newton is not installed", "another program used the device"}
+    assert all(f"| {row['what']} |" in done.stdout for row in report["summary"])
+    path.with_suffix(".png").unlink()
+    assert benchmark_script.main([f"--redraw={path}"]) == 0
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_failed_part_keeps_its_results_and_stops_no_other(
+    benchmark_script, modules, monkeypatch, tmp_path
+):
+    path, results = tmp_path / "run.json", modules.results
+
+    def breaks(options):
+        measured = {f"step {ANT}": results.Readings([0.1, 0.9, 0.8])}
+        yield results.Table("Steps", measured=measured | {f"start {ANT}": results.Readings([6])})
+        assert "steps" in json.loads(path.read_text())["parts"]
+        raise RuntimeError("it broke")
+
+    monkeypatch.setitem(benchmark_script.PARTS, "steps", breaks)
+    command = ["--device=cpu", f"--json={path}", "--tasks", ANT, "--parts", "steps", "peers"]
+    assert benchmark_script.main(command) == 1
+    report = json.loads(path.read_text())
+    assert "it broke" in report["parts"]["steps"]["tables"][1]["errors"][0]
+    assert "--mjlab-python" in rows_of(report, "peers")[0]["not run"]
+    assert [row["result"] for row in report["summary"][:3]] == ["met", "not run", "missed"]
+
+
+def timed_job(ending):
+    from benchmarks.processes import wait_for_turn
+    from benchmarks.results import Table
+
+    time.sleep(0.3 if ending == "slow build" else 0)
+    built = time.time()
+    wait_for_turn()
+    began = time.time()
+    if ending == "exit":
+        os._exit(3)
+    if ending == "raise":
+        raise ValueError("it broke")
+    time.sleep(0.1)
+    return Table(ending, details={"built": built, "began": began, "ended": time.time()})
+
+
+def test_jobs_are_timed_alone_and_fail_alone(modules, monkeypatch):
+    monkeypatch.setattr(modules.processes, "usable_cores", lambda: 16)
+    jobs = [partial(timed_job, each) for each in ("plain", "exit", "raise", "slow build")]
+    first, died, raised, last = modules.processes.apart(jobs)
+    assert "died with code 3" in died.errors[0] and "it broke" in raised.errors[0]
+    assert last.details["built"] <= first.details["began"]
+    assert first.details["ended"] <= last.details["began"]
+
+
+def test_growth_is_judged_by_its_steepest_stretch(modules):
+    steepest = modules.scaling.steepest_exponent
+    assert steepest([(1, 5), (16, 5), (64, 20)]) == pytest.approx(1)
+    assert steepest([(1, 5), (16, 5), (32, 20), (64, 21)]) == pytest.approx(2)

@@ -1,78 +1,58 @@
-"""What fault checks, recording, snapshots and `verify` cost, beside a plain step."""
+"""What recording, snapshots and `verify` cost, beside a plain step."""
 
-import subprocess
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
-from unittest import mock
-
-import gymnasium as gym
-import torch
 
 import simstate as ss
-from benchmarks.steps import random_actions
-from benchmarks.timing import seconds_over, summary, wall_seconds
+from benchmarks.options import ANT, Options, random_actions
+from benchmarks.processes import apart, output_of
+from benchmarks.results import Readings, Table, shares
+from benchmarks.timing import seconds_over, take_turns, wall_seconds
 
-TASK, VERIFIED = "simstate/Ant-v0", "simstate/Cartpole-v0"
+VERIFIED = "simstate/Cartpole-v0"
 RECORDED = 64
 
 
-def measure_debugging(num_envs: int, device: torch.device, steps: int, repeats: int) -> None:
-    """The variants take turns, and each plays the same steps."""
-    env: Any = gym.make_vec(TASK, num_envs, device=device, stagger=True)
-    with mock.patch("simstate.vector.episodes.Faults", _NoFaults):
-        unchecked: Any = gym.make_vec(TASK, num_envs, device=device, stagger=True)
-    actions, recorded = random_actions(env, 2 * steps), min(RECORDED, num_envs)
-    times: dict[str, list[float]] = defaultdict(list)
+def measure(options: Options) -> Iterator[Table]:
+    return apart([partial(debugging_aids, options)])
 
-    def time(name: str, call: Callable[[Any], object], arguments: Any, last: Any = None) -> None:
-        times[name].append(1e6 * seconds_over(call, arguments, device, last) / len(arguments))
 
-    def time_steps(name: str, each: Any, last: Any = None) -> None:
+def debugging_aids(options: Options) -> Table:
+    """The variants take turns, and both kinds of step play the same steps."""
+    env, device, steps = options.make(ANT, stagger=True), options.device, options.steps
+    actions, recorded = random_actions(env, 2 * steps), min(RECORDED, options.num_envs)
+
+    def step(each: Any, last: Any = None) -> float:
         each.reset(seed=0)
-        time(name, each.step, actions, last)
+        return seconds_over(each.step, actions, device, last) / len(actions)
 
-    for _ in range(repeats + 1):  # the first warms up
-        time_steps("a step", env)
-        time_steps("a step without fault checks", unchecked)
-        if not torch.equal(env.scene.qpos, unchecked.scene.qpos):
-            raise AssertionError("the baseline played other states than the env")
+    def record() -> float:
         with tempfile.TemporaryDirectory() as folder:
             recorder = ss.Recorder(env, folder, range(recorded))
-            time_steps(f"a step, recording {recorded} envs", recorder, recorder.flush)
+            seconds = step(recorder, recorder.flush)
             recorder._finish()
-        time("`snapshot()`", lambda _: env.snapshot(), range(steps))
-        time("`restore(snapshot)`", env.restore, [env.snapshot()] * steps)
+        return seconds
 
-    print(f"\n| {TASK} | µs | share of a step |\n|---|---|---|")
-    for name, (_, *readings) in times.items():
-        share = median(readings) / median(times["a step"][1:])
-        print(f"| {name} | {summary(readings)} | {share:.1%} |", flush=True)
+    def snapshot() -> float:
+        return seconds_over(lambda _: env.snapshot(), range(steps), device) / steps
+
+    def restore() -> float:
+        return seconds_over(env.restore, [env.snapshot()] * steps, device) / steps
+
+    clocks = {
+        "a step": lambda: step(env),
+        f"a step, recording {recorded} envs": record,
+        "`snapshot()`": snapshot,
+        "`restore(snapshot)`": restore,
+    }
+    return shares("Recording and snapshots of Ant", take_turns(clocks, options.repeats), "a step")
 
 
-def measure_verify(device: torch.device, repeats: int) -> None:
-    command = [sys.executable, "-m", "simstate", "verify", VERIFIED, f"--device={device}"]
-    seconds = [
-        wall_seconds(lambda: subprocess.run(command, check=True, capture_output=True), device)
-        for _ in range(repeats)
-    ]
-    print(f"\n`simstate verify {VERIFIED}`: {summary(seconds)} s", flush=True)
-
-
-class _NoFaults:
-    """Leaves out every launch that the checks add to a step."""
-
-    def __init__(
-        self, scene: ss.Scene, actions: Any, episode: Any, awaits_reset: Any, _: Any
-    ) -> None:
-        self.void = awaits_reset
-
-    @property
-    def live(self) -> torch.Tensor:
-        return ~self.void
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments: None
+def measure_verify(options: Options) -> Iterator[Table]:
+    command = [sys.executable, "-m", "simstate", "verify", VERIFIED, f"--device={options.device}"]
+    verify = partial(output_of, command)
+    seconds = Readings([wall_seconds(verify, options.device) for _ in range(options.repeats)])
+    yield Table("Verifying", [{"command": f"`simstate verify {VERIFIED}`", "s": seconds}])

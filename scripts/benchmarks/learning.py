@@ -1,15 +1,16 @@
 """Trains each task with the training script's defaults, and scores its policy on new episodes."""
 
 import json
-import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from benchmarks.options import Options, short_name
+from benchmarks.processes import output_of
+from benchmarks.results import Readings, Row, Table
 from simstate.train.curve import Curve
 
 SCRIPT = Path(__file__).parents[1] / "train.py"
@@ -24,32 +25,36 @@ SCORES = {
 _EPISODES = 4096
 
 
-def measure_learning(tasks: Sequence[str], device: torch.device, out: Path) -> None:
+def measure(options: Options) -> Iterator[Table]:
     """Leaves each run in a folder of `out`, and their curves in `out/learning.png`."""
-    print(
-        "\n| task | million env steps | training, s | command, s | score | policy | zero actions |"
-    )
-    print("|---" * 7 + "|", flush=True)
     curves = {}
-    for task in tasks:
-        folder = out / task.rpartition("/")[2]
-        command = [sys.executable, str(SCRIPT), f"--task={task}", f"--device={device}"]
+    for task in options.tasks:
+        folder = options.out / task.rpartition("/")[2]
+        command = [sys.executable, str(SCRIPT), f"--task={task}", f"--device={options.device}"]
         start = time.perf_counter()
-        _run([*command, f"--out={folder}", "--overwrite"])
+        output_of([*command, f"--out={folder}", "--overwrite"])
         seconds = time.perf_counter() - start
-        _run([*command, f"--out={folder}", "--play", f"--num-envs={_EPISODES}"])
+        output_of([*command, f"--out={folder}", "--play", f"--num-envs={_EPISODES}"])
+        curves[task] = Curve.from_csv((folder / "curve.csv").read_text())
+        yield Table("Learning", [_row(task, folder, curves[task], seconds)])
+    draw(curves, options.out / "learning.png")
 
-        curves[task] = curve = Curve.from_csv((folder / "curve.csv").read_text())
-        manifest, scores = (
-            json.loads((folder / f"{name}.json").read_text()) for name in ("manifest", "evaluation")
-        )
-        names = SCORES.get(task, ["return"])
-        cells = [task, f"{curve.values('env_steps')[-1] / 1e6:.1f}", f"{manifest['seconds']:.0f}"]
-        cells += [f"{seconds:.0f}", ", ".join(names)]
-        for policy in ("policy", "zero actions"):
-            cells.append(", ".join(f"{scores[policy][name]:,.4g}" for name in names))
-        print(f"| {' | '.join(cells)} |", flush=True)
-    draw(curves, out / "learning.png")
+
+def _row(task: str, folder: Path, curve: Curve, seconds: float) -> Row:
+    manifest, scores = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ("manifest", "evaluation")
+    )
+    names = SCORES.get(task, ["return"])
+    row: Row = {
+        "task": short_name(task),
+        "million env steps": Readings([float(curve.values("env_steps")[-1]) / 1e6]),
+        "training, s": Readings([manifest["seconds"]], ".0f"),
+        "command, s": Readings([seconds], ".0f"),
+        "score": ", ".join(names),
+    }
+    for policy in ("policy", "zero actions"):
+        row[policy] = ", ".join(f"{scores[policy][name]:,.4g}" for name in names)
+    return row
 
 
 def draw(curves: dict[str, Curve], path: Path) -> None:
@@ -64,9 +69,3 @@ def draw(curves: dict[str, Curve], path: Path) -> None:
         axes.set(title=task.rpartition("/")[2], xlabel="million env steps", ylabel=name)
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
-
-
-def _run(command: list[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)

@@ -1,77 +1,188 @@
-"""A masked pose write, beside the indexed write that it replaces."""
+"""A masked pose write, beside the indexed write that it replaces, and beside Newton's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from statistics import median
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
 
 import torch
+import warp as wp
 
 import simstate as ss
-from benchmarks.timing import summary, wall_seconds
+from benchmarks.options import Options
+from benchmarks.processes import apart, wait_for_turn
+from benchmarks.results import Readings, Row, Table, microseconds_each
+from benchmarks.timing import check_equal, seconds_over, take_turns, wait, wall_seconds
+from simstate.compute.streams import CudaGraph, warp_scope
 
 BODIES = 8
 INPUT_SETS = 16
-# Takes a pose per env, the mask, and the selected rows alone, which the baseline gets ready-made.
-Write = Callable[[ss.Pose, torch.Tensor, torch.Tensor], None]
+SELECTED = 0.05
+TURNS = 5  # of each variant in a repeat
+WRITES_IN_A_GRAPH, REPLAYS = 256, 4
+IDENTITY = (0, 0, 0, 1, 0, 0, 0)
+INDEXED, NEWTON = "`buffer[rows[mask], :7] = pose`", "Newton's `set_root_transforms`"
+WARP, TORCH, EMPTY = "`set_pose`, warp", "`set_pose`, torch", "an empty Warp kernel"
+Inputs = list[tuple[torch.Tensor, torch.Tensor]]  # a pose for each env, and a mask
 
 
-def measure_setters(num_envs: int, device: torch.device, calls: int, repeats: int) -> None:
-    """Each call gets other tensors than the last, with 5% of the mask true."""
-    rng = ss.Random(0, num_envs, device=device)
-    inputs = []
-    for i in range(INPUT_SETS):
-        poses, mask = rng.normal(f"pose {i}", shape=7), rng.bernoulli(f"mask {i}", 0.05)
-        inputs.append((ss.Pose.from_raw(poses), mask, poses[mask]))
-    writes, results = _writes(num_envs, device)
+@dataclass(frozen=True)
+class Writer:
+    """One way to write. Its `inputs` are ready-made, in the form that it takes."""
 
-    def run(write: Write) -> None:
-        for call in range(calls):
-            write(*inputs[call % INPUT_SETS])
+    write: Callable[[Any], object]
+    inputs: list[Any]
+    read: Callable[[], torch.Tensor]
 
-    readings: dict[tuple[str, bool], list[float]] = {}
-    for _ in range(repeats + 1):  # the first is the warm-up
-        for flag in (False, True):
-            torch.use_deterministic_algorithms(flag)
-            for name, write in writes.items():
-                seconds = wall_seconds(partial(run, write), device)
-                readings.setdefault((name, flag), []).append(seconds / calls * 1e6)
+    def write_all(self, rounds: int = 1) -> None:
+        write = self.write
+        for each in self.inputs * rounds:
+            write(each)
+
+
+def measure(options: Options) -> Iterator[Table]:
+    jobs = [eager_writes, captured_writes] if options.on_gpu else [eager_writes]
+    return apart([partial(job, options) for job in jobs])
+
+
+def eager_writes(options: Options) -> Table:
+    """Each call gets other tensors than the last."""
+    inputs, table = _inputs(options), Table("An eager pose write to 5% of the envs, µs")
+    writers = {INDEXED: _indexed(inputs), **_setters(inputs, options)}
+    if find_spec("newton"):
+        writers[NEWTON], table.details["newton"] = _newton(inputs), version("newton")
+    for writer in writers.values():
+        writer.write_all()
+    _check(writers, options.device)
+    wait_for_turn()
+    plain, flagged = _time_eagerly(writers, options)
+    _check(writers, options.device)
+
+    for name in writers:
+        row: Row = {"write": name, "plain": plain[name]}
+        row["speed-up"] = plain[INDEXED].over(plain[name])
+        row["deterministic flag"] = flagged[name]
+        row["speed-up under it"] = flagged[INDEXED].over(flagged[name])
+        table.rows.append(row)
+    table.measured = {
+        "set_pose": plain[INDEXED].over(plain[WARP]),
+        "set_pose deterministic": flagged[INDEXED].over(flagged[WARP]),
+        "set_pose newton": "newton is not installed",
+    }
+    if NEWTON in writers:
+        table.measured["set_pose newton"] = plain[NEWTON].over(plain[WARP])
+    else:
+        table.rows.append({"write": NEWTON, "plain": "not run"})
+    return table
+
+
+def captured_writes(options: Options) -> Table:
+    """A graph holds many writes, each with other tensors than the last."""
+    inputs, device = _inputs(options), options.device
+    setters, indexed = _setters(inputs, options), _indexed(inputs)
+    empty = Writer(lambda _: wp.launch(_nothing, options.num_envs), inputs, indexed.read)
+    graphs = {name: _capture(each, device) for name, each in {**setters, EMPTY: empty}.items()}
+    indexed.write_all()
+    everywhere = torch.ones_like(inputs[0][1])
+    for setter in setters.values():  # so that the check sees what the graph wrote
+        setter.write((ss.Pose.from_raw(_identities(inputs)), everywhere))
+    wait(device)
+    wait_for_turn()
+
+    replays = range(REPLAYS)
+    clocks = {name: partial(seconds_over, run, replays, device) for name, run in graphs.items()}
+    seconds = take_turns(clocks, options.repeats, TURNS)
+    _check({INDEXED: indexed, **setters}, device)
+    writes = WRITES_IN_A_GRAPH * REPLAYS * TURNS
+    times = {name: microseconds_each(writes, each, ".2f") for name, each in seconds.items()}
+    rows: list[Row] = [{"launch": name, "µs": each} for name, each in times.items()]
+    return Table("The same write inside a CUDA graph", rows, {"set_pose graph": times[WARP]})
+
+
+def _time_eagerly(writers: dict[str, Writer], options: Options) -> list[dict[str, Readings]]:
+    """Without torch's deterministic flag, and with it."""
+    rounds = max(options.steps // 8, 1)
+
+    def clock(name: str, flag: bool) -> float:
+        torch.use_deterministic_algorithms(flag)
+        return wall_seconds(partial(writers[name].write_all, rounds), options.device)
+
+    flags = (False, True)
+    clocks = {(name, flag): partial(clock, name, flag) for flag in flags for name in writers}
+    seconds, calls = take_turns(clocks, options.repeats, TURNS), rounds * INPUT_SETS * TURNS
     torch.use_deterministic_algorithms(False)
-    first, *others = (result() for result in results)
-    if not all(torch.equal(first, other) for other in others):
-        raise AssertionError("the writes under comparison gave different results")
-
-    print("\n| pose write, µs a call | plain | speed-up | deterministic flag | speed-up |")
-    print("|---|---|---|---|---|")
-    baseline = next(iter(writes))
-    for name in writes:
-        cells = [name]
-        for flag in (False, True):
-            own = readings[name, flag][1:]
-            cells += [summary(own, 1), f"{median(readings[baseline, flag][1:]) / median(own):.1f}"]
-        print(f"| {' | '.join(cells)} |")
+    return [{x: microseconds_each(calls, seconds[x, flag]) for x in writers} for flag in flags]
 
 
-def _writes(
-    num_envs: int, device: torch.device
-) -> tuple[dict[str, Write], list[Callable[[], torch.Tensor]]]:
-    """The baseline first; and for each, a function that reads the poses back."""
-    buffer = torch.zeros(num_envs * BODIES, 13, device=device)
-    buffer[:, 3] = 1
-    rows = torch.arange(num_envs, device=device) * BODIES
+def _capture(writer: Writer, device: torch.device) -> Callable[[object], None]:
+    with warp_scope(device):
+        writer.write_all()  # loads the kernels
+    graph = CudaGraph(device, partial(writer.write_all, WRITES_IN_A_GRAPH // INPUT_SETS))
+    return lambda _: graph.replay()
 
-    def indexed(pose: ss.Pose, mask: torch.Tensor, selected: torch.Tensor) -> None:
-        buffer[rows[mask], :7] = selected
 
-    def add(backend: str) -> None:
+def _check(writers: dict[str, Writer], device: torch.device) -> None:
+    wait(device)
+    for name, writer in writers.items():
+        check_equal(writer.read(), writers[INDEXED].read(), name)
+
+
+def _inputs(options: Options) -> Inputs:
+    rng = ss.Random(0, options.num_envs, device=options.device)
+    return [
+        (rng.normal(f"pose {i}", shape=7), rng.bernoulli(f"mask {i}", SELECTED))
+        for i in range(INPUT_SETS)
+    ]
+
+
+def _identities(inputs: Inputs) -> torch.Tensor:
+    poses = inputs[0][0]
+    return poses.new_tensor(IDENTITY).repeat(len(poses), 1)
+
+
+def _indexed(inputs: Inputs) -> Writer:
+    """It gets the selected rows alone."""
+    start = _identities(inputs)
+    buffer = start.new_zeros(len(start) * BODIES, 13)
+    rows = torch.arange(len(start), device=start.device) * BODIES
+    buffer[rows, :7] = start
+
+    def write(each: tuple[torch.Tensor, torch.Tensor]) -> None:
+        buffer[rows[each[1]], :7] = each[0]
+
+    return Writer(write, [(poses[mask], mask) for poses, mask in inputs], lambda: buffer[rows, :7])
+
+
+def _setters(inputs: Inputs, options: Options) -> dict[str, Writer]:
+    poses = [(ss.Pose.from_raw(raw), mask) for raw, mask in inputs]
+
+    def setter(backend: str) -> Writer:
         builder = ss.SceneBuilder()
-        actors = [builder.add_sphere(f"ball{i}", 0.1) for i in range(BODIES)]
-        builder.build(num_envs, device=device, backend=backend)
-        actor = actors[0]
-        writes[f"`set_pose`, {backend}"] = lambda pose, mask, _: actor.set_pose(pose, mask=mask)
-        results.append(lambda: actor.pose.raw_pose)
+        ball, *_ = [builder.add_sphere(f"ball{i}", 0.1) for i in range(BODIES)]
+        builder.build(options.num_envs, device=options.device, backend=backend)
+        return Writer(lambda x: ball.set_pose(x[0], mask=x[1]), poses, lambda: ball.pose.raw_pose)
 
-    writes: dict[str, Write] = {"`buffer[rows[mask], :7] = pose`": indexed}
-    results = [lambda: buffer[rows, :7]]
-    add("warp")
-    add("torch")
-    return writes, results
+    return {WARP: setter("warp"), TORCH: setter("torch")}
+
+
+def _newton(inputs: Inputs) -> Writer:
+    """It gets Warp arrays. Like ours it copies bits, so its quaternions' order does not matter."""
+    newton, start = import_module("newton"), _identities(inputs)
+    ball, worlds = newton.ModelBuilder(), newton.ModelBuilder()
+    ball.add_body(mass=1.0, inertia=wp.diag(wp.vec3(1.0)))
+    worlds.replicate(ball, len(start))
+    model = worlds.finalize(device=str(start.device))
+    state, view = model.state(), newton.selection.ArticulationView(model, "*")
+    wait(start.device)  # Newton works on Warp's own stream
+    poses = wp.to_torch(state.joint_q).view(-1, 7).copy_(start)
+    wait(start.device)
+    arrays = [(wp.from_torch(x[:, None], wp.transform), wp.from_torch(mask)) for x, mask in inputs]
+    return Writer(lambda x: view.set_root_transforms(state, x[0], mask=x[1]), arrays, lambda: poses)
+
+
+@wp.kernel(enable_backward=False)
+def _nothing() -> None:
+    pass

@@ -1,121 +1,102 @@
-"""A task's env step, beside its physics alone on the same settings, states and inputs."""
+"""A task's env step, beside its physics alone, and beside the same env without a guarantee."""
 
-from collections.abc import Callable
-from statistics import median
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import torch
-import warp as wp
 
 import simstate as ss
-from benchmarks.timing import summary, wall_seconds
-from simstate.compute.streams import capture_warp, warp_scope
+from benchmarks.options import ANT, Options, play, random_actions, short_name
+from benchmarks.physics import Physics
+from benchmarks.processes import apart, wait_for_turn
+from benchmarks.results import Readings, Row, Table, rates
+from benchmarks.timing import seconds_over, wait
 
-HEADER = (
-    "\n| task | env steps a second | physics alone | share of its rate | resets a step |"
-    "\n|---|---|---|---|---|"
-)
-
-
-def random_actions(env: Any, steps: int) -> torch.Tensor:
-    rng = ss.Random(0, env.num_envs, device=env.device)
-    actions = rng.uniform("action", -1, 1, shape=(steps, *env.single_action_space.shape))
-    return actions.transpose(0, 1).contiguous()
+TITLE = "Env steps a second"
+ENV, PHYSICS, UNSORTED = "`env.step`", "physics alone", "with `Guarantee.NONE`"
+SHARE = "share of its rate"
+CPU_TURN = 5  # steps: a CPU's speed drifts, so the variants take short turns
 
 
-def measure_steps(task: str, num_envs: int, device: torch.device, steps: int, repeats: int) -> None:
-    """Every repeat plays the same steps. Staggered episodes keep resets coming throughout."""
-    options: dict[str, Any] = {"device": device, "stagger": True}
-    env: Any = gym.make_vec(task, num_envs, **options)
-    actions = random_actions(env, 2 * steps)
-    settle, timed = actions[:steps], actions[steps:]
-    physics = _Physics(gym.make_vec(task, num_envs, graph=False, **options), settle, timed)
+def measure(options: Options) -> Iterator[Table]:
+    jobs = [partial(task_steps, task, options) for task in options.tasks]
+    if ANT in options.tasks:
+        jobs.append(partial(resetting_steps, options))
+    return apart(jobs)
 
-    env_rates, physics_rates = [], []
-    for _ in range(repeats):
-        env.reset(seed=0)
-        _play(env, settle)
+
+def task_steps(task: str, options: Options) -> Table:
+    """Staggered episodes keep resets coming throughout."""
+    make = partial(options.make, task, stagger=True)
+    envs = {ENV: make()}
+    if envs[ENV].scene.engine == "mujoco_warp":  # MuJoCo C pays nothing for its guarantee
+        envs[UNSORTED] = make(guarantee=ss.Guarantee.NONE)
+        if _capacities(envs[ENV]) != _capacities(envs[UNSORTED]):
+            raise AssertionError("the env without a guarantee has other capacities")
+    speeds, facts = _compare(envs, make(graph=False), options)
+
+    share = speeds[ENV].over(speeds[PHYSICS], ".1%")
+    row: Row = {"task": short_name(task), ENV: speeds[ENV], PHYSICS: speeds[PHYSICS], SHARE: share}
+    table = Table(TITLE, [row], {f"step {task}": share, f"rate {task}": speeds[ENV]})
+    if UNSORTED in speeds:
+        cost = Readings([1 - x for x in speeds[ENV].over(speeds[UNSORTED]).values], ".1%")
+        row |= {UNSORTED: speeds[UNSORTED], "cost of the guarantee": cost}
+        table.measured[f"guarantee {task}"] = cost
+    row |= facts
+    return table
+
+
+def resetting_steps(options: Options) -> Table:
+    make = partial(options.make, ANT, episode_length=1, autoreset_mode="SameStep")
+    speeds, facts = _compare({ENV: make()}, make(graph=False), options)
+    share = speeds[ENV].over(speeds[PHYSICS], ".1%")
+    row: Row = {"task": "Ant, every env resets", **speeds, SHARE: share, **facts}
+    return Table(TITLE, [row], {"all reset": share})
+
+
+def _compare(envs: dict[str, Any], eager: Any, options: Options) -> tuple[dict[str, Readings], Row]:
+    """Every repeat plays the same steps, after as many untimed ones."""
+    env = envs[ENV]
+    settle, timed = random_actions(env, 2 * options.steps).chunk(2)
+    physics = Physics(eager, settle, timed)
+    physics.seconds(slice(1))  # a graph's first launch also uploads it
+    wait(options.device)
+    wait_for_turn()
+
+    seconds: dict[str, list[float]] = defaultdict(list)
+    for _ in range(options.repeats):
+        for each in envs.values():
+            each.reset(seed=0)
+            play(each, settle)
         episodes = env.episode
-        env_rates.append(num_envs * steps / wall_seconds(lambda: _play(env, timed), device))
-        physics_rates.append(num_envs * steps / physics.seconds())
-    if not torch.equal(env.scene.rigid_body_state, physics.last_bodies):
-        raise AssertionError("the baseline was recorded from other states than the env's")
+        for name, reading in _repeat(envs, physics, timed).items():
+            seconds[name].append(reading)
+    physics.check(env)
 
-    share = median(env_rates) / median(physics_rates)
-    resets = float((env.episode - episodes).sum()) / steps
-    cells = [task, summary(env_rates), summary(physics_rates), f"{share:.1%}", f"{resets:.1f}"]
-    print(f"| {' | '.join(cells)} |")
-    env.close()
-    physics.env.close()
+    resets = float((env.episode - episodes).sum()) / options.steps
+    facts: Row = {"resets a step": Readings([resets]), **conditions(env)}
+    count = options.num_envs * options.steps
+    return {name: rates(count, readings) for name, readings in seconds.items()}, facts
 
 
-def _play(env: Any, actions: torch.Tensor) -> None:
-    for action in actions:
-        env.step(action)
+def _repeat(envs: dict[str, Any], physics: Physics, actions: torch.Tensor) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    turn = len(actions) if actions.is_cuda else CPU_TURN
+    for first in range(0, len(actions), turn):
+        steps = slice(first, first + turn)
+        for name, env in envs.items():
+            seconds[name] += seconds_over(env.step, actions[steps].unbind(), env.device)
+        seconds[PHYSICS] += physics.seconds(steps)
+    return seconds
 
 
-class _Physics:
-    """Records what the engine gets at each step of a run, and then times the engine alone."""
-
-    def __init__(self, env: Any, settle: torch.Tensor, timed: torch.Tensor) -> None:
-        self.env = env
-        engine, step = env.scene._engine, env.scene._engine.step
-        self._state, self._step = _bare_engine(env)
-        self._starts: list[list[torch.Tensor]] = []
-        self._physics = env.scene._buffers.physics.matrix
-
-        def record_and_step(substeps: int) -> None:
-            engine.take_over()
-            self._starts.append([tensor.clone() for tensor in (self._physics, *self._state)])
-            step(substeps)
-            self._end = self._state[0].clone()
-
-        env.reset(seed=0)
-        _play(env, settle)
-        engine.step = record_and_step
-        _play(env, timed)
-        self.last_bodies = env.scene.rigid_body_state.clone()
-
-    def seconds(self) -> float:
-        """Loading states, forces and per-env physics is not counted. On a GPU, nor is Python."""
-        clocks = []
-        for physics, *start in self._starts:
-            self._physics.copy_(physics)
-            self.env.scene._engine.take_over()
-            for tensor, saved in zip(self._state, start, strict=True):
-                tensor.copy_(saved)
-            clocks.append(self._timed_step())
-        if not torch.equal(self._state[0], self._end):
-            raise AssertionError("the physics alone did not repeat the env's last step")
-        return sum(clock() for clock in clocks)
-
-    def _timed_step(self) -> Callable[[], float]:
-        if self.env.device.type == "cpu":
-            seconds = wall_seconds(self._step, self.env.device)
-            return lambda: seconds
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        self._step()
-        end.record()
-        return lambda: start.elapsed_time(end) / 1000
+def conditions(env: Any) -> Row:
+    """What would make a speed misleading."""
+    overflow = ", ".join(env.scene.overflows()) or "none"
+    return {"one graph": "yes" if env.graph else "no", "overflow": overflow}
 
 
-def _bare_engine(env: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
-    """The engine's own state arrays, and one env step of nothing but its physics."""
-    engine, substeps = env.scene._engine, env.task.substeps
-    if env.scene.engine == "mujoco":
-        return [torch.from_numpy(engine._batch.state)], lambda: engine._batch.step(nstep=substeps)
-    import mujoco_warp
-
-    def physics() -> None:
-        for _ in range(substeps):
-            mujoco_warp.step(engine.model, engine.data)
-
-    def replay() -> None:
-        with warp_scope(env.device):
-            wp.capture_launch(graph)
-
-    graph = capture_warp(env.device, physics)
-    names = ("qpos", "qvel", "ctrl", "qacc_warmstart")
-    return [wp.to_torch(getattr(engine.data, name)) for name in names], replay
+def _capacities(env: Any) -> tuple[int, int]:
+    return env.scene._engine.data.naconmax, env.scene._engine.data.njmax

@@ -1,11 +1,12 @@
-"""Clocks that wait for the device, and the summary of repeated readings."""
+"""Clocks that wait for the device, and variants that take turns."""
 
-import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
+
+K = TypeVar("K")
 
 
 def wait(device: torch.device) -> None:
@@ -39,7 +40,18 @@ def seconds_over(
     return wall_seconds(work, device)
 
 
-def summary(readings: Sequence[float], digits: int = 0) -> str:
-    """The median, then the smallest and largest."""
-    median, low, high = (f"{pick(readings):,.{digits}f}" for pick in (statistics.median, min, max))
-    return f"{median} ({low} to {high})"
+def take_turns(
+    clocks: Mapping[K, Callable[[], float]], repeats: int, turns: int = 1
+) -> dict[K, list[float]]:
+    """Each clock's seconds in each repeat, summed over its turns. One more repeat warms up."""
+    seconds = {name: [0.0] * (repeats + 1) for name in clocks}
+    for repeat in range(repeats + 1):
+        for _ in range(turns):
+            for name, clock in clocks.items():
+                seconds[name][repeat] += clock()
+    return {name: readings[1:] for name, readings in seconds.items()}
+
+
+def check_equal(first: torch.Tensor, second: torch.Tensor, what: str) -> None:
+    if not torch.equal(first, second):
+        raise AssertionError(f"{what} gave another result than its baseline")

@@ -1,0 +1,53 @@
+"""What the command line chose. Every part gets the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+import simstate as ss
+import simstate_envs
+
+TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
+ANT = "simstate/Ant-v0"
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    engine: str | None
+    num_envs: int
+    tasks: list[str]
+    repeats: int
+    steps: int
+    long_steps: int
+    state_envs: int
+    sizes: list[int]
+    start_repeats: int
+    mjlab_python: str | None
+    out: Path
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def make(self, task: str, num_envs: int | None = None, **keywords: Any) -> Any:
+        keywords |= {"device": self.device, "engine": self.engine}
+        return gym.make_vec(task, num_envs or self.num_envs, **keywords)
+
+
+def short_name(task: str) -> str:
+    return task.rpartition("/")[2].removesuffix("-v0")
+
+
+def random_actions(env: Any, steps: int) -> torch.Tensor:
+    rng = ss.Random(0, env.num_envs, device=env.device)
+    actions = rng.uniform("action", -1, 1, shape=(steps, *env.single_action_space.shape))
+    return actions.transpose(0, 1).contiguous()
+
+
+def play(env: Any, actions: Any) -> None:
+    for action in actions:
+        env.step(action)
