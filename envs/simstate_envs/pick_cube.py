@@ -103,7 +103,7 @@ class PickCube(ss.Task):
         cube, hand, goal = self.cube.pose, self.hand.pose, self.goal.value
         arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, hand.raw_pose]
         task = [cube.raw_pose, goal, cube.p - hand.p, goal - cube.p]
-        return torch.cat([*arm, *task, self._is_grasped(hand)[:, None]], dim=1)
+        return torch.cat([*arm, *task, self._is_grasped(hand).float()[:, None]], dim=1)
 
     def _is_grasped(self, hand: ss.Pose) -> torch.Tensor:
         """Whether the cube presses each finger outwards, which is along the gripper's y axis."""

@@ -37,7 +37,7 @@ class WriteContext:
         self.scope: torch.Tensor | None = None
         self.hook: str | None = None  # the task hook that is running
         self.gravity: torch.Tensor | None = None  # (num_envs, 3); a foreign buffer has none
-        self.refreshers: dict[str, Callable[[], None]] = {}  # of "links" and of "sensors"
+        self.refreshers: dict[str, Callable[[], None]] = {}  # of "poses", "links" and "sensors"
         self.current: set[str] = set()  # those of them that need not run
         self.inertia_is_unchanged = False  # since the last substep of this env step
         self.buffers_are_shared = False  # someone holds one, and may write it unseen
@@ -83,7 +83,7 @@ class WriteContext:
         return buffer
 
     def make_current(self, what: str) -> None:
-        """Called before "links" or "sensors" are read.
+        """Called before "links", their "poses" alone, or "sensors" are read.
 
         A refresh is skipped only within one hook call, where every write is seen. Elsewhere a
         graph may have replayed writes that Python never heard of.
@@ -91,7 +91,7 @@ class WriteContext:
         if what not in self.current:
             self.refreshers[what]()
             if self.hook is not None and not self.buffers_are_shared:
-                self.current.add(what)
+                self.current |= {what, "poses"} if what == "links" else {what}
 
     def update_shared_buffers(self) -> None:
         """Called after a step or reset: a buffer that someone holds is read without asking."""

@@ -1,8 +1,7 @@
 """A view of per-env physics, which refuses what the engine could not use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,28 +10,39 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
-from simstate.compute.launch import shared_launcher
-from simstate.compute.tensors import as_tensor
+from simstate.buffers.write_warp import source_of
+from simstate.compute.launch import MODULE, Launcher
+from simstate.compute.tensors import CPU, as_tensor
 
 _LARGEST = torch.finfo(torch.float32).max
 
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options(MODULE)
 
 
 @wp.kernel
-def _find_good_rows(
-    before_in: wp.array2d[float],
-    after_in: wp.array2d[float],
-    bounds_in: wp.array[float],
+def _screen(
+    values_in: wp.array2d[float],
+    mask_in: wp.array[wp.bool],
+    source_in: wp.array[wp.int64],
+    scope_in: wp.array[wp.bool],
     good_out: wp.array[wp.bool],
+    matrix_in: wp.array2d[float],
+    columns_in: wp.array[wp.int64],
+    least: float,
     dropped_out: wp.array[wp.int64],
 ) -> None:
-    """A value that did not change is good, such as the zero mass of a mere frame."""
+    """Finds the selected envs whose row is good.
+
+    A value that does not change is good, such as the zero mass of a mere frame.
+    """
     env = wp.tid()
-    good_out[env] = True
-    for i in range(after_in.shape[1]):
-        value = after_in[env, i]
-        if value != before_in[env, i] and not (value >= bounds_in[0] and value <= bounds_in[1]):
+    source = source_of(env, mask_in, source_in, scope_in)
+    good_out[env] = source >= 0
+    if source < 0:
+        return
+    for i in range(columns_in.shape[0]):
+        value, before = values_in[source, i], matrix_in[env, int(columns_in[i])]
+        if value != before and not (value >= least and value <= _LARGEST):
             good_out[env] = False
             wp.atomic_add(dropped_out, 0, wp.int64(1))
             return
@@ -75,39 +85,36 @@ class Setting(View):
         if self._refusal is not None:
             raise ValueError(self._refusal)
         if self._rule.wanted is not None:
-            value, mask = self._screen(value, mask, env_ids)
-            env_ids = None
+            on_host = CPU if self.matrix.is_cpu else None
+            value = as_tensor(value, on_host, torch.float32, what=self.name)
+            if value.is_cpu and self._rule.is_broken_by(value).any():
+                self._refuse_if_selected(value, mask, env_ids)
         super().write(value, mask, env_ids)
         if self._rule.changes_inertia:
             self.context.inertia_is_unchanged = False
 
-    def _screen(self, value: Any, mask: Any, env_ids: Any) -> tuple[Tensor, Tensor]:
-        """Every env's row after the write, and which of them are good.
-
-        It writes into a copy, so that only the values of the selected envs count.
-        """
-        given, before = as_tensor(value, dtype=torch.float32, what=self.name), self.read()
-        rows, view = self._trial
-        rows.copy_(before)
-        view.write(given, mask, env_ids)
-        if rows.is_cpu or (given.is_cpu and self._rule.is_broken_by(given).any()):
-            self._refuse(rows, self._rule.is_broken_by(rows) & (rows != before))
-        good = torch.empty(self.num_envs, dtype=torch.bool, device=rows.device)
-        matrices = (x.view(self.num_envs, self._width) for x in (before, rows))
-        bounds = as_tensor([self._rule.least, _LARGEST], rows.device, torch.float32)
-        launch = shared_launcher(_find_good_rows, rows.device)
-        launch((self.num_envs,), *matrices, bounds, good, self.context.dropped_physics)
-        return rows, good
-
-    def _refuse(self, rows: Tensor, broken: Tensor) -> None:
+    def _refuse_if_selected(self, value: Tensor, mask: Any, env_ids: Any) -> None:
+        """It writes into a copy, so that only the values of the selected envs count."""
+        before, rows = self.read(), self.read()
+        View.over(self.context, self.name, rows).write(value, mask, env_ids)
+        broken = self._rule.is_broken_by(rows) & (rows != before)
         if broken.any():
             raise ValueError(
                 f"{self.name} must be {self._rule.wanted}, got {float(rows[broken][0]):g} "
                 f"for env {int(broken.nonzero()[0, 0])}"
             )
 
-    @cached_property
-    def _trial(self) -> tuple[Tensor, View]:
-        with torch.inference_mode(False):
-            rows = self.matrix.new_zeros((self.num_envs, *self.row_shape))
-            return rows, View.over(self.context, self.name, rows)
+    def _make_writer(self) -> Callable[..., None]:
+        """It drops and counts the bad rows, which the host may not have seen."""
+        write, device = super()._make_writer(), self.matrix.device
+        if self._rule.wanted is None:
+            return write
+        fixed = (self.matrix, self._columns, self._rule.least, self.context.dropped_physics)
+        screen, num_envs = Launcher(_screen, device, fixed), self.num_envs
+
+        def screen_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
+            good = torch.empty(num_envs, dtype=torch.bool, device=device)
+            screen((num_envs,), values, mask, source, scope, good)
+            write(values, None, source, good)
+
+        return screen_and_write

@@ -11,9 +11,10 @@ import warp as wp
 from torch import Tensor
 
 from simstate.buffers.layout import Layout, Part
-from simstate.compute.launch import Launcher
+from simstate.compute import lanes
+from simstate.compute.launch import MODULE, Launcher
 
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options(MODULE)
 
 # What is known of a word: where env 0 has it, the bytes to the next env's, whether it is one byte
 # in memory, and its column in a row.
@@ -33,14 +34,20 @@ def load(word: wp.array[wp.int64], env: int) -> int:
 
 
 @wp.func
-def store(word: wp.array[wp.int64], env: int, row: wp.array[int]) -> None:
-    value = row[int(word[COLUMN])]
+def put(word: wp.array[wp.int64], env: int, value: int) -> None:
     if word[IS_BYTE] != wp.int64(0):
         byte = wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)
         byte[0] = wp.uint8(value)
     else:
         whole = wp.array(ptr=_address(word, env), shape=(1,), dtype=int)
         whole[0] = value
+
+
+@wp.func
+def store_row(words: wp.array2d[wp.int64], env: int, lane: int, row: wp.array[int]) -> None:
+    """Each of the env's lanes stores its share of `words`."""
+    for word in range(lane, words.shape[0], lanes.count()):
+        put(words[word], env, row[int(words[word, COLUMN])])
 
 
 @wp.kernel
@@ -57,7 +64,7 @@ def _gather(
 @wp.kernel
 def _scatter(rows_in: wp.array2d[int], words_in: wp.array2d[wp.int64]) -> None:
     env, word = wp.tid()
-    store(words_in[word], env, rows_in[env])
+    put(words_in[word], env, rows_in[env, int(words_in[word, COLUMN])])
 
 
 class Table:
@@ -75,7 +82,7 @@ class Table:
         self._gather = Launcher(_gather, device, fixed=(self.words(),))
 
     def words(self, keep: Callable[[str], bool] = lambda name: True) -> Tensor:
-        """For `load` and `store`: a row for each word of the parts whose names pass `keep`."""
+        """For `load` and `put`: a row for each word of the parts whose names pass `keep`."""
         return torch.from_numpy(self._words[self.layout.columns(keep)]).to(self.device)
 
     def read(self, envs: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -85,6 +92,9 @@ class Table:
             out = torch.empty(shape, dtype=torch.int32, device=self.device)
         self._gather(shape, out, envs)
         return out
+
+    def first_row(self) -> Tensor:
+        return self.read(torch.zeros(1, dtype=torch.int64, device=self.device))[0]
 
     def writer(self, keep: Callable[[str], bool]) -> Callable[[Tensor], None]:
         """A function that takes every env's row, and writes the parts whose names pass `keep`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from simstate.buffers import write_torch, write_warp
 from simstate.buffers.context import WriteContext
 from simstate.buffers.selection import as_ids, as_mask
-from simstate.compute.tensors import as_tensor
+from simstate.compute.tensors import as_tensor, is_ready
 from simstate.geometry.pose import Pose
 
 
@@ -39,6 +39,7 @@ class View:
         self.num_envs = len(matrix if rows is None else rows)
         self._width = matrix.shape[1] if columns is None else len(columns)
         self.row_shape = (self._width,) if row_shape is None else row_shape
+        self._usual_shape = (self.num_envs, self._width) if len(self.row_shape) == 1 else None
         self._backend: Any = write_warp if context.backend == "warp" else write_torch
         storage = matrix.untyped_storage()
         self._addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
@@ -52,6 +53,11 @@ class View:
     def subset(self, columns: Sequence[int]) -> View:
         """Some of the columns of a view that has them all, in the order given."""
         return View(self.context, self.name, self.matrix, rows=self._rows, columns=columns)
+
+    def peek(self) -> torch.Tensor:
+        """As `read`, but it may be the live matrix: use it at once, and never write into it."""
+        is_whole = self._rows is None and self._columns is None and len(self.row_shape) == 1
+        return self.matrix if is_whole else self.read()
 
     def read(self) -> torch.Tensor:
         """A contiguous copy, `(num_envs, *row_shape)`."""
@@ -82,10 +88,22 @@ class View:
             )
         if isinstance(value, Pose):
             value = value.raw_pose
-        value = as_tensor(value, context.device, self._dtype, what=self.name)
-        if mask is not None:
+        if mask is not None and not is_ready(mask, context.device, torch.bool, (self.num_envs,)):
             mask = as_mask(mask, (self.num_envs,), context.device)
 
+        source, is_usual = None, is_ready(value, context.device, self._dtype, self._usual_shape)
+        if not is_usual or env_ids is not None or value.data_ptr() in self._addresses:
+            value, mask, source = self._arrange(value, mask, env_ids)
+        if value.numel():
+            context.current.clear()
+            self._writer(value, mask, source, scope)
+
+    def _arrange(
+        self, value: Any, mask: torch.Tensor | None, env_ids: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """The values as a matrix, the mask if one is still needed, and the source."""
+        context = self.context
+        value = as_tensor(value, context.device, self._dtype, what=self.name)
         source = None  # each env's row of the value, or -1, where that is not simply its own
         count = self.num_envs
         if env_ids is not None:
@@ -100,14 +118,14 @@ class View:
             source, mask = torch.where(mask, mask.cumsum(0) - 1, -1), None
         else:
             values = self._as_rows(value, count, "one per env")
-
-        if count and self._width:
-            context.current.clear()
-            self._writer(values, mask, source, scope)
+        return values, mask, source
 
     @cached_property
-    def _writer(self) -> Any:
-        return self._backend.Writer(self.matrix, self._rows, self._columns)
+    def _writer(self) -> Callable[..., None]:
+        return self._make_writer()
+
+    def _make_writer(self) -> Callable[..., None]:
+        return self._backend.make_writer(self.matrix, self._rows, self._columns)
 
     def _has_other_row_count(self, value: torch.Tensor) -> bool:
         """Whether `value` is neither one row nor one row per env."""

@@ -44,6 +44,9 @@ class Writer:
             self._matrix.copy_(values)
 
 
+make_writer = Writer
+
+
 def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:
     """For each env, the last place in `ids` that names it, or -1. Counts the ids out of range."""
     outside = (ids < -num_envs) | (ids >= num_envs)

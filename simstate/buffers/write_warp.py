@@ -1,13 +1,41 @@
 """The masked write as a Warp kernel. `write_torch` is its twin."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import warp as wp
 
-from simstate.compute.launch import Launcher, shared_launcher
+from simstate.compute.launch import MODULE, Launcher, shared_launcher
 
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options(MODULE)
+
+_LARGE = 2**20  # elements, from which a thread takes several
+_SEVERAL = 8
+_Places = wp.types.vector(length=_SEVERAL, dtype=int)
+_Words = wp.types.vector(length=_SEVERAL, dtype=wp.uint32)
+
+
+@wp.func
+def _look_up(indices: wp.array[wp.int64], i: int) -> int:
+    """A null array stands for every index in order."""
+    if indices:
+        return int(indices[i])
+    return i
+
+
+@wp.func
+def source_of(
+    env: int, mask: wp.array[wp.bool], source: wp.array[wp.int64], scope: wp.array[wp.bool]
+) -> int:
+    """The row of the values that an env gets, or a negative number."""
+    row = _look_up(source, env)
+    if mask:
+        row = wp.where(mask[env], row, -1)
+    if scope:
+        row = wp.where(scope[env], row, -1)
+    return row
 
 
 @wp.kernel
@@ -22,20 +50,39 @@ def _write(
 ) -> None:
     """One thread per element, so that neighbouring threads touch neighbouring memory."""
     env, element = wp.tid()
-    if mask_in and not mask_in[env]:
-        return
-    if scope_in and not scope_in[env]:
-        return
-    source, row, column = env, env, element
-    if source_in:
-        source = int(source_in[env])
-        if source < 0:
-            return
-    if rows_in:
-        row = int(rows_in[env])
-    if columns_in:
-        column = int(columns_in[element])
-    matrix_out[row, column] = values_in[source, element]
+    row, column = _look_up(rows_in, env), _look_up(columns_in, element)
+    source = source_of(env, mask_in, source_in, scope_in)
+    if source >= 0:
+        matrix_out[row, column] = values_in[source, element]
+
+
+@wp.kernel
+def _write_large(
+    values_in: wp.array2d[wp.uint32],
+    mask_in: wp.array[wp.bool],
+    source_in: wp.array[wp.int64],
+    scope_in: wp.array[wp.bool],
+    rows_in: wp.array[wp.int64],
+    columns_in: wp.array[wp.int64],
+    matrix_out: wp.array2d[wp.uint32],
+    num_envs: int,
+    apart: int,
+) -> None:
+    """A thread loads an element of several envs before it stores any, to keep the memory busy."""
+    first, element = wp.tid()
+    sources, rows, words = _Places(), _Places(), _Words()
+    for i in range(_SEVERAL):
+        env = first + i * apart
+        source = source_of(wp.min(env, num_envs - 1), mask_in, source_in, scope_in)
+        sources[i] = wp.where(env < num_envs, source, -1)
+    for i in range(_SEVERAL):
+        if sources[i] >= 0:
+            rows[i] = _look_up(rows_in, first + i * apart)
+            words[i] = values_in[sources[i], element]
+    column = _look_up(columns_in, element)
+    for i in range(_SEVERAL):
+        if sources[i] >= 0:
+            matrix_out[rows[i], column] = words[i]
 
 
 @wp.kernel
@@ -60,25 +107,17 @@ _WRITE_BY_SIZE = {
 }
 
 
-class Writer:
-    def __init__(
-        self, matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
-    ) -> None:
-        kernel = _WRITE_BY_SIZE[matrix.element_size()]
-        self._launch = Launcher(kernel, matrix.device, fixed=(rows, columns, matrix))
-        self._dim = (
-            matrix.shape[0] if rows is None else len(rows),
-            matrix.shape[1] if columns is None else len(columns),
-        )
-
-    def __call__(
-        self,
-        values: torch.Tensor,
-        mask: torch.Tensor | None,
-        source: torch.Tensor | None,
-        scope: torch.Tensor | None,
-    ) -> None:
-        self._launch(self._dim, values, mask, source, scope)
+def make_writer(
+    matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
+) -> Callable[..., None]:
+    """A function of the values, and of a mask, source and scope that may each be `None`."""
+    num_envs = matrix.shape[0] if rows is None else len(rows)
+    width = matrix.shape[1] if columns is None else len(columns)
+    size, fixed = matrix.element_size(), (rows, columns, matrix)
+    if size != 4 or num_envs * width < _LARGE:
+        return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
+    apart = -(-num_envs // _SEVERAL)
+    return partial(Launcher(_write_large, matrix.device, (*fixed, num_envs, apart)), (apart, width))
 
 
 def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:

@@ -2,19 +2,26 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 import warp as wp
+from warp._src import context as warp_context
 
 from simstate.compute.streams import warp_stream
 
+# For every module of kernels. Without the loop over the grid, a small kernel starts sooner.
+MODULE = {"enable_backward": False, "default_grid_stride": False}
 # For kernels whose float results must be the same bits on every device.
-EXACT_MODULE = {"fuse_fp": False, "fast_math": False, "enable_backward": False}
+EXACT_MODULE = {**MODULE, "fuse_fp": False, "fast_math": False}
+# For a kernel with one thread per env, whose blocks would otherwise fill only a few of the SMs.
+SMALL_BLOCK = 32
 
-Argument = torch.Tensor | int | None
+Argument = torch.Tensor | float | list[int] | None
+# A graph holds bare addresses of kernels, so their modules are never unloaded.
+_loaded: set[Any] = set()
 
 
 class Launcher:
@@ -22,51 +29,72 @@ class Launcher:
 
     `wp.launch` spends some 60 µs of Python on wrapping and checking its arguments. This checks
     nothing: each tensor must have the device, rank and element size that the kernel declares.
-    `None` is a null array. `fixed` holds the kernel's last arguments, and a call gives the rest.
+    `None` is a null array, and a list is a vector. `fixed` holds the kernel's last arguments, and
+    a call gives the rest.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, fixed: Sequence[Argument] = ()) -> None:
+    def __init__(
+        self, kernel: Any, device: torch.device, fixed: Sequence[Argument] = (), block: int = 256
+    ) -> None:
         wp.init()
-        self._launch = wp.Launch(kernel, wp.get_device(str(device)))
+        self._launch = launch = wp.Launch(kernel, wp.get_device(str(device)), block_dim=block)
+        _loaded.add(launch.module_exec)
         self._gpu = device.index if device.type == "cuda" else None
         self._dim: tuple[int, ...] | None = None
-        for index, param in enumerate(self._launch.params[1:]):
-            if isinstance(param, ctypes.Structure):  # Warp's default descriptors may be shared
-                self._launch.set_param_at_index_from_ctype(index, type(param)())
-        self._params = self._launch.params[1:]
+        self._block, self._params = _parameter_block(launch.params[1:])
+        for index, param in enumerate(self._params, 1):
+            launch.params_addr[index] = ctypes.addressof(param)
         self._layouts: list[Any] = [None] * len(self._params)
         self._fixed = fixed  # keeps their memory alive
         self._bind(fixed, len(self._params) - len(fixed))
 
     def __call__(self, dim: tuple[int, ...], *arguments: Argument) -> None:
-        if 0 in dim:
-            return
         if dim != self._dim:
+            if 0 in dim:
+                return
             self._launch.set_dim(dim)
-            self._dim = dim
+            self._dim, self._start = dim, self._native_call()
         self._bind(arguments, 0)
-        self._launch.launch(None if self._gpu is None else warp_stream(self._gpu))
+        if self._gpu is None:
+            self._start()
+        elif self._start(ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._gpu)), None):
+            self._launch.launch(warp_stream(self._gpu))  # fails too, and says why
+
+    def _native_call(self) -> Callable[..., int]:
+        """What `wp.Launch.launch` ends in. On a GPU it lacks the stream and a null pointer."""
+        launch, hooks = self._launch, self._launch.hooks
+        if self._gpu is None:
+            return partial(hooks.forward, ctypes.byref(launch.bounds), ctypes.byref(self._block))
+        return partial(
+            warp_context.runtime.core["wp_cuda_launch_kernel"],  # unchecked, which saves 1.5 µs
+            *map(ctypes.c_void_p, (launch.device.context, hooks.forward)),
+            ctypes.c_size_t(launch.bounds.size),
+            *(launch.max_blocks, launch.block_dim, int(launch.grid_stride), launch.cluster_dim),
+            *(hooks.forward_smem_bytes, launch.params_addr),
+        )
 
     def _bind(self, arguments: Sequence[Argument], start: int) -> None:
         for index, argument in enumerate(arguments, start):
             param = self._params[index]
             if argument is None:
                 param.data = 0
-            elif isinstance(argument, int):
-                param.value = argument
-            else:
+            elif isinstance(argument, torch.Tensor):
                 param.data = argument.data_ptr()
                 layout = (argument.shape, argument.stride())
                 if layout != self._layouts[index]:
                     self._layouts[index] = layout
                     _describe(param, argument)
+            elif isinstance(argument, list):
+                param[: len(argument)] = argument
+            else:
+                param.value = argument
 
 
 def in_both_precisions(kernel: Any) -> dict[int, Any]:
     """Overloads of a kernel whose `Any` arrays hold floats, by the size of those."""
 
     def overload(real: type) -> Any:
-        generic = (argument for argument in kernel.adj.args if argument.type.dtype is Any)
+        generic = (x for x in kernel.adj.args if getattr(x.type, "dtype", None) is Any)
         return wp.overload(
             kernel, {a.label: wp.array(dtype=real, ndim=a.type.ndim) for a in generic}
         )
@@ -74,14 +102,23 @@ def in_both_precisions(kernel: Any) -> dict[int, Any]:
     return {4: overload(wp.float32), 8: overload(wp.float64)}
 
 
-def shared_launcher(kernel: Any, device: torch.device) -> Launcher:
+def shared_launcher(kernel: Any, device: torch.device, block: int = 256) -> Launcher:
     """One for each thread, because a call rewrites the arguments before it launches."""
-    return _launcher_of_thread(kernel, device, threading.get_ident())
+    return _launcher_of_thread(kernel, device, block, threading.get_ident())
 
 
 @cache
-def _launcher_of_thread(kernel: Any, device: torch.device, thread: int) -> Launcher:
-    return Launcher(kernel, device)
+def _launcher_of_thread(kernel: Any, device: torch.device, block: int, thread: int) -> Launcher:
+    return Launcher(kernel, device, block=block)
+
+
+def _parameter_block(defaults: Sequence[Any]) -> tuple[ctypes.Structure, list[Any]]:
+    """One struct of all parameters, as a CPU kernel takes them, and a view of each."""
+    kinds = [x._type_ * len(x) if isinstance(x, ctypes.Array) else type(x) for x in defaults]
+    fields = {f"parameter{i}": kind for i, kind in enumerate(kinds)}
+    struct = type("Parameters", (ctypes.Structure,), {"_fields_": list(fields.items())})
+    block = struct()
+    return block, [kind.from_buffer(block, getattr(struct, x).offset) for x, kind in fields.items()]
 
 
 def _describe(param: Any, tensor: torch.Tensor) -> None:

@@ -78,12 +78,12 @@ class CudaGraph(Generic[T]):
             torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
             joined_capture(device, self._warp_graphs),
         ):
-            self._result = work()
+            self.result = work()
 
     def replay(self) -> T:
         """Runs the work. The next replay overwrites the tensors that this one returns."""
         self._graph.replay()
-        return self._result
+        return self.result
 
 
 @cache

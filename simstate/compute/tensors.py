@@ -46,6 +46,17 @@ def as_tensor(
     return tensor.to(device)
 
 
+def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> bool:
+    """Whether `value` has this shape and needs no `as_tensor`, which takes twice as long."""
+    return (
+        type(value) is torch.Tensor
+        and value.shape == shape
+        and value.dtype is dtype
+        and value.device == device
+        and not (value.requires_grad or value.is_neg())
+    )
+
+
 def device_of(*values: Any) -> torch.device:
     """The device of the first value that is not on the host, or else the CPU."""
     for value in values:

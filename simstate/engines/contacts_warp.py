@@ -9,16 +9,34 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
+from mujoco_warp._src.support import contact_force_fn
+from mujoco_warp._src.types import vec5
 from torch import Tensor
 
-from simstate.compute.launch import EXACT_MODULE
+from simstate.compute import lanes
+from simstate.compute.launch import MODULE
 from simstate.engines.readings import Watch
 
-wp.set_module_options(EXACT_MODULE)
+wp.set_module_options(MODULE)
 
 _OWN, _OTHER = 1, 2
 _FIRST_CONTACT_TYPE = mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS.value
 _LAST_CONTACT_TYPE = mujoco.mjtConstraint.mjCNSTR_CONTACT_ELLIPTIC.value
+
+
+@wp.func
+def _add_in_order(total: wp.vec4, force: wp.vec3, lane: int) -> wp.vec4:
+    """Adds each lane's force that is not zero, and then sets the last entry."""
+    pressing = lanes.bitwise_or(int(wp.max(wp.abs(force)) > 0.0) << lane)
+    result = total
+    if pressing != 0:
+        result[3] = 1.0
+        for other in range(lanes.count()):
+            if (pressing >> other) & 1 != 0:
+                for i in range(3):
+                    bits = wp.where(other == lane, wp.cast(force[i], wp.int32), 0)
+                    result[i] = result[i] + wp.cast(lanes.bitwise_or(bits), wp.float32)
+    return result
 
 
 @wp.kernel
@@ -27,48 +45,55 @@ def _sum_forces(
     nefc_in: wp.array[int],
     row_type_in: wp.array2d[int],
     row_contact_in: wp.array2d[int],
-    first_row_in: wp.array2d[int],
     geoms_in: wp.array[wp.vec2i],
-    wrench_in: wp.array[wp.spatial_vector],
+    cone: int,
+    frame_in: wp.array[wp.mat33],
+    friction_in: wp.array[vec5],
+    dim_in: wp.array[int],
+    rows_in: wp.array2d[int],
+    adhesion_in: wp.array[float],
+    row_force_in: wp.array2d[float],
+    nacon_in: wp.array[int],
     contacts_out: wp.array2d[float],
 ) -> None:
     """A contact's wrench acts on its second geom."""
-    env, watch = wp.tid()
-    total, touching = wp.vec3(), wp.float32(0.0)
-    for row in range(wp.min(nefc_in[env], row_type_in.shape[1])):
-        kind, contact = row_type_in[env, row], row_contact_in[env, row]
-        if kind < _FIRST_CONTACT_TYPE or kind > _LAST_CONTACT_TYPE:
-            continue
-        if contact < 0 or contact >= geoms_in.shape[0] or first_row_in[contact, 0] != row:
-            continue
-        first, second = roles_in[watch, geoms_in[contact][0]], roles_in[watch, geoms_in[contact][1]]
-        force = wp.spatial_top(wrench_in[contact])
-        if first + second == _OWN + _OTHER and wp.max(wp.abs(force)) > 0.0:
-            total += wp.where(second == _OWN, force, -force)
-            touching = 1.0
-    for i in range(3):
-        contacts_out[env, 4 * watch + i] = total[i]
-    contacts_out[env, 4 * watch + 3] = touching
+    env, lane = wp.tid()
+    count = wp.min(nefc_in[env], row_type_in.shape[1])
+    for watch in range(roles_in.shape[0]):
+        total = wp.vec4()
+        for start in range(0, count, lanes.count()):
+            row, force = wp.min(start + lane, count - 1), wp.vec3()
+            kind, id = row_type_in[env, row], row_contact_in[env, row]
+            is_contact = kind >= _FIRST_CONTACT_TYPE and kind <= _LAST_CONTACT_TYPE
+            if is_contact and id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == start + lane:
+                first, second = roles_in[watch, geoms_in[id][0]], roles_in[watch, geoms_in[id][1]]
+                if first + second == _OWN + _OTHER and row == start + lane:
+                    wrench = contact_force_fn(
+                        cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in,
+                        nacon_in, env, id, True,
+                    )  # fmt: skip
+                    force = wp.where(
+                        second == _OWN, wp.spatial_top(wrench), -wp.spatial_top(wrench)
+                    )
+            total = _add_in_order(total, force, lane)
+        for i in range(lane, 4, lanes.count()):
+            contacts_out[env, 4 * watch + i] = total[i]
 
 
 class ContactSums:
     """Make and call it in the scope of the engine's device."""
 
-    def __init__(
-        self, model: mujoco.MjModel, watches: Sequence[Watch], pool: int, out: Tensor
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, watches: Sequence[Watch], out: Tensor) -> None:
         bodies = model.geom_bodyid
         roles = [
             _OWN * np.isin(bodies, w.own) + _OTHER * np.isin(bodies, w.others) for w in watches
         ]
         self._roles = wp.array(np.array(roles), dtype=int)
-        self._ids = wp.array(np.arange(pool), dtype=int)
-        self._wrenches = wp.zeros(pool, dtype=wp.spatial_vector)
         self._out = wp.from_torch(out)
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
-        mjw.contact_force(model, data, self._ids, True, self._wrenches)
-        rows = (data.nefc, data.efc.type, data.efc.id)
-        contacts = (data.contact.efc_address, data.contact.geom, self._wrenches)
-        dim = (data.nworld, self._roles.shape[0])
-        wp.launch(_sum_forces, dim, [self._roles, *rows, *contacts], [self._out])
+        contact, rows = data.contact, data.efc
+        inputs = [self._roles, data.nefc, rows.type, rows.id, contact.geom, model.opt.cone]
+        inputs += [contact.frame, contact.friction, contact.dim, contact.efc_address]
+        inputs += [contact.adhesion, rows.force, data.nacon]
+        wp.launch(_sum_forces, (data.nworld, lanes.lanes(self._out.device)), inputs, [self._out])

@@ -50,7 +50,8 @@ class Exchange:
     """Starts by filling the buffers from the engine.
 
     `push` goes to the engine. `pull` brings back roots and joints, and moves the baseline.
-    `pull_links` brings back link rows, once the engine has run its kinematics.
+    `pull_links` brings back link rows, once the engine has run its kinematics, and `pull_poses`
+    their poses alone.
     """
 
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
@@ -63,10 +64,14 @@ class Exchange:
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
         derived = (engine.xpos, engine.xquat, engine.cvel, engine.subtree_com)
 
-        push, pull, pull_links = (kernel[engine.qpos.element_size()] for kernel in KERNELS)
-        self.push = _bind(push, joints + mocaps + controls, *scene, buffers.ctrl, *state, *inputs)
-        self.pull = _bind(pull, joints, *scene, *state)
-        self.pull_links = _bind(pull_links, _links(model, buffers.body_rows), scene[0], *derived)
+        size, links = engine.qpos.element_size(), _links(model, buffers.body_rows)
+        push, pull, pull_links, pull_poses = (kernel[size] for kernel in KERNELS)
+        items = joints + mocaps + controls
+        self.push = _bind_items(push, items, *scene, buffers.ctrl, *state, *inputs)
+        self.pull = _bind_items(pull, joints, *scene, *state)
+        dim = (len(buffers.bodies), len(links))
+        self.pull_links = _bind(pull_links, dim, links, buffers.bodies, *derived)
+        self.pull_poses = _bind(pull_poses, (*dim, 7), links, buffers.bodies, *derived[:2])
 
         self.pull()
         buffers.ctrl.copy_(engine.ctrl)
@@ -75,13 +80,19 @@ class Exchange:
             buffers.bodies[:, row, 3:7] = engine.mocap_quat[:, mocap]
 
 
-def _bind(kernel: Any, table: Table, *arrays: Tensor) -> Callable[[], None]:
-    """One thread for each env and row of `table`."""
+def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[[], None]:
+    """One thread for each env and item."""
+    roots = [item for item in items if item[0] in (FREE, MOCAP)]
+    others = [item for item in items if item[0] not in (FREE, MOCAP)]
+    return _bind(kernel, (len(arrays[0]) * len(items),), roots + others, len(roots), *arrays)
+
+
+def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[[], None]:
     if not table:
         return lambda: None
-    device, num_envs = arrays[0].device, len(arrays[0])
+    device = rest[-1].device
     rows = torch.tensor(table, dtype=torch.int32, device=device)
-    return partial(Launcher(kernel, device, fixed=(rows, *arrays)), (num_envs, len(table)))
+    return partial(Launcher(kernel, device, fixed=(rows, *rest)), dim)
 
 
 def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:

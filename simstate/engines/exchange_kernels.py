@@ -108,9 +108,19 @@ def _push_part(
         _copy(written, start, count, out, to)
 
 
+@wp.func
+def _share_out(thread: int, num_envs: int, items: int, roots: int) -> wp.vec2i:
+    """A thread's env and item. The roots come first, each in warps that take no other branch."""
+    rest = thread - num_envs * roots
+    if rest < 0:
+        return wp.vec2i(thread % num_envs, thread // num_envs)
+    return wp.vec2i(rest // (items - roots), roots + rest % (items - roots))
+
+
 @wp.kernel
 def _push(
     items_in: wp.array2d[int],
+    roots: int,
     bodies_in: wp.array3d[float],
     joint_qpos_in: wp.array2d[float],
     joint_qvel_in: wp.array2d[float],
@@ -123,8 +133,8 @@ def _push(
     mocap_pos_out: wp.array3d[Any],
     mocap_quat_out: wp.array3d[Any],
 ) -> None:
-    env, index = wp.tid()
-    item = items_in[index]
+    own = _share_out(wp.tid(), bodies_in.shape[0], items_in.shape[0], roots)
+    env, item = own[0], items_in[own[1]]
     kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     base_qpos, base_qvel = base_qpos_in[env], base_qvel_in[env]
     if kind == CTRL:
@@ -146,6 +156,7 @@ def _push(
 @wp.kernel
 def _pull(
     items_in: wp.array2d[int],
+    roots: int,
     bodies_out: wp.array3d[float],
     joint_qpos_out: wp.array2d[float],
     joint_qvel_out: wp.array2d[float],
@@ -154,8 +165,8 @@ def _pull(
     qpos_in: wp.array2d[Any],
     qvel_in: wp.array2d[Any],
 ) -> None:
-    env, index = wp.tid()
-    item = items_in[index]
+    own = _share_out(wp.tid(), bodies_out.shape[0], items_in.shape[0], roots)
+    env, item = own[0], items_in[own[1]]
     kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     qpos, qvel = qpos_in[env], qvel_in[env]
     nq = wp.where(kind == FREE, 7, wp.where(kind == BALL, 4, 1))
@@ -198,5 +209,20 @@ def _pull_links(
     _copy(cvel, 0, 3, row, 10)
 
 
+@wp.kernel
+def _pull_poses(
+    links_in: wp.array2d[int],
+    bodies_out: wp.array3d[float],
+    xpos_in: wp.array3d[Any],
+    xquat_in: wp.array3d[Any],
+) -> None:
+    env, index, i = wp.tid()
+    row, body = links_in[index, 0], links_in[index, 1]
+    if i < 3:
+        bodies_out[env, row, i] = wp.float32(xpos_in[env, body, i])
+    else:
+        bodies_out[env, row, i] = wp.float32(xquat_in[env, body, i - 3])
+
+
 # Each by the size of the engine's floats.
-KERNELS = [in_both_precisions(kernel) for kernel in (_push, _pull, _pull_links)]
+KERNELS = [in_both_precisions(kernel) for kernel in (_push, _pull, _pull_links, _pull_poses)]

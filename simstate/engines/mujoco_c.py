@@ -10,7 +10,6 @@ from mujoco.batch import Batch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
-from simstate.buffers.defaults import Defaults
 from simstate.engines.contacts_c import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
@@ -54,7 +53,7 @@ class MujocoEngine:
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
         baseline = self._exchange.baseline
         self.carried = {name: self._array(name) for name in _CARRIED} | baseline
-        self._defaults = Defaults(context, [_share(self._batch.state), *baseline.values()])
+        self.renewed = [_share(self._batch.state), *baseline.values()]
         self.overflows = Overflows(_share(np.zeros(num_envs, np.int32)), {"memory": 1})
         self._state_bits = self._batch.state.view(np.int64)
         self._motion_columns = _motion_columns(model)
@@ -96,6 +95,10 @@ class MujocoEngine:
                 envs = changed.any(axis=1)
                 self._refreshed_bits[envs] = ~self._state_bits[envs]
 
+    def refresh_poses(self) -> None:
+        self._refresh()
+        self._exchange.pull_poses()
+
     def refresh_links(self) -> None:
         self._refresh()
         self._exchange.pull_links()
@@ -108,9 +111,6 @@ class MujocoEngine:
 
     def sparse_mass_matrix(self) -> Tensor:
         return self._current("M")
-
-    def reset(self, mask: Tensor) -> None:
-        self._defaults.restore(mask)
 
     def _refresh(self) -> None:
         """Runs all but the solver, for the envs whose state changed since that last ran."""

@@ -11,9 +11,8 @@ from mujoco_warp import OverflowType
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
-from simstate.buffers.defaults import Defaults
 from simstate.compute.streams import capture_warp, is_capturing, joined_capture, warp_scope
-from simstate.engines import warp_stages
+from simstate.engines import constants_warp, warp_stages
 from simstate.engines.contacts_warp import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.overflows import Overflows
@@ -23,11 +22,6 @@ from simstate.engines.warp_plan import check_ordered_sums, make_data, make_plan,
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
-# What `set_const` derives from masses and armatures.
-_DERIVED = (
-    *("body_subtreemass", "body_invweight0", "dof_invweight0"),
-    *("tendon_invweight0", "actuator_acc0"),
-)
 _CAPACITIES = {
     "nconmax": int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD),
     "njmax": int(OverflowType.NEFC | OverflowType.NJMAX_NNZ),
@@ -43,14 +37,17 @@ class MujocoWarpEngine:
         plan = make_plan(model, settings, num_envs, on_gpu=self._device.type == "cuda")
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
-        per_env = [*self._physics.fields, *(_DERIVED if self._varies_inertia else ())]
+        per_env = [*self._physics.fields, *(constants_warp.DERIVED if self._varies_inertia else ())]
         self._readings, self._contact_sums = buffers.readings, None
         with warp_scope(self._device):
             self.model = put_model(model, plan, num_envs, per_env)
             self.data = make_data(model, plan, num_envs)
             if declared.contacts:
-                self._contact_sums = ContactSums(
-                    model, declared.contacts, plan.contact_pool, buffers.readings.contacts
+                self._contact_sums = ContactSums(model, declared.contacts, self._readings.contacts)
+            if self._varies_inertia:
+                inertia = buffers.physics.matrix[:, : buffers.physics.inertial_width]
+                self._derive_constants = constants_warp.make_deriver(
+                    model, self.model, self.data, per_env, inertia, self._share
                 )
         self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
@@ -63,7 +60,7 @@ class MujocoWarpEngine:
         self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
         self._physics.bind(self._per_env)
         self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
-        self._defaults = Defaults(context, self.carried.values())
+        self.renewed = list(self.carried.values())  # `mjw.reset_data` corrupts others' contacts
         self.overflows = Overflows(self._tensor("overflow"), _CAPACITIES)
         self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
@@ -79,10 +76,14 @@ class MujocoWarpEngine:
             self._run(self._contact_sums)
 
     def take_over(self) -> None:
-        """Derives the constants anew for every env, since a graph cannot ask which changed."""
         self._push()
         if self._varies_inertia and not self._context.inertia_is_unchanged:
-            self._run(warp_stages.derive_constants)
+            self._run(self._derive_constants)
+
+    def refresh_poses(self) -> None:
+        self._exchange.push()
+        self._run(warp_stages.poses)
+        self._exchange.pull_poses()
 
     def refresh_links(self) -> None:
         self._refresh(warp_stages.kinematics)
@@ -99,10 +100,6 @@ class MujocoWarpEngine:
         self._refresh(warp_stages.mass_matrix)
         return self._mass_matrix
 
-    def reset(self, mask: Tensor) -> None:
-        """Not `mjw.reset_data`, which under a mask corrupts the other envs' contacts."""
-        self._defaults.restore(mask)
-
     def _push(self) -> None:
         self._exchange.push()
         self._physics.push()
@@ -110,7 +107,7 @@ class MujocoWarpEngine:
     def _refresh(self, stage: warp_stages.Stage) -> None:
         self._push()
         if self._varies_inertia:
-            self._run(warp_stages.sum_masses)
+            self._run(constants_warp.sum_masses)
         self._run(stage)
 
     def _run(self, stage: warp_stages.Stage, times: int = 1) -> None:

@@ -33,23 +33,28 @@ class _Item(NamedTuple):
 
 @wp.kernel
 def _push(
-    places_in: wp.array2d[int],
+    places_in: wp.array2d[wp.int64],
     numbers_in: wp.array2d[Any],
     default_in: wp.array[float],
     buffer_in: wp.array2d[float],
-    field_out: wp.array2d[Any],
 ) -> None:
-    """An item's places are its target and two sources; its numbers, default, factor and least."""
+    """An item's numbers are its default, factor and least.
+
+    Its places are its two sources, its target's address in env 0, and the bytes to the next env's.
+    """
     env, item = wp.tid()
-    target, first, second = places_in[item, 0], places_in[item, 1], places_in[item, 2]
+    places, numbers = places_in[item], numbers_in[item]
+    first, second = int(places[0]), int(places[1])
+    address = wp.uint64(places[2] + wp.int64(env) * places[3])
+    target = wp.array(ptr=address, shape=(1,), dtype=numbers_in.dtype)
     a, b = buffer_in[env, first], buffer_in[env, second]
     if a == default_in[first] and b == default_in[second]:
-        field_out[env, target] = numbers_in[item, 0]
+        target[0] = numbers[0]
         return
-    value = field_out.dtype(wp.where(b > a, b, a))
-    if value < numbers_in[item, 2]:  # not max(), which would hide a NaN
-        value = numbers_in[item, 2]
-    field_out[env, target] = numbers_in[item, 1] * value
+    value = numbers_in.dtype(wp.where(b > a, b, a))
+    if value < numbers[2]:  # not max(), which would hide a NaN
+        value = numbers[2]
+    target[0] = numbers[1] * value
 
 
 _PUSH = in_both_precisions(_push)
@@ -66,7 +71,8 @@ class PhysicsExchange:
             for item in _items(model, quantity, ids):
                 sources = [start + item.sources[0], start + item.sources[-1]]
                 self._items[item.field].append(item._replace(sources=sources))
-        self._launches: list[Callable[[], None]] = []
+        self._targets: list[Tensor] = []  # keeps their memory alive
+        self.push: Callable[[], None] = lambda: None
 
     @property
     def fields(self) -> list[str]:
@@ -75,23 +81,21 @@ class PhysicsExchange:
 
     def bind(self, per_env: Callable[[str], Tensor]) -> None:
         """`per_env` gives a live `(num_envs, ...)` view of a field, which holds its default."""
+        places, numbers, matrix = [], [], self._buffer.matrix
         for name, items in self._items.items():
-            field = per_env(name)
-            field = field.view(len(field), -1)
-            defaults = field[0].tolist()
-            places = [(item.target, *item.sources) for item in items]
-            numbers = [(defaults[item.target], item.factor, item.least) for item in items]
+            field = per_env(name).view(len(matrix), -1)
+            defaults, stride = field[0].tolist(), field.stride(0) * field.element_size()
+            places += [(*x.sources, field[0, x.target].data_ptr(), stride) for x in items]
+            numbers += [(defaults[x.target], x.factor, x.least) for x in items]
+            self._targets.append(field)
+        if places:
             fixed = (
-                torch.tensor(places, dtype=torch.int32, device=field.device),
+                torch.tensor(places, dtype=torch.int64, device=field.device),
                 torch.tensor(numbers, dtype=field.dtype, device=field.device),
-                *(self._buffer.default_row, self._buffer.matrix, field),
+                *(self._buffer.default_row, matrix),
             )
             launcher = Launcher(_PUSH[field.element_size()], field.device, fixed)
-            self._launches.append(partial(launcher, (len(field), len(items))))
-
-    def push(self) -> None:
-        for launch in self._launches:
-            launch()
+            self.push = partial(launcher, (len(matrix), len(places)))
 
 
 def _items(model: mujoco.MjModel, quantity: str, ids: Sequence[int]) -> Iterator[_Item]:

@@ -53,6 +53,7 @@ class Engine(Protocol):
     guarantee_reason: str
     # Live views of all that a step carries over and the buffers do not hold. No refresh moves them.
     carried: dict[str, Tensor]
+    renewed: list[Tensor]  # live views of all that a reset must put back, besides the buffers
     overflows: Overflows
 
     def step(self, substeps: int) -> None:
@@ -64,6 +65,9 @@ class Engine(Protocol):
     def refresh_links(self) -> None:
         """Makes the link rows agree with the roots and joints."""
 
+    def refresh_poses(self) -> None:
+        """The same for their first 7 columns alone, which is quicker."""
+
     def refresh_sensors(self) -> None:
         """The same for `Readings.current_sensors`."""
 
@@ -72,6 +76,3 @@ class Engine(Protocol):
 
     def sparse_mass_matrix(self) -> Tensor:
         """MuJoCo's `M` for the current state, not copied."""
-
-    def reset(self, mask: Tensor) -> None:
-        """Returns all that the buffers do not hold to its initial state, where `mask` is true."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import mujoco
+import numpy as np
 import torch
 
 _SENSOR = mujoco.mjtSensor
@@ -15,6 +16,13 @@ _UNORDERED = [
     _SENSOR.mjSENS_TORQUE,
     _SENSOR.mjSENS_TENDONACTFRC,
     _SENSOR.mjSENS_E_POTENTIAL,
+]
+_NEED_CONSTRAINTS = [
+    getattr(_SENSOR, f"mjSENS_{name}").value
+    for name in (
+        *("JOINTLIMITPOS", "JOINTLIMITVEL", "TENDONLIMITPOS", "TENDONLIMITVEL"),
+        *("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "CONTACT", "TACTILE", "E_KINETIC"),
+    )
 ]
 
 
@@ -53,6 +61,12 @@ def is_current(model: mujoco.MjModel, sensor: int) -> bool:
 
 def is_unordered(model: mujoco.MjModel, sensor: int) -> bool:
     return _SENSOR(model.sensor_type[sensor]) in _UNORDERED
+
+
+def needs_constraints(model: mujoco.MjModel) -> bool:
+    """Whether a sensor of positions or velocities needs the contacts or constraint rows."""
+    adhesion = (model.actuator_trntype == mujoco.mjtTrn.mjTRN_BODY).any()
+    return bool(adhesion or np.isin(model.sensor_type, _NEED_CONSTRAINTS).any())
 
 
 def sensor_kind(model: mujoco.MjModel, sensor: int) -> str:

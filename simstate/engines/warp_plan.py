@@ -20,7 +20,8 @@ from mujoco_warp import DeterminismType
 from simstate.engines.dynamics import chain
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.protocol import Declared, Settings
-from simstate.engines.readings import sensor_kind
+from simstate.engines.readings import is_unordered, needs_constraints, sensor_kind
+from simstate.engines.row_order import sort_rows
 
 _SORTS = DeterminismType.CONTACTS | DeterminismType.CONSTRAINT
 _ON_CHIP_DOFS = 48
@@ -104,6 +105,8 @@ def put_model(
             f"MuJoCo Warp cannot run this scene: {error} Change the scene, or use engine='mujoco'"
         ) from None
     placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
+    if plan.guarantee is Guarantee.BATCH_INVARIANT and _can_sort_rows(model, placed):
+        placed.opt.deterministic, placed.callback.control = DeterminismType.NONE, sort_rows
     if "opt.gravity" in per_env:
         placed.opt.gravity = wp.full(num_envs, wp.vec3(*model.opt.gravity))
     return placed
@@ -112,6 +115,13 @@ def put_model(
 def make_data(model: mujoco.MjModel, plan: Plan, num_envs: int) -> mjw.Data:
     model = _with_jacobian(model, plan)
     return mjw.make_data(model, nworld=num_envs, naconmax=plan.contact_pool, njmax=plan.njmax)
+
+
+def _can_sort_rows(model: mujoco.MjModel, placed: mjw.Model) -> bool:
+    """Whether `sort_rows` can stand in for both sorts: only the solver may depend on an order."""
+    is_called = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_ACTUATION
+    senses = needs_constraints(model) or any(is_unordered(model, i) for i in range(model.nsensor))
+    return is_called and model.nv > 0 and not (placed.is_sparse or model.nflex or senses)
 
 
 def _with_jacobian(model: mujoco.MjModel, plan: Plan) -> mujoco.MjModel:

@@ -4,18 +4,13 @@ from collections.abc import Callable
 
 import mujoco
 import mujoco_warp as mjw
-import numpy as np
-from mujoco_warp._src.smooth import tendon_armature
+from mujoco_warp._src.smooth import kinematics1, tendon_armature
+
+from simstate.engines.readings import needs_constraints
 
 Stage = Callable[[mjw.Model, mjw.Data], None]
 
-_NEED_CONSTRAINTS = [
-    getattr(mujoco.mjtSensor, f"mjSENS_{name}").value
-    for name in (
-        *("JOINTLIMITPOS", "JOINTLIMITVEL", "TENDONLIMITPOS", "TENDONLIMITVEL"),
-        *("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "CONTACT", "TACTILE", "E_KINETIC"),
-    )
-]
+poses: Stage = kinematics1
 
 
 def kinematics(model: mjw.Model, data: mjw.Data) -> None:
@@ -30,22 +25,12 @@ def mass_matrix(model: mjw.Model, data: mjw.Data) -> None:
     tendon_armature(model, data)
 
 
-def sum_masses(model: mjw.Model, data: mjw.Data) -> None:
-    """The only derived constants that kinematics reads."""
-    mjw.set_const(model, data, mjw.SetConstGroup.FIXED, restore=False)
-
-
-def derive_constants(model: mjw.Model, data: mjw.Data) -> None:
-    mjw.set_const(model, data, mjw.SetConstGroup.FIXED | mjw.SetConstGroup.INERT0, restore=False)
-
-
 def sensing(model: mujoco.MjModel) -> Stage:
     """Position and velocity sensors. Collisions are skipped unless one of them needs those."""
-    adhesion = (model.actuator_trntype == mujoco.mjtTrn.mjTRN_BODY).any()
-    needs_constraints = adhesion or np.isin(model.sensor_type, _NEED_CONSTRAINTS).any()
+    with_constraints = needs_constraints(model)
 
     def sense(model: mjw.Model, data: mjw.Data) -> None:
-        if needs_constraints:
+        if with_constraints:
             mjw.fwd_position(model, data, factorize=False)
         else:
             mjw.fwd_kinematics(model, data)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from simstate.compute.tensors import as_tensor, device_of
-from simstate.geometry import rotations
+from simstate.geometry import fused, rotations
 
 
 class Pose:
@@ -86,14 +86,14 @@ class Pose:
 
     def inv(self) -> Pose:
         q = rotations.conjugate(self.q)
-        return Pose(-rotations.rotate(q, self.p), q)
+        return Pose(-fused.rotate(q, self.p), q)
 
     def rotate(self, v: Any) -> Tensor:
         """Turns vectors `(..., 3)` from this pose's axes into its parent's. `p` plays no part."""
         device = device_of(self._raw, v)
         q, v = as_tensor(self.q, device), _vectors("v", v, 3, device)
         _common_batch(q, v)
-        return rotations.rotate(q, v)
+        return fused.rotate(q, v)
 
     def __mul__(self, other: Pose) -> Pose:
         """`world_from_a * a_from_b` is `world_from_b`."""
@@ -101,7 +101,7 @@ class Pose:
             return NotImplemented
         device = device_of(self._raw, other._raw)
         a, b = (Pose.from_raw(as_tensor(pose._raw, device)) for pose in (self, other))
-        return Pose(a.p + a.rotate(b.p), rotations.multiply(a.q, b.q))
+        return Pose(a.p + a.rotate(b.p), fused.multiply(a.q, b.q))
 
     def __getitem__(self, index: Any) -> Pose:
         """Indexes the batch axes, as a tensor would."""

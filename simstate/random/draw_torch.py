@@ -6,7 +6,7 @@ Words are int64 tensors that hold 32 bits.
 import torch
 from torch import Tensor
 
-from simstate.geometry.rotations import sqrt
+from simstate.geometry.rotations import normalize, sqrt
 from simstate.random import definitions as d
 from simstate.random.cursor import Cursor
 
@@ -33,9 +33,23 @@ def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tenso
     return mean + std * standard
 
 
-def bits63(cursor: Cursor, stream: d.Stream, width: int) -> Tensor:
-    words = _words(cursor, stream, 2 * width)
-    return ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
+def integers(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    """Two words give 63 bits."""
+    words = _words(cursor, stream, 2 * low.shape[1])
+    bits = ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
+    return low + bits % (high - low).clamp(min=1)
+
+
+def rotations(cursor: Cursor, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+    """Quaternions `(num_envs, count, 4)`: the directions of two normal draws each, or of four."""
+    shape = (len(cursor.table), count, 2 if about_z else 4)
+    mean = cursor.table.new_zeros(shape, dtype=torch.float32).flatten(1)
+    directions = normalize(normal(cursor, stream, mean, mean + 1).view(shape))
+    if not about_z:
+        return directions
+    w, z = directions.unbind(-1)
+    zero = torch.zeros_like(w)
+    return torch.stack([w.abs(), zero, zero, z], dim=-1)
 
 
 def _philox(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import warp as wp
 from torch import Tensor
 
@@ -63,6 +64,12 @@ def _circle(ticks: int) -> wp.vec2:
     return point
 
 
+@wp.func
+def _normal_pair(first: wp.uint32, second: wp.uint32) -> wp.vec2:
+    unit = wp.min((float(first) + 0.5) * d.PER_32_BITS, d.BELOW_ONE)
+    return wp.sqrt(-2.0 * _log(unit)) * _circle(int(second >> wp.uint32(8)))
+
+
 @wp.kernel
 def _philox_kernel(
     counter_in: wp.array2d[wp.int64], key_in: wp.array2d[wp.int64], words_out: wp.array2d[wp.int64]
@@ -106,24 +113,49 @@ def _normal_kernel(
 ) -> None:
     env, i = wp.tid()
     words = _block(cursor_in[env], salt, by_episode, by_step, i >> 2)
-    unit = wp.min((float(words[i & 2]) + 0.5) * d.PER_32_BITS, d.BELOW_ONE)
-    radius = wp.sqrt(-2.0 * _log(unit))
-    point = _circle(int(words[(i & 2) + 1] >> wp.uint32(8)))
-    values_out[env, i] = mean_in[env, i] + std_in[env, i] * (radius * point[i & 1])
+    standard = _normal_pair(words[i & 2], words[(i & 2) + 1])[i & 1]
+    values_out[env, i] = mean_in[env, i] + std_in[env, i] * standard
 
 
 @wp.kernel
-def _bits63_kernel(
+def _rotation_kernel(
     cursor_in: wp.array2d[wp.int64],
     salt: wp.int64,
     by_episode: int,
     by_step: int,
+    about_z: int,
+    values_out: wp.array3d[float],
+) -> None:
+    """Adding zero, as a normal draw's mean does, turns a negative zero positive."""
+    env, i = wp.tid()
+    words = _block(cursor_in[env], salt, by_episode, by_step, i >> about_z)
+    half = 2 * (i & about_z)
+    a = wp.vec2() + _normal_pair(words[half], words[half + 1])
+    q = wp.vec4(wp.abs(a[0]), 0.0, 0.0, a[1])
+    if about_z == 0:
+        b = wp.vec2() + _normal_pair(words[2], words[3])
+        q = wp.vec4(a[0], a[1], b[0], b[1])
+    length = wp.sqrt(q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3])
+    for k in range(4):
+        values_out[env, i, k] = q[k] / length
+
+
+@wp.kernel
+def _integers_kernel(
+    cursor_in: wp.array2d[wp.int64],
+    salt: wp.int64,
+    by_episode: int,
+    by_step: int,
+    low_in: wp.array2d[wp.int64],
+    high_in: wp.array2d[wp.int64],
     values_out: wp.array2d[wp.int64],
 ) -> None:
     env, i = wp.tid()
     words = _block(cursor_in[env], salt, by_episode, by_step, i >> 1)
-    high, low = words[2 * (i & 1)] >> wp.uint32(1), words[2 * (i & 1) + 1]
-    values_out[env, i] = (wp.int64(high) << wp.int64(32)) | wp.int64(low)
+    upper, lower = words[2 * (i & 1)] >> wp.uint32(1), words[2 * (i & 1) + 1]
+    bits = (wp.int64(upper) << wp.int64(32)) | wp.int64(lower)
+    span = wp.int64(wp.uint64(high_in[env, i]) - wp.uint64(low_in[env, i]))
+    values_out[env, i] = low_in[env, i] + bits % wp.max(span, wp.int64(1))
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
@@ -141,12 +173,16 @@ def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tenso
     return _fill(mean.new_empty(mean.shape), _normal_kernel, cursor, stream, mean, std)
 
 
-def bits63(cursor: Cursor, stream: d.Stream, width: int) -> Tensor:
-    values = cursor.table.new_empty((len(cursor.table), width))
-    return _fill(values, _bits63_kernel, cursor, stream)
+def integers(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    return _fill(low.new_empty(low.shape), _integers_kernel, cursor, stream, low, high)
 
 
-def _fill(values: Tensor, kernel: Any, cursor: Cursor, stream: d.Stream, *inputs: Tensor) -> Tensor:
+def rotations(cursor: Cursor, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+    values = cursor.table.new_empty((len(cursor.table), count, 4), dtype=torch.float32)
+    return _fill(values, _rotation_kernel, cursor, stream, int(about_z))
+
+
+def _fill(values: Tensor, kernel: Any, cursor: Cursor, stream: d.Stream, *inputs: Any) -> Tensor:
     launch = shared_launcher(kernel, values.device)
-    launch(tuple(values.shape), cursor.table, *stream, *inputs, values)
+    launch(values.shape[:2], cursor.table, *stream, *inputs, values)
     return values

@@ -139,9 +139,8 @@ class Random:
         low, high = (0, low) if high is None else (low, high)
         given = self._arguments(name, shape, torch.int64, low=low, high=high)
         given.require("0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0))
-        low, high = given.rows()
-        bits = self._draw.bits63(self._cursor, self._cursor.claim(name, per), low.shape[1])
-        return given.shaped(low + bits % (high - low).clamp(min=1))
+        stream = self._cursor.claim(name, per)
+        return given.shaped(self._draw.integers(self._cursor, stream, *given.rows()))
 
     def bernoulli(
         self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
@@ -178,13 +177,11 @@ class Random:
 
     def yaw(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
         """Quaternions `(num_envs, *shape, 4)` that turn about z by a uniform angle."""
-        w, z = self._directions(name, shape, 2, per).unbind(-1)
-        zero = torch.zeros_like(w)
-        return torch.stack([w.abs(), zero, zero, z], dim=-1)
+        return self._rotations(name, shape, per, about_z=True)
 
     def quaternion(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
         """Quaternions `(num_envs, *shape, 4)`, uniform over all rotations."""
-        return self._directions(name, shape, 4, per)
+        return self._rotations(name, shape, per, about_z=False)
 
     def multivariate_normal(
         self, name: str, mean: Any, scale_tril: Any, *, per: str = "step"
@@ -209,9 +206,11 @@ class Random:
     ) -> Arguments:
         return Arguments(name, values, shape, dtype, self.num_envs, self.device)
 
-    def _directions(self, name: str, shape: ShapeLike | None, size: int, per: str) -> Tensor:
+    def _rotations(self, name: str, shape: ShapeLike | None, per: str, *, about_z: bool) -> Tensor:
         shape = () if shape is None else resolve_shape(shape)
-        return rotations.normalize(self.normal(name, shape=(*shape, size), per=per))
+        stream = self._cursor.claim(name, per)
+        drawn = self._draw.rotations(self._cursor, stream, math.prod(shape), about_z)
+        return drawn.view(self.num_envs, *shape, 4)
 
     def _indices(self, name: str, count: int, p: Any, shape: ShapeLike | None, per: str) -> Tensor:
         shape = () if shape is None else resolve_shape(shape)
@@ -227,6 +226,7 @@ class Random:
         # Whole-number weights, because a running sum of floats rounds differently on each device.
         weights = as_tensor(weights, self.device).expand(self.num_envs, count)
         edges = (weights / weights.amax(1, keepdim=True) * 2**31).long().cumsum(1)
-        bits = self._draw.bits63(self._cursor, self._cursor.claim(name, per), math.prod(shape))
-        indices = torch.searchsorted(edges, bits % edges[:, -1:].clamp(min=1), right=True)
+        total = edges[:, -1:].expand(-1, math.prod(shape))
+        points = self.integers(name, 0, total, total.shape[1], per=per)
+        indices = torch.searchsorted(edges, points, right=True)
         return indices.clamp(max=count - 1).view(self.num_envs, *shape)

@@ -61,15 +61,19 @@ class Scene:
         physics = make_engine(engine, model, buffers, context, settings)
         self._open_engine: Engine | None = physics
         self.guarantee, self.guarantee_reason = physics.guarantee, physics.guarantee_reason
-        state = [buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl]
-        self._defaults = Defaults(
-            context, [*state, buffers.physics.matrix, buffers.readings.last_substep]
-        )
         context.batch_sizes.add(num_envs)
         context.gravity = buffers.physics.blocks["gravity"]
-        context.refreshers = {"links": physics.refresh_links, "sensors": physics.refresh_sensors}
+        context.refreshers = {
+            "poses": physics.refresh_poses,
+            "links": physics.refresh_links,
+            "sensors": physics.refresh_sensors,
+        }
         binder = Binder(model, buffers, declared, context)
         binder.bind(contents, lambda: self._engine)
+        parts = buffer_parts(buffers, contents)
+        kept = {f"fields/{name}" for name, field in contents.fields.items() if field.persistent}
+        renewed = [*physics.renewed, *(parts[name] for name in parts if name not in kept)]
+        self._open_defaults: Defaults | None = Defaults(renewed)
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
         self._painter = Painter(
             blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device
@@ -128,9 +132,9 @@ class Scene:
         """Returns the selected envs to the state of new ones; persistent fields only if asked."""
         self._refuse_in_hook("reset")
         selected = self._select("reset", mask, env_ids)
-        self._reset(selected)
+        self._defaults.restore(selected)
         if persistent:
-            self._reset_fields(selected, persistent=True)
+            self._reset_persistent_fields(selected)
         self._context.update_shared_buffers()
 
     def snapshot(self) -> Snapshot:
@@ -169,12 +173,16 @@ class Scene:
         """Frees the engine now, and not when the scene is collected."""
         if self._open_engine is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._open_engine = self._state = None
+        self._open_engine = self._open_defaults = self._state = None
         self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
 
     @property
     def _engine(self) -> Engine:
         return _refuse_closed() if self._open_engine is None else self._open_engine
+
+    @property
+    def _defaults(self) -> Defaults:
+        return _refuse_closed() if self._open_defaults is None else self._open_defaults
 
     def _parts(self) -> dict[str, Tensor]:
         """Live views of the whole state, by name."""
@@ -195,7 +203,7 @@ class Scene:
         envs = pick(env_ids, self.num_envs, CPU)
         if not len(envs):
             raise ValueError("a picture needs at least one env, but env_ids is empty")
-        self._context.make_current("links")
+        self._context.make_current("poses")
         return self._painter.capture(self._buffers.bodies, envs)
 
     def _select(self, method: str, mask: Any, env_ids: Any) -> Tensor:
@@ -203,14 +211,9 @@ class Scene:
         View.over(self._context, method, selected).write(True, mask, env_ids)
         return selected
 
-    def _reset(self, mask: Tensor) -> None:
-        self._engine.reset(mask)
-        self._defaults.restore(mask)
-        self._reset_fields(mask, persistent=False)
-
-    def _reset_fields(self, mask: Tensor, *, persistent: bool) -> None:
+    def _reset_persistent_fields(self, mask: Tensor) -> None:
         for field in self.fields.values():
-            if field.persistent == persistent:
+            if field.persistent:
                 field._reset(mask)
 
     def _share(self, buffer: Tensor) -> Tensor:

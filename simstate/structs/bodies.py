@@ -26,6 +26,9 @@ class Body(Frame):
             name, block = f"{self.name}.{part}", matrix[:, span]
             self._views[part] = View(context, name, block, rows=rows, columns=columns)
 
+    def _peek(self, part: str = "state") -> Tensor:
+        return self._views["state"].peek()
+
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
         self._views[part].write(value, mask, env_ids)
 
@@ -115,9 +118,15 @@ class Link(Body, Solid):
         return self._jacobian_at(origin)
 
     def _read(self, part: str) -> Tensor:
-        view = self._views[part]
-        view.context.make_current("links")
-        return view.read()
+        self._refresh(part)
+        return super()._read(part)
+
+    def _peek(self, part: str = "state") -> Tensor:
+        self._refresh(part)
+        return super()._peek(part)
+
+    def _refresh(self, part: str) -> None:
+        self._views[part].context.make_current("poses" if part == "pose" else "links")
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> NoReturn:
         raise TypeError(
@@ -138,3 +147,6 @@ class RootLink(Link):
             q.copy_(torch.where((square - 1).abs() > 1e-6, q / rotations.sqrt(square), q))
             q.masked_fill_(square == 0, 0)[:, :1].masked_fill_(square == 0, 1)
         return values
+
+    def _peek(self, part: str = "state") -> Tensor:
+        return self._read("state")

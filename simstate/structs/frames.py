@@ -22,6 +22,10 @@ class Frame(Struct):
     def _read(self, part: str) -> Tensor:
         return self._views[part].read()
 
+    def _peek(self, part: str = "state") -> Tensor:
+        """Rows of 13 in which at least `part` is current. They may be live, as `View.peek`'s."""
+        return self._read("state")
+
     @property
     def pose(self) -> Pose:
         return Pose.from_raw(self._read("pose"))
@@ -44,19 +48,19 @@ class Frame(Struct):
     @property
     def local_linear_velocity(self) -> Tensor:
         """`linear_velocity` in this frame's own axes."""
-        state = self.state
+        state = self._peek()
         return to_own_axes(state, state[:, PARTS["linear_velocity"]])
 
     @property
     def local_angular_velocity(self) -> Tensor:
         """`angular_velocity` in this frame's own axes, as a gyroscope reads it."""
-        state = self.state
+        state = self._peek()
         return to_own_axes(state, state[:, PARTS["angular_velocity"]])
 
     @property
     def projected_gravity(self) -> Tensor:
         """`(num_envs, 3)`: the unit direction of gravity in this frame's own axes; zero if none."""
-        state, gravity = self.state, self._views["state"].context.gravity
+        state, gravity = self._peek(), self._views["state"].context.gravity
         if gravity is None:
             gravity = as_tensor([0, 0, -1], state.device, state.dtype).expand(len(state), 3)
         return to_own_axes(state, gravity, unit=True)

@@ -26,10 +26,8 @@ class Site(Frame):
     def _read(self, part: str) -> Tensor:
         on_the_world = self._views["state"]
         if self._body is None:
-            state = on_the_world.read()
-        else:
-            state = offset_state(self._body.state, self._offset)
-        return state[:, PARTS[part]].contiguous()
+            return on_the_world.read()[:, PARTS[part]].contiguous()
+        return offset_state(self._body._peek(part), self._offset, PARTS[part])
 
     @property
     def jacobian(self) -> Tensor:

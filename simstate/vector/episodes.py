@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
+from simstate.buffers.defaults import Defaults
 from simstate.random.cursor import resolve_seed, signed
-from simstate.vector.faults import Faults, blank
+from simstate.vector.ending import Ending
+from simstate.vector.faults import Faults, with_faults
 from simstate.vector.reset_request import ResetRequest
-from simstate.vector.results import Transition, copy_outcome, copy_rows, map_tensors, with_masks
+from simstate.vector.results import Transition, copy_rows, map_tensors, read_outcome, with_masks
 from simstate.vector.task import Task
 
 
@@ -30,11 +31,15 @@ class Episodes:
     ) -> None:
         self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
         self._cursor.is_moved_by_env = True
-        self._mode, self._length, self._stagger = mode, length, stagger
+        self._mode = mode
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self._awaits_reset, self._actions = ~self._all, actions
         awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
         self.faults = Faults(self._scene, actions, self._cursor.episode, awaits_reset, reports)
+        at_once = mode is AutoresetMode.SAME_STEP
+        self._ending = Ending(task.rng, self.faults, length, stagger, at_once, awaits_reset)
+        own = (self._cursor.step, self.faults.flags, self.faults.failed)
+        self._defaults = Defaults([*self._scene._defaults.tensors, *own])
         self._has_substep_hooks = any(
             getattr(getattr(task, hook), "__func__", None) is not getattr(Task, hook)
             for hook in ("before_substep", "after_substep")
@@ -52,6 +57,7 @@ class Episodes:
         parameters = {parameter: parameter.value for parameter in self._scene.parameters.values()}
         self._cursor.seed.zero_()
         self._cursor.episode.zero_()
+        self._ending.follow_seeds()
         self._restart(self._all)
         yield self.observe()
         for parameter, value in parameters.items():
@@ -72,7 +78,8 @@ class Episodes:
         cursor.seed.copy_(torch.where(seeded, request.seed, cursor.seed))
         cursor.global_id.copy_(torch.where(seeded, request.global_id, cursor.global_id))
         self._awaits_reset &= ~mask
-        self._scene._reset_fields(seeded, persistent=True)
+        self._ending.follow_seeds()
+        self._scene._reset_persistent_fields(seeded)
         self._restart(mask)
         return self.observe()
 
@@ -85,35 +92,26 @@ class Episodes:
         self._simulate(live)
         self._cursor.step += 1
         with self._hook("evaluate", live):
-            reward, terminated, truncated, info = copy_outcome(self._task.evaluate(), self._scene)
-        if self._length is not None:
-            truncated |= self._cursor.step >= self._time_limit(self._length)
-        map_tensors(partial(blank, mask=self.faults.void), (reward, terminated, truncated, info))
-        self.faults.report(terminated, info)
-
-        if self._mode is AutoresetMode.NEXT_STEP:
-            info = with_masks(info, ~self._awaits_reset)
-            self._autoreset(self._awaits_reset)
-            torch.logical_or(terminated, truncated, out=self._awaits_reset)
-        elif self._mode is AutoresetMode.SAME_STEP:
-            done = terminated | truncated
-            final = {"final_obs": self.observe(), "_final_obs": done}
-            final |= with_masks({"final_info": map_tensors(torch.clone, info)}, done)
-            self._autoreset(done)
-            info = with_masks(info, ~done) | final
-        else:
-            info = with_masks(info, self._all.clone())
-        return self.observe(), reward, terminated, truncated, info
+            *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)
+            reward, terminated, truncated, fault, resets, others = self._ending(*outcome)
+        info, final = with_faults(info, fault), {}
+        if self._mode is AutoresetMode.SAME_STEP:
+            final = {"final_obs": self.observe(), "_final_obs": resets}
+            final |= with_masks({"final_info": map_tensors(torch.clone, info)}, resets)
+        # Asking is free on a CPU, and no result depends on it.
+        if self._mode is not AutoresetMode.DISABLED and (resets.is_cuda or resets.any()):
+            self._restart(resets, counter=self._cursor.episode)
+        return self.observe(), reward, terminated, truncated, with_masks(info, others) | final
 
     def observe(self) -> Any:
         with self._hook("observe", None):
-            observation = copy_rows("the observation", self._task.observe(), self._scene)
-        map_tensors(self.faults.hide_failed, observation)
-        return observation
+            observation = self._task.observe()
+            return copy_rows("the observation", observation, self._scene, self.faults.failed)
 
     def resume(self) -> Any:
         """The observation after `parts` were written from outside."""
         self.faults.follow_flags()
+        self._ending.follow_seeds()
         if self._mode is not AutoresetMode.NEXT_STEP:
             self._awaits_reset.zero_()
         return self.observe()
@@ -141,22 +139,8 @@ class Episodes:
         self._scene._engine.step(substeps)
         self.faults.check()
 
-    def _time_limit(self, length: int) -> Tensor | int:
-        if not self._stagger:
-            return length
-        first = self._task.rng.integers("\0stagger", 1, length + 1, per="env")
-        return torch.where(self._cursor.episode == 0, first, length)
-
-    def _autoreset(self, mask: Tensor) -> None:
-        if mask.is_cpu and not mask.any():  # free to ask on a CPU, and no result depends on it
-            return
-        self._cursor.episode += mask
-        self._restart(mask)
-
-    def _restart(self, mask: Tensor) -> None:
-        self._cursor.step.masked_fill_(mask, 0)
-        self.faults.clear(mask)
-        self._scene._reset(mask)
+    def _restart(self, mask: Tensor, counter: Tensor | None = None) -> None:
+        self._defaults.restore(mask, counter)
         with self._hook("reset", mask):
             self._task.reset()
 

@@ -33,10 +33,13 @@ def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def copy_rows(what: str, tree: Any, scene: Scene) -> Any:
-    """A copy of a tensor with one row per env, or of a dict of them. Floats become float32."""
+def copy_rows(what: str, tree: Any, scene: Scene, blank: Tensor) -> Any:
+    """A copy of a tensor with one row per env, or of a dict of them.
+
+    Floats become float32, and the envs in the mask `blank` get zeros.
+    """
     if isinstance(tree, Mapping):
-        return {key: copy_rows(f"{what}[{key!r}]", item, scene) for key, item in tree.items()}
+        return {key: copy_rows(f"{what}[{key!r}]", x, scene, blank) for key, x in tree.items()}
     if not isinstance(tree, Tensor):
         raise TypeError(f"{what} must be a tensor or a dict of tensors, got {type(tree).__name__}")
     if tree.shape[:1] != (scene.num_envs,):
@@ -46,11 +49,12 @@ def copy_rows(what: str, tree: Any, scene: Scene) -> Any:
         )
     dtype = torch.float32 if tree.is_floating_point() else None
     tensor = as_tensor(tree, scene.device, dtype, what=what)
-    return tensor.clone(memory_format=torch.contiguous_format)
+    zero = as_tensor(0, scene.device, tensor.dtype)
+    return torch.where(blank.view(-1, *[1] * (tensor.ndim - 1)), zero, tensor).contiguous()
 
 
-def copy_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
-    """Reward, terminated, truncated and info."""
+def read_outcome(outcome: Any, scene: Scene, blank: Tensor) -> tuple[Tensor, Tensor, Tensor, Info]:
+    """Reward, terminated and truncated, which may be the task's own, and `copy_rows` of info."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"evaluate() must return a simstate.Outcome, got {type(outcome).__name__}")
     info = {} if outcome.info is None else outcome.info
@@ -61,7 +65,7 @@ def copy_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, In
         _per_env("reward", outcome.reward, torch.float32, scene),
         _per_env("terminated", outcome.terminated, torch.bool, scene),
         _per_env("truncated", outcome.truncated, torch.bool, scene),
-        copy_rows("Outcome.info", info, scene),
+        copy_rows("Outcome.info", info, scene, blank),
     )
 
 
@@ -99,4 +103,4 @@ def _per_env(name: str, value: Any, dtype: torch.dtype, scene: Scene) -> Tensor:
         raise ValueError(
             f"Outcome.{name} must have shape ({scene.num_envs},), got {tuple(tensor.shape)}"
         )
-    return tensor.expand(scene.num_envs).to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensor.to(dtype).expand(scene.num_envs)

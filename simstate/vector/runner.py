@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from simstate.compute.copies import Copier
 from simstate.compute.streams import CudaGraph, warp_scope
 from simstate.vector.blame import TaskCode
 from simstate.vector.capture import capture_step
@@ -28,19 +29,34 @@ def hook_settings(device: torch.device) -> Iterator[None]:
         yield
 
 
+class _Replay(Generic[T]):
+    """Replays a graph, and gives copies of its results, which the next replay overwrites."""
+
+    def __init__(self, graph: CudaGraph[T]) -> None:
+        self._graph, tensors = graph, list[torch.Tensor]()
+        map_tensors(tensors.append, graph.result)
+        self._copy = Copier(tensors)
+
+    def __call__(self) -> T:
+        result = self._graph.replay()
+        copies = iter(self._copy())
+        return map_tensors(lambda _: next(copies), result)
+
+
 class Runner:
     """Learns the observation space and captures the step in a throwaway episode."""
 
     def __init__(self, task: Task, episodes: Episodes, graph: bool | None) -> None:
         self._episodes, self._context, device = episodes, task.scene._context, task.device
-        self._step: CudaGraph[Transition] | None = None
-        self._resume: CudaGraph[Any] | None = None
+        self._step: _Replay[Transition] | None = None
+        self._resume: _Replay[Any] | None = None
         self._has_resumed = False
         with episodes.rehearsal() as observation:
             self.observation_space = infer_space(observation)
             if device.type == "cuda" and (graph is None or graph):
                 code = TaskCode(type(task))
-                self._step = capture_step(episodes.step, device, code, required=bool(graph))
+                captured = capture_step(episodes.step, device, code, required=bool(graph))
+                self._step = None if captured is None else _Replay(captured)
 
     @property
     def has_graph(self) -> bool:
@@ -58,16 +74,16 @@ class Runner:
         if self.has_graph and self._has_resumed and self._resume is None:
             device = self._context.device
             with torch.inference_mode(False), hook_settings(device):
-                self._resume = CudaGraph(device, self._episodes.resume)
+                self._resume = _Replay(CudaGraph(device, self._episodes.resume))
         self._has_resumed = True
         return observation
 
     def close(self) -> None:
         self._step = self._resume = None
 
-    def _run(self, work: Callable[[], T], graph: CudaGraph[T] | None) -> T:
-        if graph is not None:
-            result = map_tensors(torch.clone, graph.replay())
+    def _run(self, work: Callable[[], T], replay: _Replay[T] | None) -> T:
+        if replay is not None:
+            result = replay()
         else:
             with hook_settings(self._context.device):
                 result = work()

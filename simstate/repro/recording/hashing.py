@@ -4,9 +4,9 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.compute.launch import shared_launcher
+from simstate.compute.launch import MODULE, shared_launcher
 
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options(MODULE)
 
 _MULTIPLIER = wp.constant(wp.uint64(0x5851F42D4C957F2D))
 

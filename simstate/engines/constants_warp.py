@@ -1,0 +1,226 @@
+"""Keeps the constants that MuJoCo Warp derives from masses and armatures in step with those.
+
+`set_const` works on every env, and inverts the mass matrix one column at a time. This runs the
+same kernels, for the same bits, on all columns at once and on the few envs whose inertia changed.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import mujoco
+import mujoco_warp as mjw
+import numpy as np
+import warp as wp
+from mujoco_warp._src import set_const, smooth
+from torch import Tensor
+
+from simstate.buffers.table import Table, load, put
+from simstate.compute import lanes
+from simstate.compute.launch import MODULE
+
+wp.set_module_options(MODULE)
+
+_SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature")
+_RESULTS = ("body_subtreemass", "body_invweight0", "dof_invweight0")
+DERIVED = (*_RESULTS, "tendon_invweight0", "actuator_acc0")
+_FEW = 16  # with more than one env in this many changed, all are derived
+
+
+@wp.func
+def _copy_row(
+    source: wp.array2d[wp.int64], row: int, target: wp.array2d[wp.int64], to: int, lane: int
+) -> None:
+    for word in range(lane, source.shape[0], lanes.count()):
+        put(target[word], to, load(source[word], row))
+
+
+@wp.kernel
+def _collect(
+    inertia_in: wp.array2d[int],
+    batch_words_in: wp.array2d[wp.int64],
+    few_words_in: wp.array2d[wp.int64],
+    room: int,
+    seen_out: wp.array2d[int],
+    count_out: wp.array[int],
+    slots_out: wp.array[int],
+) -> None:
+    """Gives each env whose inertia changed a slot among the few, while there is room."""
+    env, lane = wp.tid()
+    changed, slot = int(0), int(0)
+    for i in range(lane, seen_out.shape[1], lanes.count()):
+        if seen_out[env, i] != inertia_in[env, i]:
+            seen_out[env, i] = inertia_in[env, i]
+            changed = 1
+    changed = lanes.bitwise_or(changed)
+    if changed != 0 and lane == 0:
+        slot = wp.atomic_add(count_out, 0, 1)
+    slot = lanes.bitwise_or(slot)
+    if changed != 0 and slot < room:
+        _copy_row(batch_words_in, env, few_words_in, slot, lane)
+    else:
+        slot = -1
+    slots_out[env] = slot
+
+
+@wp.kernel
+def _hand_back(
+    slots_in: wp.array[int],
+    few_words_in: wp.array2d[wp.int64],
+    batch_words_in: wp.array2d[wp.int64],
+    room: int,
+    count_out: wp.array[int],
+    too_many_out: wp.array[int],
+) -> None:
+    env, lane = wp.tid()
+    if slots_in[env] >= 0:
+        _copy_row(few_words_in, slots_in[env], batch_words_in, env, lane)
+    if env == 0 and lane == 0:
+        too_many_out[0] = int(count_out[0] > room)
+        count_out[0] = 0
+
+
+@wp.kernel
+def _pick(values_in: wp.array2d[float], columns_in: wp.array[int], out: wp.array2d[float]) -> None:
+    env, i = wp.tid()
+    out[env, i] = values_in[env, columns_in[i]]
+
+
+def sum_masses(model: mjw.Model, data: mjw.Data) -> None:
+    """The only derived constants that kinematics reads."""
+    _launch(set_const._subtreemass, model.nbody, model, data)
+
+
+def make_deriver(
+    host: mujoco.MjModel,
+    model: mjw.Model,
+    data: mjw.Data,
+    per_env: Collection[str],
+    inertia: Tensor,
+    share: Callable[[wp.array], Tensor],
+) -> Callable[[mjw.Model, mjw.Data], None]:
+    """A stage. `data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
+    has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
+        host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
+    ).any()
+    is_sparse = data.qLD.shape[1] > model.qLD_block_total
+    if host.ntendon or has_muscles or is_sparse or not host.nv or not _can_branch(data):
+        return _derive_all
+    return _Deriver(host, model, data, [x for x in _SOURCES if x in per_env], inertia, share)
+
+
+def _derive_all(model: mjw.Model, data: mjw.Data) -> None:
+    mjw.set_const(model, data, mjw.SetConstGroup.FIXED | mjw.SetConstGroup.INERT0, restore=False)
+
+
+def _can_branch(data: mjw.Data) -> bool:
+    return bool(data.qpos.device.is_cpu or wp.is_conditional_graph_supported())
+
+
+class _Deriver:
+    """The few envs get a model of their own. Their data is the first rows of the batch's."""
+
+    def __init__(
+        self,
+        host: mujoco.MjModel,
+        model: mjw.Model,
+        data: mjw.Data,
+        sources: list[str],
+        inertia: Tensor,
+        share: Callable[[wp.array], Tensor],
+    ) -> None:
+        self._room = room = -(-data.nworld // _FEW)
+        fields = {name: wp.clone(getattr(model, name)[:room]) for name in (*sources, *_RESULTS)}
+        self._few = _with(model, fields)
+        self._inverse = _Inverse(host, model, data)
+        # Frames at `qpos0`, which are the same in every env.
+        smooth.kinematics1(model, _with(data, {"nworld": 1}))
+        frames = ("xpos", "xquat", "xanchor", "xaxis")
+        self._rest = {x: _repeat(wp.clone(getattr(data, x)[:1]), data.nworld) for x in frames}
+
+        def words(owner: mjw.Model, names: Collection[str]) -> wp.array:
+            tensors = {name: share(getattr(owner, name)) for name in names}
+            return wp.from_torch(Table(tensors, 0, inertia.device).words())
+
+        self._sources = words(model, sources), words(self._few, sources)
+        self._results = words(self._few, _RESULTS), words(model, _RESULTS)
+        self._inertia = wp.from_torch(inertia).view(int)
+        self._seen = wp.full(inertia.shape, -1, dtype=int)  # a NaN, so that all start as changed
+        self._slots, self._count, self._too_many = (wp.zeros(n, int) for n in (data.nworld, 1, 1))
+
+    def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
+        dim, room = (data.nworld, lanes.lanes(self._slots.device)), self._room
+        outputs = [self._seen, self._count, self._slots]
+        wp.launch(_collect, dim, [self._inertia, *self._sources, room], outputs)
+        self._derive(self._few, data, room)
+        wp.launch(_hand_back, dim, [self._slots, *self._results, room, self._count, self._too_many])
+        wp.capture_if(self._too_many, lambda: self._derive(model, data, data.nworld))
+
+    def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
+        data = _with(data, {**self._rest, "nworld": count})
+        sum_masses(model, data)
+        _launch(smooth._compute_body_inertial_frames(False), model.nbody, model, data)
+        mjw.com_pos(model, data)
+        mjw.crb(model, data)
+        mjw.factor_m(model, data)
+        inverse = self._inverse(data)
+        _launch(set_const._finalize_dof_invweight0, model.nv, model, data, Minv=inverse)
+        _launch(set_const._compute_body_invweight0, model.nbody, model, data, Minv=inverse)
+
+
+class _Inverse:
+    """Inverts the mass matrix in one solve, of a model that has its dofs once for each column."""
+
+    def __init__(self, host: mujoco.MjModel, model: mjw.Model, data: mjw.Data) -> None:
+        nv, columns = host.nv, np.arange(host.tree_dofnum.max())
+
+        def indices(values: Any) -> wp.array:
+            return wp.array(np.ravel(values), dtype=int)
+
+        dofs = np.tile(np.arange(nv), len(columns))
+        tiles = [
+            replace(x, adr=indices(nv * columns[:, None] + x.adr.numpy())) for x in model.M_tiles
+        ]
+        factors = indices(model.qLD_block_adr.numpy()[dofs])
+        self._model = _with(model, {"nv": len(dofs), "M_tiles": tiles, "qLD_block_adr": factors})
+        self._dofs = indices(dofs)
+        # Only a block that is a mere diagonal is solved with the diagonal's inverse.
+        self._needs_diagonal = not tiles or any(tile.elemid.size == 0 for tile in tiles)
+        place_in_tree = np.arange(nv) - host.tree_dofadr[host.dof_treeid]
+        units = (columns[:, None] == place_in_tree).reshape(1, -1)
+        self._units = _repeat(wp.array(units.astype(np.float32)), data.nworld)
+        sizes = host.tree_dofnum[host.dof_treeid]
+        self._entries = indices([nv * c + dof for dof in range(nv) for c in range(sizes[dof])])
+        self._solved, self._inverse = (wp.zeros((data.nworld, len(dofs))) for _ in range(2))
+
+    def __call__(self, data: mjw.Data) -> wp.array:
+        """Each tree's block, row by row."""
+        diagonal = self._inverse  # whose memory is free until the end
+        if self._needs_diagonal:
+            wp.launch(_pick, (data.nworld, len(self._dofs)), [data.qLDiagInv, self._dofs, diagonal])
+        mjw.solve_m(self._model, _with(data, {"qLDiagInv": diagonal}), self._solved, self._units)
+        dim = (data.nworld, len(self._entries))
+        wp.launch(_pick, dim, [self._solved, self._entries, self._inverse])
+        return self._inverse
+
+
+def _launch(kernel: wp.Kernel, width: int, model: mjw.Model, data: mjw.Data, **more: Any) -> None:
+    """One of the engine's kernels, whose arguments are named after the fields that they take."""
+    fields = vars(model) | vars(data) | more
+    names = (x.label.removesuffix("_in").removesuffix("_out") for x in kernel.adj.args)
+    wp.launch(kernel, (data.nworld, width), [fields[name] for name in names])
+
+
+def _with(owner: Any, fields: Mapping[str, Any]) -> Any:
+    changed = copy.copy(owner)
+    vars(changed).update(fields)
+    return changed
+
+
+def _repeat(row: wp.array, count: int) -> wp.array:
+    """A view of `(1, n)` as `(count, n)`."""
+    shape, strides = (count, row.shape[1]), (0, row.strides[1])
+    view = wp.array(ptr=row.ptr, dtype=row.dtype, shape=shape, strides=strides, device=row.device)
+    view._ref = row
+    return view

@@ -1,0 +1,65 @@
+"""`rotations.rotate` and `multiply` as Warp kernels, operation for operation.
+
+On a GPU each is one launch where torch takes a dozen or more.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
+from simstate.geometry import rotations
+
+wp.set_module_options(EXACT_MODULE)
+
+
+@wp.func
+def vector_at(values: wp.array[float], start: int) -> wp.vec3:
+    return wp.vec3(values[start], values[start + 1], values[start + 2])
+
+
+@wp.kernel
+def _rotate(q_in: wp.array2d[float], v_in: wp.array2d[float], out: wp.array2d[float]) -> None:
+    row = wp.tid()
+    axis, v = vector_at(q_in[row], 1), vector_at(v_in[row], 0)
+    t = 2.0 * wp.cross(axis, v)
+    turned = v + q_in[row, 0] * t + wp.cross(axis, t)
+    for i in range(3):
+        out[row, i] = turned[i]
+
+
+@wp.kernel
+def _multiply(a_in: wp.array2d[float], b_in: wp.array2d[float], out: wp.array2d[float]) -> None:
+    row = wp.tid()
+    aw, av, bw, bv = a_in[row, 0], vector_at(a_in[row], 1), b_in[row, 0], vector_at(b_in[row], 1)
+    axis = aw * bv + bw * av + wp.cross(av, bv)
+    out[row, 0] = aw * bw - (av[0] * bv[0] + av[1] * bv[1] + av[2] * bv[2])
+    for i in range(3):
+        out[row, 1 + i] = axis[i]
+
+
+def rotate(q: Tensor, v: Tensor) -> Tensor:
+    return _apply(_rotate, rotations.rotate, q, v)
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    return _apply(_multiply, rotations.multiply, a, b)
+
+
+def _apply(kernel: Any, twin: Callable[..., Tensor], q: Tensor, other: Tensor) -> Tensor:
+    """Of float32 tensors on one device, outside autograd, whose batch axes broadcast."""
+    if not (_suits_kernel(q) and _suits_kernel(other)):
+        return twin(q, other)
+    batch = torch.broadcast_tensors(q[..., 0], other[..., 0])[0].shape
+    out = other.new_empty((*batch, other.shape[-1]))
+    rows = [x.expand(*batch, -1).reshape(-1, x.shape[-1]) for x in (q, other, out)]
+    shared_launcher(kernel, out.device, SMALL_BLOCK)((batch.numel(),), *rows)
+    return out
+
+
+def _suits_kernel(tensor: Tensor) -> bool:
+    """Under `torch.compile` or `vmap` a tensor has no memory of its own."""
+    return tensor.is_cuda and not torch.compiler.is_compiling() and torch._C._has_storage(tensor)
