@@ -24,6 +24,7 @@ CASES = {
     "wrenches on two legs of a free trunk": ({"pushed": ["link6", "link7"]}, REPEATABLE),
     "njmax 337": ({"njmax": 337}, REPEATABLE),
     "a touch sensor that is read": ({"touch": True}, REPEATABLE),
+    "a touch sensor that is not read": ({"touch": False}, INVARIANT),
     "Euler and equalities": ({"option": 'integrator="Euler"', "equalities": True}, INVARIANT),
 }
 
@@ -56,6 +57,8 @@ def spider(dofs, option, tendons, motors, equalities):
 
 def build(num_envs, *, dofs=24, option="", tendons=0, motors=1, equalities=False, **rest):
     spec, builder = spider(dofs, option, tendons, motors, equalities), ss.SceneBuilder()
+    if "touch" not in rest:
+        spec.delete(spec.sensor("touch"))
     builder.option.cone = spec.option.cone
     if "Euler" in option:
         builder.option.integrator = spec.option.integrator
@@ -65,7 +68,7 @@ def build(num_envs, *, dofs=24, option="", tendons=0, motors=1, equalities=False
     pushed = [ball, *robot.find_links(rest.pop("pushed", "trunk"))]
     builder.enable("force", pushed)
     builder.enable(["mass", "friction"], robot)
-    sensors = [robot.sensors_map["imu"], *[robot.sensors_map["touch"]] * rest.pop("touch", False)]
+    sensors = [robot.sensors_map[name] for name in ["imu", *["touch"] * rest.pop("touch", False)]]
     builder.enable("sensor", sensors)
     contact = builder.add_contact("contact", [robot, ball])
     with warnings.catch_warnings(action="ignore"):  # that the settings are slow

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.table import Table, store_row
+from simstate.buffers.table import Table, fill
 from simstate.compute.lanes import lanes
 from simstate.compute.launch import MODULE, Launcher
 
@@ -17,11 +17,10 @@ def _restore(
     mask_in: wp.array[wp.bool],
     counter_out: wp.array[wp.int64],
     words_in: wp.array2d[wp.int64],
-    row_in: wp.array[int],
 ) -> None:
     env, lane = wp.tid()
     if mask_in[env]:
-        store_row(words_in, env, lane, row_in)
+        fill(words_in, env, lane)
         if counter_out and lane == 0:
             counter_out[env] = counter_out[env] + wp.int64(1)
 
@@ -33,7 +32,7 @@ class Defaults:
         self.tensors = tensors
         num_envs, device = len(tensors[0]), tensors[0].device
         table = Table({str(i): tensor for i, tensor in enumerate(tensors)}, num_envs, device)
-        self._launch = Launcher(_restore, device, (table.words(), table.first_row()))
+        self._launch = Launcher(_restore, device, (table.filling(),))
         self._dim = (num_envs, lanes(device))
 
     def restore(self, mask: Tensor, counter: Tensor | None = None) -> None:

@@ -19,6 +19,7 @@ wp.set_module_options(MODULE)
 # What is known of a word: where env 0 has it, the bytes to the next env's, whether it is one byte
 # in memory, and its column in a row.
 ADDRESS, STRIDE, IS_BYTE, COLUMN = range(4)
+VALUE = COLUMN  # which takes the column's place in a filling
 
 
 @wp.func
@@ -27,10 +28,16 @@ def _address(word: wp.array[wp.int64], env: int) -> wp.uint64:
 
 
 @wp.func
+def load_whole(word: wp.array[wp.int64], env: int) -> int:
+    """Of a word that is not a byte."""
+    return wp.array(ptr=_address(word, env), shape=(1,), dtype=int)[0]
+
+
+@wp.func
 def load(word: wp.array[wp.int64], env: int) -> int:
     if word[IS_BYTE] != wp.int64(0):
         return int(wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)[0])
-    return wp.array(ptr=_address(word, env), shape=(1,), dtype=int)[0]
+    return load_whole(word, env)
 
 
 @wp.func
@@ -44,10 +51,10 @@ def put(word: wp.array[wp.int64], env: int, value: int) -> None:
 
 
 @wp.func
-def store_row(words: wp.array2d[wp.int64], env: int, lane: int, row: wp.array[int]) -> None:
-    """Each of the env's lanes stores its share of `words`."""
+def fill(words: wp.array2d[wp.int64], env: int, lane: int) -> None:
+    """Each of the env's lanes stores its share of `Table.filling`."""
     for word in range(lane, words.shape[0], lanes.count()):
-        put(words[word], env, row[int(words[word, COLUMN])])
+        put(words[word], env, int(words[word, VALUE]))
 
 
 @wp.kernel
@@ -67,6 +74,10 @@ def _scatter(rows_in: wp.array2d[int], words_in: wp.array2d[wp.int64]) -> None:
     put(words_in[word], env, rows_in[env, int(words_in[word, COLUMN])])
 
 
+def _every(name: str) -> bool:
+    return True
+
+
 class Table:
     """Of tensors with any strides, whose elements have 1, 4 or 8 bytes. Empty ones are left out."""
 
@@ -81,7 +92,7 @@ class Table:
         self._words[:, COLUMN] = range(self.layout.width)
         self._gather = Launcher(_gather, device, fixed=(self.words(),))
 
-    def words(self, keep: Callable[[str], bool] = lambda name: True) -> Tensor:
+    def words(self, keep: Callable[[str], bool] = _every) -> Tensor:
         """For `load` and `put`: a row for each word of the parts whose names pass `keep`."""
         return torch.from_numpy(self._words[self.layout.columns(keep)]).to(self.device)
 
@@ -93,8 +104,12 @@ class Table:
         self._gather(shape, out, envs)
         return out
 
-    def first_row(self) -> Tensor:
-        return self.read(torch.zeros(1, dtype=torch.int64, device=self.device))[0]
+    def filling(self, keep: Callable[[str], bool] = _every, bits: int | None = None) -> Tensor:
+        """For `fill`: `words`, each with the value `bits`, or else the one that env 0 has now."""
+        words = self.words(keep)
+        first = self.read(words.new_zeros(1))[0]
+        words[:, VALUE] = first[words[:, COLUMN]] if bits is None else bits
+        return words
 
     def writer(self, keep: Callable[[str], bool]) -> Callable[[Tensor], None]:
         """A function that takes every env's row, and writes the parts whose names pass `keep`."""

@@ -39,7 +39,8 @@ class View:
         self.num_envs = len(matrix if rows is None else rows)
         self._width = matrix.shape[1] if columns is None else len(columns)
         self.row_shape = (self._width,) if row_shape is None else row_shape
-        self._usual_shape = (self.num_envs, self._width) if len(self.row_shape) == 1 else None
+        self._mask_shape, is_matrix = (self.num_envs,), len(self.row_shape) == 1 and self._width
+        self._usual_shape = (self.num_envs, self._width) if is_matrix else None
         self._backend: Any = write_warp if context.backend == "warp" else write_torch
         storage = matrix.untyped_storage()
         self._addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
@@ -87,16 +88,17 @@ class View:
                 f"{len(scope)}; give it one entry per env"
             )
         if isinstance(value, Pose):
-            value = value.raw_pose
-        if mask is not None and not is_ready(mask, context.device, torch.bool, (self.num_envs,)):
-            mask = as_mask(mask, (self.num_envs,), context.device)
-
-        source, is_usual = None, is_ready(value, context.device, self._dtype, self._usual_shape)
-        if not is_usual or env_ids is not None or value.data_ptr() in self._addresses:
+            value = value._raw
+        device, source = context.device, None
+        if mask is not None and not is_ready(mask, device, torch.bool, self._mask_shape):
+            mask = as_mask(mask, self._mask_shape, device)
+        is_usual = env_ids is None and is_ready(value, device, self._dtype, self._usual_shape)
+        if not is_usual or value.data_ptr() in self._addresses:
             value, mask, source = self._arrange(value, mask, env_ids)
-        if value.numel():
-            context.current.clear()
-            self._writer(value, mask, source, scope)
+            if not value.numel():
+                return
+        context.current.clear()
+        self._writer(value, mask, source, scope)
 
     def _arrange(
         self, value: Any, mask: torch.Tensor | None, env_ids: Any

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import warp as wp
 
+from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher, shared_launcher
 
 wp.set_module_options(MODULE)
 
-_LARGE = 2**20  # elements, from which a thread takes several
-_SEVERAL = 8
-_Places = wp.types.vector(length=_SEVERAL, dtype=int)
-_Words = wp.types.vector(length=_SEVERAL, dtype=wp.uint32)
+_MANY = 2**16  # envs, from which a GPU is better off with fewer threads than elements
+_SEVERAL = 7
+_Several = wp.types.vector(length=_SEVERAL, dtype=int)
 
 
 @wp.func
@@ -57,32 +57,40 @@ def _write(
 
 
 @wp.kernel
-def _write_large(
-    values_in: wp.array2d[wp.uint32],
+def _write_many(
+    values_in: wp.array2d[int],
     mask_in: wp.array[wp.bool],
     source_in: wp.array[wp.int64],
     scope_in: wp.array[wp.bool],
     rows_in: wp.array[wp.int64],
     columns_in: wp.array[wp.int64],
-    matrix_out: wp.array2d[wp.uint32],
+    matrix_out: wp.array2d[int],
     num_envs: int,
-    apart: int,
 ) -> None:
-    """A thread loads an element of several envs before it stores any, to keep the memory busy."""
-    first, element = wp.tid()
-    sources, rows, words = _Places(), _Places(), _Words()
-    for i in range(_SEVERAL):
-        env = first + i * apart
-        source = source_of(wp.min(env, num_envs - 1), mask_in, source_in, scope_in)
-        sources[i] = wp.where(env < num_envs, source, -1)
-    for i in range(_SEVERAL):
-        if sources[i] >= 0:
-            rows[i] = _look_up(rows_in, first + i * apart)
-            words[i] = values_in[sources[i], element]
-    column = _look_up(columns_in, element)
-    for i in range(_SEVERAL):
-        if sources[i] >= 0:
-            matrix_out[rows[i], column] = words[i]
+    """Each lane reads one env's selection. Then all share the elements of those envs.
+
+    A lane loads several before it stores any, which keeps the memory busy.
+    """
+    group, lane = wp.tid()
+    first, width = group * lanes.count(), values_in.shape[1]
+    is_selected = (
+        first + lane < num_envs and source_of(first + lane, mask_in, source_in, scope_in) >= 0
+    )
+    selected = lanes.bitwise_or(int(is_selected) << lane)
+    if selected == 0:
+        return
+    for start in range(0, width, _SEVERAL):
+        rows, columns, words = _Several(-1), _Several(), _Several()
+        for i in range(_SEVERAL):
+            place = (start + i) * lanes.count() + lane
+            env, element = place // width, place % width
+            if start + i < width and (selected >> env) & 1 != 0:
+                rows[i] = _look_up(rows_in, first + env)
+                columns[i] = _look_up(columns_in, element)
+                words[i] = values_in[_look_up(source_in, first + env), element]
+        for i in range(_SEVERAL):
+            if rows[i] >= 0:
+                matrix_out[rows[i], columns[i]] = words[i]
 
 
 @wp.kernel
@@ -114,10 +122,11 @@ def make_writer(
     num_envs = matrix.shape[0] if rows is None else len(rows)
     width = matrix.shape[1] if columns is None else len(columns)
     size, fixed = matrix.element_size(), (rows, columns, matrix)
-    if size != 4 or num_envs * width < _LARGE:
+    if size != 4 or (matrix.is_cuda and num_envs < _MANY):
         return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
-    apart = -(-num_envs // _SEVERAL)
-    return partial(Launcher(_write_large, matrix.device, (*fixed, num_envs, apart)), (apart, width))
+    count = lanes.lanes(matrix.device)
+    launch = Launcher(_write_many, matrix.device, (*fixed, num_envs))
+    return partial(launch, (-(-num_envs // count), count))
 
 
 def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Copies a fixed list of tensors in one launch, where `clone` takes one for each."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 import warp as wp
@@ -12,7 +13,7 @@ wp.set_module_options(MODULE)
 
 _PER_LAUNCH = 32
 _THREADS = 256  # for a piece of a tensor. Each copies 8 bytes
-_Addresses = wp.types.vector(length=_PER_LAUNCH, dtype=wp.int64)
+_Addresses: TypeAlias = wp.types.vector(_PER_LAUNCH, wp.int64)  # type: ignore[valid-type]
 
 
 @wp.func
@@ -21,7 +22,7 @@ def _bytes_at(address: wp.int64) -> wp.array[wp.uint8]:
 
 
 @wp.kernel
-def _copy(targets: _Addresses, pieces_in: wp.array2d[wp.int64]) -> None:  # type: ignore[valid-type]
+def _copy(targets: _Addresses, pieces_in: wp.array2d[wp.int64]) -> None:
     """A piece is its tensor's index, address and size in bytes, and where in that it starts."""
     index, thread = wp.tid()
     piece = pieces_in[index]

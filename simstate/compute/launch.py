@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import warp as wp
+from torch import Tensor
 from warp._src import context as warp_context
 
 from simstate.compute.streams import warp_stream
@@ -19,7 +20,7 @@ EXACT_MODULE = {**MODULE, "fuse_fp": False, "fast_math": False}
 # For a kernel with one thread per env, whose blocks would otherwise fill only a few of the SMs.
 SMALL_BLOCK = 32
 
-Argument = torch.Tensor | float | list[int] | None
+Argument = Tensor | float | list[int] | None
 # A graph holds bare addresses of kernels, so their modules are never unloaded.
 _loaded: set[Any] = set()
 
@@ -40,6 +41,7 @@ class Launcher:
         self._launch = launch = wp.Launch(kernel, wp.get_device(str(device)), block_dim=block)
         _loaded.add(launch.module_exec)
         self._gpu = device.index if device.type == "cuda" else None
+        self._stream = ctypes.c_void_p()
         self._dim: tuple[int, ...] | None = None
         self._block, self._params = _parameter_block(launch.params[1:])
         for index, param in enumerate(self._params, 1):
@@ -55,13 +57,13 @@ class Launcher:
             self._launch.set_dim(dim)
             self._dim, self._start = dim, self._native_call()
         self._bind(arguments, 0)
-        if self._gpu is None:
-            self._start()
-        elif self._start(ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._gpu)), None):
+        if self._gpu is not None:
+            self._stream.value = torch._C._cuda_getCurrentRawStream(self._gpu)
+        if self._start() and self._gpu is not None:
             self._launch.launch(warp_stream(self._gpu))  # fails too, and says why
 
-    def _native_call(self) -> Callable[..., int]:
-        """What `wp.Launch.launch` ends in. On a GPU it lacks the stream and a null pointer."""
+    def _native_call(self) -> Callable[[], int]:
+        """What `wp.Launch.launch` ends in."""
         launch, hooks = self._launch, self._launch.hooks
         if self._gpu is None:
             return partial(hooks.forward, ctypes.byref(launch.bounds), ctypes.byref(self._block))
@@ -70,19 +72,20 @@ class Launcher:
             *map(ctypes.c_void_p, (launch.device.context, hooks.forward)),
             ctypes.c_size_t(launch.bounds.size),
             *(launch.max_blocks, launch.block_dim, int(launch.grid_stride), launch.cluster_dim),
-            *(hooks.forward_smem_bytes, launch.params_addr),
+            *(hooks.forward_smem_bytes, launch.params_addr, self._stream, None),
         )
 
     def _bind(self, arguments: Sequence[Argument], start: int) -> None:
+        params, layouts = self._params, self._layouts
         for index, argument in enumerate(arguments, start):
-            param = self._params[index]
+            param = params[index]
             if argument is None:
                 param.data = 0
-            elif isinstance(argument, torch.Tensor):
+            elif isinstance(argument, Tensor):
                 param.data = argument.data_ptr()
                 layout = (argument.shape, argument.stride())
-                if layout != self._layouts[index]:
-                    self._layouts[index] = layout
+                if layout != layouts[index]:
+                    layouts[index] = layout
                     _describe(param, argument)
             elif isinstance(argument, list):
                 param[: len(argument)] = argument
@@ -121,7 +124,7 @@ def _parameter_block(defaults: Sequence[Any]) -> tuple[ctypes.Structure, list[An
     return block, [kind.from_buffer(block, getattr(struct, x).offset) for x, kind in fields.items()]
 
 
-def _describe(param: Any, tensor: torch.Tensor) -> None:
+def _describe(param: Any, tensor: Tensor) -> None:
     param.ndim = tensor.ndim
     for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         param.shape[axis] = size

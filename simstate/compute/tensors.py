@@ -53,7 +53,7 @@ def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -
         and value.shape == shape
         and value.dtype is dtype
         and value.device == device
-        and not (value.requires_grad or value.is_neg())
+        and (dtype is torch.bool or not (value.requires_grad or value.is_neg()))
     )
 
 

@@ -50,6 +50,21 @@ def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
     return plan.guarantee, plan.reason
 
 
+def least_bytes(name: str, model: mujoco.MjModel, settings: Settings) -> dict[str, int]:
+    """Less than an env takes, by what for."""
+    state = mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
+    if name == "mujoco":
+        return {"bodies and joints": 8 * (state + 16 * model.nbody)}
+    from simstate.engines.warp_plan import capacities
+
+    nconmax, njmax = capacities(model, settings)
+    return {
+        "bodies and joints": 4 * (state + 60 * model.nbody),
+        f"contacts (nconmax={nconmax})": 4 * 32 * nconmax,
+        f"constraints (njmax={njmax})": 4 * 12 * njmax,
+    }
+
+
 def make_engine(
     name: str, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
 ) -> Engine:

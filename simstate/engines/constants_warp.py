@@ -16,9 +16,10 @@ import warp as wp
 from mujoco_warp._src import set_const, smooth
 from torch import Tensor
 
-from simstate.buffers.table import Table, load, put
+from simstate.buffers.table import Table, load_whole, put
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
+from simstate.engines.warp_stages import Stage
 
 wp.set_module_options(MODULE)
 
@@ -33,7 +34,7 @@ def _copy_row(
     source: wp.array2d[wp.int64], row: int, target: wp.array2d[wp.int64], to: int, lane: int
 ) -> None:
     for word in range(lane, source.shape[0], lanes.count()):
-        put(target[word], to, load(source[word], row))
+        put(target[word], to, load_whole(source[word], row))
 
 
 @wp.kernel
@@ -48,7 +49,7 @@ def _collect(
 ) -> None:
     """Gives each env whose inertia changed a slot among the few, while there is room."""
     env, lane = wp.tid()
-    changed, slot = int(0), int(0)
+    changed, slot = wp.int32(0), wp.int32(0)
     for i in range(lane, seen_out.shape[1], lanes.count()):
         if seen_out[env, i] != inertia_in[env, i]:
             seen_out[env, i] = inertia_in[env, i]
@@ -87,9 +88,18 @@ def _pick(values_in: wp.array2d[float], columns_in: wp.array[int], out: wp.array
     out[env, i] = values_in[env, columns_in[i]]
 
 
-def sum_masses(model: mjw.Model, data: mjw.Data) -> None:
-    """The only derived constants that kinematics reads."""
-    _launch(set_const._subtreemass, model.nbody, model, data)
+def with_current_masses(stage: Stage, model: mjw.Model) -> Stage:
+    """A stage for reads, after the only derived constants that they need.
+
+    It keeps those apart from a step's, since a mass may be written back before the next one.
+    """
+    reading = _with(model, {"body_subtreemass": wp.clone(model.body_subtreemass)})
+
+    def run(_: mjw.Model, data: mjw.Data) -> None:
+        _sum_masses(reading, data)
+        stage(reading, data)
+
+    return run
 
 
 def make_deriver(
@@ -99,8 +109,8 @@ def make_deriver(
     per_env: Collection[str],
     inertia: Tensor,
     share: Callable[[wp.array], Tensor],
-) -> Callable[[mjw.Model, mjw.Data], None]:
-    """A stage. `data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
+) -> Stage:
+    """`data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
     has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
         host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
     ).any()
@@ -112,6 +122,10 @@ def make_deriver(
 
 def _derive_all(model: mjw.Model, data: mjw.Data) -> None:
     mjw.set_const(model, data, mjw.SetConstGroup.FIXED | mjw.SetConstGroup.INERT0, restore=False)
+
+
+def _sum_masses(model: mjw.Model, data: mjw.Data) -> None:
+    _launch(set_const._subtreemass, model.nbody, model, data)
 
 
 def _can_branch(data: mjw.Data) -> bool:
@@ -159,7 +173,7 @@ class _Deriver:
 
     def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
         data = _with(data, {**self._rest, "nworld": count})
-        sum_masses(model, data)
+        _sum_masses(model, data)
         _launch(smooth._compute_body_inertial_frames(False), model.nbody, model, data)
         mjw.com_pos(model, data)
         mjw.crb(model, data)

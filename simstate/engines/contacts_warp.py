@@ -9,6 +9,7 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
+from mujoco_warp._src.sort import _is_contact
 from mujoco_warp._src.support import contact_force_fn
 from mujoco_warp._src.types import vec5
 from torch import Tensor
@@ -20,8 +21,14 @@ from simstate.engines.readings import Watch
 wp.set_module_options(MODULE)
 
 _OWN, _OTHER = 1, 2
-_FIRST_CONTACT_TYPE = mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS.value
-_LAST_CONTACT_TYPE = mujoco.mjtConstraint.mjCNSTR_CONTACT_ELLIPTIC.value
+
+
+@wp.func
+def _felt(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
+    """The force on a watch's own side, or zero. A contact's acts on its second geom."""
+    if wp.min(geoms) < 0 or roles[geoms[0]] + roles[geoms[1]] != _OWN + _OTHER:
+        return wp.vec3()
+    return wp.where(roles[geoms[1]] == _OWN, force, -force)
 
 
 @wp.func
@@ -56,28 +63,31 @@ def _sum_forces(
     nacon_in: wp.array[int],
     contacts_out: wp.array2d[float],
 ) -> None:
-    """A contact's wrench acts on its second geom."""
+    """Each lane takes a row at a time. A contact counts at its first row."""
     env, lane = wp.tid()
     count = wp.min(nefc_in[env], row_type_in.shape[1])
-    for watch in range(roles_in.shape[0]):
-        total = wp.vec4()
-        for start in range(0, count, lanes.count()):
-            row, force = wp.min(start + lane, count - 1), wp.vec3()
-            kind, id = row_type_in[env, row], row_contact_in[env, row]
-            is_contact = kind >= _FIRST_CONTACT_TYPE and kind <= _LAST_CONTACT_TYPE
-            if is_contact and id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == start + lane:
-                first, second = roles_in[watch, geoms_in[id][0]], roles_in[watch, geoms_in[id][1]]
-                if first + second == _OWN + _OTHER and row == start + lane:
-                    wrench = contact_force_fn(
-                        cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in,
-                        nacon_in, env, id, True,
-                    )  # fmt: skip
-                    force = wp.where(
-                        second == _OWN, wp.spatial_top(wrench), -wp.spatial_top(wrench)
-                    )
-            total = _add_in_order(total, force, lane)
-        for i in range(lane, 4, lanes.count()):
-            contacts_out[env, 4 * watch + i] = total[i]
+    for start in range(0, wp.max(count, 1), lanes.count()):
+        row, id = start + lane, wp.int32(-1)
+        if row < count and _is_contact(row_type_in[env, row]):
+            id = row_contact_in[env, row]
+        force, geoms = wp.vec3(), wp.vec2i(-1)
+        if id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == row:
+            wrench = contact_force_fn(
+                cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in, nacon_in,
+                env, id, True,
+            )  # fmt: skip
+            force = wp.spatial_top(wrench)
+            geoms = geoms_in[id]
+        for watch in range(roles_in.shape[0]):
+            total = wp.vec4()
+            if start > 0:
+                for i in range(4):
+                    total[i] = contacts_out[env, 4 * watch + i]
+            total = _add_in_order(total, _felt(roles_in[watch], geoms, force), lane)
+            if lane == 0:
+                for i in range(4):
+                    contacts_out[env, 4 * watch + i] = total[i]
+        lanes.sync()
 
 
 class ContactSums:

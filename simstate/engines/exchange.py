@@ -58,7 +58,7 @@ class Exchange:
         self.baseline = {"qpos": engine.qpos.clone(), "qvel": engine.qvel.clone()}
         joints = _joint_items(model, buffers.body_rows)
         mocaps = _mocap_items(model, buffers.body_rows)
-        controls = [(CTRL, i, 0, i, 0) for i in range(model.nu)]
+        controls = [(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
         scene = (buffers.bodies, buffers.qpos, buffers.qvel)
         state = (*self.baseline.values(), engine.qpos, engine.qvel)
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
@@ -75,16 +75,23 @@ class Exchange:
 
         self.pull()
         buffers.ctrl.copy_(engine.ctrl)
-        for _, row, _, mocap, _ in mocaps:
+        for _, row, _, mocap, *_ in mocaps:
             buffers.bodies[:, row, :3] = engine.mocap_pos[:, mocap]
             buffers.bodies[:, row, 3:7] = engine.mocap_quat[:, mocap]
 
 
 def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[[], None]:
     """One thread for each env and item."""
-    roots = [item for item in items if item[0] in (FREE, MOCAP)]
-    others = [item for item in items if item[0] not in (FREE, MOCAP)]
+    if arrays[0].is_cuda:
+        items = [part for item in items for part in _by_column(item)]
+    roots = [item for item in items if item[0] == FREE]
+    others = [item for item in items if item[0] != FREE]
     return _bind(kernel, (len(arrays[0]) * len(items),), roots + others, len(roots), *arrays)
+
+
+def _by_column(item: tuple[int, ...]) -> Table:
+    kind, row, _, pos, vel, end = item
+    return [(kind, row, i, pos, vel, i + 1) for i in range(end)] or [item]
 
 
 def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[[], None]:
@@ -101,17 +108,17 @@ def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
     for joint in range(model.njnt):
         pos, vel = int(model.jnt_qposadr[joint]), int(model.jnt_dofadr[joint])
         if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
-            items.append((FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel))
+            items.append((FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel, 13))
             free += 1
         else:
             kind = BALL if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else SCALAR
-            items.append((kind, pos - 7 * free, vel - 6 * free, pos, vel))
+            items.append((kind, pos - 7 * free, vel - 6 * free, pos, vel, 0))
     return items
 
 
 def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
     pairs = zip(body_rows, model.body_mocapid.tolist(), strict=True)
-    return [(MOCAP, row, 0, mocap, 0) for row, mocap in pairs if mocap >= 0]
+    return [(MOCAP, row, 0, mocap, 0, 7) for row, mocap in pairs if mocap >= 0]
 
 
 def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:

@@ -1,6 +1,7 @@
 """Kernels between the scene's float32 buffers and MuJoCo's coordinates, in either precision.
 
 Each thread handles one item of one env. An item is a row of a table: its kind, then its places.
+On a GPU a root has an item for each float of its row, and on a CPU one for all.
 """
 
 from typing import Any
@@ -13,8 +14,9 @@ from simstate.compute.launch import EXACT_MODULE, in_both_precisions
 wp.set_module_options(EXACT_MODULE)
 
 FREE, MOCAP, BALL, SCALAR, CTRL = range(5)
-# An item's columns. The buffer's places are a body row, or columns of qpos, qvel or ctrl.
-KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL = range(5)
+# An item's columns. The buffer's places are columns of qpos, qvel or ctrl; or a body's row, and the
+# first of its columns that the item handles up to `END`.
+KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, END = range(6)
 
 
 @wp.func
@@ -39,16 +41,24 @@ def _copy(source: wp.array[Any], start: int, count: int, out: wp.array[Any], to:
 
 
 @wp.func
-def _copy_unit(source: wp.array[float], start: int, out: wp.array[Any], to: int) -> None:
-    """Normalises a quaternion. As in MuJoCo, all zeros mean no rotation."""
-    square = out.dtype(0.0)
-    for i in range(4):
-        square += out.dtype(source[start + i]) * out.dtype(source[start + i])
-    for i in range(4):
-        if square == out.dtype(0.0):
-            out[to + i] = out.dtype(wp.where(i == 0, 1.0, 0.0))
-        else:
-            out[to + i] = out.dtype(source[start + i]) / wp.sqrt(square)
+def _unit(wxyz: wp.array[float], start: int, zero: Any) -> Any:
+    """Normalises a quaternion, in the precision of `zero`. As in MuJoCo, zeros mean no rotation."""
+    w, x = type(zero)(wxyz[start]), type(zero)(wxyz[start + 1])
+    y, z = type(zero)(wxyz[start + 2]), type(zero)(wxyz[start + 3])
+    length = wp.sqrt(w * w + x * x + y * y + z * z)
+    if length == zero:
+        return wp.quaternion(zero, zero, zero, type(zero)(1.0))
+    return wp.quaternion(x / length, y / length, z / length, w / length)
+
+
+@wp.func
+def _wxyz(q: Any, i: int) -> Any:
+    return wp.where(i == 0, q[3], _xyz(q, i - 1))
+
+
+@wp.func
+def _xyz(v: Any, i: int) -> Any:
+    return wp.where(i == 0, v[0], wp.where(i == 1, v[1], v[2]))
 
 
 @wp.func
@@ -68,26 +78,51 @@ def _world_spin(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int) ->
 
 
 @wp.func
-def _root_was_written(
-    row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
-) -> bool:
-    spin = _world_spin(qpos, pos, qvel, vel)
-    for i in range(3):
-        if _differs(row[10 + i], spin[i]):
-            return True
-    return _any_differs(row, 0, 7, qpos, pos) or _any_differs(row, 7, 3, qvel, vel)
+def _chosen(written: wp.float32, baseline: Any) -> Any:
+    return wp.where(_differs(written, baseline), type(baseline)(written), baseline)
 
 
 @wp.func
-def _push_root(
-    row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
+def _root_part(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int) -> Any:
+    """Number `i` of a free joint's 7 positions and 6 velocities."""
+    if i < 7:
+        return qpos[pos + i]
+    return qvel[vel + i - 7]
+
+
+@wp.func
+def _set_root_part(
+    qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int, value: Any
 ) -> None:
-    _copy(row, 0, 3, qpos, pos)
-    _copy_unit(row, 3, qpos, pos + 3)
-    _copy(row, 7, 6, qvel, vel)
-    spin = wp.quat_rotate_inv(_quaternion(qpos, pos + 3), _vector(qvel, vel + 3))
+    if i < 7:
+        qpos[pos + i] = value
+    else:
+        qvel[vel + i - 7] = value
+
+
+@wp.func
+def _root_was_written(
+    row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
+) -> bool:
+    """It counts, and never returns early, so that all its loads can start at once."""
+    spin, changes = _world_spin(qpos, pos, qvel, vel), 0
+    for i in range(7):
+        changes += int(_differs(row[i], qpos[pos + i]))
     for i in range(3):
-        qvel[vel + 3 + i] = spin[i]
+        changes += int(_differs(row[7 + i], qvel[vel + i])) + int(_differs(row[10 + i], spin[i]))
+    return changes > 0
+
+
+@wp.func
+def _handed_over(row: wp.array[float], i: int, zero: Any) -> Any:
+    """Column `i` of a root's row, in MuJoCo's coordinates."""
+    if i < 3 or (i >= 7 and i < 10):
+        return type(zero)(row[i])
+    q = _unit(row, 3, zero)
+    if i < 7:
+        return _wxyz(q, i - 3)
+    spin = wp.vector(type(zero)(row[10]), type(zero)(row[11]), type(zero)(row[12]))
+    return _xyz(wp.quat_rotate_inv(q, spin), i - 10)
 
 
 @wp.func
@@ -99,21 +134,23 @@ def _push_part(
     out: wp.array[Any],
     to: int,
 ) -> None:
-    """One joint's position or velocity."""
+    """A ball joint's position or velocity."""
     if not _any_differs(written, start, count, baseline, to):
         _copy(baseline, to, count, out, to)
     elif count == 4:
-        _copy_unit(written, start, out, to)
+        q = _unit(written, start, out.dtype(0.0))
+        for i in range(4):
+            out[to + i] = _wxyz(q, i)
     else:
         _copy(written, start, count, out, to)
 
 
 @wp.func
 def _share_out(thread: int, num_envs: int, items: int, roots: int) -> wp.vec2i:
-    """A thread's env and item. The roots come first, each in warps that take no other branch."""
+    """A thread's env and item. The first `roots` items get warps that take no other branch."""
     rest = thread - num_envs * roots
     if rest < 0:
-        return wp.vec2i(thread % num_envs, thread // num_envs)
+        return wp.vec2i(thread // roots, thread % roots)
     return wp.vec2i(rest // (items - roots), roots + rest % (items - roots))
 
 
@@ -137,20 +174,31 @@ def _push(
     env, item = own[0], items_in[own[1]]
     kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     base_qpos, base_qvel = base_qpos_in[env], base_qvel_in[env]
-    if kind == CTRL:
-        _copy(ctrl_in[env], place, 1, ctrl_out[env], pos)
+    first, zero = item[BUFFER_VEL], qpos_out.dtype(0.0)
+    if kind == FREE:
+        row = bodies_in[env, place]
+        was_written = _root_was_written(row, base_qpos, pos, base_qvel, vel)
+        for i in range(first, item[END]):
+            value = _root_part(base_qpos, pos, base_qvel, vel, i)
+            if was_written:
+                value = _handed_over(row, i, zero)
+            _set_root_part(qpos_out[env], pos, qvel_out[env], vel, i, value)
     elif kind == MOCAP:
-        _copy(bodies_in[env, place], 0, 3, mocap_pos_out[env, pos], 0)
-        _copy_unit(bodies_in[env, place], 3, mocap_quat_out[env, pos], 0)
-    elif kind != FREE:
-        nq, nv = wp.where(kind == BALL, 4, 1), wp.where(kind == BALL, 3, 1)
-        _push_part(joint_qpos_in[env], place, nq, base_qpos, qpos_out[env], pos)
-        _push_part(joint_qvel_in[env], item[BUFFER_VEL], nv, base_qvel, qvel_out[env], vel)
-    elif _root_was_written(bodies_in[env, place], base_qpos, pos, base_qvel, vel):
-        _push_root(bodies_in[env, place], qpos_out[env], pos, qvel_out[env], vel)
+        for i in range(first, item[END]):
+            value = _handed_over(bodies_in[env, place], i, zero)
+            if i < 3:
+                mocap_pos_out[env, pos, i] = value
+            else:
+                mocap_quat_out[env, pos, i - 3] = value
+    elif kind == CTRL:
+        _copy(ctrl_in[env], place, 1, ctrl_out[env], pos)
+    elif kind == SCALAR:
+        position = _chosen(joint_qpos_in[env, place], base_qpos[pos])
+        qvel_out[env, vel] = _chosen(joint_qvel_in[env, first], base_qvel[vel])
+        qpos_out[env, pos] = position
     else:
-        _copy(base_qpos, pos, 7, qpos_out[env], pos)
-        _copy(base_qvel, vel, 6, qvel_out[env], vel)
+        _push_part(joint_qpos_in[env], place, 4, base_qpos, qpos_out[env], pos)
+        _push_part(joint_qvel_in[env], first, 3, base_qvel, qvel_out[env], vel)
 
 
 @wp.kernel
@@ -169,20 +217,21 @@ def _pull(
     env, item = own[0], items_in[own[1]]
     kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     qpos, qvel = qpos_in[env], qvel_in[env]
-    nq = wp.where(kind == FREE, 7, wp.where(kind == BALL, 4, 1))
-    nv = wp.where(kind == FREE, 6, wp.where(kind == BALL, 3, 1))
-    _copy(qpos, pos, nq, base_qpos_out[env], pos)
-    _copy(qvel, vel, nv, base_qvel_out[env], vel)
+    first = item[BUFFER_VEL]
     if kind == FREE:
-        row = bodies_out[env, place]
-        _copy(qpos, pos, 7, row, 0)
-        _copy(qvel, vel, 3, row, 7)
         spin = _world_spin(qpos, pos, qvel, vel)
-        for i in range(3):
-            row[10 + i] = wp.float32(spin[i])
-    else:
-        _copy(qpos, pos, nq, joint_qpos_out[env], place)
-        _copy(qvel, vel, nv, joint_qvel_out[env], item[BUFFER_VEL])
+        for i in range(first, item[END]):
+            value = _root_part(qpos, pos, qvel, vel, i)
+            _set_root_part(base_qpos_out[env], pos, base_qvel_out[env], vel, i, value)
+            bodies_out[env, place, i] = wp.float32(wp.where(i < 10, value, _xyz(spin, i - 10)))
+        return
+    for k in range(wp.where(kind == BALL, 4, 1)):
+        position, velocity = qpos[pos + k], qvel[vel + wp.min(k, 2)]
+        base_qpos_out[env, pos + k] = position
+        joint_qpos_out[env, place + k] = wp.float32(position)
+        if k < 3:
+            base_qvel_out[env, vel + k] = velocity
+            joint_qvel_out[env, first + k] = wp.float32(velocity)
 
 
 @wp.kernel

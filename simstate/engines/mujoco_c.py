@@ -95,13 +95,11 @@ class MujocoEngine:
                 envs = changed.any(axis=1)
                 self._refreshed_bits[envs] = ~self._state_bits[envs]
 
-    def refresh_poses(self) -> None:
-        self._refresh()
-        self._exchange.pull_poses()
-
     def refresh_links(self) -> None:
         self._refresh()
         self._exchange.pull_links()
+
+    refresh_poses = refresh_links  # the velocities come with them
 
     def refresh_sensors(self) -> None:
         self._readings.current_sensors.copy_(self._current("sensordata"))

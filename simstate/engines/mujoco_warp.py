@@ -44,11 +44,14 @@ class MujocoWarpEngine:
             self.data = make_data(model, plan, num_envs)
             if declared.contacts:
                 self._contact_sums = ContactSums(model, declared.contacts, self._readings.contacts)
+            reads = [warp_stages.kinematics, warp_stages.mass_matrix, warp_stages.sensing(model)]
             if self._varies_inertia:
+                reads = [constants_warp.with_current_masses(x, self.model) for x in reads]
                 inertia = buffers.physics.matrix[:, : buffers.physics.inertial_width]
                 self._derive_constants = constants_warp.make_deriver(
                     model, self.model, self.data, per_env, inertia, self._share
                 )
+        self._kinematics, self._weigh, self._sense = reads
         self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
         if plan.determinism & mjw.DeterminismType.ATOMICS:
@@ -65,7 +68,6 @@ class MujocoWarpEngine:
         self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
-        self._sense = warp_stages.sensing(model)
 
     def step(self, substeps: int) -> None:
         self.take_over()
@@ -86,7 +88,7 @@ class MujocoWarpEngine:
         self._exchange.pull_poses()
 
     def refresh_links(self) -> None:
-        self._refresh(warp_stages.kinematics)
+        self._refresh(self._kinematics)
         self._exchange.pull_links()
 
     def refresh_sensors(self) -> None:
@@ -97,7 +99,7 @@ class MujocoWarpEngine:
         return self._axes
 
     def sparse_mass_matrix(self) -> Tensor:
-        self._refresh(warp_stages.mass_matrix)
+        self._refresh(self._weigh)
         return self._mass_matrix
 
     def _push(self) -> None:
@@ -106,8 +108,6 @@ class MujocoWarpEngine:
 
     def _refresh(self, stage: warp_stages.Stage) -> None:
         self._push()
-        if self._varies_inertia:
-            self._run(constants_warp.sum_masses)
         self._run(stage)
 
     def _run(self, stage: warp_stages.Stage, times: int = 1) -> None:

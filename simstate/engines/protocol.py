@@ -66,7 +66,7 @@ class Engine(Protocol):
         """Makes the link rows agree with the roots and joints."""
 
     def refresh_poses(self) -> None:
-        """The same for their first 7 columns alone, which is quicker."""
+        """The same for their first 7 columns at least."""
 
     def refresh_sensors(self) -> None:
         """The same for `Readings.current_sensors`."""

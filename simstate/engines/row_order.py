@@ -5,6 +5,8 @@ order. Its own two sorts take some twenty launches over the whole capacity. This
 order, and so the same bits, but leaves the list of contacts as it is.
 """
 
+from typing import TypeAlias
+
 import mujoco
 import mujoco_warp as mjw
 import warp as wp
@@ -17,7 +19,7 @@ wp.set_module_options(MODULE)
 
 _EQUALITY = mujoco.mjtConstraint.mjCNSTR_EQUALITY.value
 _DOF_FRICTION = mujoco.mjtConstraint.mjCNSTR_FRICTION_DOF.value
-_Fields = wp.types.vector(length=8, dtype=int)
+_Fields: TypeAlias = wp.types.vector(length=8, dtype=int)  # type: ignore[valid-type]
 
 
 @wp.struct
@@ -35,7 +37,7 @@ class _Rows:
 
 
 @wp.func
-def _read(rows: _Rows, env: int, row: int) -> _Fields:  # type: ignore[valid-type]
+def _read(rows: _Rows, env: int, row: int) -> _Fields:
     return _Fields(
         rows.type[env, row],
         rows.id[env, row],
@@ -49,7 +51,7 @@ def _read(rows: _Rows, env: int, row: int) -> _Fields:  # type: ignore[valid-typ
 
 
 @wp.func
-def _write(rows: _Rows, env: int, row: int, fields: _Fields) -> None:  # type: ignore[valid-type]
+def _write(rows: _Rows, env: int, row: int, fields: _Fields) -> None:
     rows.type[env, row] = fields[0]
     rows.id[env, row] = fields[1]
     rows.pos[env, row] = fields[2]
@@ -75,7 +77,7 @@ def _key(
 
 @wp.func
 def _compare(a: wp.vec4i, b: wp.vec4i) -> int:
-    order = int(0)
+    order = wp.int32(0)
     for i in range(4):
         order = wp.where(order == 0, int(a[i] > b[i]) - int(a[i] < b[i]), order)
     return order
@@ -87,7 +89,7 @@ def _place(
 ) -> wp.vec2i:
     """A row's index once sorted, and its index within its own constraint."""
     key, id = keys[row], ids[row]
-    earlier, within, rival, rival_is_first = int(0), int(0), int(-1), int(0)
+    earlier, within, rival, rival_is_first = wp.int32(0), wp.int32(0), wp.int32(-1), wp.int32(0)
     for other in range(count):
         order = _compare(keys[other], key)
         if order != 0:
@@ -114,7 +116,7 @@ def _sort(
     friction_rows_out: wp.array2d[int],
     keys_out: wp.array2d[wp.vec4i],
     places_out: wp.array2d[int],
-    spare_rows_out: wp.array2d[_Fields],  # type: ignore[valid-type]
+    spare_rows_out: wp.array2d[_Fields],
     spare_jacobian_out: wp.array3d[wp.vec4i],
 ) -> None:
     """Rows that move go through the spare arrays. The rows of an env that overflowed stay."""

@@ -42,9 +42,13 @@ class Plan:
     njmax: int
 
 
+def capacities(model: mujoco.MjModel, settings: Settings) -> tuple[int, int]:
+    """`nconmax` and `njmax`."""
+    return settings.nconmax or max(48, 2 * model.nv), settings.njmax or max(192, 7 * model.nv)
+
+
 def make_plan(model: mujoco.MjModel, settings: Settings, num_envs: int, on_gpu: bool) -> Plan:
-    nconmax = settings.nconmax or max(48, 2 * model.nv)
-    njmax = settings.njmax or max(192, 7 * model.nv)
+    nconmax, njmax = capacities(model, settings)
     obstacles = "; ".join(_obstacles(model, njmax, settings.declared))
 
     if settings.guarantee is Guarantee.NONE:

@@ -7,6 +7,7 @@ import mujoco
 import torch
 
 from simstate.buffers.context import WriteContext
+from simstate.compute.memory import check_fit, making_room
 from simstate.compute.options import (
     DeviceLike,
     ShapeLike,
@@ -16,7 +17,7 @@ from simstate.compute.options import (
     whole_number,
 )
 from simstate.compute.tensors import CPU
-from simstate.engines.choice import resolve_engine
+from simstate.engines.choice import least_bytes, resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
 from simstate.scene import shapes
@@ -272,7 +273,9 @@ class SceneBuilder:
         )
         model, declared = self._blueprint.compile(engine)
         settings = Settings(*asked, declared)
-        with torch.inference_mode(False):
+        fields = sum(field._default.nbytes for field in self._contents.fields.values())
+        check_fit({**least_bytes(engine, model, settings), "fields": fields}, num_envs, device)
+        with torch.inference_mode(False), making_room("buffers and fields", num_envs, device):
             scene = Scene(model, self._blueprint, num_envs, context, engine, settings)
         self._built = True
         return scene

@@ -14,6 +14,7 @@ from simstate.buffers.defaults import Defaults
 from simstate.buffers.selection import pick
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
+from simstate.compute.memory import making_room
 from simstate.compute.options import whole_number
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
@@ -58,7 +59,8 @@ class Scene:
         self.num_bodies = len(self.body_names)
 
         buffers = self._buffers
-        physics = make_engine(engine, model, buffers, context, settings)
+        with making_room(f"the data of the engine {engine!r}", num_envs, self.device):
+            physics = make_engine(engine, model, buffers, context, settings)
         self._open_engine: Engine | None = physics
         self.guarantee, self.guarantee_reason = physics.guarantee, physics.guarantee_reason
         context.batch_sizes.add(num_envs)
@@ -125,7 +127,8 @@ class Scene:
     def step(self, substeps: int = 1) -> None:
         """Advances every env by `substeps` timesteps."""
         self._refuse_in_hook("step")
-        self._engine.step(whole_number("substeps", substeps))
+        with making_room("the scratch memory of a step", self.num_envs, self.device):
+            self._engine.step(whole_number("substeps", substeps))
         self._context.update_shared_buffers()
 
     def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:

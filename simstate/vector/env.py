@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
+from simstate.compute.memory import making_room
 from simstate.compute.options import (
     DeviceLike,
     one_of,
@@ -87,17 +88,15 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend = resolve_backend(backend)
         self._autoreset_mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
-        self._alarm = Alarm(take_on_fault(task_class, task_options), self.num_envs, self.device)
+        on_fault = take_on_fault(task_class, task_options)
         self._observers: list[Observer] = []
         self._task_id: str | None = None  # a registry's entry point sets these two
         self._options: dict[str, Any] = {}
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
-        with torch.inference_mode(False), hook_settings(self.device):
-            rng = Random(
-                0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
-            )
+        room = making_room("the task's tensors and a step's scratch", self.num_envs, self.device)
+        with torch.inference_mode(False), hook_settings(self.device), room:
             self.task = task = task_class(**task_options)
             task.device, task.num_envs = self.device, self.num_envs
             builder = _describe(task)
@@ -111,6 +110,10 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 guarantee=guarantee,
                 nconmax=task.nconmax if nconmax is None else nconmax,
                 njmax=task.njmax if njmax is None else njmax,
+            )
+            self._alarm = Alarm(on_fault, self.num_envs, self.device)
+            rng = Random(
+                0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
             )
             task._rng, task._scene = rng, self.scene  # the second freezes the task
             self._actions = spaces.make_action_buffer(

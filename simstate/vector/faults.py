@@ -15,7 +15,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.table import Table, load, store_row
+from simstate.buffers.table import Table, fill, load_whole
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.scene.scene import Scene
@@ -60,9 +60,9 @@ _LIMITS = {
 @wp.func
 def _scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: int) -> int:
     """Without its sign, a float orders as its bits do, and NaN lies above infinity."""
-    found = int(0)
+    found = wp.int32(0)
     for word in range(lane, words.shape[0], lanes.count()):
-        is_bad = load(words[word], env) & 0x7FFFFFFF >= limits[word, 0]
+        is_bad = load_whole(words[word], env) & 0x7FFFFFFF >= limits[word, 0]
         found = found | wp.where(is_bad, limits[word, 1], 0)
     return lanes.bitwise_or(found)
 
@@ -71,8 +71,7 @@ def _scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: 
 def _check(
     checked_in: wp.array2d[wp.int64],
     limits_in: wp.array2d[int],
-    words_in: wp.array2d[wp.int64],
-    new_row_in: wp.array[int],
+    new_env_in: wp.array2d[wp.int64],
     capacities_in: wp.array2d[int],
     awaits_reset_in: wp.array[wp.bool],
     episode_in: wp.array[wp.int64],
@@ -88,7 +87,7 @@ def _check(
     counts = not (awaits_reset_in and awaits_reset_in[env])  # or the step is of no episode
     found = _scan(checked_in, limits_in, env, lane)
     if found != 0:
-        store_row(words_in, env, lane, new_row_in)
+        fill(new_env_in, env, lane)
     if lane != 0:
         return
     if overflows != 0:
@@ -112,12 +111,10 @@ def _check(
 
 
 @wp.kernel
-def _poison(
-    words_in: wp.array2d[wp.int64], nan_row_in: wp.array[int], failed_in: wp.array[wp.bool]
-) -> None:
+def _poison(nans_in: wp.array2d[wp.int64], failed_in: wp.array[wp.bool]) -> None:
     env, lane = wp.tid()
     if failed_in[env]:
-        store_row(words_in, env, lane, nan_row_in)
+        fill(nans_in, env, lane)
 
 
 class Faults:
@@ -145,7 +142,7 @@ class Faults:
         self.failed, self.live, self.void = masks
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
-        inputs = (*_checked_words(table), table.words(), table.first_row())
+        inputs = (*_checked_words(table), table.filling())
         inputs += (_pairs(capacities, device), awaits_reset, episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
         dim = (scene.num_envs, lanes.lanes(device))
@@ -168,9 +165,8 @@ def _poisoner(table: Table, scene: Scene, failed: Tensor) -> Launcher:
     """It writes NaN into all that the physics moves."""
     roots = {**scene.actors, **scene.articulations}
     free = {f"bodies/{name}" for name, root in roots.items() if not root._kinematic}
-    words = table.words(lambda name: name in free or name.startswith("qpos/"))
-    nan_row = torch.full((table.layout.width,), torch.nan, dtype=torch.float32, device=table.device)
-    return Launcher(_poison, table.device, (words, nan_row, failed))
+    nans = table.filling(lambda x: x in free or x.startswith("qpos/"), _bits_of(torch.nan))
+    return Launcher(_poison, table.device, (nans, failed))
 
 
 def _pairs(rows: Sequence[tuple[int, int]], device: torch.device) -> Tensor:

@@ -1,0 +1,64 @@
+"""Says what did not fit when a batch is too large for its device."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+# How torch, Warp and CUDA word a failed allocation, and how Warp words an array that is too long.
+_NO_MEMORY = re.compile(r"out of memory|(failed to|can't|unable to) allocate|bad_alloc", re.I)
+_TOO_LONG = "signed 32-bit integer"
+
+
+class BatchTooLargeError(torch.OutOfMemoryError, MemoryError):
+    """The types that torch and NumPy raise, for callers that retry with fewer envs."""
+
+
+def check_fit(bytes_per_env: Mapping[str, int], num_envs: int, device: torch.device) -> None:
+    """Refuses what cannot fit even an idle device. Linux would grant it, and kill the process."""
+    needed, total = num_envs * sum(bytes_per_env.values()), _total_bytes(device)
+    if total is not None and needed > total:
+        parts = sorted(bytes_per_env.items(), key=lambda part: -part[1])
+        listed = ", ".join(f"{_size(num_envs * size)} for {name}" for name, size in parts if size)
+        raise BatchTooLargeError(
+            f"{num_envs:,} envs do not fit on {device}, which has {_size(total)}: they need at "
+            f"least {listed}. Use fewer envs"
+        )
+
+
+@contextmanager
+def making_room(what: str, num_envs: int, device: torch.device) -> Iterator[None]:
+    """Names `what` in the error of any allocation that fails inside it."""
+    try:
+        yield
+    except BatchTooLargeError:
+        raise
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        cause = str(error).partition("\n")[0].partition(". GPU")[0] or "out of memory"
+        raise BatchTooLargeError(
+            f"{num_envs:,} envs do not fit on {device}: there was no room for {what} ({cause}). "
+            "Use fewer envs, or free the memory that other scenes and programs hold"
+        ) from error
+    except ValueError as error:
+        if _TOO_LONG not in str(error):
+            raise
+        raise ValueError(
+            f"{num_envs:,} envs do not fit in Warp's arrays: {what} would have over 2**31 entries. "
+            "Use fewer envs"
+        ) from error
+
+
+def _total_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    info = Path("/proc/meminfo")
+    sizes = re.findall(r"(?:Mem|Swap)Total:\s*(\d+) kB", info.read_text()) if info.exists() else []
+    return 1024 * sum(map(int, sizes)) or None
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"
