@@ -74,10 +74,6 @@ def _scatter(rows_in: wp.array2d[int], words_in: wp.array2d[wp.int64]) -> None:
     put(words_in[word], env, rows_in[env, int(words_in[word, COLUMN])])
 
 
-def _every(name: str) -> bool:
-    return True
-
-
 class Table:
     """Of tensors with any strides, whose elements have 1, 4 or 8 bytes. Empty ones are left out."""
 
@@ -92,7 +88,7 @@ class Table:
         self._words[:, COLUMN] = range(self.layout.width)
         self._gather = Launcher(_gather, device, fixed=(self.words(),))
 
-    def words(self, keep: Callable[[str], bool] = _every) -> Tensor:
+    def words(self, keep: Callable[[str], bool] = lambda name: True) -> Tensor:
         """For `load` and `put`: a row for each word of the parts whose names pass `keep`."""
         return torch.from_numpy(self._words[self.layout.columns(keep)]).to(self.device)
 
@@ -104,11 +100,10 @@ class Table:
         self._gather(shape, out, envs)
         return out
 
-    def filling(self, keep: Callable[[str], bool] = _every, bits: int | None = None) -> Tensor:
-        """For `fill`: `words`, each with the value `bits`, or else the one that env 0 has now."""
-        words = self.words(keep)
-        first = self.read(words.new_zeros(1))[0]
-        words[:, VALUE] = first[words[:, COLUMN]] if bits is None else bits
+    def filling(self) -> Tensor:
+        """For `fill`: all words, each with the value that env 0 has now."""
+        words = self.words()
+        words[:, VALUE] = self.read(words.new_zeros(1))[0]
         return words
 
     def writer(self, keep: Callable[[str], bool]) -> Callable[[Tensor], None]:

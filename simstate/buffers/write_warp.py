@@ -79,15 +79,18 @@ def _write_many(
     selected = lanes.bitwise_or(int(is_selected) << lane)
     if selected == 0:
         return
+    env, element = lane // width, lane % width
+    envs_on, elements_on = lanes.count() // width, lanes.count() % width  # spares more divisions
     for start in range(0, width, _SEVERAL):
         rows, columns, words = _Several(-1), _Several(), _Several()
         for i in range(_SEVERAL):
-            place = (start + i) * lanes.count() + lane
-            env, element = place // width, place % width
             if start + i < width and (selected >> env) & 1 != 0:
                 rows[i] = _look_up(rows_in, first + env)
                 columns[i] = _look_up(columns_in, element)
                 words[i] = values_in[_look_up(source_in, first + env), element]
+            carry = int(element + elements_on >= width)
+            env += envs_on + carry
+            element += elements_on - carry * width
         for i in range(_SEVERAL):
             if rows[i] >= 0:
                 matrix_out[rows[i], columns[i]] = words[i]

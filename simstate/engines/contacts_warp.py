@@ -24,9 +24,15 @@ _OWN, _OTHER = 1, 2
 
 
 @wp.func
+def _is_between(roles: wp.array[int], geoms: wp.vec2i) -> bool:
+    """Whether a contact joins a watch's two sides."""
+    return wp.min(geoms) >= 0 and roles[geoms[0]] + roles[geoms[1]] == _OWN + _OTHER
+
+
+@wp.func
 def _felt(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
     """The force on a watch's own side, or zero. A contact's acts on its second geom."""
-    if wp.min(geoms) < 0 or roles[geoms[0]] + roles[geoms[1]] != _OWN + _OTHER:
+    if not _is_between(roles, geoms):
         return wp.vec3()
     return wp.where(roles[geoms[1]] == _OWN, force, -force)
 
@@ -72,12 +78,16 @@ def _sum_forces(
             id = row_contact_in[env, row]
         force, geoms = wp.vec3(), wp.vec2i(-1)
         if id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == row:
+            geoms = geoms_in[id]
+        is_watched = wp.int32(0)
+        for watch in range(roles_in.shape[0]):
+            is_watched = is_watched | int(_is_between(roles_in[watch], geoms))
+        if is_watched != 0:
             wrench = contact_force_fn(
                 cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in, nacon_in,
                 env, id, True,
             )  # fmt: skip
             force = wp.spatial_top(wrench)
-            geoms = geoms_in[id]
         for watch in range(roles_in.shape[0]):
             total = wp.vec4()
             if start > 0:

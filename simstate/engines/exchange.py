@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from simstate.compute.launch import Launcher
-from simstate.engines.exchange_kernels import BALL, CTRL, FREE, KERNELS, MOCAP, SCALAR
+from simstate.engines.exchange_kernels import BALL, CTRL, FREE, KERNELS, KINDS, MOCAP, SCALAR
 from simstate.engines.protocol import Buffers
 
 Table = list[tuple[int, ...]]
@@ -49,7 +49,8 @@ def start_engine(array: Callable[[str], Tensor], start: Mapping[str, np.ndarray]
 class Exchange:
     """Starts by filling the buffers from the engine.
 
-    `push` goes to the engine. `pull` brings back roots and joints, and moves the baseline.
+    `push` goes to the engine. It takes `None`, or a mask of envs to hand over as NaN.
+    `pull` brings back roots and joints, and moves the baseline.
     `pull_links` brings back link rows, once the engine has run its kinematics, and `pull_poses`
     their poses alone.
     """
@@ -71,7 +72,9 @@ class Exchange:
         self.pull = _bind_items(pull, joints, *scene, *state)
         dim = (len(buffers.bodies), len(links))
         self.pull_links = _bind(pull_links, dim, links, buffers.bodies, *derived)
-        self.pull_poses = _bind(pull_poses, (*dim, 7), links, buffers.bodies, *derived[:2])
+        self.pull_poses = _bind(
+            pull_poses, (dim[0], 7 * len(links)), links, buffers.bodies, *derived[:2]
+        )
 
         self.pull()
         buffers.ctrl.copy_(engine.ctrl)
@@ -80,13 +83,12 @@ class Exchange:
             buffers.bodies[:, row, 3:7] = engine.mocap_quat[:, mocap]
 
 
-def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[[], None]:
+def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[..., None]:
     """One thread for each env and item."""
     if arrays[0].is_cuda:
         items = [part for item in items for part in _by_column(item)]
-    roots = [item for item in items if item[0] == FREE]
-    others = [item for item in items if item[0] != FREE]
-    return _bind(kernel, (len(arrays[0]) * len(items),), roots + others, len(roots), *arrays)
+    starts = [sum(item[0] < kind for item in items) for kind in range(KINDS + 1)]
+    return _bind(kernel, (len(arrays[0]) * len(items),), sorted(items), starts, *arrays)
 
 
 def _by_column(item: tuple[int, ...]) -> Table:
@@ -94,9 +96,9 @@ def _by_column(item: tuple[int, ...]) -> Table:
     return [(kind, row, i, pos, vel, i + 1) for i in range(end)] or [item]
 
 
-def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[[], None]:
+def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[..., None]:
     if not table:
-        return lambda: None
+        return lambda *arguments: None
     device = rest[-1].device
     rows = torch.tensor(table, dtype=torch.int32, device=device)
     return partial(Launcher(kernel, device, fixed=(rows, *rest)), dim)

@@ -4,7 +4,7 @@ Each thread handles one item of one env. An item is a row of a table: its kind, 
 On a GPU a root has an item for each float of its row, and on a CPU one for all.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import warp as wp
 
@@ -13,7 +13,10 @@ from simstate.compute.launch import EXACT_MODULE, in_both_precisions
 # `push` must compute from the baseline the very bits that `pull` wrote.
 wp.set_module_options(EXACT_MODULE)
 
-FREE, MOCAP, BALL, SCALAR, CTRL = range(5)
+KINDS = 5
+FREE, MOCAP, BALL, SCALAR, CTRL = range(KINDS)
+# The items are sorted by kind. This has where each kind's start, and where the last ends.
+_Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
 # An item's columns. The buffer's places are columns of qpos, qvel or ctrl; or a body's row, and the
 # first of its columns that the item handles up to `END`.
 KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, END = range(6)
@@ -146,18 +149,23 @@ def _push_part(
 
 
 @wp.func
-def _share_out(thread: int, num_envs: int, items: int, roots: int) -> wp.vec2i:
-    """A thread's env and item. The first `roots` items get warps that take no other branch."""
-    rest = thread - num_envs * roots
-    if rest < 0:
-        return wp.vec2i(thread // roots, thread % roots)
-    return wp.vec2i(rest // (items - roots), roots + rest % (items - roots))
+def _share_out(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
+    """A thread's env, item and kind. Each kind gets its own warps, which take no other branch."""
+    kind, first, count = FREE, starts[0], starts[1]
+    for later in range(1, KINDS):
+        if thread >= num_envs * starts[later]:
+            kind = later
+            first = starts[later]
+            count = starts[later + 1] - first
+    rest = thread - num_envs * first
+    return wp.vec3i(rest // count, first + rest % count, kind)
 
 
 @wp.kernel
 def _push(
+    dead_in: wp.array[wp.bool],
     items_in: wp.array2d[int],
-    roots: int,
+    starts: _Starts,
     bodies_in: wp.array3d[float],
     joint_qpos_in: wp.array2d[float],
     joint_qvel_in: wp.array2d[float],
@@ -170,12 +178,15 @@ def _push(
     mocap_pos_out: wp.array3d[Any],
     mocap_quat_out: wp.array3d[Any],
 ) -> None:
-    own = _share_out(wp.tid(), bodies_in.shape[0], items_in.shape[0], roots)
+    own = _share_out(wp.tid(), bodies_in.shape[0], starts)
     env, item = own[0], items_in[own[1]]
-    kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
+    kind, place, pos, vel = own[2], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     base_qpos, base_qvel = base_qpos_in[env], base_qvel_in[env]
     first, zero = item[BUFFER_VEL], qpos_out.dtype(0.0)
-    if kind == FREE:
+    if kind != MOCAP and kind != CTRL and dead_in and dead_in[env]:
+        for i in range(wp.where(kind == FREE, 7, wp.where(kind == BALL, 4, 1))):
+            qpos_out[env, pos + i] = qpos_out.dtype(wp.nan)
+    elif kind == FREE:
         row = bodies_in[env, place]
         was_written = _root_was_written(row, base_qpos, pos, base_qvel, vel)
         for i in range(first, item[END]):
@@ -204,7 +215,7 @@ def _push(
 @wp.kernel
 def _pull(
     items_in: wp.array2d[int],
-    roots: int,
+    starts: _Starts,
     bodies_out: wp.array3d[float],
     joint_qpos_out: wp.array2d[float],
     joint_qvel_out: wp.array2d[float],
@@ -213,9 +224,9 @@ def _pull(
     qpos_in: wp.array2d[Any],
     qvel_in: wp.array2d[Any],
 ) -> None:
-    own = _share_out(wp.tid(), bodies_out.shape[0], items_in.shape[0], roots)
+    own = _share_out(wp.tid(), bodies_out.shape[0], starts)
     env, item = own[0], items_in[own[1]]
-    kind, place, pos, vel = item[KIND], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
+    kind, place, pos, vel = own[2], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
     qpos, qvel = qpos_in[env], qvel_in[env]
     first = item[BUFFER_VEL]
     if kind == FREE:
@@ -265,7 +276,8 @@ def _pull_poses(
     xpos_in: wp.array3d[Any],
     xquat_in: wp.array3d[Any],
 ) -> None:
-    env, index, i = wp.tid()
+    env, place = wp.tid()
+    index, i = place // 7, place % 7
     row, body = links_in[index, 0], links_in[index, 1]
     if i < 3:
         bodies_out[env, row, i] = wp.float32(xpos_in[env, body, i])

@@ -67,8 +67,8 @@ class MujocoEngine:
         self._readings, self._contact_sums = buffers.readings, ContactSums(model, declared.contacts)
         self._outputs = self._array("actuator_force"), self._array("sensordata")
 
-    def step(self, substeps: int) -> None:
-        self.take_over()
+    def step(self, substeps: int, dead: Tensor | None = None) -> None:
+        self.take_over(dead)
         self._refreshed_bits = None
         sound, time = self._sound_envs(), self._batch.bind("time")
         later = time + substeps * self._batch.model.opt.timestep
@@ -84,9 +84,9 @@ class MujocoEngine:
         self._readings.keep(*self._outputs)
         self._contact_sums(self._outputs[1].numpy(), self._readings.contacts.numpy())
 
-    def take_over(self) -> None:
+    def take_over(self, dead: Tensor | None = None) -> None:
         """Derives constants only for the envs whose inertia changed."""
-        self._exchange.push()
+        self._exchange.push(dead)
         self._physics.push()
         if self._physics_bits.size and (changed := self._physics_bits != self._derived_bits).any():
             self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))

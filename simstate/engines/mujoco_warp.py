@@ -69,21 +69,21 @@ class MujocoWarpEngine:
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
 
-    def step(self, substeps: int) -> None:
-        self.take_over()
+    def step(self, substeps: int, dead: Tensor | None = None) -> None:
+        self.take_over(dead)
         self._run(mjw.step, substeps)
         self._exchange.pull()
         self._readings.keep(*self._outputs)
         if self._contact_sums is not None:
             self._run(self._contact_sums)
 
-    def take_over(self) -> None:
-        self._push()
+    def take_over(self, dead: Tensor | None = None) -> None:
+        self._push(dead)
         if self._varies_inertia and not self._context.inertia_is_unchanged:
             self._run(self._derive_constants)
 
     def refresh_poses(self) -> None:
-        self._exchange.push()
+        self._exchange.push(None)
         self._run(warp_stages.poses)
         self._exchange.pull_poses()
 
@@ -102,12 +102,12 @@ class MujocoWarpEngine:
         self._refresh(self._weigh)
         return self._mass_matrix
 
-    def _push(self) -> None:
-        self._exchange.push()
+    def _push(self, dead: Tensor | None) -> None:
+        self._exchange.push(dead)
         self._physics.push()
 
     def _refresh(self, stage: warp_stages.Stage) -> None:
-        self._push()
+        self._push(None)
         self._run(stage)
 
     def _run(self, stage: warp_stages.Stage, times: int = 1) -> None:

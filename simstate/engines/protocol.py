@@ -56,11 +56,11 @@ class Engine(Protocol):
     renewed: list[Tensor]  # live views of all that a reset must put back, besides the buffers
     overflows: Overflows
 
-    def step(self, substeps: int) -> None:
+    def step(self, substeps: int, dead: Tensor | None = None) -> None:
         """Calls `take_over`, advances, and updates roots, joints and readings."""
 
-    def take_over(self) -> None:
-        """Gets ready to step from what the buffers hold."""
+    def take_over(self, dead: Tensor | None = None) -> None:
+        """Gets ready to step from what the buffers hold, or from NaN for the envs in `dead`."""
 
     def refresh_links(self) -> None:
         """Makes the link rows agree with the roots and joints."""

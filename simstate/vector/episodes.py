@@ -89,8 +89,11 @@ class Episodes:
         live = self.faults.live
         with self._hook("act", live):
             self._task.act(self._actions)
-        self._simulate(live)
-        self._cursor.step += 1
+        if self._has_substep_hooks:
+            self._run_substeps(live)
+        else:
+            self._scene._engine.step(self._task.substeps, self.faults.failed)
+        self.faults.check(counter=self._cursor.step)
         with self._hook("evaluate", live):
             *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)
             reward, terminated, truncated, fault, resets, others = self._ending(*outcome)
@@ -116,28 +119,19 @@ class Episodes:
             self._awaits_reset.zero_()
         return self.observe()
 
-    def _simulate(self, live: Tensor) -> None:
-        task = self._task
-        if not self._has_substep_hooks:
-            self._advance(task.substeps)
-            return
-        context = self._scene._context
+    def _run_substeps(self, live: Tensor) -> None:
+        task, context, engine = self._task, self._scene._context, self._scene._engine
         try:
             for i in range(task.substeps):
                 with self._hook(f"before_substep[{i}]", live):
                     task.before_substep(i)
-                self._advance(1)
+                engine.step(1, self.faults.failed)
+                self.faults.check()
                 context.inertia_is_unchanged = True  # until a setter says otherwise
                 with self._hook(f"after_substep[{i}]", live):
                     task.after_substep(i)
         finally:
             context.inertia_is_unchanged = False
-        self.faults.check()
-
-    def _advance(self, substeps: int) -> None:
-        self.faults.keep_from_physics()
-        self._scene._engine.step(substeps)
-        self.faults.check()
 
     def _restart(self, mask: Tensor, counter: Tensor | None = None) -> None:
         self._defaults.restore(mask, counter)

@@ -69,6 +69,7 @@ def _scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: 
 
 @wp.kernel
 def _check(
+    counter_out: wp.array[wp.int64],
     checked_in: wp.array2d[wp.int64],
     limits_in: wp.array2d[int],
     new_env_in: wp.array2d[wp.int64],
@@ -90,6 +91,8 @@ def _check(
         fill(new_env_in, env, lane)
     if lane != 0:
         return
+    if counter_out:
+        wp.atomic_add(counter_out, env, wp.int64(1))  # which does not wait for a load
     if overflows != 0:
         for capacity in range(capacities_in.shape[0]):
             if overflows & capacities_in[capacity, 0] != 0:
@@ -108,13 +111,6 @@ def _check(
     masks_out[_FAILED, env] = failed
     masks_out[_LIVE, env] = counts and not failed
     masks_out[_VOID, env] = failed or not counts
-
-
-@wp.kernel
-def _poison(nans_in: wp.array2d[wp.int64], failed_in: wp.array[wp.bool]) -> None:
-    env, lane = wp.tid()
-    if failed_in[env]:
-        fill(nans_in, env, lane)
 
 
 class Faults:
@@ -145,9 +141,12 @@ class Faults:
         inputs = (*_checked_words(table), table.filling())
         inputs += (_pairs(capacities, device), awaits_reset, episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
-        dim = (scene.num_envs, lanes.lanes(device))
-        self.check = partial(Launcher(_check, device, (*inputs, *outputs)), dim)
-        self.keep_from_physics = partial(_poisoner(table, scene, self.failed), dim)
+        self._launch = Launcher(_check, device, (*inputs, *outputs))
+        self._dim = (scene.num_envs, lanes.lanes(device))
+
+    def check(self, counter: Tensor | None = None) -> None:
+        """In one launch, which also adds 1 to every entry of the int64 `counter`."""
+        self._launch(self._dim, counter)
 
     def follow_flags(self) -> None:
         """Called when `flags` was written from outside."""
@@ -159,14 +158,6 @@ def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
     checked = [table.words(partial(_starts_with, starts)) for starts in _LIMITS]
     limits = [limit for words, limit in zip(checked, _LIMITS.values(), strict=True) for _ in words]
     return torch.cat(checked), _pairs(limits, table.device)
-
-
-def _poisoner(table: Table, scene: Scene, failed: Tensor) -> Launcher:
-    """It writes NaN into all that the physics moves."""
-    roots = {**scene.actors, **scene.articulations}
-    free = {f"bodies/{name}" for name, root in roots.items() if not root._kinematic}
-    nans = table.filling(lambda x: x in free or x.startswith("qpos/"), _bits_of(torch.nan))
-    return Launcher(_poison, table.device, (nans, failed))
 
 
 def _pairs(rows: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
