@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import simstate as ss
 from helpers import Yard, assert_close, assert_same_bits, body_state, in_plain_mujoco, make, shake
@@ -16,7 +17,7 @@ from simstate.geometry import fused, rotations
     "batches", [((), ()), ((500,), (500,)), ((), (9,)), ((4, 1), (3,)), ((0,), ())]
 )
 def test_fused_rotations_have_the_bits_of_torch(device, batches, monkeypatch):
-    monkeypatch.setattr(fused, "_suits_kernel", lambda tensor: True)
+    monkeypatch.setattr(fused, "_DEVICES", [device])
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randn(*batch, 7, generator=generator) for batch in batches)
     for name, other in (("rotate", slice(0, 3)), ("multiply", slice(3, 7))):
@@ -25,10 +26,17 @@ def test_fused_rotations_have_the_bits_of_torch(device, batches, monkeypatch):
         assert_same_bits(actual, expected)
 
 
-def test_a_pose_rotates_under_vmap(device):
+@pytest.mark.filterwarnings("ignore")  # the tracer's, about checks of shapes
+def test_a_pose_rotates_under_vmap_and_tracers(device, monkeypatch):
+    monkeypatch.setattr(fused, "_DEVICES", [device])
     rng = ss.Random(0, 5, device=device)
     pose, vectors = ss.Pose(q=rng.quaternion("q")[0]), rng.normal("v", shape=3)
-    assert_same_bits(torch.vmap(pose.rotate)(vectors), pose.rotate(vectors))
+
+    def rotate(v):
+        return pose.rotate(v)
+
+    for made in (torch.vmap(rotate), torch.jit.trace(rotate, -vectors), make_fx(rotate)(-vectors)):
+        assert_same_bits(made(vectors), rotate(vectors))
 
 
 def test_a_copier_copies_every_byte_of_many_tensors(device):
@@ -76,3 +84,23 @@ def test_a_hook_that_read_a_pose_still_gets_current_velocities(physics):
     for row in range(2):
         expected = body_state(*in_plain_mujoco(env.task.yard.crane, row), "tip")
         assert_close(observation[row], expected, atol=1e-4)
+
+
+def test_a_reset_restores_wide_and_narrow_fields(device, backend):
+    builder = ss.SceneBuilder()
+    fields = [builder.add_field(f"f{n}", shape=n, default=np.arange(n)) for n in (3, 5000)]
+    scene = builder.build(3, device=device, backend=backend)
+    for field in fields:
+        field.set(-field.value)
+    scene.reset(env_ids=1)
+    for field in fields:
+        assert_close(field.value, np.outer([-1, 1, -1], np.arange(field.shape[0])))
+
+
+def test_a_transposed_observation_comes_back_with_plain_strides(physics):
+    class Column(Yard):
+        def observe(self):
+            return torch.stack([self.yard.box.pose.p[:, 2]]).T
+
+    env = make(Column, 3, **physics)
+    assert env.reset(seed=0)[0].stride() == env.step(torch.zeros(3, 4))[0].stride() == (1, 1)

@@ -41,3 +41,12 @@ def test_fields_count(device):
         MemoryError, match="100,000 envs do not fit.*at least 3,125.0 GiB for fields"
     ):
         builder.build(100_000, device=device, nconmax=1, njmax=1)
+
+
+def test_a_tasks_own_error_is_left_alone():
+    class Unlucky(Yard):
+        def reset(self):
+            raise RuntimeError("failed to allocate a seat")
+
+    with pytest.raises(RuntimeError, match="^failed to allocate a seat$"):
+        make(Unlucky, 1, device="cpu")

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import warp as wp
 from torch import Tensor
 
+from simstate.buffers.context import WriteContext
 from simstate.buffers.table import Table, fill
+from simstate.buffers.view import View
 from simstate.compute.lanes import lanes
 from simstate.compute.launch import MODULE, Launcher
 
 wp.set_module_options(MODULE)
+
+_WIDEST = 256  # elements in a row. One launch restores all that are no wider
 
 
 @wp.kernel
@@ -28,13 +32,17 @@ def _restore(
 class Defaults:
     """Remembers env 0 of each `(num_envs, ...)` tensor, as it is now."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, context: WriteContext, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
-        num_envs, device = len(tensors[0]), tensors[0].device
-        table = Table({str(i): tensor for i, tensor in enumerate(tensors)}, num_envs, device)
-        self._launch = Launcher(_restore, device, (table.filling(),))
-        self._dim = (num_envs, lanes(device))
+        narrow = {str(i): x for i, x in enumerate(tensors) if x[0].numel() <= _WIDEST}
+        wide = (x for x in tensors if x[0].numel() > _WIDEST)
+        self._wide = [(View.over(context, "default", x), x[0].clone()) for x in wide]
+        table = Table(narrow, len(tensors[0]), context.device)
+        self._launch = Launcher(_restore, context.device, (table.filling(),))
+        self._dim = (table.num_envs, lanes(context.device))
 
     def restore(self, mask: Tensor, counter: Tensor | None = None) -> None:
-        """In one launch, which also adds 1 to those envs' entries of the int64 `counter`."""
+        """It also adds 1 to those envs' entries of the int64 `counter`."""
         self._launch(self._dim, mask, counter)
+        for view, row in self._wide:
+            view.write(row, mask)

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 # How torch, Warp and CUDA word a failed allocation, and how Warp words an array that is too long.
-_NO_MEMORY = re.compile(r"out of memory|(failed to|can't|unable to) allocate|bad_alloc", re.I)
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|Failed to allocate \d+ bytes|(CUDA|Graph).*out of memory"
+)
 _TOO_LONG = "signed 32-bit integer"
 
 
@@ -55,9 +57,19 @@ def making_room(what: str, num_envs: int, device: torch.device) -> Iterator[None
 def _total_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    info = Path("/proc/meminfo")
-    sizes = re.findall(r"(?:Mem|Swap)Total:\s*(\d+) kB", info.read_text()) if info.exists() else []
-    return 1024 * sum(map(int, sizes)) or None
+    found = re.findall(r"(?:Mem|Swap)Total:\s*(\d+) kB", _read("/proc/meminfo"))
+    if len(found) != 2:
+        return None
+    memory, swap = (1024 * int(size) for size in found)
+    limit = _read("/sys/fs/cgroup/memory.max").strip()  # a container's
+    return min(memory, int(limit) if limit.isdecimal() else memory) + swap
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
 
 
 def _size(count: int) -> str:

@@ -111,6 +111,8 @@ def make_deriver(
     share: Callable[[wp.array], Tensor],
 ) -> Stage:
     """`data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
+    # This also rounds the geoms' bounds and fluid terms as every later `set_const` would.
+    mjw.set_const(model, data, mjw.SetConstGroup.FIXED, restore=False)
     has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
         host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
     ).any()

@@ -110,7 +110,9 @@ def put_model(
         ) from None
     placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
     if plan.guarantee is Guarantee.BATCH_INVARIANT and _can_sort_rows(model, placed):
-        placed.opt.deterministic, placed.callback.control = DeterminismType.NONE, sort_rows
+        # On a CPU, sorted contacts also settle which rows an env keeps when `njmax` overflows.
+        rest = DeterminismType.CONTACTS if placed.qpos0.device.is_cpu else DeterminismType.NONE
+        placed.opt.deterministic, placed.callback.control = rest, sort_rows
     if "opt.gravity" in per_env:
         placed.opt.gravity = wp.full(num_envs, wp.vec3(*model.opt.gravity))
     return placed

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 import warp as wp
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
 from simstate.geometry import rotations
 
 wp.set_module_options(EXACT_MODULE)
+
+_DEVICES = ("cuda",)  # on a CPU, torch's ops cost less than compiling would
 
 
 @wp.func
@@ -61,5 +64,8 @@ def _apply(kernel: Any, twin: Callable[..., Tensor], q: Tensor, other: Tensor) -
 
 
 def _suits_kernel(tensor: Tensor) -> bool:
-    """Under `torch.compile` or `vmap` a tensor has no memory of its own."""
-    return tensor.is_cuda and not torch.compiler.is_compiling() and torch._C._has_storage(tensor)
+    """A tracer would not see the launch, and under `vmap` a tensor has no memory of its own."""
+    is_traced = (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    )
+    return not is_traced and tensor.device.type in _DEVICES and torch._C._has_storage(tensor)

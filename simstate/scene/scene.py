@@ -75,7 +75,7 @@ class Scene:
         parts = buffer_parts(buffers, contents)
         kept = {f"fields/{name}" for name, field in contents.fields.items() if field.persistent}
         renewed = [*physics.renewed, *(parts[name] for name in parts if name not in kept)]
-        self._open_defaults: Defaults | None = Defaults(renewed)
+        self._open_defaults: Defaults | None = Defaults(context, renewed)
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
         self._painter = Painter(
             blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device

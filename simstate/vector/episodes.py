@@ -39,7 +39,7 @@ class Episodes:
         at_once = mode is AutoresetMode.SAME_STEP
         self._ending = Ending(task.rng, self.faults, length, stagger, at_once, awaits_reset)
         own = (self._cursor.step, self.faults.flags, self.faults.failed)
-        self._defaults = Defaults([*self._scene._defaults.tensors, *own])
+        self._defaults = Defaults(self._scene._context, [*self._scene._defaults.tensors, *own])
         self._has_substep_hooks = any(
             getattr(getattr(task, hook), "__func__", None) is not getattr(Task, hook)
             for hook in ("before_substep", "after_substep")
@@ -118,6 +118,9 @@ class Episodes:
         if self._mode is not AutoresetMode.NEXT_STEP:
             self._awaits_reset.zero_()
         return self.observe()
+
+    def close(self) -> None:
+        vars(self).pop("_defaults", None)  # it holds the engine's arrays
 
     def _run_substeps(self, live: Tensor) -> None:
         task, context, engine = self._task, self._scene._context, self._scene._engine

@@ -50,7 +50,8 @@ def copy_rows(what: str, tree: Any, scene: Scene, blank: Tensor) -> Any:
     dtype = torch.float32 if tree.is_floating_point() else None
     tensor = as_tensor(tree, scene.device, dtype, what=what)
     zero = as_tensor(0, scene.device, tensor.dtype)
-    return torch.where(blank.view(-1, *[1] * (tensor.ndim - 1)), zero, tensor).contiguous()
+    blank = blank.view(-1, *[1] * (tensor.ndim - 1))
+    return torch.where(blank, zero, tensor, out=tensor.new_empty(tensor.shape))
 
 
 def read_outcome(outcome: Any, scene: Scene, blank: Tensor) -> tuple[Tensor, Tensor, Tensor, Info]:

@@ -80,6 +80,7 @@ class Runner:
 
     def close(self) -> None:
         self._step = self._resume = None
+        self._episodes.close()
 
     def _run(self, work: Callable[[], T], replay: _Replay[T] | None) -> T:
         if replay is not None:
