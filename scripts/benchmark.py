@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import (
     debugging,
     gymnasium_ant,
+    launches,
     learning,
     memory,
     peers,
@@ -34,6 +35,7 @@ SPEED: dict[str, Part] = {
     "setters": setters.measure,
     "set_state": set_state.measure,
     "steps": steps.measure,
+    "launches": launches.measure,
     "gymnasium": gymnasium_ant.measure,
     "start": start.measure,
     "scaling": scaling.measure,

@@ -31,12 +31,12 @@ def benchmark_script(monkeypatch):
 
 @pytest.fixture
 def modules(benchmark_script):
-    names = ("processes", "results", "scaling")
+    names = ("launches", "processes", "results", "scaling")
     return SimpleNamespace(**{name: import_module(f"benchmarks.{name}") for name in names})
 
 
 def rows_of(report, part):
-    return [row for table in report["parts"][part]["tables"] for row in table["rows"]]
+    return [row for table in report["parts"].get(part, {}).get("tables", []) for row in table["rows"]]
 
 
 def test_a_run_records_every_part(tmp_path, device, benchmark_script):
@@ -54,6 +54,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     assert report["hardware"]["cpu"] and bool(report["hardware"]["gpu"]) == (device == "cuda")
     assert report["versions"]["mujoco-warp"] and report["options"]["num_envs"] == 4
     counts = {"set_state": 6, "steps": 2, "start": 1, "scaling": 3, "debugging": 4, "training": 5}
+    counts["launches"] = int(device == "cuda")
     assert {part: len(rows_of(report, part)) for part in counts} == counts
     staggered, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2
@@ -118,3 +119,19 @@ def test_growth_is_judged_by_its_steepest_stretch(modules):
     steepest = modules.scaling.steepest_exponent
     assert steepest([(1, 5), (16, 5), (64, 20)]) == pytest.approx(1)
     assert steepest([(1, 5), (16, 5), (32, 20), (64, 21)]) == pytest.approx(2)
+
+
+def test_launches_are_grouped_by_what_they_are_for(modules):
+    launches = modules.launches
+    expected = {
+        launches.BOOKS: "_check",
+        launches.TORCH: "at::add",
+        launches.SETTERS: "_write",
+        launches.CONSTANTS: "_collect _pick set_conditional_if",
+        launches.PHYSICS: "_kinematics memset32 _solve",
+        launches.KINEMATICS: "_push _kinematics _pull_poses",
+    }
+    pairs = [(name, group) for group, names in expected.items() for name in names.split()]
+    pairs[3:9] = [("_push", launches.HAND_OVER), *pairs[3:9], ("_pull", launches.HAND_OVER)]
+    names = [f"{x}_0123abcd_cuda_kernel_forward" if x[0] == "_" else x for x, _ in pairs]
+    assert launches.group_launches(names) == [group for _, group in pairs]

@@ -1,0 +1,82 @@
+"""Where the GPU's time goes in a step, from torch's profiler."""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.options import Options, play, random_actions, short_name
+from benchmarks.processes import apart, wait_for_turn
+from benchmarks.results import Readings, Row, Table
+from benchmarks.timing import wait
+
+PHYSICS, CONSTANTS, KINEMATICS = "physics", "constants", "kinematics for reads"
+HAND_OVER, BOOKS, SETTERS, TORCH = "hand-over", "bookkeeping", "setters, draws, frames", "torch ops"
+GROUPS = (PHYSICS, TORCH, SETTERS, KINEMATICS, CONSTANTS, HAND_OVER, BOOKS)
+_NAMED = {"_push": HAND_OVER, "_pull": HAND_OVER, "_sum_forces": HAND_OVER}
+_NAMED |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), BOOKS)
+
+
+def measure(options: Options) -> Iterator[Table]:
+    if options.on_gpu:
+        yield from apart([partial(task_launches, task, options) for task in options.tasks])
+
+
+def task_launches(task: str, options: Options) -> Table:
+    """A launch counts until the next one starts. The profiler itself slows each a little."""
+    env = options.make(task, stagger=True)
+    actions = random_actions(env, options.steps + options.repeats + 1)
+    env.reset(seed=0)
+    play(env, actions[: options.steps])
+    wait(options.device)
+    wait_for_turn()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        profile(activities=[ProfilerActivity.CUDA]) as run,
+    ):
+        play(env, actions[options.steps :])
+        wait(options.device)
+    on_gpu = (event for event in run.events() if event.device_type == DeviceType.CUDA)
+    launches = sorted((event.time_range.start, event.name) for event in on_gpu)
+    groups = group_launches([name for _, name in launches])
+    ends = [i for i, (_, name) in enumerate(launches) if _kernel(name) == "_copy"]
+
+    times: dict[str, list[float]] = defaultdict(list)
+    for first, last in pairwise(ends):
+        for group in GROUPS:
+            own = (i for i in range(first, last) if groups[i] == group)
+            times[group].append(sum(launches[i + 1][0] - launches[i][0] for i in own))
+    counts = Counter(groups[ends[0] : ends[1]])
+    row: Row = {"task": short_name(task)} | {x: Readings(times[x], ",.0f") for x in GROUPS}
+    row["launches of each"] = ", ".join(str(counts[group]) for group in GROUPS)
+    return Table("Where a step's time goes, µs", [row])
+
+
+def group_launches(names: Sequence[str]) -> list[str]:
+    """What lies between a push and its pull is the engine's."""
+    kernels, groups, pushed = [_kernel(name) for name in names], list[str](), None
+    for i, kernel in enumerate(kernels):
+        groups.append(_NAMED.get(kernel, TORCH if kernel == names[i] else SETTERS))
+        if kernel == "_push" and pushed is None:
+            pushed = i
+        elif kernel.startswith("_pull") and pushed is not None:
+            span = kernels[pushed : i + 1]
+            groups[pushed:] = _of_step(span) if kernel == "_pull" else [KINEMATICS] * len(span)
+            pushed = None
+    return groups
+
+
+def _of_step(kernels: list[str]) -> list[str]:
+    branches = [i for i, kernel in enumerate(kernels) if kernel.startswith("set_conditional")]
+    derived = branches[0] if "_collect" in kernels and branches else -1
+    return [_NAMED.get(x, CONSTANTS if i <= derived else PHYSICS) for i, x in enumerate(kernels)]
+
+
+def _kernel(name: str) -> str:
+    """A Warp kernel's name as written, and any other as it is."""
+    return re.sub(r"_[0-9a-f]{8}_cuda_kernel_forward.*", "", name)
