@@ -36,7 +36,9 @@ def modules(benchmark_script):
 
 
 def rows_of(report, part):
-    return [row for table in report["parts"].get(part, {}).get("tables", []) for row in table["rows"]]
+    return [
+        row for table in report["parts"].get(part, {}).get("tables", []) for row in table["rows"]
+    ]
 
 
 def test_a_run_records_every_part(tmp_path, device, benchmark_script):

@@ -36,7 +36,7 @@ def test_a_pose_rotates_under_vmap_and_tracers(device, monkeypatch):
         return pose.rotate(v)
 
     for made in (torch.vmap(rotate), torch.jit.trace(rotate, -vectors), make_fx(rotate)(-vectors)):
-        assert_same_bits(made(vectors), rotate(vectors))
+        assert_close(made(vectors), rotate(vectors))  # TorchScript fuses multiply-adds
 
 
 def test_a_copier_copies_every_byte_of_many_tensors(device):
@@ -104,3 +104,23 @@ def test_a_transposed_observation_comes_back_with_plain_strides(physics):
 
     env = make(Column, 3, **physics)
     assert env.reset(seed=0)[0].stride() == env.step(torch.zeros(3, 4))[0].stride() == (1, 1)
+
+
+def test_evaluate_sees_its_own_writes_and_a_failed_env_as_new(physics):
+    class Watcher(Yard):
+        before_substep = ss.Task.before_substep
+
+        def evaluate(self):
+            crane = self.yard.crane
+            tip, qpos = crane.links_map["tip"], crane.qpos
+            stepped = tip.pose.p
+            crane.set_qpos(qpos[:, :1] + 0.25, joints="lift")
+            self.bonus.set(stepped[0, 2])
+            return ss.Outcome(tip.pose.p[:, 2] - stepped[:, 2])
+
+    env = make(Watcher, 2, on_fault="ignore", **physics)
+    env.reset(seed=0)
+    env.task.yard.crane.set_pose(ss.Pose([0, 2, 3]))
+    reward = env.step(torch.tensor([[torch.nan] * 4, [0] * 4]))[1]
+    assert_close(reward, [0, 0.25])
+    assert_close(env.task.bonus.value, 0.5 + 0.3 - 0.2)

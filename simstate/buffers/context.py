@@ -38,7 +38,7 @@ class WriteContext:
         self.hook: str | None = None  # the task hook that is running
         self.gravity: torch.Tensor | None = None  # (num_envs, 3); a foreign buffer has none
         self.refreshers: dict[str, Callable[[], None]] = {}  # of "poses", "links" and "sensors"
-        self.current: set[str] = set()  # those of them that need not run
+        self.current: set[str] = set()  # those that need not run; "engine" if it has every write
         self.inertia_is_unchanged = False  # since the last substep of this env step
         self.buffers_are_shared = False  # someone holds one, and may write it unseen
         self._hook_scope: torch.Tensor | None = None
@@ -92,6 +92,11 @@ class WriteContext:
             self.refreshers[what]()
             if self.hook is not None and not self.buffers_are_shared:
                 self.current |= {what, "poses"} if what == "links" else {what}
+
+    def note_step(self) -> None:
+        """Called between a step and the next hook, whose first read then needs no hand-over."""
+        if not self.buffers_are_shared:
+            self.current.add("engine")
 
     def update_shared_buffers(self) -> None:
         """Called after a step or reset: a buffer that someone holds is read without asking."""

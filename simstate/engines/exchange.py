@@ -57,6 +57,7 @@ class Exchange:
 
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
         self.baseline = {"qpos": engine.qpos.clone(), "qvel": engine.qvel.clone()}
+        self.handed = {x: getattr(engine, x) for x in ("qpos", "qvel", "mocap_pos", "mocap_quat")}
         joints = _joint_items(model, buffers.body_rows)
         mocaps = _mocap_items(model, buffers.body_rows)
         controls = [(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
@@ -92,8 +93,8 @@ def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[..., Non
 
 
 def _by_column(item: tuple[int, ...]) -> Table:
-    kind, row, _, pos, vel, end = item
-    return [(kind, row, i, pos, vel, i + 1) for i in range(end)] or [item]
+    kind, row, _, pos, vel, width = item
+    return [(kind, row, i, pos, vel, 1) for i in range(width)] or [item]
 
 
 def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[..., None]:

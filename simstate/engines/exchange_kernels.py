@@ -8,18 +8,20 @@ from typing import Any, TypeAlias
 
 import warp as wp
 
+from simstate.compute import lanes
 from simstate.compute.launch import EXACT_MODULE, in_both_precisions
 
 # `push` must compute from the baseline the very bits that `pull` wrote.
 wp.set_module_options(EXACT_MODULE)
+# Two kernels keep `grid_stride`. Without it, NVRTC copies their array arguments to local memory.
 
 KINDS = 5
 FREE, MOCAP, BALL, SCALAR, CTRL = range(KINDS)
 # The items are sorted by kind. This has where each kind's start, and where the last ends.
 _Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
 # An item's columns. The buffer's places are columns of qpos, qvel or ctrl; or a body's row, and the
-# first of its columns that the item handles up to `END`.
-KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, END = range(6)
+# first of the `WIDTH` columns that the item handles.
+KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, WIDTH = range(6)
 
 
 @wp.func
@@ -149,6 +151,12 @@ def _push_part(
 
 
 @wp.func
+def _width(item: wp.array[int]) -> int:
+    """A GPU's compiler is told that there is one column, or it would unroll a loop for it."""
+    return wp.where(lanes.count() > 1, 1, item[WIDTH])
+
+
+@wp.func
 def _share_out(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
     """A thread's env, item and kind. Each kind gets its own warps, which take no other branch."""
     kind, first, count = FREE, starts[0], starts[1]
@@ -161,7 +169,7 @@ def _share_out(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
     return wp.vec3i(rest // count, first + rest % count, kind)
 
 
-@wp.kernel
+@wp.kernel(grid_stride=True)
 def _push(
     dead_in: wp.array[wp.bool],
     items_in: wp.array2d[int],
@@ -189,13 +197,13 @@ def _push(
     elif kind == FREE:
         row = bodies_in[env, place]
         was_written = _root_was_written(row, base_qpos, pos, base_qvel, vel)
-        for i in range(first, item[END]):
+        for i in range(first, first + _width(item)):
             value = _root_part(base_qpos, pos, base_qvel, vel, i)
             if was_written:
                 value = _handed_over(row, i, zero)
             _set_root_part(qpos_out[env], pos, qvel_out[env], vel, i, value)
     elif kind == MOCAP:
-        for i in range(first, item[END]):
+        for i in range(first, first + _width(item)):
             value = _handed_over(bodies_in[env, place], i, zero)
             if i < 3:
                 mocap_pos_out[env, pos, i] = value
@@ -231,7 +239,7 @@ def _pull(
     first = item[BUFFER_VEL]
     if kind == FREE:
         spin = _world_spin(qpos, pos, qvel, vel)
-        for i in range(first, item[END]):
+        for i in range(first, first + _width(item)):
             value = _root_part(qpos, pos, qvel, vel, i)
             _set_root_part(base_qpos_out[env], pos, base_qvel_out[env], vel, i, value)
             bodies_out[env, place, i] = wp.float32(wp.where(i < 10, value, _xyz(spin, i - 10)))
@@ -245,7 +253,7 @@ def _pull(
             joint_qvel_out[env, first + k] = wp.float32(velocity)
 
 
-@wp.kernel
+@wp.kernel(grid_stride=True)
 def _pull_links(
     links_in: wp.array2d[int],
     bodies_out: wp.array3d[float],

@@ -54,6 +54,7 @@ class MujocoEngine:
         baseline = self._exchange.baseline
         self.carried = {name: self._array(name) for name in _CARRIED} | baseline
         self.renewed = [_share(self._batch.state), *baseline.values()]
+        self.handed: dict[str, Tensor] = {}
         self.overflows = Overflows(_share(np.zeros(num_envs, np.int32)), {"memory": 1})
         self._state_bits = self._batch.state.view(np.int64)
         self._motion_columns = _motion_columns(model)

@@ -64,6 +64,7 @@ class MujocoWarpEngine:
         self._physics.bind(self._per_env)
         self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
         self.renewed = list(self.carried.values())  # `mjw.reset_data` corrupts others' contacts
+        self.handed = self._exchange.handed
         self.overflows = Overflows(self._tensor("overflow"), _CAPACITIES)
         self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
@@ -83,7 +84,8 @@ class MujocoWarpEngine:
             self._run(self._derive_constants)
 
     def refresh_poses(self) -> None:
-        self._exchange.push(None)
+        if "engine" not in self._context.current:
+            self._exchange.push(None)
         self._run(warp_stages.poses)
         self._exchange.pull_poses()
 

@@ -54,6 +54,8 @@ class Engine(Protocol):
     # Live views of all that a step carries over and the buffers do not hold. No refresh moves them.
     carried: dict[str, Tensor]
     renewed: list[Tensor]  # live views of all that a reset must put back, besides the buffers
+    # Live views of the copy of the state that a refresh may reuse after a step.
+    handed: dict[str, Tensor]
     overflows: Overflows
 
     def step(self, substeps: int, dead: Tensor | None = None) -> None:

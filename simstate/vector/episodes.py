@@ -93,6 +93,7 @@ class Episodes:
             self._run_substeps(live)
         else:
             self._scene._engine.step(self._task.substeps, self.faults.failed)
+            self._scene._context.note_step()
         self.faults.check(counter=self._cursor.step)
         with self._hook("evaluate", live):
             *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)

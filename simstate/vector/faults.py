@@ -130,6 +130,7 @@ class Faults:
     ) -> None:
         device, overflows = scene.device, scene._engine.overflows
         parts = {k: part for k, part in scene._parts().items() if not k.startswith("fields/")}
+        parts |= {f"handed/{name}": part for name, part in scene._engine.handed.items()}
         if actions.is_floating_point():
             parts["action"] = actions
         table = Table(parts, scene.num_envs, device)
