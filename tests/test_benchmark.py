@@ -131,7 +131,7 @@ def test_launches_are_grouped_by_what_they_are_for(modules):
         launches.SETTERS: "_write",
         launches.CONSTANTS: "_collect _pick set_conditional_if",
         launches.PHYSICS: "_kinematics memset32 _solve",
-        launches.KINEMATICS: "_push _kinematics _pull_poses",
+        launches.KINEMATICS: "_kinematics _pull_poses _push _kinematics _pull_links",
     }
     pairs = [(name, group) for group, names in expected.items() for name in names.split()]
     pairs[3:9] = [("_push", launches.HAND_OVER), *pairs[3:9], ("_pull", launches.HAND_OVER)]

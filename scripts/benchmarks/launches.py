@@ -58,11 +58,11 @@ def task_launches(task: str, options: Options) -> Table:
 
 
 def group_launches(names: Sequence[str]) -> list[str]:
-    """What lies between a push and its pull is the engine's."""
+    """All from a push, or from kinematics that needed none, to the next pull is the engine's."""
     kernels, groups, pushed = [_kernel(name) for name in names], list[str](), None
     for i, kernel in enumerate(kernels):
         groups.append(_NAMED.get(kernel, TORCH if kernel == names[i] else SETTERS))
-        if kernel == "_push" and pushed is None:
+        if (kernel == "_push" or kernel.startswith("_kinematics")) and pushed is None:
             pushed = i
         elif kernel.startswith("_pull") and pushed is not None:
             span = kernels[pushed : i + 1]

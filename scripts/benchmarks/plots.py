@@ -21,11 +21,13 @@ def draw_scaling(report: dict[str, Any], path: Path) -> None:
             values = [median(row[column]["values"]) for row in own]
             axes.loglog([int(row["envs"]) for row in own], values, marker=".", label=task)
         sizes = sorted({int(row["envs"]) for row in rows})
-        axes.set_xticks(sizes, [f"{size:,}" for size in sizes], fontsize="small")
+        axes.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=45)
         axes.set_xticks([], minor=True)
         axes.set(xlabel="envs", ylabel=label)
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
+    for set_labels in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
+        set_labels("{x:,.0f}")
     figure.savefig(path, dpi=100)
 
 

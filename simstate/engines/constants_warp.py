@@ -157,7 +157,9 @@ class _Deriver:
 
         def words(owner: mjw.Model, names: Collection[str]) -> wp.array:
             tensors = {name: share(getattr(owner, name)) for name in names}
-            return wp.from_torch(Table(tensors, 0, inertia.device).words())
+            return wp.from_torch(
+                Table(tensors, len(owner.body_subtreemass), inertia.device).words()
+            )
 
         self._sources = words(model, sources), words(self._few, sources)
         self._results = words(self._few, _RESULTS), words(model, _RESULTS)

@@ -10,6 +10,7 @@ import warp as wp
 
 from simstate.compute import lanes
 from simstate.compute.launch import EXACT_MODULE, in_both_precisions
+from simstate.engines import coordinates
 
 # `push` must compute from the baseline the very bits that `pull` wrote.
 wp.set_module_options(EXACT_MODULE)
@@ -22,132 +23,6 @@ _Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
 # An item's columns. The buffer's places are columns of qpos, qvel or ctrl; or a body's row, and the
 # first of the `WIDTH` columns that the item handles.
 KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, WIDTH = range(6)
-
-
-@wp.func
-def _differs(written: wp.float32, baseline: Any) -> bool:
-    return wp.cast(written, wp.int32) != wp.cast(wp.float32(baseline), wp.int32)
-
-
-@wp.func
-def _vector(values: wp.array[Any], start: int) -> Any:
-    return wp.vector(values[start], values[start + 1], values[start + 2])
-
-
-@wp.func
-def _quaternion(wxyz: wp.array[Any], start: int) -> Any:
-    return wp.quaternion(wxyz[start + 1], wxyz[start + 2], wxyz[start + 3], wxyz[start])
-
-
-@wp.func
-def _copy(source: wp.array[Any], start: int, count: int, out: wp.array[Any], to: int) -> None:
-    for i in range(count):
-        out[to + i] = out.dtype(source[start + i])
-
-
-@wp.func
-def _unit(wxyz: wp.array[float], start: int, zero: Any) -> Any:
-    """Normalises a quaternion, in the precision of `zero`. As in MuJoCo, zeros mean no rotation."""
-    w, x = type(zero)(wxyz[start]), type(zero)(wxyz[start + 1])
-    y, z = type(zero)(wxyz[start + 2]), type(zero)(wxyz[start + 3])
-    length = wp.sqrt(w * w + x * x + y * y + z * z)
-    if length == zero:
-        return wp.quaternion(zero, zero, zero, type(zero)(1.0))
-    return wp.quaternion(x / length, y / length, z / length, w / length)
-
-
-@wp.func
-def _wxyz(q: Any, i: int) -> Any:
-    return wp.where(i == 0, q[3], _xyz(q, i - 1))
-
-
-@wp.func
-def _xyz(v: Any, i: int) -> Any:
-    return wp.where(i == 0, v[0], wp.where(i == 1, v[1], v[2]))
-
-
-@wp.func
-def _any_differs(
-    written: wp.array[float], start: int, count: int, baseline: wp.array[Any], at: int
-) -> bool:
-    for i in range(count):
-        if _differs(written[start + i], baseline[at + i]):
-            return True
-    return False
-
-
-@wp.func
-def _world_spin(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int) -> Any:
-    """MuJoCo keeps a free joint's angular velocity in the body's axes."""
-    return wp.quat_rotate(_quaternion(qpos, pos + 3), _vector(qvel, vel + 3))
-
-
-@wp.func
-def _chosen(written: wp.float32, baseline: Any) -> Any:
-    return wp.where(_differs(written, baseline), type(baseline)(written), baseline)
-
-
-@wp.func
-def _root_part(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int) -> Any:
-    """Number `i` of a free joint's 7 positions and 6 velocities."""
-    if i < 7:
-        return qpos[pos + i]
-    return qvel[vel + i - 7]
-
-
-@wp.func
-def _set_root_part(
-    qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int, value: Any
-) -> None:
-    if i < 7:
-        qpos[pos + i] = value
-    else:
-        qvel[vel + i - 7] = value
-
-
-@wp.func
-def _root_was_written(
-    row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
-) -> bool:
-    """It counts, and never returns early, so that all its loads can start at once."""
-    spin, changes = _world_spin(qpos, pos, qvel, vel), 0
-    for i in range(7):
-        changes += int(_differs(row[i], qpos[pos + i]))
-    for i in range(3):
-        changes += int(_differs(row[7 + i], qvel[vel + i])) + int(_differs(row[10 + i], spin[i]))
-    return changes > 0
-
-
-@wp.func
-def _handed_over(row: wp.array[float], i: int, zero: Any) -> Any:
-    """Column `i` of a root's row, in MuJoCo's coordinates."""
-    if i < 3 or (i >= 7 and i < 10):
-        return type(zero)(row[i])
-    q = _unit(row, 3, zero)
-    if i < 7:
-        return _wxyz(q, i - 3)
-    spin = wp.vector(type(zero)(row[10]), type(zero)(row[11]), type(zero)(row[12]))
-    return _xyz(wp.quat_rotate_inv(q, spin), i - 10)
-
-
-@wp.func
-def _push_part(
-    written: wp.array[float],
-    start: int,
-    count: int,
-    baseline: wp.array[Any],
-    out: wp.array[Any],
-    to: int,
-) -> None:
-    """A ball joint's position or velocity."""
-    if not _any_differs(written, start, count, baseline, to):
-        _copy(baseline, to, count, out, to)
-    elif count == 4:
-        q = _unit(written, start, out.dtype(0.0))
-        for i in range(4):
-            out[to + i] = _wxyz(q, i)
-    else:
-        _copy(written, start, count, out, to)
 
 
 @wp.func
@@ -196,28 +71,28 @@ def _push(
             qpos_out[env, pos + i] = qpos_out.dtype(wp.nan)
     elif kind == FREE:
         row = bodies_in[env, place]
-        was_written = _root_was_written(row, base_qpos, pos, base_qvel, vel)
+        was_written = coordinates.root_was_written(row, base_qpos, pos, base_qvel, vel)
         for i in range(first, first + _width(item)):
-            value = _root_part(base_qpos, pos, base_qvel, vel, i)
+            value = coordinates.root_part(base_qpos, pos, base_qvel, vel, i)
             if was_written:
-                value = _handed_over(row, i, zero)
-            _set_root_part(qpos_out[env], pos, qvel_out[env], vel, i, value)
+                value = coordinates.handed_over(row, i, zero)
+            coordinates.set_root_part(qpos_out[env], pos, qvel_out[env], vel, i, value)
     elif kind == MOCAP:
         for i in range(first, first + _width(item)):
-            value = _handed_over(bodies_in[env, place], i, zero)
+            value = coordinates.handed_over(bodies_in[env, place], i, zero)
             if i < 3:
                 mocap_pos_out[env, pos, i] = value
             else:
                 mocap_quat_out[env, pos, i - 3] = value
     elif kind == CTRL:
-        _copy(ctrl_in[env], place, 1, ctrl_out[env], pos)
+        coordinates.copy(ctrl_in[env], place, 1, ctrl_out[env], pos)
     elif kind == SCALAR:
-        position = _chosen(joint_qpos_in[env, place], base_qpos[pos])
-        qvel_out[env, vel] = _chosen(joint_qvel_in[env, first], base_qvel[vel])
+        position = coordinates.chosen(joint_qpos_in[env, place], base_qpos[pos])
+        qvel_out[env, vel] = coordinates.chosen(joint_qvel_in[env, first], base_qvel[vel])
         qpos_out[env, pos] = position
     else:
-        _push_part(joint_qpos_in[env], place, 4, base_qpos, qpos_out[env], pos)
-        _push_part(joint_qvel_in[env], first, 3, base_qvel, qvel_out[env], vel)
+        coordinates.push_part(joint_qpos_in[env], place, 4, base_qpos, qpos_out[env], pos)
+        coordinates.push_part(joint_qvel_in[env], first, 3, base_qvel, qvel_out[env], vel)
 
 
 @wp.kernel
@@ -238,11 +113,13 @@ def _pull(
     qpos, qvel = qpos_in[env], qvel_in[env]
     first = item[BUFFER_VEL]
     if kind == FREE:
-        spin = _world_spin(qpos, pos, qvel, vel)
+        spin = coordinates.world_spin(qpos, pos, qvel, vel)
         for i in range(first, first + _width(item)):
-            value = _root_part(qpos, pos, qvel, vel, i)
-            _set_root_part(base_qpos_out[env], pos, base_qvel_out[env], vel, i, value)
-            bodies_out[env, place, i] = wp.float32(wp.where(i < 10, value, _xyz(spin, i - 10)))
+            value = coordinates.root_part(qpos, pos, qvel, vel, i)
+            coordinates.set_root_part(base_qpos_out[env], pos, base_qvel_out[env], vel, i, value)
+            bodies_out[env, place, i] = wp.float32(
+                wp.where(i < 10, value, coordinates.xyz(spin, i - 10))
+            )
         return
     for k in range(wp.where(kind == BALL, 4, 1)):
         position, velocity = qpos[pos + k], qvel[vel + wp.min(k, 2)]
@@ -267,14 +144,16 @@ def _pull_links(
     row = bodies_out[env, links_in[index, 0]]
     body, root = links_in[index, 1], links_in[index, 2]
     # cvel is (angular, linear), taken about the centre of mass of the whole tree.
-    arm = _vector(xpos_in[env, body], 0) - _vector(subtree_com_in[env, root], 0)
+    arm = coordinates.vector(xpos_in[env, body], 0) - coordinates.vector(
+        subtree_com_in[env, root], 0
+    )
     cvel = cvel_in[env, body]
-    linear = _vector(cvel, 3) + wp.cross(_vector(cvel, 0), arm)
-    _copy(xpos_in[env, body], 0, 3, row, 0)
-    _copy(xquat_in[env, body], 0, 4, row, 3)
+    linear = coordinates.vector(cvel, 3) + wp.cross(coordinates.vector(cvel, 0), arm)
+    coordinates.copy(xpos_in[env, body], 0, 3, row, 0)
+    coordinates.copy(xquat_in[env, body], 0, 4, row, 3)
     for i in range(3):
         row[7 + i] = wp.float32(linear[i])
-    _copy(cvel, 0, 3, row, 10)
+    coordinates.copy(cvel, 0, 3, row, 10)
 
 
 @wp.kernel
