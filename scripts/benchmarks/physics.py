@@ -39,10 +39,10 @@ class Physics:
         """Loading states, forces and per-env physics is not counted. On a GPU, nor is Python."""
         clocks = []
         for physics, *start in self._starts[steps]:
-            self._physics.copy_(physics)
+            _load(self._physics, physics)
             self._env.scene._engine.take_over()
             for tensor, saved in zip(self._state, start, strict=True):
-                tensor.copy_(saved)
+                _load(tensor, saved)
             clocks.append(self._timed_step())
         wait(self._env.device)
         return sum(clock() for clock in clocks)
@@ -61,6 +61,14 @@ class Physics:
         self._step()
         end.record()
         return lambda: start.elapsed_time(end) / 1000
+
+
+def _load(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    """After a large copy on a CPU, torch's threads spin for a while, and slow MuJoCo's down."""
+    if tensor.is_cuda:
+        tensor.copy_(saved)
+    else:
+        tensor.numpy()[...] = saved.numpy()
 
 
 def _bare_engine(env: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
