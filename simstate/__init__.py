@@ -67,7 +67,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'simstate' has no attribute {name!r}")
-        return getattr(import_module(_ON_FIRST_USE[name]), name)
+        globals()[name] = getattr(import_module(_ON_FIRST_USE[name]), name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -191,6 +191,28 @@ def test_shapes_and_per_env_arguments(device, backend):
     assert_same_bits(rng.multivariate_normal("x", low[:, None], torch.zeros(3, 1, 1)), low[:, None])
 
 
+def test_a_draw_does_not_depend_on_the_arguments_of_earlier_ones(backend):
+    def fresh():
+        return ss.Random(0, 4, device="cpu", backend=backend)
+
+    rng, means = fresh(), [1.0, 2.0]
+    with torch.inference_mode():
+        rng.normal("x", means)
+    means[0] = 5.0
+    cases = [(means, 1.0), ([1.0, 2.0], 1.0), (0.0, 0.0), (-0.0, 0.0), (0.0, 0.0, 3)]
+    for arguments in 2 * (cases + [(float(i), 1.0) for i in range(70)]):
+        drawn = rng.normal("x", *arguments)
+        assert_same_bits(drawn, fresh().normal("x", *arguments))
+        drawn.add_(1)
+
+    rng.integers("x", 0, 3)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="must be integers"):
+            rng.integers("x", 0, 3.0)
+        with pytest.raises(ValueError, match="low <= high"):
+            rng.uniform("x", 1.0, 0.0)
+
+
 def test_threads_do_not_mix_their_draws():
     def draws(seed):
         rng = ss.Random(seed, 2, device="cpu")

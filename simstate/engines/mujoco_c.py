@@ -73,9 +73,10 @@ class MujocoEngine:
         self._refreshed_bits = None
         sound, time = self._sound_envs(), self._batch.bind("time")
         later = time + substeps * self._batch.model.opt.timestep
-        self._batch.step(sound, nstep=substeps)
+        all_are_sound = sound.all()
+        self._batch.step(None if all_are_sound else sound, nstep=substeps)
         counts = self._batch.warning[:, :, -1]
-        if counts.any() or not sound.all():
+        if np.count_nonzero(counts) or not all_are_sound:
             self.overflows.recent.numpy()[counts[:, _OVERFLOW_WARNINGS].any(axis=1)] = 1
             lost = ~sound | counts[:, _DIVERGENCE_WARNINGS].any(axis=1)
             self._batch.warning[:, _OVERFLOW_WARNINGS + _DIVERGENCE_WARNINGS] = 0
