@@ -67,8 +67,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'simstate' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(_ON_FIRST_USE[name]), name)
-        return globals()[name]
+        return getattr(import_module(_ON_FIRST_USE[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from simstate.compute.options import ShapeLike, resolve_shape
 from simstate.compute.tensors import as_tensor, is_integer
 
 Condition = Callable[..., Any]
-_MOST_REMEMBERED = 64
 
 
 def require(name: str, rule: str, values: Mapping[str, Any], holds: Condition) -> None:
@@ -88,48 +86,3 @@ class Arguments:
                 f"draw {self._name!r}: {key} must broadcast to shape {self.shape}, or have shape "
                 f"{self.full_shape} to differ between envs; got {tuple(tensor.shape)}"
             )
-
-
-class _Remembered(Arguments):
-    """Does its checks and conversions once."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._rules_met: set[str] = set()
-        self._rows: list[Tensor] = []
-
-    def require(self, rule: str, holds: Condition) -> None:
-        if rule not in self._rules_met:
-            super().require(rule, holds)
-            self._rules_met.add(rule)
-
-    def rows(self) -> list[Tensor]:
-        self._rows = self._rows or super().rows()
-        return self._rows
-
-
-class ArgumentReader:
-    """On a CPU, where no graph spares a step its Python, it remembers plain numbers."""
-
-    def __init__(self, num_envs: int, device: torch.device) -> None:
-        self._batch, self._on_cpu = (num_envs, device), device.type == "cpu"
-        self._remembered: dict[tuple[str, torch.dtype], Arguments] = {}
-
-    def __call__(
-        self, name: str, shape: ShapeLike | None, dtype: torch.dtype, **values: Any
-    ) -> Arguments:
-        if not (self._on_cpu and _is_literal([name, shape, *values.values()])):
-            return Arguments(name, values, shape, dtype, *self._batch)
-        key = (repr((name, shape, values)), dtype)
-        if key not in self._remembered:
-            if len(self._remembered) >= _MOST_REMEMBERED:
-                self._remembered.clear()
-            self._remembered[key] = _Remembered(name, deepcopy(values), shape, dtype, *self._batch)
-        return self._remembered[key]
-
-
-def _is_literal(value: Any) -> bool:
-    """Whether `repr` tells it from every other value: -0.0 from 0.0, and 1 from 1.0."""
-    if type(value) in (list, tuple):
-        return all(map(_is_literal, value))
-    return value is None or type(value) in (int, float, str)

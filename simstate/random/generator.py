@@ -20,7 +20,7 @@ from simstate.compute.options import (
 from simstate.compute.tensors import as_tensor, device_of, is_integer
 from simstate.geometry import rotations
 from simstate.random import draw_torch, draw_warp
-from simstate.random.arguments import ArgumentReader, require
+from simstate.random.arguments import Arguments, require
 from simstate.random.cursor import Cursor, as_counter, resolve_seed
 
 
@@ -66,7 +66,6 @@ class Random:
         self.device = resolve_device(device)
         self.backend = resolve_backend(backend)
         self._draw = _implementation(self.backend)
-        self._arguments = ArgumentReader(self.num_envs, self.device)
         self._cursor = Cursor(resolve_seed(seed), self.num_envs, env_offset, self.device)
         context = WriteContext(self.device, self.backend)
         self._episode = View.over(context, "episode", self._cursor.episode)
@@ -201,6 +200,11 @@ class Random:
             )
         standard = self.normal(name, shape=(1, d), per=per)
         return mean + rotations.dot(scale.tril(), standard)[..., 0]
+
+    def _arguments(
+        self, name: str, shape: ShapeLike | None, dtype: torch.dtype, **values: Any
+    ) -> Arguments:
+        return Arguments(name, values, shape, dtype, self.num_envs, self.device)
 
     def _rotations(self, name: str, shape: ShapeLike | None, per: str, *, about_z: bool) -> Tensor:
         shape = () if shape is None else resolve_shape(shape)

@@ -1,7 +1,7 @@
 """Runs an env's episodes: as CUDA graphs where it can, and otherwise eagerly."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -25,9 +25,7 @@ def hook_settings(device: torch.device) -> Iterator[None]:
 
     Their own Warp kernels run in order with the rest.
     """
-    is_plain = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-    no_autocast = nullcontext() if is_plain else torch.autocast(device.type, enabled=False)
-    with torch.no_grad(), no_autocast, warp_scope(device):
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), warp_scope(device):
         yield
 
 
