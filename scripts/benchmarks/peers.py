@@ -6,13 +6,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-import simstate as ss
 from benchmarks import mjlab_go1
 from benchmarks.options import Options, random_actions
 from benchmarks.processes import apart, output_of, wait_for_turn
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns
+from simstate.vector.env import _describe as run_build_hook
 
 TITLE, TASK = "Go1 on flat ground, beside mjlab", "simstate/Quadruped-v0"
 _SAME = ("num_envs", "timestep", "substeps", "dofs")
@@ -80,7 +80,4 @@ def _model(env: Any) -> Any:
     """Compiled anew, because a scene keeps no `MjModel`."""
     task = type(env.task)(robot=env.task.source)
     task.device, task.num_envs = env.device, env.num_envs
-    builder = ss.SceneBuilder(timestep=task.timestep)
-    builder._device = env.device
-    task.build(builder)
-    return builder._blueprint.compile(env.scene.engine)[0]
+    return run_build_hook(task)._blueprint.compile(env.scene.engine)[0]

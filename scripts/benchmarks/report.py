@@ -1,7 +1,6 @@
 """A run's JSON file: the machine, the options, and every reading so far."""
 
 import json
-import os
 import platform
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -14,6 +13,10 @@ import torch
 from benchmarks.options import Options
 from benchmarks.reach import summarise
 from benchmarks.results import Readings, Table
+from simstate.compute.tensors import CPU
+from simstate.engines.mujoco_c import usable_cores
+from simstate.repro.conditions import _device_model
+from simstate.scene.storage import replacing
 
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
 
@@ -51,23 +54,11 @@ class Report:
     def _write(self) -> None:
         self.data["summary"] = asdict(self.summary())["rows"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_name(f"{self.path.name}.part")
-        draft.write_text(json.dumps(self.data, indent=1, default=str), encoding="utf-8")
-        draft.replace(self.path)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        with replacing(self.path) as draft:
+            draft.write_text(json.dumps(self.data, indent=1, default=str), encoding="utf-8")
 
 
 def _hardware(device: torch.device) -> dict[str, Any]:
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    return {"gpu": gpu, "cpu": _cpu_model(), "cores": usable_cores(), "os": platform.platform()}
-
-
-def _cpu_model() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    gpu = _device_model(device) if device.type == "cuda" else None
+    cpu = _device_model(CPU).removeprefix("a CPU, ")
+    return {"gpu": gpu, "cpu": cpu, "cores": usable_cores(), "os": platform.platform()}

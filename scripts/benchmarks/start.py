@@ -9,8 +9,8 @@ from functools import partial
 
 from benchmarks.options import Options, short_name
 from benchmarks.processes import output_of
-from benchmarks.report import usable_cores
 from benchmarks.results import Readings, Row, Table
+from simstate.engines.mujoco_c import usable_cores
 
 _PROGRAM = """
 import os, time

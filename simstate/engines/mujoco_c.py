@@ -47,7 +47,7 @@ class MujocoEngine:
         log.logto_file = False
         log.set()
 
-        self._batch = Batch(model, num_envs, nthread=min(num_envs, _usable_cores()))
+        self._batch = Batch(model, num_envs, nthread=min(num_envs, usable_cores()))
         self._bound: dict[str, Tensor] = {}
         self._refreshed_bits: np.ndarray | None = None
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
@@ -163,5 +163,5 @@ def _share(array: np.ndarray) -> Tensor:
     return torch.from_numpy(view)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
