@@ -2,10 +2,10 @@ import mujoco
 import pytest
 from mujoco_warp import DeterminismType
 from mujoco_warp._src import solver
+from simstate.engines.warp_plan import make_plan
 
 import simstate as ss
 from simstate.engines.protocol import Settings
-from simstate.engines.warp_plan import make_plan
 
 TENDON = '<tendon><fixed><joint joint="j0" coef="1"/></fixed></tendon>'
 TWO_MOTORS = '<actuator><motor joint="j0"/><motor joint="j0"/></actuator>'

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 import warp as wp
+from simstate.engines.row_order import sort_rows
 
 import simstate as ss
 from helpers import TASKS, assert_same_bits, build_yard, enable_all, make, play, random_actions
 from simstate.compute.streams import warp_scope
 from simstate.engines import constants_warp, warp_plan
-from simstate.engines.row_order import sort_rows
 
 SORTS = mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
 # Every kind of row. The level box has contacts with the same x, and two pairs that repeat them.

@@ -8,7 +8,7 @@ import warp as wp
 
 from benchmarks.options import play
 from benchmarks.timing import check_equal, wait, wall_seconds
-from simstate.compute.streams import capture_warp, warp_scope
+from simstate.compute.streams import warp_scope
 
 
 class Physics:
@@ -78,14 +78,14 @@ def _bare_engine(env: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
         return [torch.from_numpy(engine._batch.state)], lambda: engine._batch.step(nstep=substeps)
     import mujoco_warp
 
-    def physics() -> None:
+    def physics(model: Any, data: Any) -> None:
         for _ in range(substeps):
-            mujoco_warp.step(engine.model, engine.data)
+            mujoco_warp.step(model, data)
 
     def replay() -> None:
         with warp_scope(env.device):
             wp.capture_launch(graph)
 
-    graph = capture_warp(env.device, physics)
+    graph = engine.dispatcher.capture(physics, engine.model, engine.data)
     names = ("qpos", "qvel", "ctrl", "qacc_warmstart")
     return [wp.to_torch(getattr(engine.data, name)) for name in names], replay

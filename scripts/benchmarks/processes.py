@@ -15,7 +15,7 @@ from typing import Any
 import warp as wp
 
 from benchmarks.results import Table, failure
-from simstate.engines.mujoco_c import usable_cores
+from simstate.compute.compiling import usable_cores
 
 # Imported once, and inherited. None of them may start CUDA, which does not survive a fork.
 _PRELOADED = ["torch", "warp", "mujoco", "mujoco_warp", "gymnasium"]

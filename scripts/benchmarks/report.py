@@ -13,8 +13,8 @@ import torch
 from benchmarks.options import Options
 from benchmarks.reach import summarise
 from benchmarks.results import Readings, Table
+from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
-from simstate.engines.mujoco_c import usable_cores
 from simstate.repro.conditions import _device_model
 from simstate.scene.storage import replacing
 

@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks.options import Options, short_name
 from benchmarks.processes import output_of
 from benchmarks.results import Readings, Row, Table
-from simstate.engines.mujoco_c import usable_cores
+from simstate.compute.compiling import usable_cores
 
 _PROGRAM = """
 import os, time

@@ -11,9 +11,10 @@ from simstate.cli.replay import replay_command
 from simstate.cli.run import run
 from simstate.cli.tasks import list_tasks
 from simstate.cli.verify import verify_command
-from simstate.repro.verifying import checks
+from simstate.repro.verifying import checks, model
 
 Parser = argparse.ArgumentParser
+_TASK = "a listed task, or module:Id for your own"
 
 
 def make_parser() -> Parser:
@@ -32,7 +33,7 @@ def make_parser() -> Parser:
 
     add("list", list_tasks, _list, "list the registered tasks")
     add("run", run, _run, "step a task with seeded random actions")
-    add("verify", verify_command, _verify, "test that a task is reproducible; exit 1 if not")
+    add("verify", verify_command, _verify, "test that a task or model repeats; exit 1 if not")
     add("replay", replay_command, _replay, "rerun one recorded episode alone; exit 1 if it differs")
     add("inspect", inspect_model, _inspect, "describe a robot's model file")
     return parser
@@ -43,7 +44,9 @@ def _list(parser: Parser) -> None:
 
 
 def _run(parser: Parser) -> None:
-    _add_batch(parser, num_envs=64, steps=200)
+    parser.add_argument("task_id", metavar="ID", help=_TASK)
+    _add_batch(parser, "64", "200")
+    parser.set_defaults(num_envs=64, steps=200)
     _add_video(parser)
     parser.add_argument(
         "--video-envs", type=int, default=1, metavar="N", help="film the first N envs; default: 1"
@@ -51,7 +54,9 @@ def _run(parser: Parser) -> None:
 
 
 def _verify(parser: Parser) -> None:
-    _add_batch(parser, checks.NUM_ENVS, checks.STEPS)
+    parser.add_argument("task_id", metavar="ID", help=f"{_TASK}; or an MJCF or URDF file")
+    num_envs = f"{checks.NUM_ENVS}, or {model.GPU_ENVS} for a model on a GPU"
+    _add_batch(parser, num_envs, f"{checks.STEPS}, or {model.STEPS} for a model")
     add_options(parser)
 
 
@@ -85,13 +90,11 @@ def _inspect(parser: Parser) -> None:
     )
 
 
-def _add_batch(parser: Parser, num_envs: int, steps: int) -> None:
-    parser.add_argument("task_id", metavar="ID", help="a listed task, or module:Id for your own")
-    numbers = (("--num-envs", "N", num_envs), ("--steps", "K", steps), ("--seed", "S", 0))
-    for flag, letter, default in numbers:
-        parser.add_argument(
-            flag, type=int, default=default, metavar=letter, help=f"default: {default}"
-        )
+def _add_batch(parser: Parser, num_envs: str, steps: str) -> None:
+    """`num_envs` and `steps` describe the defaults."""
+    parser.add_argument("--num-envs", type=int, metavar="N", help=f"default: {num_envs}")
+    parser.add_argument("--steps", type=int, metavar="K", help=f"default: {steps}")
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
     add_compute(parser)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from simstate.cli.progress import kernel_progress
+from simstate.compute.compiling import quiet_warp
 from simstate.vector.blame import TaskCode
 
 
@@ -16,7 +16,7 @@ def exit_code_of(work: Callable[[], int | None], program: str, show_traceback: b
         print(f"{program}: warning: {message}", file=sys.stderr)
 
     try:
-        with warnings.catch_warnings(), kernel_progress(shown=False):  # keeps Warp's log out
+        with warnings.catch_warnings(), quiet_warp():
             warnings.showwarning = show_warning
             return work() or 0
     except KeyboardInterrupt:

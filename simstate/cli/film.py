@@ -2,7 +2,6 @@
 
 from tqdm import tqdm
 
-from simstate.cli.progress import kernel_progress
 from simstate.scene.pictures.painter import Moment
 from simstate.scene.pictures.video import write_video
 from simstate.vector.env import TaskVectorEnv
@@ -24,8 +23,7 @@ class Film:
         if self._path is None:
             return
         painter, smooth = self._env.scene._painter, self._env.device.type == "cuda"
-        with kernel_progress():
-            painter.draw_grid(self._moments[0], None, smooth)
+        painter.draw_grid(self._moments[0], None, smooth)  # compiles, under a bar of its own
         moments = tqdm(self._moments, desc="drawing", unit="frame")
         frames = (painter.draw_grid(moment, None, smooth) for moment in moments)
         write_video(self._path, frames, self._env.task.dt)

@@ -8,7 +8,6 @@ import torch
 
 from simstate.cli.film import Film
 from simstate.cli.listing import describe_end, print_contents
-from simstate.cli.progress import kernel_progress
 from simstate.repro.lookup import find_task, make_quiet, registered_tasks
 from simstate.repro.recording.folder import Manifest, Recording
 from simstate.repro.recording.replay import first_start, play_back, replay
@@ -16,7 +15,7 @@ from simstate.scene.origin import some
 from simstate.scene.pictures.video import check_video_path
 from simstate.scene.storage import Arrays
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import ENDING
+from simstate.vector.faults import NOT_FINITE
 
 
 def replay_command(
@@ -38,8 +37,7 @@ def replay_command(
         return 0
     manifest = recording.manifest
     _check_video(manifest, video, playback)
-    with kernel_progress():
-        alone = _make(manifest, _find_task(manifest, task), playback, device, dict(options))
+    alone = _make(manifest, _find_task(manifest, task), playback, device, dict(options))
     matched, count = True, len(takes["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
         take = recording.read(takes["env"][i], takes["take"][i])
@@ -134,7 +132,7 @@ def _replay(
             print(f"from the recorded start, although {'; '.join(causes)}")
         return True
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
-    if (take["steps/fault"] & ~ENDING).any():
+    if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in causes:
         print(f"set-up: {cause}")

@@ -9,13 +9,13 @@ import torch
 from tqdm import trange
 
 from simstate.cli.film import Film
-from simstate.cli.progress import kernel_progress
 from simstate.compute.options import whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.random.cursor import resolve_seed
 from simstate.random.generator import Random
 from simstate.repro.lookup import find_task
 from simstate.scene.pictures.video import check_video_path
+from simstate.scene.scene import Scene
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import map_tensors
 from simstate.vector.spaces import random_actions
@@ -41,12 +41,11 @@ def run(
         check_video_path(video)
     engine, where = resolve_engine(engine, device)
 
-    with kernel_progress():
-        options: dict[str, Any] = {"device": where, "backend": backend, "engine": engine}
-        env = cast(TaskVectorEnv, gym.make_vec(task_id, num_envs, **options))
-        rng = Random(seed, num_envs, device=where, backend=backend)
-        env.reset(seed=seed)
-        env.step(random_actions(rng, env.single_action_space))  # keeps compiling out of the rate
+    options: dict[str, Any] = {"device": where, "backend": backend, "engine": engine}
+    env = cast(TaskVectorEnv, gym.make_vec(task_id, num_envs, **options))
+    rng = Random(seed, num_envs, device=where, backend=backend)
+    env.reset(seed=seed)
+    env.step(random_actions(rng, env.single_action_space))  # keeps compiling out of the rate
 
     env.reset(seed=seed)
     film = Film(env, video, video_envs)
@@ -70,16 +69,15 @@ def run(
     print(f"rate: {num_envs * steps / seconds:,.0f} env steps a second")
     print(f"episodes: {int(env.episode.sum()) + num_envs} started, mean reward {mean_reward:.3f}")
     print(f"guarantee: {scene.guarantee.name} ({scene.guarantee_reason})")
-    print(f"capacity overflow: {_describe_overflows(scene.overflows())}")
+    print(f"capacity overflow: {_describe_overflows(scene)}")
     print(f"state hash: {_state_hash(env, observation, returns)}")
     env.close()
 
 
-def _describe_overflows(overflows: dict[str, list[int]]) -> str:
-    if not overflows:
-        return "none"
-    found = (f"{name} in {len(envs)} envs, first {envs[0]}" for name, envs in overflows.items())
-    return f"{'; '.join(found)}. The guarantee is void: raise {' and '.join(overflows)}"
+def _describe_overflows(scene: Scene) -> str:
+    describe, overflows = scene._engine.overflows.describe, scene.overflows().items()
+    found = (describe(name, f"{len(envs)} envs, first {envs[0]}") for name, envs in overflows)
+    return "; ".join(found) or "none"
 
 
 def _state_hash(env: TaskVectorEnv, observation: Any, returns: torch.Tensor) -> str:

@@ -1,6 +1,6 @@
 """Lets the threads of a CUDA warp share one env's work, as its lanes. A CPU has one lane.
 
-Launch over `(num_envs, lanes(device))`. All of an env's lanes must reach `sync` and `bitwise_or`.
+Launch over `(num_envs, lanes(device))`. All of an env's lanes must reach each call that joins them.
 """
 
 import torch
@@ -31,3 +31,32 @@ def sync():  # type: ignore[no-untyped-def]  # noqa: ANN201
 @wp.func_native(_code(_SHUFFLES, "") + "return bits;\n")
 def bitwise_or(bits: int) -> int:  # type: ignore[empty-body]
     """Over all the lanes."""
+
+
+_BALLOT = """unsigned flags = __ballot_sync(~0u, flag);
+return wp::vec2i(__popc(flags & ((1u << threadIdx.x % 32) - 1)), __popc(flags));"""
+_SUM = "for (int far = 16; far; far /= 2) value += __shfl_xor_sync(~0u, value, far);"
+
+
+@wp.func_native(_code(_BALLOT, "return wp::vec2i(0, flag);"))
+def rank(flag: bool) -> wp.vec2i:
+    """Counts the lanes whose flag is set: those before this one, and all of them."""
+
+
+@wp.func_native(_code(_SUM, "") + "return value;\n")
+def total(value: float) -> float:  # type: ignore[empty-body]
+    """Adds over all the lanes in a fixed order, and gives each the same bits."""
+
+
+def scratch(floats: int) -> wp.Function:
+    """A function that gives the address of that many floats in the block's shared memory.
+
+    It gives its argument back on a CPU, and where `floats` is 0.
+    """
+    otherwise = "return address;"
+    shared = f"__shared__ float memory[{floats}]; return (wp::uint64)memory;"
+
+    @wp.func_native(_code(shared if floats else otherwise, otherwise))
+    def place(address: wp.uint64) -> wp.uint64: ...
+
+    return place

@@ -11,6 +11,7 @@ import warp as wp
 from torch import Tensor
 from warp._src import context as warp_context
 
+from simstate.compute.compiling import Variant, compile_missing
 from simstate.compute.streams import warp_stream
 
 # For every module of kernels. Without the loop over the grid, a small kernel starts sooner.
@@ -38,7 +39,9 @@ class Launcher:
         self, kernel: Any, device: torch.device, fixed: Sequence[Argument] = (), block: int = 256
     ) -> None:
         wp.init()
-        self._launch = launch = wp.Launch(kernel, wp.get_device(str(device)), block_dim=block)
+        warp_device = wp.get_device(str(device))
+        compile_missing([Variant.of(kernel, warp_device, block)], warp_device)
+        self._launch = launch = wp.Launch(kernel, warp_device, block_dim=block)
         _loaded.add(launch.module_exec)
         self._gpu = device.index if device.type == "cuda" else None
         self._stream = ctypes.c_void_p()

@@ -16,6 +16,14 @@ _constants: OrderedDict[tuple[Any, ...], dict[int, torch.Tensor]] = OrderedDict(
 _read_by_graphs: dict[int, torch.Tensor] = {}
 
 
+def host_mailbox(num_envs: int, device: torch.device) -> torch.Tensor:
+    """An int64 zero for each env in host memory, which a kernel on `device` can write."""
+    mailbox = torch.zeros(num_envs, dtype=torch.int64, device=CPU, pin_memory=device.type == "cuda")
+    # After such a copy, torch does not reuse the memory until the stream is done with it.
+    mailbox.to(device, non_blocking=True)
+    return mailbox
+
+
 def as_tensor(
     value: Any,
     device: torch.device | None = None,

@@ -42,11 +42,11 @@ def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
         from simstate.engines.mujoco_c import MujocoEngine
 
         return MujocoEngine.guarantee, MujocoEngine.guarantee_reason
-    from simstate.engines.warp_plan import make_plan, put_model
+    from simstate.engines.mjwarp.plan import host_model, make_plan, put_model
 
-    plan = make_plan(model, Settings(None, None, None), 1, on_gpu=True)
+    plan = make_plan(model, Settings(None, None, None), on_gpu=True)
     with warp_scope(CPU):
-        put_model(model, plan)
+        put_model(host_model(model, plan), plan)
     return plan.guarantee, plan.reason
 
 
@@ -55,9 +55,9 @@ def least_bytes(name: str, model: mujoco.MjModel, settings: Settings) -> dict[st
     state = mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
     if name == "mujoco":
         return {"bodies and joints": 8 * (state + 16 * model.nbody)}
-    from simstate.engines.warp_plan import capacities
+    from simstate.engines.mjwarp.capacities import capacities
 
-    nconmax, njmax = capacities(model, settings)
+    nconmax, njmax = capacities(model, settings).values()
     return {
         "bodies and joints": 4 * (state + 60 * model.nbody),
         f"contacts (nconmax={nconmax})": 4 * 32 * nconmax,
@@ -74,6 +74,6 @@ def make_engine(
         from simstate.engines.mujoco_c import MujocoEngine
 
         return MujocoEngine(model, buffers, context, settings)
-    from simstate.engines.mujoco_warp import MujocoWarpEngine
+    from simstate.engines.mjwarp.engine import MujocoWarpEngine
 
     return MujocoWarpEngine(model, buffers, context, settings)

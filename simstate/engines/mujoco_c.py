@@ -1,7 +1,6 @@
 """MuJoCo's C engine, in float64, on a pool of CPU threads."""
 
 import copy
-import os
 
 import mujoco
 import numpy as np
@@ -10,6 +9,7 @@ from mujoco.batch import Batch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
+from simstate.compute.compiling import usable_cores
 from simstate.engines.contacts_c import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
@@ -97,6 +97,9 @@ class MujocoEngine:
                 envs = changed.any(axis=1)
                 self._refreshed_bits[envs] = ~self._state_bits[envs]
 
+    def grow(self) -> None:
+        """The arena's size is the model's, so nothing grows."""
+
     def refresh_links(self) -> None:
         self._refresh()
         self._exchange.pull_links()
@@ -161,7 +164,3 @@ def _share(array: np.ndarray) -> Tensor:
     view = array.view()
     view.flags.writeable = True  # torch has no read-only tensors; outputs are only ever read
     return torch.from_numpy(view)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -32,7 +32,6 @@ class Declared:
 
     physics: Mapping[str, Sequence[int]] = field(default_factory=dict)  # see `PhysicsBuffer`
     contacts: Sequence[Watch] = ()
-    sensors: Sequence[int] = ()  # those with unordered sums that will be read
     start: Mapping[str, np.ndarray] = field(default_factory=dict)  # fields of a new env's MjData
 
 
@@ -63,6 +62,12 @@ class Engine(Protocol):
 
     def take_over(self, dead: Tensor | None = None) -> None:
         """Gets ready to step from what the buffers hold, or from NaN for the envs in `dead`."""
+
+    def grow(self) -> None:
+        """Enlarges the capacities that have overflowed, which may wait for the device.
+
+        It changes no state. A graph that was captured before still steps with the old room.
+        """
 
     def refresh_links(self) -> None:
         """Makes the link rows agree with the roots and joints."""

@@ -6,24 +6,11 @@ import mujoco
 import numpy as np
 import torch
 
-_SENSOR = mujoco.mjtSensor
-# On a GPU, MuJoCo Warp sums or lists these in the order in which its threads finish.
-_UNORDERED = [
-    _SENSOR.mjSENS_TOUCH,
-    _SENSOR.mjSENS_CONTACT,
-    _SENSOR.mjSENS_TACTILE,
-    _SENSOR.mjSENS_FORCE,
-    _SENSOR.mjSENS_TORQUE,
-    _SENSOR.mjSENS_TENDONACTFRC,
-    _SENSOR.mjSENS_E_POTENTIAL,
-]
-_NEED_CONSTRAINTS = [
-    getattr(_SENSOR, f"mjSENS_{name}").value
-    for name in (
-        *("JOINTLIMITPOS", "JOINTLIMITVEL", "TENDONLIMITPOS", "TENDONLIMITVEL"),
-        *("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "CONTACT", "TACTILE", "E_KINETIC"),
-    )
-]
+DISTANCE_SENSORS = ("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO")
+_NEED_CONSTRAINTS = (
+    *("JOINTLIMITPOS", "JOINTLIMITVEL", "TENDONLIMITPOS", "TENDONLIMITVEL"),
+    *(*DISTANCE_SENSORS, "CONTACT", "TACTILE", "E_KINETIC"),
+)
 
 
 @dataclass(frozen=True)
@@ -59,15 +46,17 @@ def is_current(model: mujoco.MjModel, sensor: int) -> bool:
     return bool(stage < mujoco.mjtStage.mjSTAGE_ACC.value and model.sensor_historyadr[sensor] < 0)
 
 
-def is_unordered(model: mujoco.MjModel, sensor: int) -> bool:
-    return _SENSOR(model.sensor_type[sensor]) in _UNORDERED
+def has_sensor(model: mujoco.MjModel, *kinds: str) -> bool:
+    """Whether it has a sensor of one of these types, named as after `mjSENS_`."""
+    types = [getattr(mujoco.mjtSensor, f"mjSENS_{kind}").value for kind in kinds]
+    return bool(np.isin(model.sensor_type, types).any())
 
 
 def needs_constraints(model: mujoco.MjModel) -> bool:
     """Whether a sensor of positions or velocities needs the contacts or constraint rows."""
     adhesion = (model.actuator_trntype == mujoco.mjtTrn.mjTRN_BODY).any()
-    return bool(adhesion or np.isin(model.sensor_type, _NEED_CONSTRAINTS).any())
+    return bool(adhesion or has_sensor(model, *_NEED_CONSTRAINTS))
 
 
 def sensor_kind(model: mujoco.MjModel, sensor: int) -> str:
-    return _SENSOR(model.sensor_type[sensor]).name.removeprefix("mjSENS_").lower()
+    return mujoco.mjtSensor(model.sensor_type[sensor]).name.removeprefix("mjSENS_").lower()

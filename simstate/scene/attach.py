@@ -12,7 +12,7 @@ from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import Placement
 
 GROUND = "/ground"
-_OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
+OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
 
 
 def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement | None) -> None:
@@ -93,7 +93,7 @@ def warn_of_ignored_options(scene: mujoco.MjOption, models: dict[str, Imported])
     conflicts = [
         f"{name!r} has {option}={own}, the scene {getattr(scene, option)}"
         for name, imported in models.items()
-        for option in _OPTIONS
+        for option in OPTIONS
         if not np.array_equal(own := getattr(imported.model.opt, option), getattr(default, option))
         and not np.array_equal(own, getattr(scene, option))
     ]

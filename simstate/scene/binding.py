@@ -15,7 +15,7 @@ from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import INERTIAL, SERVOS_WITH, PhysicsBuffer, servo_kind
 from simstate.engines.protocol import Buffers, Declared, Engine
-from simstate.engines.readings import Readings, is_current, is_unordered
+from simstate.engines.readings import Readings, is_current
 from simstate.scene.contents import Contents, joint_dofs
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
@@ -175,7 +175,6 @@ class Binder:
         for sensor in contents.sensors:
             i = model.sensor(sensor.name).id
             sensor._is_current = is_current(model, i)
-            sensor._is_undeclared = is_unordered(model, i) and i not in self._declared.sensors
             matrix = readings.current_sensors if sensor._is_current else readings.sensors
             block = matrix.narrow(1, int(model.sensor_adr[i]), sensor.size)
             sensor._views["value"] = View(context, sensor.name, block)

@@ -98,7 +98,6 @@ class Blueprint:
         return model, Declared(
             physics=declarations.physics(model),
             contacts=declarations.watches(model),
-            sensors=declarations.sensors(model),
             start={name: getattr(data, name).copy() for name in start.FIELDS},
         )
 

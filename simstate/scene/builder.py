@@ -192,7 +192,7 @@ class SceneBuilder:
         "mass", "center_of_mass" and "friction" are for actors, links, and all the links of an
         articulation. "force" is for actors, links, and an articulation's root, and covers torque.
         "damping", "armature" and "gains" are for articulations, and "gravity" needs no `on`.
-        "sensor" allows reading one whose sums can weaken the guarantee.
+        "sensor" changes nothing, since every sensor can be read.
         """
         self._check_open()
         self._blueprint.declarations.enable(what, on)
@@ -261,7 +261,7 @@ class SceneBuilder:
         nconmax: int | None = None,
         njmax: int | None = None,
     ) -> Scene:
-        """`nconmax` and `njmax` are each env's room for contacts and constraint rows."""
+        """`nconmax` and `njmax` are each env's room for contacts and constraint rows, at first."""
         self._check_open()
         num_envs = whole_number("num_envs", num_envs)
         engine, device = resolve_engine(engine, device)

@@ -15,7 +15,7 @@ from simstate.engines.physics import (
     colliding_geoms,
     servo_kind,
 )
-from simstate.engines.readings import Watch, is_unordered
+from simstate.engines.readings import Watch
 from simstate.scene.contents import WORLD, Contents, joint_dofs
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Root
@@ -72,10 +72,6 @@ class Declarations:
         if "force" in found:
             found["torque"] = found["force"]
         return {quantity: ids for quantity, ids in found.items() if ids}
-
-    def sensors(self, model: mujoco.MjModel) -> list[int]:
-        ids = {model.sensor(name).id for name in self._enabled.get("sensor", ())}
-        return sorted(sensor for sensor in ids if is_unordered(model, sensor))
 
     def watches(self, model: mujoco.MjModel) -> list[Watch]:
         def ids(names: list[str] | None) -> Any:

@@ -16,11 +16,13 @@ from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.memory import making_room
 from simstate.compute.options import whole_number
+from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.protocol import Engine, Settings
 from simstate.scene.binding import Binder, allocate
 from simstate.scene.blueprint import Blueprint
+from simstate.scene.guard import Guard
 from simstate.scene.origin import Origin, model_digests
 from simstate.scene.pictures.camera import resolve_size
 from simstate.scene.pictures.painter import Moment, Painter
@@ -76,6 +78,10 @@ class Scene:
         kept = {f"fields/{name}" for name, field in contents.fields.items() if field.persistent}
         renewed = [*physics.renewed, *(parts[name] for name in parts if name not in kept)]
         self._open_defaults: Defaults | None = Defaults(context, renewed)
+        roots = {**contents.articulations, **contents.actors}
+        motion = [parts[f"bodies/{name}"] for name, root in roots.items() if not root._kinematic]
+        motion += [buffers.qpos, buffers.qvel, buffers.readings.last_substep]
+        self._open_guard: Guard | None = Guard(physics, motion, self.device)
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
         self._painter = Painter(
             blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device
@@ -125,11 +131,18 @@ class Scene:
         self._gravity.write(value, mask, env_ids)
 
     def step(self, substeps: int = 1) -> None:
-        """Advances every env by `substeps` timesteps."""
+        """Advances every env by `substeps` timesteps.
+
+        An env that overflows a capacity becomes NaN. The error comes from this call on a CPU. On a
+        GPU it comes from the first `step` after the GPU has got that far, or from `check`.
+        """
         self._refuse_in_hook("step")
         with making_room("the scratch memory of a step", self.num_envs, self.device):
             self._engine.step(whole_number("substeps", substeps))
+        self._guard.spoil()
         self._context.update_shared_buffers()
+        if not is_capturing(self.device):
+            self._guard.poll()
 
     def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:
         """Returns the selected envs to the state of new ones; persistent fields only if asked."""
@@ -162,21 +175,20 @@ class Scene:
         return self._context.only(mask)
 
     def check(self) -> None:
-        """Raises for bad input that arrived in CUDA tensors since the last check. Waits."""
+        """Raises for bad input that arrived in CUDA tensors, or an overflow in a step. Waits."""
         self._context.check()
+        if self._open_guard is not None:
+            self._open_guard.poll()
 
     def overflows(self) -> dict[str, list[int]]:
-        """For each capacity that has ever been too small, the envs that found it so. Waits.
-
-        Any entry voids the guarantee.
-        """
+        """For each capacity that has ever been too small, the envs that found it so. Waits."""
         return self._engine.overflows.ever()
 
     def close(self) -> None:
         """Frees the engine now, and not when the scene is collected."""
         if self._open_engine is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._open_engine = self._open_defaults = self._state = None
+        self._open_engine = self._open_defaults = self._open_guard = self._state = None
         self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
 
     @property
@@ -186,6 +198,10 @@ class Scene:
     @property
     def _defaults(self) -> Defaults:
         return _refuse_closed() if self._open_defaults is None else self._open_defaults
+
+    @property
+    def _guard(self) -> Guard:
+        return _refuse_closed() if self._open_guard is None else self._open_guard
 
     def _parts(self) -> dict[str, Tensor]:
         """Live views of the whole state, by name."""

@@ -45,7 +45,6 @@ class Sensor(Struct):
         super().__init__(name)
         self.kind, self.size = kind, size
         self._is_current = False
-        self._is_undeclared = False
 
     @property
     def value(self) -> Tensor:
@@ -55,11 +54,6 @@ class Sensor(Struct):
         come from the last substep, and a reset zeroes them.
         """
         view = self._views["value"]
-        if self._is_undeclared:
-            raise ValueError(
-                f"{self!r} is a {self.kind} sensor, whose sums can weaken the scene's guarantee; "
-                "to read it, call builder.enable('sensor', sensor) before the build"
-            )
         if self._is_current:
             view.context.make_current("sensors")
         return view.read()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from simstate.cli.progress import kernel_progress
 from simstate.train.plan import Plan
 from simstate.train.ranks import Ranks
 from simstate.train.run import Run, Script
@@ -30,8 +29,7 @@ def build_learner(
         rank=ranks.rank,
         world_size=ranks.size,
     )
-    with kernel_progress(shown=ranks.is_first):
-        env, algorithm = script.build(run)
+    env, algorithm = script.build(run)
     if not isinstance(env, RslRlEnv):
         raise TypeError(f"build must return an RslRlEnv and an algorithm, got {env!r} first")
     return run, env, algorithm

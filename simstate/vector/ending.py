@@ -8,7 +8,7 @@ from torch import Tensor
 
 from simstate.compute.launch import MODULE, Launcher
 from simstate.random.generator import Random
-from simstate.vector.faults import ENDING, Faults
+from simstate.vector.faults import Faults
 
 wp.set_module_options(MODULE)
 
@@ -48,7 +48,7 @@ def _conclude(
     if awaits_reset_out:
         awaited = awaits_reset_out[env]
     fault = wp.where(awaited, 0, flags_in[env])
-    failed = fault & ENDING != 0
+    failed = fault != 0
     live = not awaited and not failed
     limit = wp.where(episode_in[env] == wp.int64(0), first_limit_in[env], later_limit)
     terminated = failed or (live and terminated_in[env])

@@ -111,7 +111,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 nconmax=task.nconmax if nconmax is None else nconmax,
                 njmax=task.njmax if njmax is None else njmax,
             )
-            self._alarm = Alarm(on_fault, self.num_envs, self.device)
+            self._alarm = Alarm(on_fault, self.scene._engine.overflows, self.num_envs, self.device)
             rng = Random(
                 0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
             )
@@ -184,7 +184,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         transition = self._runner.step()
         for observer in self._observers:
             observer.after_step(transition)
-        self._alarm.poll()
+        self._alarm.poll(self.scene._engine.grow)
         return transition
 
     def snapshot(self) -> Snapshot:

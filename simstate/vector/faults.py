@@ -24,21 +24,28 @@ wp.set_module_options(MODULE)
 
 
 class Fault(IntFlag):
-    """The bits of `info["fault"]`. Each stays set until the env is reset."""
+    """The bits of `info["fault"]`. Each ends the episode, and stays set until the env is reset."""
 
     STATE = 1
-    """A pose, velocity, joint, control or force was not finite. The episode ends."""
+    """A pose, velocity, joint, control, force or acceleration was not finite."""
     ACTION = 2
-    """The action was not finite. The episode ends."""
+    """The action was not finite."""
     NCONMAX = 4
-    """The batch's pool of contacts overflowed, which voids the guarantee."""
+    """The batch's pool of contacts overflowed while the env had geoms near each other."""
     NJMAX = 8
-    """The env's constraint rows overflowed, which voids the guarantee."""
+    """The env's constraint rows overflowed."""
     MEMORY = 16
-    """The env outgrew the C engine's arena, which voids the guarantee."""
+    """The env outgrew the C engine's arena."""
+    HFIELD = 32
+    """A geom touched more cells of a height field than the engine can list."""
+    EPA = 64
+    """A collision of two convex geoms outgrew its polytope."""
+    SENSOR = 128
+    """A contact or tactile sensor matched more than it has room for."""
 
 
-ENDING = int(Fault.STATE | Fault.ACTION)
+NOT_FINITE = int(Fault.STATE | Fault.ACTION)
+GROWING = int(Fault.NCONMAX | Fault.NJMAX)
 _FAILED, _LIVE, _VOID = range(3)  # the rows of the masks
 _SPARE_KEY = "simstate_fault"
 EPISODE_SHIFT = 8  # a report is an episode's number, above the bits of its new faults
@@ -64,7 +71,7 @@ def _scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: 
     for word in range(lane, words.shape[0], lanes.count()):
         is_bad = load_whole(words[word], env) & 0x7FFFFFFF >= limits[word, 0]
         found = found | wp.where(is_bad, limits[word, 1], 0)
-    return lanes.bitwise_or(found)
+    return found
 
 
 @wp.kernel
@@ -87,6 +94,11 @@ def _check(
     overflows, flags = recent_overflows_out[env], flags_out[env]
     counts = not (awaits_reset_in and awaits_reset_in[env])  # or the step is of no episode
     found = _scan(checked_in, limits_in, env, lane)
+    if overflows != 0:
+        for capacity in range(capacities_in.shape[0]):
+            if overflows & capacities_in[capacity, 0] != 0:
+                found = found | capacities_in[capacity, 1]
+    found = lanes.bitwise_or(found)
     if found != 0:
         fill(new_env_in, env, lane)
     if lane != 0:
@@ -94,20 +106,17 @@ def _check(
     if counter_out:
         wp.atomic_add(counter_out, env, wp.int64(1))  # which does not wait for a load
     if overflows != 0:
-        for capacity in range(capacities_in.shape[0]):
-            if overflows & capacities_in[capacity, 0] != 0:
-                found = found | capacities_in[capacity, 1]
         earlier_overflows_out[env] = earlier_overflows_out[env] | overflows
         recent_overflows_out[env] = 0
 
-    new = wp.where(flags & ENDING != 0, 0, found & ~flags)
+    new = wp.where(flags != 0, 0, found)
     flags_out[env] = flags | new
     if counts and new != 0:
         if reports_out[env] == wp.int64(0):
             reports_out[env] = episode_in[env] << wp.int64(EPISODE_SHIFT) | wp.int64(new)
         else:
             reports_out[env] = reports_out[env] | wp.int64(new)
-    failed = (flags | new) & ENDING != 0
+    failed = (flags | new) != 0
     masks_out[_FAILED, env] = failed
     masks_out[_LIVE, env] = counts and not failed
     masks_out[_VOID, env] = failed or not counts
@@ -139,6 +148,7 @@ class Faults:
         self.failed, self.live, self.void = masks
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
+        capacities.append((overflows.diverged, Fault.STATE))
         inputs = (*_checked_words(table), table.filling())
         inputs += (_pairs(capacities, device), awaits_reset, episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
@@ -151,7 +161,7 @@ class Faults:
 
     def follow_flags(self) -> None:
         """Called when `flags` was written from outside."""
-        torch.ne(self.flags & ENDING, 0, out=self.failed)
+        torch.ne(self.flags, 0, out=self.failed)
 
 
 def _checked_words(table: Table) -> tuple[Tensor | None, ...]:

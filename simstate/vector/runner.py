@@ -51,6 +51,8 @@ class Runner:
         self._step: _Replay[Transition] | None = None
         self._resume: _Replay[Any] | None = None
         self._has_resumed = False
+        self._overflows = task.scene._engine.overflows
+        self._room = self._overflows.room
         with episodes.rehearsal() as observation:
             self.observation_space = infer_space(observation)
             if device.type == "cuda" and (graph is None or graph):
@@ -66,21 +68,32 @@ class Runner:
         return self._run(lambda: self._episodes.reset(request), None)
 
     def step(self) -> Transition:
+        self._follow_growth()
         return self._run(self._episodes.step, self._step)
 
     def resume(self) -> Any:
         """Gets a graph only once it recurs, because a few captures slow a whole process down."""
+        self._follow_growth()
         observation = self._run(self._episodes.resume, self._resume)
         if self.has_graph and self._has_resumed and self._resume is None:
-            device = self._context.device
-            with torch.inference_mode(False), hook_settings(device):
-                self._resume = _Replay(CudaGraph(device, self._episodes.resume))
+            self._resume = self._capture(self._episodes.resume)
         self._has_resumed = True
         return observation
 
     def close(self) -> None:
         self._step = self._resume = None
         self._episodes.close()
+
+    def _follow_growth(self) -> None:
+        """A graph holds the addresses of the engine's arrays, which growing replaces."""
+        if self._room is not self._overflows.room:
+            if self.has_graph:
+                self._step, self._resume = self._capture(self._episodes.step), None
+            self._room = self._overflows.room
+
+    def _capture(self, work: Callable[[], T]) -> _Replay[T]:
+        with torch.inference_mode(False), hook_settings(self._context.device):
+            return _Replay(CudaGraph(self._context.device, work))
 
     def _run(self, work: Callable[[], T], replay: _Replay[T] | None) -> T:
         if replay is not None:

@@ -13,7 +13,7 @@ from simstate.scene.origin import Origin, some
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays, under
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import ENDING
+from simstate.vector.faults import GROWING
 
 _WHAT = "the recording"
 _SHOWN = ("bodies/", "qpos/", "fields/")  # the parts that a picture depends on
@@ -45,8 +45,7 @@ def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
                     env.scene.parameters[name].set(value)
             if i == first:
                 yield Frame(_number(take, i) - 1, [])
-            env.step(take["steps/action"][i].reshape(env._actions.shape))
-            differs = _compare(tape, chunks.row(take, "steps", i))
+            differs = _step(env, tape, chunks.row(take, "steps", i))
             yield Frame(_number(take, i), differs, _is_lost(env, take, i))
     finally:
         env._observers.remove(tape)
@@ -95,13 +94,20 @@ def _show(env: TaskVectorEnv, parts: Arrays) -> None:
 def _is_lost(env: TaskVectorEnv, take: Arrays, i: int) -> bool:
     done = take["steps/terminated"][i] or take["steps/truncated"][i]
     is_reset = done and env.autoreset_mode is AutoresetMode.SAME_STEP
-    return bool(is_reset or take["steps/fault"][i] & ENDING)
+    return bool(is_reset or (take["steps/terminated"][i] and take["steps/fault"][i]))
 
 
-def _compare(tape: Tape, recorded: Arrays) -> list[str]:
+def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> list[str]:
+    """Takes a step again with more room, if it overflows where the recorded run had grown."""
+    before, room = env.snapshot(), env.scene._engine.overflows.room
+    env.step(recorded["action"].reshape(env._actions.shape))
     stretch = tape.take()
     stretch.wait()
     now = stretch.after.layout.split(stretch.after.words.numpy()[0])
+    env.scene._engine.grow()
+    if env.scene._engine.overflows.room != room and not recorded["fault"] & GROWING:
+        env.restore(before)
+        return _step(env, tape, recorded)
     _, state_hash, observation_hash = stretch.hashes.flatten().tolist()
     differs = []
     if state_hash != recorded["state_hash"][0]:
@@ -110,7 +116,6 @@ def _compare(tape: Tape, recorded: Arrays) -> list[str]:
         differs.append(f"the state ({parts})" if parts else "the state")
     if observation_hash != recorded["observation_hash"][0]:
         differs.append("the observation")
-    now["fault"], recorded["fault"] = now["fault"] & ENDING, recorded["fault"] & ENDING
     for name in RESULTS:
         if now[name].tobytes() != recorded[name].tobytes():
             differs.append(f"{name} ({now[name][0]}, recorded as {recorded[name][0]})")

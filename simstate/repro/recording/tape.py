@@ -18,7 +18,7 @@ from simstate.vector.results import Transition, named_leaves
 
 RESULTS = ("reward", "terminated", "truncated", "fault")
 _MOST_BYTES = 64 * 2**20
-_UNHASHED = "env/fault"  # a neighbour can overflow the pool, and so flag an env that it left intact
+_UNHASHED = "env/fault"  # it is stored as a result, and the format's hash leaves it out
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`verify`: tests a task for the promise."""
+"""`verify`: tests a task or a model for the promise."""
 
 import copy
 from contextlib import ExitStack, closing, suppress
@@ -9,13 +9,16 @@ from typing import Any
 import gymnasium as gym
 
 from simstate.compute.options import whole_number
+from simstate.engines.choice import resolve_engine
 from simstate.random.cursor import resolve_seed
 from simstate.repro.lookup import find_task
+from simstate.repro.verifying import model
 from simstate.repro.verifying.audit import Audit
 from simstate.repro.verifying.comparisons import Comparison, Comparisons, torch_flags
 from simstate.repro.verifying.fresh import FreshRuns, refuse_in_child
 from simstate.repro.verifying.report import Check, Report, Skipped
 from simstate.repro.verifying.trial import Trial
+from simstate.scene.importing.model import Source
 from simstate.vector.blame import TaskCode
 
 # A CPU takes 8 or 16 rows at a time and the rest one by one, sometimes with other bits.
@@ -23,19 +26,31 @@ NUM_ENVS, STEPS = 19, 60
 
 
 def verify(
-    id: str, num_envs: int = NUM_ENVS, steps: int = STEPS, seed: int | None = 0, **env_options: Any
+    id: Source,
+    num_envs: int | None = None,
+    steps: int | None = None,
+    seed: int | None = 0,
+    **env_options: Any,
 ) -> Report:
-    """Runs a task against itself with seeded random actions, in ways that must change no bit.
+    """Runs a task or a model against itself, in ways that must change no bit.
 
-    `id` is a registered id, or `module:Id`. The report has `ok`, and prints as a table. So that
-    resets are tested, episodes are staggered and cut to half of `steps`, unless `env_options`
-    sets `episode_length`.
+    `id` is a registered id or `module:Id`, or else an MJCF file, a URDF file or an `MjSpec`. The
+    report has `ok`, and prints as a table. A task gets seeded random actions. So that its resets
+    are tested, episodes are staggered and cut to half of `steps`, unless `env_options` sets
+    `episode_length`. A model gets seeded random controls.
     """
+    if model.is_model(id):
+        _, device = resolve_engine(env_options.get("engine"), env_options.get("device"))
+        usual = (model.GPU_ENVS if device.type == "cuda" else NUM_ENVS), model.STEPS
+        runs = model.ModelTrial(
+            id, *_sizes(num_envs, steps, *usual), resolve_seed(seed), env_options
+        )
+        return model.verify_model(getattr(id, "modelname", str(id)), runs)
     refuse_in_child()
     spec = gym.spec(find_task(id))
-    sizes = whole_number("num_envs", num_envs), whole_number("steps", steps)
+    num_envs, steps = _sizes(num_envs, steps, NUM_ENVS, STEPS)
     options = copy.deepcopy(spec.kwargs) | env_options
-    trial = Trial(spec.entry_point, *sizes, resolve_seed(seed), options)  # type: ignore[arg-type]
+    trial = Trial(spec.entry_point, num_envs, steps, resolve_seed(seed), options)  # type: ignore[arg-type]
     notes = []
     with torch_flags(on=False):
         if "episode_length" not in env_options:
@@ -45,6 +60,15 @@ def verify(
             if length != env.episode_length:
                 notes.append(f"Episodes were cut to {length} steps; more steps reach further.")
         return _report(trial, notes)
+
+
+def _sizes(
+    num_envs: int | None, steps: int | None, usual_envs: int, usual_steps: int
+) -> tuple[int, int]:
+    return (
+        whole_number("num_envs", usual_envs if num_envs is None else num_envs),
+        whole_number("steps", usual_steps if steps is None else steps),
+    )
 
 
 def _report(trial: Trial, notes: list[str]) -> Report:

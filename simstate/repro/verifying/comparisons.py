@@ -16,7 +16,7 @@ from simstate.repro.verifying.report import Skipped
 from simstate.repro.verifying.trial import Trace, Trial, first_difference, quantities
 from simstate.scene.storage import under
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import ENDING, fault_key
+from simstate.vector.faults import NOT_FINITE, fault_key
 
 Comparison = Callable[[], str | None]
 
@@ -27,11 +27,12 @@ class Comparisons:
     def __init__(self, trial: Trial, env: TaskVectorEnv) -> None:
         self._trial, self._scene, self._has_graph = trial, env.scene, env.graph
         self._expected = trial.start(env) | trial.play(env, range(trial.steps))
-        self._overflows = env.scene.overflows()
+        describe = env.scene._engine.overflows.describe
+        self._overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]
         flags = [info[fault_key(info)] for info in infos]
-        self._failures = np.argwhere(np.array(flags) & ENDING)  # the step less one, and the env
+        self._failures = np.argwhere(np.array(flags) & NOT_FINITE)  # the step less one, and the env
 
     @property
     def notes(self) -> list[str]:
@@ -63,7 +64,7 @@ class Comparisons:
 
     def _faults(self) -> str | None:
         """A NaN here and there repeats like anything else."""
-        found = [f"raise {name}: env {x[0]} overflowed it" for name, x in self._overflows.items()]
+        found = list(self._overflows)
         if len(set(self._failures[:, 1])) == self._trial.num_envs:
             found.append("NaN ended an episode in every env, which leaves little to compare")
         return "; ".join(found) or None

@@ -29,11 +29,14 @@ class Suspect:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """It prints as a table. `suspects` are lines of task code, and are sought after a failure."""
+    """It prints as a table. `suspects` are lines of task code, and are sought after a failure.
+
+    A model has no code, so its `suspects` are `None`.
+    """
 
     title: str
     checks: list[Check]
-    suspects: list[Suspect]
+    suspects: list[Suspect] | None
     notes: list[str]  # on what the checks did not reach
 
     @property
@@ -50,7 +53,7 @@ class Report:
         lines += [*self.notes, ""] if self.notes else []
         if self.suspects:
             lines += ["lines to blame:", *(f"  {suspect}" for suspect in self.suspects), ""]
-        elif not self.ok:
+        elif not self.ok and self.suspects is not None:
             lines += ["Watching the task's lines and ops showed no cause.", ""]
         results = [check.result for check in self.checks]
         counts = (

@@ -19,7 +19,7 @@ from simstate.scene.pictures.camera import Size, framing, look_axes
 from simstate.scene.pictures.look import Look, add_haze, marker_name
 
 if TYPE_CHECKING:
-    from simstate.engines.raytracer import RayTracer
+    from simstate.engines.mjwarp.raytracer import RayTracer
 
 _FARTHEST = 1e6  # m: what lies beyond, or is not finite, is not drawn
 _MARGIN = 0.2  # m at most around a new scene, in the default view
@@ -87,7 +87,7 @@ class Painter:
 
     def _tracer(self, size: Size) -> "RayTracer":
         if size not in self._tracers:
-            from simstate.engines.raytracer import RayTracer  # loads MuJoCo Warp
+            from simstate.engines.mjwarp.raytracer import RayTracer  # loads MuJoCo Warp
 
             self._tracers = {size: RayTracer(self._model, size, self._device)}
         return self._tracers[size]

@@ -13,13 +13,13 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
-from mujoco_warp._src import set_const, smooth
 from torch import Tensor
 
 from simstate.buffers.table import Table, load_whole, put
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
-from simstate.engines.warp_stages import Stage
+from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 
 wp.set_module_options(MODULE)
 
@@ -109,10 +109,10 @@ def make_deriver(
     per_env: Collection[str],
     inertia: Tensor,
     share: Callable[[wp.array], Tensor],
+    dispatcher: Dispatcher,
 ) -> Stage:
     """`data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
-    # This also rounds the geoms' bounds and fluid terms as every later `set_const` would.
-    mjw.set_const(model, data, mjw.SetConstGroup.FIXED, restore=False)
+    dispatcher.run(_prepare, model, data)
     has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
         host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
     ).any()
@@ -122,12 +122,18 @@ def make_deriver(
     return _Deriver(host, model, data, [x for x in _SOURCES if x in per_env], inertia, share)
 
 
+def _prepare(model: mjw.Model, data: mjw.Data) -> None:
+    """Rounds the geoms' bounds and fluid terms as any later `set_const` would, and finds frames."""
+    mjw.set_const(model, data, mjw.SetConstGroup.FIXED, restore=False)
+    private.body_poses(model, data)
+
+
 def _derive_all(model: mjw.Model, data: mjw.Data) -> None:
     mjw.set_const(model, data, mjw.SetConstGroup.FIXED | mjw.SetConstGroup.INERT0, restore=False)
 
 
 def _sum_masses(model: mjw.Model, data: mjw.Data) -> None:
-    _launch(set_const._subtreemass, model.nbody, model, data)
+    _launch(private.subtree_masses, model.nbody, model, data)
 
 
 def _can_branch(data: mjw.Data) -> bool:
@@ -150,9 +156,7 @@ class _Deriver:
         fields = {name: wp.clone(getattr(model, name)[:room]) for name in (*sources, *_RESULTS)}
         self._few = _with(model, fields)
         self._inverse = _Inverse(host, model, data)
-        # Frames at `qpos0`, which are the same in every env.
-        smooth.kinematics1(model, _with(data, {"nworld": 1}))
-        frames = ("xpos", "xquat", "xanchor", "xaxis")
+        frames = ("xpos", "xquat", "xanchor", "xaxis")  # at `qpos0`, so the same in every env
         self._rest = {x: _repeat(wp.clone(getattr(data, x)[:1]), data.nworld) for x in frames}
 
         def words(owner: mjw.Model, names: Collection[str]) -> wp.array:
@@ -178,13 +182,13 @@ class _Deriver:
     def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
         data = _with(data, {**self._rest, "nworld": count})
         _sum_masses(model, data)
-        _launch(smooth._compute_body_inertial_frames(False), model.nbody, model, data)
+        _launch(private.inertial_frames(False), model.nbody, model, data)
         mjw.com_pos(model, data)
         mjw.crb(model, data)
         mjw.factor_m(model, data)
         inverse = self._inverse(data)
-        _launch(set_const._finalize_dof_invweight0, model.nv, model, data, Minv=inverse)
-        _launch(set_const._compute_body_invweight0, model.nbody, model, data, Minv=inverse)
+        _launch(private.dof_weights, model.nv, model, data, Minv=inverse)
+        _launch(private.body_weights, model.nbody, model, data, Minv=inverse)
 
 
 class _Inverse:

@@ -7,25 +7,22 @@ import mujoco
 import mujoco_warp as mjw
 import torch
 import warp as wp
-from mujoco_warp import OverflowType
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
-from simstate.compute.streams import capture_warp, is_capturing, joined_capture, warp_scope
-from simstate.engines import constants_warp, warp_stages
-from simstate.engines.contacts_warp import ContactSums
+from simstate.compute.memory import making_room
+from simstate.compute.streams import is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
+from simstate.engines.mjwarp import capacities, constants, overflow, stages
+from simstate.engines.mjwarp.contacts import ContactSums
+from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
+from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics_exchange import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
-from simstate.engines.warp_plan import check_ordered_sums, make_data, make_plan, put_model
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
-_CAPACITIES = {
-    "nconmax": int(OverflowType.BROADPHASE | OverflowType.NARROWPHASE | OverflowType.CCD),
-    "njmax": int(OverflowType.NEFC | OverflowType.NJMAX_NNZ),
-}
 
 
 class MujocoWarpEngine:
@@ -34,38 +31,43 @@ class MujocoWarpEngine:
     ) -> None:
         self._context, self._device = context, context.device
         num_envs, declared = len(buffers.bodies), settings.declared
-        plan = make_plan(model, settings, num_envs, on_gpu=self._device.type == "cuda")
+        plan = make_plan(model, settings, on_gpu=self._device.type == "cuda")
+        self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
+        self._host, room = host_model(model, plan), capacities.capacities(model, settings)
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
-        per_env = [*self._physics.fields, *(constants_warp.DERIVED if self._varies_inertia else ())]
+        per_env = [*self._physics.fields, *(constants.DERIVED if self._varies_inertia else ())]
         self._readings, self._contact_sums = buffers.readings, None
         with warp_scope(self._device):
-            self.model = put_model(model, plan, num_envs, per_env)
-            self.data = make_data(model, plan, num_envs)
+            self.model = put_model(self._host, plan, num_envs, per_env)
+            self.model.opt.contact_sensor_maxmatch = capacities.sensor_matches(model)
+            self.data = capacities.make_data(self._host, room, num_envs)
+            flags = self._tensor("overflow")
+            self.overflows = Overflows(flags, overflow.OVERFLOWS, overflow.DIVERGED, room)
+            changes = capacities.collision_room(model) | overflow.checking(self.overflows.demand)
+            self.dispatcher = Dispatcher(self._device, plan.changes | changes)
             if declared.contacts:
                 self._contact_sums = ContactSums(model, declared.contacts, self._readings.contacts)
-            reads = [warp_stages.kinematics, warp_stages.mass_matrix, warp_stages.sensing(model)]
+            reads = [stages.kinematics, stages.mass_matrix, stages.sensing(model)]
             if self._varies_inertia:
-                reads = [constants_warp.with_current_masses(x, self.model) for x in reads]
+                reads = [constants.with_current_masses(x, self.model) for x in reads]
                 inertia = buffers.physics.matrix[:, : buffers.physics.inertial_width]
-                self._derive_constants = constants_warp.make_deriver(
-                    model, self.model, self.data, per_env, inertia, self._share
+                self._derive_constants = constants.make_deriver(
+                    model, self.model, self.data, per_env, inertia, self._share, self.dispatcher
                 )
         self._kinematics, self._weigh, self._sense = reads
-        self._graphs: dict[warp_stages.Stage, wp.Graph] = {}
+        self._graphs: dict[Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
+        self._outgrown: list[mjw.Data] = []
         if plan.determinism & mjw.DeterminismType.ATOMICS:
             capture = partial(self._graph, mjw.step)
-            plan = check_ordered_sums(plan, settings.guarantee, num_envs, capture)
-            self.model.opt.deterministic = plan.determinism
-        self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
+            check_ordered_atomics(plan, settings.guarantee, num_envs, capture)
 
         self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
         self._physics.bind(self._per_env)
         self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
         self.renewed = list(self.carried.values())  # `mjw.reset_data` corrupts others' contacts
         self.handed = self._exchange.handed
-        self.overflows = Overflows(self._tensor("overflow"), _CAPACITIES)
         self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
@@ -83,10 +85,22 @@ class MujocoWarpEngine:
         if self._varies_inertia and not self._context.inertia_is_unchanged:
             self._run(self._derive_constants)
 
+    def grow(self) -> None:
+        room = self.overflows.enough_room()
+        if room == self.overflows.room:
+            return
+        if self._joined_graphs:  # a user's own graph may still replay on these arrays
+            self._outgrown.append(self.data)
+        what = " and ".join(f"{name}={size}" for name, size in room.items())
+        with making_room(what, self.data.nworld, self._device), warp_scope(self._device):
+            self.data = capacities.grown_data(self._host, room, self.data)
+            self.overflows.room, self._graphs = room, {}
+            self._graph(mjw.step)  # compiles what the new sizes need, outside any other capture
+
     def refresh_poses(self) -> None:
         if "engine" not in self._context.current:
             self._exchange.push(None)
-        self._run(warp_stages.poses)
+        self._run(stages.poses)
         self._exchange.pull_poses()
 
     def refresh_links(self) -> None:
@@ -108,25 +122,25 @@ class MujocoWarpEngine:
         self._exchange.push(dead)
         self._physics.push()
 
-    def _refresh(self, stage: warp_stages.Stage) -> None:
+    def _refresh(self, stage: Stage) -> None:
         self._push(None)
         self._run(stage)
 
-    def _run(self, stage: warp_stages.Stage, times: int = 1) -> None:
+    def _run(self, stage: Stage, times: int = 1) -> None:
         """Joins a running capture, or else replays a graph of its own: Python would take 6 ms."""
         if is_capturing(self._device):
             with joined_capture(self._device, self._joined_graphs):
                 for _ in range(times):
-                    stage(self.model, self.data)
+                    self.dispatcher.run(stage, self.model, self.data)
             return
         graph = self._graph(stage)
         with warp_scope(self._device):
             for _ in range(times):
                 wp.capture_launch(graph)
 
-    def _graph(self, stage: warp_stages.Stage) -> wp.Graph:
+    def _graph(self, stage: Stage) -> wp.Graph:
         if stage not in self._graphs:
-            self._graphs[stage] = capture_warp(self._device, lambda: stage(self.model, self.data))
+            self._graphs[stage] = self.dispatcher.capture(stage, self.model, self.data)
         return self._graphs[stage]
 
     def _tensor(self, name: str) -> Tensor:

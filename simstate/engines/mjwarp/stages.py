@@ -1,16 +1,13 @@
 """The parts of MuJoCo Warp's pipeline that run outside a step. None of them changes the state."""
 
-from collections.abc import Callable
-
 import mujoco
 import mujoco_warp as mjw
-from mujoco_warp._src.smooth import kinematics1, tendon_armature
 
+from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.dispatch import Stage
 from simstate.engines.readings import needs_constraints
 
-Stage = Callable[[mjw.Model, mjw.Data], None]
-
-poses: Stage = kinematics1
+poses: Stage = private.body_poses
 
 
 def kinematics(model: mjw.Model, data: mjw.Data) -> None:
@@ -22,7 +19,7 @@ def kinematics(model: mjw.Model, data: mjw.Data) -> None:
 def mass_matrix(model: mjw.Model, data: mjw.Data) -> None:
     mjw.fwd_kinematics(model, data)
     mjw.crb(model, data)
-    tendon_armature(model, data)
+    private.tendon_armature(model, data)
 
 
 def sensing(model: mujoco.MjModel) -> Stage:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from simstate.compute.streams import warp_scope
+from simstate.engines.mjwarp.dispatch import Dispatcher
 
 _GEOM = mujoco.mjtGeom
 _PRIMITIVES = ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX")
@@ -15,7 +16,7 @@ class RayTracer:
     """Draws the geoms of `model` through its first camera. `size` is the width and height."""
 
     def __init__(self, model: mujoco.MjModel, size: tuple[int, int], device: torch.device) -> None:
-        self._size, self._device = size, device
+        self._size, self._device, self._dispatcher = size, device, Dispatcher(device)
         with warp_scope(device):
             self._model, self._data = mjw.put_model(model), mjw.make_data(model, nconmax=1, njmax=1)
             self._context = mjw.create_render_context(
@@ -44,10 +45,13 @@ class RayTracer:
             data.geom_xquat.assign(geoms[None, :, 3:])
             data.cam_xpos.assign(eye[None, None])
             data.cam_xmat.assign(axes[None, None])
-            mjw.refit_bvh(model, data, context)
-            mjw.render(model, data, context)
+            self._dispatcher.run(self._trace, model, data)
             outputs = [
                 x.numpy()[0] for x in (context.rgb_data, context.depth_data, context.seg_data)
             ]
         bgra, depths, hits = (x.reshape(*self._size[::-1], -1).copy() for x in outputs)
         return [bgra.view(np.uint8)[..., 2::-1], depths[..., 0], hits[..., 0]]
+
+    def _trace(self, model: mjw.Model, data: mjw.Data) -> None:
+        mjw.refit_bvh(model, data, self._context)
+        mjw.render(model, data, self._context)

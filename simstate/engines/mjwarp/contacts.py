@@ -1,6 +1,6 @@
 """Contact forces on MuJoCo Warp, summed in the order of each env's constraint rows.
 
-Those are sorted, so the bits do not depend on the batch. The engine's own sensors use atomics.
+Those are sorted, so the bits do not depend on the batch.
 """
 
 from collections.abc import Sequence
@@ -9,13 +9,11 @@ import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
-from mujoco_warp._src.sort import _is_contact
-from mujoco_warp._src.support import contact_force_fn
-from mujoco_warp._src.types import vec5
 from torch import Tensor
 
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
+from simstate.engines.mjwarp import private
 from simstate.engines.readings import Watch
 
 wp.set_module_options(MODULE)
@@ -61,7 +59,7 @@ def _sum_forces(
     geoms_in: wp.array[wp.vec2i],
     cone: int,
     frame_in: wp.array[wp.mat33],
-    friction_in: wp.array[vec5],
+    friction_in: wp.array[private.vec5],
     dim_in: wp.array[int],
     rows_in: wp.array2d[int],
     adhesion_in: wp.array[float],
@@ -74,7 +72,7 @@ def _sum_forces(
     count = wp.min(nefc_in[env], row_type_in.shape[1])
     for start in range(0, wp.max(count, 1), lanes.count()):
         row, id = start + lane, wp.int32(-1)
-        if row < count and _is_contact(row_type_in[env, row]):
+        if row < count and private.is_contact(row_type_in[env, row]):
             id = row_contact_in[env, row]
         force, geoms = wp.vec3(), wp.vec2i(-1)
         if id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == row:
@@ -83,7 +81,7 @@ def _sum_forces(
         for watch in range(roles_in.shape[0]):
             is_watched = is_watched | int(_is_between(roles_in[watch], geoms))
         if is_watched != 0:
-            wrench = contact_force_fn(
+            wrench = private.contact_force(
                 cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in, nacon_in,
                 env, id, True,
             )  # fmt: skip

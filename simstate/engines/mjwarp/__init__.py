@@ -1,0 +1,1 @@
+"""All that touches MuJoCo Warp. Only `private` names parts of it that are not public."""

@@ -1,0 +1,128 @@
+"""Gives a fixed order to the sums that MuJoCo Warp's kernels make with atomic additions.
+
+The body of such a kernel becomes a function, and one thread calls it for each of the items that
+would have raced: an env's tendons, say, or its sorted contacts. So no kernel is written twice.
+"""
+
+import ast
+import inspect
+import linecache
+import textwrap
+from collections.abc import Iterator
+from functools import cache, partial
+
+import mujoco
+import mujoco_warp as mjw
+import numpy as np
+import warp as wp
+
+from simstate.compute.launch import SMALL_BLOCK
+from simstate.engines.dynamics import chain
+from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.dispatch import Changes, Launch, recompiled
+from simstate.engines.protocol import Declared
+from simstate.engines.readings import has_sensor
+
+Axes = tuple[str, ...]
+Sums = dict[private.Part, Axes]
+
+_SOURCE = """
+@wp.func(module="unique")
+def one_item({parameters}, {index_parameters}):
+{body}
+
+def in_order({parameters}, _count: int, _envs: wp.array[int], _used: wp.array[int]):
+    {threads} = wp.tid()
+    for {looped} in range({bounds}):
+        one_item({arguments}, {indices})
+"""
+_BOUNDS = {
+    "item": "_count",
+    "contact": "_first_contact(_envs, _used, _env), _first_contact(_envs, _used, _env + 1)",
+}
+
+
+def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
+    """The kernels whose order would show in this model's state. The others keep their threads."""
+    option, transmissions = model.opt, mujoco.mjtTrn
+    joint_drives = (transmissions.mjTRN_JOINT.value, transmissions.mjTRN_JOINTINPARENT.value)
+    on_joint = np.isin(model.actuator_trntype, joint_drives)
+    driven = model.actuator_trnid[on_joint, 0]
+    pushed = [dof for body in declared.physics.get("force", ()) for dof in chain(model, body)]
+    features = [
+        (private.TENDON_SUMS, model.ntendon > 0),
+        (private.ACTUATOR_SUMS, len(set(driven)) < model.nactuator),
+        (private.APPLIED_FORCE_SUMS, len(set(pushed)) < len(pushed)),
+        (private.FLUID_SUMS, option.density > 0 or option.viscosity > 0 or option.wind.any()),
+        (private.IMPLICIT_SUMS, option.integrator == mujoco.mjtIntegrator.mjINT_IMPLICIT),
+        (private.ADHESIVE_GEOM_SUMS, model.geom_adhesion.any() or model.pair_adhesion.any()),
+        (private.ADHESION_ACTUATOR_SUMS, transmissions.mjTRN_BODY.value in model.actuator_trntype),
+        (private.FORCE_SENSOR_SUMS, has_sensor(model, "FORCE", "TORQUE")),
+        (private.TOUCH_SENSOR_SUMS, has_sensor(model, "TOUCH")),
+        (private.CONTACT_SENSOR_SUMS, has_sensor(model, "CONTACT")),
+        (private.TENDON_SENSOR_SUMS, has_sensor(model, "TENDONACTFRC")),
+        (private.ENERGY_SENSOR_SUMS, has_sensor(model, "E_POTENTIAL")),
+    ]
+    return {part: axes for sums, present in features if present for part, axes in sums.items()}
+
+
+def ordered(sums: Sums) -> Changes:
+    """Sums over contacts also need the pool to be sorted."""
+    return Changes(launches={part: partial(_rewrite, axes) for part, axes in sums.items()})
+
+
+def _rewrite(axes: Axes, launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
+    sizes = list(zip(axes, np.atleast_1d(launch.dim).tolist(), strict=True))
+    dim = (data.nworld, *(size for axis, size in sizes if axis == "apart"))
+    more = (dict(sizes).get("item", 0), data.contact.worldid, data.nacon)
+    kernel = _in_order(launch.kernel, axes)
+    return [Launch(kernel, dim, [*launch.arguments, *more], {"block_dim": SMALL_BLOCK})]
+
+
+@wp.func
+def _first_contact(envs: wp.array[int], used: wp.array[int], env: int) -> int:
+    """Finds where an env's contacts start in the sorted pool."""
+    low, high = wp.int32(0), wp.min(used[0], envs.shape[0])
+    while low < high:
+        middle = (low + high) // 2
+        if envs[middle] < env:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@cache
+def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
+    """A kernel with a thread for each env and each index that is apart, which loops over the rest.
+
+    It takes three more arguments: the number of items, each contact's env, and their count.
+    """
+    indices = ["_env" if axis == "env" else f"_{axis}{i}" for i, axis in enumerate(axes)]
+    (looped,) = (i for i, axis in enumerate(axes) if axis in _BOUNDS)
+    names = [argument.label for argument in kernel.adj.args]
+    source = _SOURCE.format(
+        parameters=", ".join(f"{name}: _types[{i}]" for i, name in enumerate(names)),
+        index_parameters=", ".join(f"{index}: int" for index in indices),
+        body=textwrap.indent("\n".join(_body(kernel, indices)), "    "),
+        threads=", ".join(["_env", *(x for x in indices if x.startswith("_apart"))]),
+        looped=indices[looped],
+        bounds=_BOUNDS[axes[looped]],
+        arguments=", ".join(names),
+        indices=", ".join(indices),
+    )
+    scope = kernel.func.__globals__ | inspect.getclosurevars(kernel.func).nonlocals
+    scope |= {"_types": [argument.type for argument in kernel.adj.args]}
+    scope |= {"__name__": __name__, "_first_contact": _first_contact}
+    file = f"<{kernel.module.name} in order>"
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # Warp reads it
+    exec(compile(source, file, "exec"), scope)
+    function = scope["in_order"]
+    function.__name__ = function.__qualname__ = f"{kernel.key}_in_order"
+    return recompiled(kernel, function)
+
+
+def _body(kernel: wp.Kernel, indices: list[str]) -> Iterator[str]:
+    """The kernel's statements, with `indices` in place of the thread's own."""
+    for statement in ast.parse(kernel.adj.source).body[0].body:  # type: ignore[attr-defined]
+        yield ast.unparse(statement).replace("wp.tid()", ", ".join(indices))
