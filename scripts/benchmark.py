@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import (
     debugging,
+    guarantee,
     gymnasium_ant,
     launches,
     learning,
@@ -46,9 +47,12 @@ PARTS: dict[str, Part] = SPEED | {
     "verify": debugging.measure_verify,
     "training": training.measure,
     "memory": memory.measure,
+    "guarantee": guarantee.measure,
+    "compiling": guarantee.measure_compiling,
     "learning": learning.measure,
 }
-DEFAULT_PARTS = [name for name in PARTS if name != "learning"]  # that takes hours on a CPU
+# These take hours on a CPU, or need --models.
+DEFAULT_PARTS = [name for name in PARTS if name not in ("guarantee", "compiling", "learning")]
 SIZES = [1, 16, 256, 1024, 4096, 16384, 65536]
 
 
@@ -117,12 +121,13 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    speed = f"speed stands for {', '.join(SPEED)}; default: all but learning"
+    speed = f"speed stands for {', '.join(SPEED)}; default: all but the last three"
     add("--parts", nargs="+", choices=[*PARTS, "speed"], default=DEFAULT_PARTS, help=speed)
     add("--device", help="default: cuda where there is one")
     add("--engine", choices=["mujoco", "mujoco_warp"], help="default: the device's own")
     add("--num-envs", type=positive, help="default: 4096 on a GPU, 256 on a CPU")
     add("--tasks", nargs="+", default=TASKS)
+    add("--models", nargs="+", default=[], metavar="FILE", help="for guarantee and compiling")
     add("--out", type=Path, default="runs/benchmark", help="for the JSON and learning's runs")
     add(
         "--json", type=Path, help="default: cuda.json or cpu.json in --out; the plot lies beside it"

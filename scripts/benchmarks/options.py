@@ -20,6 +20,7 @@ class Options:
     engine: str | None
     num_envs: int
     tasks: list[str]
+    models: list[str]
     repeats: int
     steps: int
     long_steps: int

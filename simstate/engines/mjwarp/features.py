@@ -23,7 +23,7 @@ _KINDS: dict[str, tuple[Any, str, str]] = {
         "PLANE HFIELD SPHERE CAPSULE ELLIPSOID CYLINDER BOX MESH",
     ),
     "eq_type": (mujoco.mjtEq, "equality", "CONNECT WELD JOINT TENDON"),
-    "wrap_type": (mujoco.mjtWrap, "tendon path", "JOINT PULLEY SITE SPHERE CYLINDER"),
+    "wrap_type": (mujoco.mjtWrap, "tendon path", "JOINT PULLEY SITE SPHERE CYLINDER SPOOL"),
     "actuator_trntype": (
         mujoco.mjtTrn,
         "transmission",
@@ -37,7 +37,7 @@ _KINDS: dict[str, tuple[Any, str, str]] = {
     "actuator_gaintype": (
         mujoco.mjtGain,
         "actuator gain",
-        "FIXED AFFINE MUSCLE DCMOTOR PID SO3 USER",
+        "FIXED AFFINE MUSCLE DCMOTOR PID USER",
     ),
     "actuator_biastype": (mujoco.mjtBias, "actuator bias", "NONE AFFINE MUSCLE DCMOTOR USER"),
     "sensor_type": (

@@ -33,10 +33,11 @@ _JACOBIANS = mujoco.mjtJacobian
 
 # The engine leaves its on-chip solver for a large `njmax`, which says little of the rows in use.
 _ALWAYS = Changes({private.ON_CHIP_ROW_FACTOR: math.inf})
-# Each choice is pinned to what the engine picks for a large batch of small scenes on an H100.
+# These take the place of every choice that reads the batch's size, a capacity or the GPU's model.
 _BY_THE_SCENE_ALONE = Changes(
     {
-        private.SPLIT_COLLISIONS_FROM: math.inf,
+        # One kernel for each type of convex pair, so that they also compile side by side.
+        private.FUSED_COLLISIONS_FROM: math.inf,
         private.BUCKET_SORT_UP_TO: math.inf,
         private.SEEDS_MESH_EXTREMA: lambda usual, most, is_cuda, _: private.seeds_mesh_extrema(
             usual, most, is_cuda, _HOPPER

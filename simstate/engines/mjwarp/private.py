@@ -82,7 +82,7 @@ rescale_search = _value("solver._rescale_unchanged_search")
 newton_converged = _value("solver.newton_converged")
 
 # Choices that read the batch's size, a capacity or the device, and so could change a result.
-SPLIT_COLLISIONS_FROM = _part("collision_convex._SPLIT_MIN_NCONMAX")
+FUSED_COLLISIONS_FROM = _part("collision_convex._PACK_MIN_CONVEX_PAIRS")
 SEEDS_MESH_EXTREMA = _part("collision_convex.should_use_mesh_extrema")
 ON_CHIP_ROW_FACTOR = _part("solver._ONCHIP_ROW_FACTOR")
 LINE_SEARCH_SETS_FORCES = _part("solver._linesearch_update_efc")
@@ -132,7 +132,7 @@ FLUID_SUMS = _sums(
 )
 IMPLICIT_SUMS = _sums("env item apart", "derivative.deriv_rne_cfrcbody_backward")
 ADHESIVE_GEOM_SUMS = _sums("contact", "passive._qfrc_adhesion")
-ADHESION_ACTUATOR_SUMS = _sums("apart contact apart", "smooth._transmission_body_moment")
+ADHESION_ACTUATOR_SUMS = _sums("apart contact item", "smooth._transmission_body_moment")
 FORCE_SENSOR_SUMS = _sums("contact", "smooth._cfrc_ext_contact") | _sums(
     "env item",
     "smooth._cfrc_ext_equality",

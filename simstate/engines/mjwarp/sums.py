@@ -33,8 +33,7 @@ def one_item({parameters}, {index_parameters}):
 
 def in_order({parameters}, _count: int, _envs: wp.array[int], _used: wp.array[int]):
     {threads} = wp.tid()
-    for {looped} in range({bounds}):
-        one_item({arguments}, {indices})
+{loops}
 """
 _BOUNDS = {
     "item": "_count",
@@ -99,17 +98,19 @@ def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
     It takes three more arguments: the number of items, each contact's env, and their count.
     """
     indices = ["_env" if axis == "env" else f"_{axis}{i}" for i, axis in enumerate(axes)]
-    (looped,) = (i for i, axis in enumerate(axes) if axis in _BOUNDS)
     names = [argument.label for argument in kernel.adj.args]
+    loops = [
+        f"for {x} in range({_BOUNDS[a]}):"
+        for x, a in zip(indices, axes, strict=True)
+        if a in _BOUNDS
+    ]
+    loops.append(f"one_item({', '.join([*names, *indices])})")
     source = _SOURCE.format(
         parameters=", ".join(f"{name}: _types[{i}]" for i, name in enumerate(names)),
         index_parameters=", ".join(f"{index}: int" for index in indices),
         body=textwrap.indent("\n".join(_body(kernel, indices)), "    "),
         threads=", ".join(["_env", *(x for x in indices if x.startswith("_apart"))]),
-        looped=indices[looped],
-        bounds=_BOUNDS[axes[looped]],
-        arguments=", ".join(names),
-        indices=", ".join(indices),
+        loops="\n".join("    " * depth + line for depth, line in enumerate(loops, 1)),
     )
     scope = kernel.func.__globals__ | inspect.getclosurevars(kernel.func).nonlocals
     scope |= {"_types": [argument.type for argument in kernel.adj.args]}
