@@ -4,8 +4,8 @@ from functools import partial
 
 import mujoco
 import numpy as np
-from benchmarks.scenes import SCENES, hand, table
 
+from benchmarks.scenes import SCENES, hand, table
 from helpers import MODELS
 
 Solver, Integrator = mujoco.mjtSolver, mujoco.mjtIntegrator
@@ -93,7 +93,8 @@ def random_scene(seed):
         kind = pick(f'axis="{axis}" range="-40 40"', 'type="slide" range="-.02 .02" damping="3"')
         kind = kind if i in scalars else 'type="ball" range="0 30"'
         arm = f"""<body name="l{i}" pos=".055 0 0"><joint name="j{i}" {kind}
-          frictionloss="{pick(0, 0, 0.01)}"/>{geom()}<site name="l{i}" pos="0 0 .04"/>{arm}</body>"""
+          frictionloss="{pick(0, 0, 0.01)}"/>{geom()}<site name="l{i}" pos="0 0 .04"/>
+          {arm}</body>"""
     tendons = actuators = equalities = sensors = ""
     for t in range(pick(0, 0, 2, 4)):
         some = sorted(rng.choice(scalars, 3, replace=False))
@@ -131,9 +132,8 @@ KINDS = SCENES | {
     "a plank on a height field": plank_on_cells,
     "everything": everything,
     "everything, sparse": partial(everything, 4),
-    "everything, elliptic, implicit": partial(
-        everything, cone=ELLIPTIC, integrator=Integrator.mjINT_IMPLICIT
-    ),
+    "everything, elliptic": partial(everything, cone=ELLIPTIC),
+    "everything, sparse, implicit": partial(everything, 4, integrator=Integrator.mjINT_IMPLICIT),
     "everything, sparse, elliptic, noslip": partial(
         everything, 4, cone=ELLIPTIC, noslip_iterations=3
     ),

@@ -1,9 +1,10 @@
-"""The task of the files in `stored/`. Never change it: its model is part of what they hold.
+"""The tasks of the files in `stored/`. Never change them: their models are part of what they hold.
 
-It uses no `sin` or `log` of the platform's, so its bits are the same on any CPU.
+They use no `sin` or `log` of the platform's, so their bits are the same on any CPU.
 """
 
 import gymnasium as gym
+import mujoco
 import torch
 
 import simstate as ss
@@ -36,3 +37,33 @@ class Ball(ss.Task):
 
 
 ss.register("stored/Ball-v0", Ball)
+
+
+class Winch(ss.Task):
+    """A tendon lifts two weights that stand on the ground. Nothing reads their touch sensor."""
+
+    timestep, substeps, episode_length = 0.01, 2, 6
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    MODEL = """<mujoco>
+      <default><joint type="slide"/><geom size="0.1" mass="1" condim="1"/></default>
+      <worldbody><geom type="plane" size="1 1 1"/>
+        <body pos="0 0 0.099"><joint name="a"/><geom/><site name="sole" size="0.2"/></body>
+        <body pos="1 0 0.099"><joint name="b"/><geom/></body></worldbody>
+      <tendon><fixed name="rope"><joint joint="a" coef="1"/><joint joint="b" coef="0.5"/></fixed>
+      </tendon><actuator><motor tendon="rope" gear="4"/></actuator>
+      <sensor><touch site="sole"/></sensor></mujoco>"""
+
+    def build(self, builder):
+        self.winch = builder.add_articulation("winch", mujoco.MjSpec.from_string(self.MODEL))
+
+    def act(self, action):
+        self.winch.set_ctrl(action)
+
+    def evaluate(self):
+        return ss.Outcome(reward=self.winch.qpos[:, 0])
+
+    def observe(self):
+        return self.winch.qpos
+
+
+ss.register("stored/Winch-v0", Winch)

@@ -257,11 +257,6 @@ BAD_CALLS = [
     (lambda b: b.build(1, engine="physx"), ValueError, "'mujoco', 'mujoco_warp'"),
     (lambda b: b.build(1, guarantee="best"), ValueError, "simstate.Guarantee"),
     (lambda b: b.build(1, nconmax=0), ValueError, "nconmax must be at least 1"),
-    (
-        lambda b: b.build(1, engine="mujoco_warp", njmax=999, guarantee="batch_invariant"),
-        ValueError,
-        "njmax is 999, over 336",
-    ),
 ]
 
 

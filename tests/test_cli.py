@@ -43,7 +43,7 @@ def test_run_reports_and_its_hash_follows_the_seed_alone(capsys, task, physics):
     where = [task, "--device", physics["device"], "--engine", physics["engine"]]
     out, err = run(capsys, *where)
     assert "env steps a second" in out and "guarantee: BATCH_INVARIANT" in out
-    assert "capacity overflow: none" in out and "compiling" in err and "8/8" in err
+    assert "capacity overflow: none" in out and "8/8" in err
     assert re.fullmatch("state hash: [0-9a-f]{64}", last_line(out))
     assert last_line(run(capsys, *where, "--backend", "torch").out) == last_line(out)
     assert last_line(run(capsys, *where, "--seed", "1").out) != last_line(out)
@@ -62,7 +62,7 @@ def test_an_error_in_a_hook_names_its_line(capsys):
 def test_run_reports_an_overflow(capsys):
     ss.register("tests/Cramped-v0", Yard, nconmax=1)
     out, _ = run(capsys, "tests/Cramped-v0", "--engine", "mujoco_warp")
-    assert re.search("capacity overflow: nconmax in .* raise nconmax", out)
+    assert re.search("capacity overflow: contacts overflowed .* pass nconmax=\\d+", out)
 
 
 @pytest.mark.parametrize(
@@ -134,10 +134,10 @@ def test_inspect_describes_a_robot(capsys):
     assert "mujoco: BATCH_INVARIANT" in out and "mujoco_warp: BATCH_INVARIANT" in out
 
 
-def test_inspect_names_what_weakens_or_stops_an_engine(capsys, tmp_path):
+def test_inspect_names_the_guarantee_or_what_stops_an_engine(capsys, tmp_path):
     assert main(["inspect", str(MODELS / "kitchen_sink" / "scene.xml"), "--no-fixed-base"]) == 0
     out = capsys.readouterr().out
-    assert "floating base" in out and "mujoco_warp: REPEATABLE (it has tendons" in out
+    assert "floating base" in out and "mujoco_warp: BATCH_INVARIANT (constraints" in out
     (tmp_path / "robot.xml").write_text(
         '<mujoco><extension><plugin plugin="mujoco.pid"/></extension><worldbody><body>'
         '<joint name="j"/><geom size="1"/></body></worldbody>'

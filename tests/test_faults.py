@@ -1,11 +1,9 @@
-"""A NaN ends its env alone, and an overflow is heard of."""
+"""A NaN ends its env alone."""
 
 import warnings
 from math import inf, nan
 
 import gymnasium as gym
-import mujoco
-import numpy as np
 import pytest
 import torch
 
@@ -217,67 +215,6 @@ def test_a_fault_is_heard_of_without_a_sync_and_at_the_latest_on_closing(graph):
             env.step(bad)
             assert not torch.cuda.current_stream().query()
         env.close()
-
-
-class Pile(ss.Task):
-    """Boxes that land in a heap for the one substep in which the action is positive."""
-
-    substeps = 3
-    action_space = gym.spaces.Box(-1, 1, ())
-
-    def build(self, builder):
-        builder.add_ground()
-        self.boxes = [builder.add_box(f"box{i}", 0.1) for i in range(4)]
-        self.lands = builder.add_field("lands", dtype=bool)
-
-    def act(self, action):
-        self.lands.set(action > 0)
-
-    def before_substep(self, i):
-        for k, box in enumerate(self.boxes):
-            box.set_state([k, 0, 5, 1, *[0] * 9])
-            if i == 1:
-                box.set_pose(ss.Pose([0.02 * k, 0, 0.09 + 0.19 * k]), mask=self.lands.value)
-
-    def evaluate(self):
-        return ss.Outcome(reward=1.0)
-
-    def observe(self):
-        return self.boxes[0].state
-
-
-@pytest.mark.parametrize(
-    ("option", "flagged"), [("njmax", [0, 1, 0]), ("nconmax", [1, 1, 1])], ids=str
-)
-def test_an_overflow_in_one_substep_is_flagged_and_heard_of(device, backend, option, flagged):
-    env = make(Pile, 3, device=device, backend=backend, engine="mujoco_warp", **{option: 1})
-    env.reset(seed=0)
-    quiet, flags = torch.zeros(3), [x * ss.Fault[option.upper()] for x in flagged]
-    assert not env.step(quiet)[4]["fault"].any() and env.scene.overflows() == {}
-    with pytest.warns(RuntimeWarning, match=f"env 1 .*Raise {option}") as caught:
-        for action in (torch.tensor([0, 1, 0]), quiet, quiet):
-            _, reward, terminated, _, info = env.step(action)
-            assert info["fault"].tolist() == flags and reward.all() and not terminated.any()
-            finish(env)
-    env.reset()
-    assert not env.step(quiet)[4]["fault"].any() and len(caught) == 1
-    assert env.scene.overflows() == {option: np.flatnonzero(flagged).tolist()}
-
-
-def test_the_c_engine_reports_its_arena(monkeypatch):
-    compile_spec = mujoco.MjSpec.compile
-
-    def cramped(spec):
-        spec.memory = 30_000
-        return compile_spec(spec)
-
-    monkeypatch.setattr(mujoco.MjSpec, "compile", cramped)
-    env = make(Pile, 3, device="cpu")
-    env.reset(seed=0)
-    with pytest.warns(RuntimeWarning, match="arena overflowed in env 1 .*size memory"):
-        info = env.step(torch.tensor([0, 1, 0]))[4]
-    assert info["fault"].tolist() == [0, ss.Fault.MEMORY, 0]
-    assert env.scene.overflows() == {"memory": [1]}
 
 
 def test_a_task_keeps_its_own_fault_entry_option_and_infinities():

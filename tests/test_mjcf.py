@@ -217,6 +217,5 @@ def test_a_sensor_on_a_merged_floor_still_senses():
     builder = ss.SceneBuilder()
     builder.add_ground(friction=1)
     sensor = builder.add_articulation("a", mujoco.MjSpec.from_string(xml)).sensors_map["down"]
-    builder.enable("sensor", sensor)
     builder.build(1, device="cpu")
     assert sensor.value.item() == 1

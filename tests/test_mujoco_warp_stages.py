@@ -5,13 +5,12 @@ import mujoco_warp as mjw
 import numpy as np
 import pytest
 import torch
-import warp as wp
-from simstate.engines.row_order import sort_rows
 
 import simstate as ss
 from helpers import TASKS, assert_same_bits, build_yard, enable_all, make, play, random_actions
 from simstate.compute.streams import warp_scope
-from simstate.engines import constants_warp, warp_plan
+from simstate.engines.mjwarp import constants, plan, private
+from simstate.engines.mjwarp.row_order import sort_rows
 
 SORTS = mjw.DeterminismType.CONTACTS | mjw.DeterminismType.CONSTRAINT
 # Every kind of row. The level box has contacts with the same x, and two pairs that repeat them.
@@ -71,27 +70,10 @@ def test_mujoco_warp_rows_get_the_order_of_its_own_sorts(device, cone):
         assert_same_bits(unsorted, engine)
 
 
-def test_mujoco_warp_keeps_its_own_sorts_where_more_than_the_solver_needs_an_order():
-    def is_ours(extra):
-        xml = '<body><freejoint/><geom size="1"/><site name="s"/></body>'
-        host = mujoco.MjModel.from_xml_string(
-            f"<mujoco><worldbody>{xml}</worldbody>{extra}</mujoco>"
-        )
-        plan = warp_plan.make_plan(host, warp_plan.Settings(None, None, None), 1, on_gpu=True)
-        with wp.ScopedDevice("cpu"):
-            model = warp_plan.put_model(host, plan)
-        assert (model.callback.control is sort_rows) != (model.opt.deterministic == SORTS)
-        return model.callback.control is sort_rows
-
-    assert is_ours("") and is_ours('<sensor><accelerometer site="s"/></sensor>')
-    assert not is_ours('<sensor><touch site="s"/></sensor>')
-    assert not is_ours('<option><flag actuation="disable"/></option>')
-
-
 def test_mujoco_warp_constants_are_those_of_set_const_however_many_envs_change(device):
     yard = build_yard(40, enable_all, device=device, engine="mujoco_warp")
     engine, rng = yard.scene._engine, ss.Random(0, 40, device=device)
-    assert isinstance(engine._derive_constants, constants_warp._Deriver)
+    assert isinstance(engine._derive_constants, constants._Deriver)
     names, seen = ("body_subtreemass", "body_invweight0", "dof_invweight0", "geom_rbound"), set()
     for step, envs in enumerate([[], [7], [39, 0, 12], [1, 2, 3, 4], [], range(40), [5]]):
         rng.seek(step=step)
@@ -102,7 +84,7 @@ def test_mujoco_warp_constants_are_those_of_set_const_however_many_envs_change(d
         yard.crane.set_armature(rng.uniform("armature", shape=5), **chosen)
         yard.scene.step()
         ours = [getattr(engine.model, name).numpy().copy() for name in names]
-        engine._run(constants_warp._derive_all)
+        engine._run(constants._derive_all)
         assert_same_bits(ours, [getattr(engine.model, name).numpy() for name in names])
         seen.add(ours[1].tobytes())
     assert len(seen) == 6
@@ -117,6 +99,6 @@ def test_a_task_keeps_its_bits_on_the_engines_own_stages(task, monkeypatch):
         return play(env, random_actions(env, 100))
 
     ours = run()
-    monkeypatch.setattr(warp_plan, "_can_sort_rows", lambda *_: False)
-    monkeypatch.setattr(constants_warp, "make_deriver", lambda *_: constants_warp._derive_all)
+    monkeypatch.delitem(plan._BY_THE_SCENE_ALONE.parts, private.SORT_ROWS)
+    monkeypatch.setattr(constants, "_can_branch", lambda _: False)
     assert_same_bits(run(), ours)

@@ -148,21 +148,15 @@ def test_a_box_rests_on_a_box(physics, guarantee):
     builder = ss.SceneBuilder()
     builder.add_ground()
     boxes = [builder.add_box(f"box{i}", 0.05, pose=ss.Pose([0, 0, 0.05 + i / 10])) for i in (0, 1)]
-    # Beyond the on-chip solver's rows, which on a GPU turns on the ordered atomics.
-    njmax = 400 if guarantee is ss.Guarantee.REPEATABLE else None
-    scene = builder.build(3, guarantee=guarantee, njmax=njmax, **physics)
+    if guarantee is ss.Guarantee.REPEATABLE:  # on a GPU this turns on the engine's ordered atomics
+        builder.option.enableflags = mujoco.mjtEnableBit.mjENBL_PRIMALNOSLIP
+    scene = builder.build(3, guarantee=guarantee, **physics)
     scene.step(300)
     assert_close(boxes[1].pose.p, [0, 0, 0.15], atol=1e-3)
     assert_close(boxes[1].linear_velocity, 0, atol=1e-3)
     assert scene.overflows() == {}
     if physics["engine"] == "mujoco_warp":
         assert scene.guarantee is (guarantee or ss.Guarantee.BATCH_INVARIANT)
-
-
-def test_a_short_capacity_is_reported(physics):
-    yard = build_yard(16, nconmax=1, **physics)
-    yard.scene.step(20)
-    assert list(yard.scene.overflows()) == ([] if physics["engine"] == "mujoco" else ["nconmax"])
 
 
 def test_a_scene_without_bodies_steps(physics):

@@ -115,8 +115,7 @@ def test_a_models_own_sensors(physics):
     check(current, atol=1e-4)
     scene.reset(env_ids=1)
     assert robot.sensors_map["accelerometer"].value.any(dim=1).tolist() == [True, False]
-    with pytest.raises(ValueError, match=r"torque sensor.*builder.enable\('sensor'"):
-        assert other.sensors_map["torque"].value
+    assert other.sensors_map["torque"].value[0].any()  # which was not enabled
     with pytest.raises(TypeError, match="not on a link"):
         assert robot.sites_map["beacon"].jacobian
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -45,6 +46,18 @@ def test_a_recording_of_version_1_lists_replays_and_plays_back(capsys, tmp_path)
         assert f"matched: all {steps} steps" in capsys.readouterr().out
     assert main([*command, "--episode=1", "--playback", f"--video={tmp_path / 'a.gif'}"]) == 0
     assert "4 frames" in capsys.readouterr().out
+
+
+def test_mujoco_warp_recordings_of_version_1_with_a_tendon_and_an_overflow(capsys, tmp_path):
+    episode = ["--task=stored_task:stored/Winch-v0", "--env=1", "--episode=0"]
+    assert main(["replay", str(STORED / "recording-v1-winch"), *episode]) == 0
+    assert "matched: all 6 steps" in capsys.readouterr().out
+
+    command = ["replay", str(STORED / "recording-v1-overflowed"), *episode]  # which went on
+    assert main([*command, "--playback", f"--video={tmp_path / 'a.gif'}"]) == 0
+    assert re.search("6 steps, truncated, fault NJMAX.* 7 frames", capsys.readouterr().out, re.S)
+    assert main(command) == 1
+    assert "a capacity overflowed in the recorded run" in capsys.readouterr().out
 
 
 def with_metadata(**changes):

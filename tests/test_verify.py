@@ -124,7 +124,7 @@ def test_an_overflow_fails(processes):
     processes(0)
     ss.register("tests/Overflows-v0", Yard, nconmax=1)
     report = ss.verify("tests/Overflows-v0", steps=2, device="cpu", engine="mujoco_warp")
-    assert not report.ok and "raise nconmax" in detail(report, "without faults")
+    assert not report.ok and "pass nconmax=" in detail(report, "without faults")
 
 
 def test_a_task_that_always_gives_nan_fails(processes):

@@ -7,8 +7,6 @@ from importlib.resources import files
 
 import mujoco
 
-from simstate.scene.importing.editing import quietly
-
 _FLOOR = '<geom name="floor" type="plane" size="3 3 .1"/>'
 
 
@@ -67,7 +65,6 @@ def hand(ball: bool = True) -> mujoco.MjSpec:
     </mujoco>""")
 
 
-@quietly()  # the scene's options win over those of its parts
 def humanoids(hands: bool = False) -> mujoco.MjSpec:
     """Two of MuJoCo Warp's humanoids, close enough to fall on each other."""
     scene = mujoco.MjSpec.from_string(
@@ -76,6 +73,9 @@ def humanoids(hands: bool = False) -> mujoco.MjSpec:
     )
     for i in range(2):
         one = mujoco.MjSpec.from_file(str(files("mujoco_warp") / "test_data/humanoid/humanoid.xml"))
+        for name in ("integrator", "iterations", "ls_iterations"):  # or attaching warns of them
+            setattr(one.option, name, getattr(scene.option, name))
+        one.visual.map.zfar = scene.visual.map.zfar
         for key in one.keys:
             one.delete(key)
         for side in ("left", "right") if hands else ():

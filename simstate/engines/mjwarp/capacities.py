@@ -21,6 +21,7 @@ _GEOM, _EQUALITY = mujoco.mjtGeom, mujoco.mjtEq
 _SMALLEST_POOL_IN_ENVS = 8
 _NEIGHBOURS = 3  # that a loose object touches, besides what it lies on
 _MOST_RESTING = 192  # contacts. A robot of a hundred meshes does not lie on all of them
+_MOST_PRESSED = 96
 _MOST_PRISMS = 512  # each takes 28 bytes in every thread that the device can hold
 _MATCHES = "contact_sensor_maxmatch"
 
@@ -86,26 +87,38 @@ def _points(model: mujoco.MjModel, geoms: np.ndarray) -> np.ndarray:
 
 
 def _expected_contacts(model: mujoco.MjModel) -> tuple[int, int]:
-    """Contacts and their rows, if each moving geom rests on something and loose objects pile up."""
+    """Estimates an env's contacts and their rows, within what all its pairs could make.
+
+    Each moving geom rests on something, loose objects pile up, and two bodies of many geoms, such
+    as a gripper's fingers, press on each other.
+    """
     geoms, dims = _pairs(model)
-    points, trees = _points(model, geoms), model.body_treeid[model.geom_bodyid[geoms]]
+    points, bodies = _points(model, geoms), model.geom_bodyid[geoms]
     is_elliptic = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
     rows = points * (dims if is_elliptic else np.maximum(2 * (dims - 1), 1))
+    sizes, trees = np.stack([points, rows], axis=1), model.body_treeid[bodies]
     is_moving = trees >= 0
-    is_between_trees = is_moving.all(axis=1) & (trees[:, 0] != trees[:, 1])
+    both_move = is_moving.all(axis=1)
 
-    def most(owners: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """Adds up each owner's largest pair, in contacts and in rows."""
-        largest = np.zeros((owners.max(initial=0) + 1, 2), int)
-        sizes = np.stack([points, rows], axis=1)[np.nonzero(chosen)[0]]
-        np.maximum.at(largest, owners[chosen], sizes)
-        return largest.sum(axis=0)
+    def by(owners: np.ndarray, chosen: np.ndarray, combine: np.ufunc) -> np.ndarray:
+        """Combines the sizes of the chosen pairs that have the same owner."""
+        _, places = np.unique(owners[chosen], return_inverse=True)
+        combined = np.zeros((len(places) + 1, 2), int)
+        combine.at(combined, places, sizes[np.nonzero(chosen)[0]])
+        return combined
 
-    resting = most(geoms, is_moving)
-    resting = resting * min(_MOST_RESTING / max(resting[0], 1), 1)
-    piled = _NEIGHBOURS * most(trees, is_moving & is_between_trees[:, None])
-    contacts, their_rows = np.minimum(resting + piled, [points.sum(), rows.sum()])
+    resting = by(geoms, is_moving, np.maximum).sum(axis=0)
+    piled = by(trees, (both_move & (trees[:, 0] != trees[:, 1]))[:, None].repeat(2, 1), np.maximum)
+    pressed = by(bodies @ [model.nbody, 1], both_move, np.add).max(axis=0)
+    expected = _at_most(resting, _MOST_RESTING) + _at_most(pressed, _MOST_PRESSED)
+    expected += _NEIGHBOURS * piled.sum(axis=0)
+    contacts, their_rows = np.minimum(expected, sizes.sum(axis=0))
     return int(contacts), int(their_rows)
+
+
+def _at_most(size: np.ndarray, contacts: int) -> np.ndarray:
+    """Scales a number of contacts and their rows down to that many contacts."""
+    return size * min(contacts / max(size[0], 1), 1.0)
 
 
 def _sensor_contacts(model: mujoco.MjModel) -> int:

@@ -107,7 +107,8 @@ class Dispatcher:
                 return ask(kernel, device)
             return _DEFAULT_BLOCK, self._warp_device.sm_count
 
-        calls = {"launch": launch, "launch_tiled": launch, "get_suggested_block_size": suggest}
+        calls: dict[str, Callable[..., Any]] = {"launch": launch, "launch_tiled": launch}
+        calls["get_suggested_block_size"] = suggest
         with _lock, quiet_warp(), ExitStack() as stack:
             for name, call in calls.items():
                 stack.enter_context(_replaced(wp, name, _in_this_thread(call, getattr(wp, name))))

@@ -66,7 +66,7 @@ def unordered_features(model: mujoco.MjModel) -> list[str]:
     """Describes each feature of the model that is not on the lists."""
     option, found = model.opt, []
     for field, (enum, what, known) in _KINDS.items():
-        names = (_short(enum(value)) for value in np.unique(attrgetter(field)(model)))
+        names = (_short(enum(value)) for value in _values(model, field))
         found += [f"the {what} type {name.lower()}" for name in names if name not in known.split()]
     flags = mujoco.mjtEnableBit.__members__.values()
     unknown = (x for x in flags if x.name.startswith("mjENBL") and x.value & ~_ENABLED)
@@ -77,6 +77,10 @@ def unordered_features(model: mujoco.MjModel) -> list[str]:
     if option.iterations == 0:
         found.append("a solver with no iterations")
     return found
+
+
+def _values(model: mujoco.MjModel, field: str) -> np.ndarray:
+    return np.unique(attrgetter(field)(model))
 
 
 def _unknown_counts(model: mujoco.MjModel) -> list[str]:

@@ -10,7 +10,6 @@ matrix, and zeros are skipped. So the cost follows which bodies touch, not the s
 """
 
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import mujoco
@@ -25,7 +24,8 @@ wp.set_module_options(MODULE)
 
 _QUADRATIC, _CONE = (private.ConstraintState[name].value for name in ("QUADRATIC", "CONE"))
 _mass_product = private.mass_product(False)
-_SHARED_DOFS = (64, 96, 144)  # the sizes of Hessian that are kept in a block's shared memory
+_SHARED_DOFS = 64  # a larger Hessian in shared memory would leave room for too few blocks
+_BLOCKS_PER_SM = 16  # which limits a thread to 128 registers
 
 
 @wp.struct
@@ -273,7 +273,7 @@ def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
     row_force, place_hessian = private.row_force(is_elliptic, False), lanes.scratch(shared)
     line_search = private.line_search(ls_iterations, cone, True, True, True, 0, False, False, True)
 
-    @wp.kernel(module="unique", module_options=MODULE)
+    @wp.kernel(module="unique", module_options=MODULE, launch_bounds=(32, _BLOCKS_PER_SM))
     def newton(
         options: _Options,
         model: _Model,
@@ -374,8 +374,7 @@ def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
 
 def solve(model: mjw.Model, data: mjw.Data, *_: Any, **__: Any) -> None:
     """Stands in for the engine's solver. The Jacobian must be sparse, and its rows sorted."""
-    fitting = [size for size in _SHARED_DOFS if model.nv <= size]
-    shared = _hessian_size(fitting[0]) if fitting else 0
+    shared = _hessian_size(_SHARED_DOFS) if model.nv <= _SHARED_DOFS else 0
     owners = (model.opt, model, data, data.contact, data.efc)
     kinds = (_Options, _Model, _Data, _Contacts, _Rows)
     structs = [_filled(kind, owner) for kind, owner in zip(kinds, owners, strict=True)]
@@ -397,7 +396,7 @@ def _filled(kind: Any, owner: Any) -> Any:
     """A struct whose fields are those of the same names in `owner`."""
     struct = kind()
     for name in kind.vars:
-        setattr(struct, name, attrgetter(name)(owner))
+        setattr(struct, name, getattr(owner, name))
     return struct
 
 

@@ -10,6 +10,7 @@ import linecache
 import textwrap
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import Any
 
 import mujoco
 import mujoco_warp as mjw
@@ -33,12 +34,10 @@ def one_item({parameters}, {index_parameters}):
 
 def in_order({parameters}, _count: int, _envs: wp.array[int], _used: wp.array[int]):
     {threads} = wp.tid()
+    _contacts = {contacts}
 {loops}
 """
-_BOUNDS = {
-    "item": "_count",
-    "contact": "_first_contact(_envs, _used, _env), _first_contact(_envs, _used, _env + 1)",
-}
+_BOUNDS = {"item": "_count", "contact": "_contacts[0], _contacts[1]"}
 
 
 def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
@@ -79,16 +78,19 @@ def _rewrite(axes: Axes, launch: Launch, model: mjw.Model, data: mjw.Data) -> li
 
 
 @wp.func
-def _first_contact(envs: wp.array[int], used: wp.array[int], env: int) -> int:
-    """Finds where an env's contacts start in the sorted pool."""
-    low, high = wp.int32(0), wp.min(used[0], envs.shape[0])
-    while low < high:
-        middle = (low + high) // 2
+def _contacts_of(envs: wp.array[int], used: wp.array[int], env: int) -> wp.vec2i:
+    """Finds where an env's contacts start and end in the sorted pool."""
+    count = wp.min(used[0], envs.shape[0])
+    start, end = wp.int32(0), wp.int32(count)
+    while start < end:
+        middle = (start + end) // 2
         if envs[middle] < env:
-            low = middle + 1
+            start = middle + 1
         else:
-            high = middle
-    return low
+            end = middle
+    while end < count and envs[wp.min(end, count - 1)] == env:
+        end += 1
+    return wp.vec2i(start, end)
 
 
 @cache
@@ -110,11 +112,12 @@ def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
         index_parameters=", ".join(f"{index}: int" for index in indices),
         body=textwrap.indent("\n".join(_body(kernel, indices)), "    "),
         threads=", ".join(["_env", *(x for x in indices if x.startswith("_apart"))]),
+        contacts="_contacts_of(_envs, _used, _env)" if "contact" in axes else 0,
         loops="\n".join("    " * depth + line for depth, line in enumerate(loops, 1)),
     )
     scope = kernel.func.__globals__ | inspect.getclosurevars(kernel.func).nonlocals
     scope |= {"_types": [argument.type for argument in kernel.adj.args]}
-    scope |= {"__name__": __name__, "_first_contact": _first_contact}
+    scope |= {"__name__": __name__, "_contacts_of": _contacts_of}
     file = f"<{kernel.module.name} in order>"
     linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # Warp reads it
     exec(compile(source, file, "exec"), scope)
@@ -125,5 +128,6 @@ def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
 
 def _body(kernel: wp.Kernel, indices: list[str]) -> Iterator[str]:
     """The kernel's statements, with `indices` in place of the thread's own."""
-    for statement in ast.parse(kernel.adj.source).body[0].body:  # type: ignore[attr-defined]
+    function: Any = ast.parse(kernel.adj.source).body[0]
+    for statement in function.body:
         yield ast.unparse(statement).replace("wp.tid()", ", ".join(indices))

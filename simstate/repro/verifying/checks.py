@@ -4,7 +4,7 @@ import copy
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 
@@ -47,7 +47,7 @@ def verify(
         )
         return model.verify_model(getattr(id, "modelname", str(id)), runs)
     refuse_in_child()
-    spec = gym.spec(find_task(id))
+    spec = gym.spec(find_task(cast(str, id)))
     num_envs, steps = _sizes(num_envs, steps, NUM_ENVS, STEPS)
     options = copy.deepcopy(spec.kwargs) | env_options
     trial = Trial(spec.entry_point, num_envs, steps, resolve_seed(seed), options)  # type: ignore[arg-type]

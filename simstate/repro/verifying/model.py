@@ -51,7 +51,7 @@ class ModelTrial:
         opt = self._imported.model.opt
         self._solver = {name: options.get(name, getattr(opt, name)) for name in OPTIONS}
         self._building = {k: x for k, x in options.items() if k not in self._loading | self._solver}
-        self.grown: dict[str, int] = {}
+        self.grown: dict[str, Any] = {}
 
     def build(self, num_envs: int) -> Scene:
         model, builder = self._imported.model, SceneBuilder()
@@ -103,8 +103,9 @@ class ModelTrial:
     def control(self, scene: Scene, ids: Sequence[int], step: int) -> None:
         """Draws each control within its range, or from -1 to 1 if it has none."""
         model = self._imported.model
-        ranges = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1])
-        controls = self._rng(scene, step).uniform("ctrl", *ranges.T, shape=len(ranges))
+        is_limited = model.actuator_ctrllimited[:, None]
+        low, high = np.where(is_limited, model.actuator_ctrlrange, [-1, 1]).T
+        controls = self._rng(scene, step).uniform("ctrl", low, high, shape=model.nu)
         scene.articulations["model"].set_ctrl(controls[ids])
 
     def _rng(self, scene: Scene, step: int) -> Random:

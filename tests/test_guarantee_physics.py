@@ -1,6 +1,4 @@
-"""On each side of each limit, what `scene.guarantee` claims is what a GPU does."""
-
-import warnings
+"""With forces and per-env physics, what `scene.guarantee` claims is what a GPU does."""
 
 import mujoco
 import pytest
@@ -12,20 +10,15 @@ from helpers import assert_close
 INVARIANT, REPEATABLE = ss.Guarantee.BATCH_INVARIANT, ss.Guarantee.REPEATABLE
 LEGS = 6
 CASES = {
+    "one wrench a chain": ({}, INVARIANT),
     "48 dofs": ({"dofs": 48}, INVARIANT),
-    "49 dofs": ({"dofs": 49}, REPEATABLE),
-    "60 dofs": ({"dofs": 60}, REPEATABLE),
-    "32 dofs, elliptic": ({"dofs": 32, "option": 'cone="elliptic"'}, INVARIANT),
-    "33 dofs, elliptic": ({"dofs": 33, "option": 'cone="elliptic"'}, REPEATABLE),
-    "no tendon, one actuator a joint, one wrench a chain": ({}, INVARIANT),
-    "tendons": ({"tendons": 3}, REPEATABLE),
-    "three actuators on a joint": ({"motors": 3}, REPEATABLE),
-    "wrenches on two bodies of a chain": ({"pushed": ["trunk", "link6"]}, REPEATABLE),
-    "wrenches on two legs of a free trunk": ({"pushed": ["link6", "link7"]}, REPEATABLE),
-    "njmax 337": ({"njmax": 337}, REPEATABLE),
-    "a touch sensor that is read": ({"touch": True}, REPEATABLE),
-    "a touch sensor that is not read": ({"touch": False}, INVARIANT),
+    "49 dofs": ({"dofs": 49}, INVARIANT),
+    "one tree of 72 dofs": ({"dofs": 78}, INVARIANT),
+    "tendons, and three actuators on a joint": ({"tendons": 3, "motors": 3}, INVARIANT),
+    "wrenches on a trunk and two legs": ({"pushed": ["trunk", "link6", "link7"]}, INVARIANT),
+    "a touch sensor": ({"touch": True}, INVARIANT),
     "Euler and equalities": ({"option": 'integrator="Euler"', "equalities": True}, INVARIANT),
+    "a flag that is not listed": ({"unlisted": True}, REPEATABLE),
 }
 
 
@@ -59,7 +52,8 @@ def build(num_envs, *, dofs=24, option="", tendons=0, motors=1, equalities=False
     spec, builder = spider(dofs, option, tendons, motors, equalities), ss.SceneBuilder()
     if "touch" not in rest:
         spec.delete(spec.sensor("touch"))
-    builder.option.cone = spec.option.cone
+    if rest.pop("unlisted", False):
+        builder.option.enableflags = mujoco.mjtEnableBit.mjENBL_PRIMALNOSLIP
     if "Euler" in option:
         builder.option.integrator = spec.option.integrator
     builder.add_ground()
@@ -69,10 +63,8 @@ def build(num_envs, *, dofs=24, option="", tendons=0, motors=1, equalities=False
     builder.enable("force", pushed)
     builder.enable(["mass", "friction"], robot)
     sensors = [robot.sensors_map[name] for name in ["imu", *["touch"] * rest.pop("touch", False)]]
-    builder.enable("sensor", sensors)
     contact = builder.add_contact("contact", [robot, ball])
-    with warnings.catch_warnings(action="ignore"):  # that the settings are slow
-        scene = builder.build(num_envs, **{"njmax": 336, "nconmax": 96, **rest})
+    scene = builder.build(num_envs, **{"njmax": 336, "nconmax": 96, **rest})
     return scene, robot, pushed, sensors, contact
 
 
@@ -101,10 +93,11 @@ def test_the_claim_is_known_at_the_build(case):
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:this scene is only repeatable")
 @pytest.mark.parametrize("case", CASES)
 def test_the_claim_holds(case):
     dofs = CASES[case][0].get("dofs", 24)
-    envs = 4096 if dofs <= 48 else 1024  # what ordered sums have room for
+    envs = 4096
     batch, claimed = trajectory(case, envs)
     assert claimed is CASES[case][1] and batch.isfinite().all()
     assert torch.equal(trajectory(case, envs)[0].view(torch.int32), batch.view(torch.int32))
@@ -120,17 +113,9 @@ def test_the_claim_holds(case):
 
 
 @pytest.mark.cuda
-def test_a_batch_too_large_for_ordered_sums_claims_nothing():
-    def run(num_envs, **options):
-        scene, robot, *_ = build(num_envs, device="cuda", dofs=61, **options)
-        robot.set_ctrl(ss.Random(0, num_envs, device="cuda").normal("ctrl", shape=49))
-        scene.step(40)
-        assert robot.qpos.isfinite().all() and robot.qpos.any()
-        return scene, robot.qpos
-
-    with pytest.raises(ValueError, match="cannot be repeatable.*61 degrees.*4096 envs"):
-        run(4096, guarantee=REPEATABLE)
-    large, _ = run(4096)
-    assert large.guarantee is ss.Guarantee.NONE and "4096 envs" in large.guarantee_reason
-    small, qpos = run(64)
-    assert small.guarantee is REPEATABLE and torch.equal(run(64)[1], qpos)
+def test_the_engines_own_ordered_atomics_warn_once_and_refuse_too_large_a_batch():
+    with pytest.warns(UserWarning, match="slower.*primalnoslip") as caught:
+        assert build(64, device="cuda", unlisted=True)[0].guarantee is REPEATABLE
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="cannot be repeatable with 4096 envs.*Guarantee.NONE"):
+        build(4096, device="cuda", dofs=61, unlisted=True)

@@ -1,0 +1,245 @@
+"""A step that dropped a contact or a constraint is never handed over as a good one."""
+
+import re
+from functools import reduce
+from operator import or_
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import pytest
+import torch
+from mujoco_warp import OverflowType
+
+import simstate as ss
+from guarantee_scenes import plank_on_cells
+from helpers import assert_close, assert_same_bits, make, no_host_sync
+from simstate.cli.main import main
+from simstate.engines.mjwarp import overflow
+
+WARP = {"engine": "mujoco_warp"}
+
+
+class Pile(ss.Task):
+    """Boxes that land in a heap for the one substep in which the action is positive."""
+
+    substeps = 3
+    action_space = gym.spaces.Box(-1, 1, ())
+
+    def build(self, builder):
+        builder.add_ground()
+        self.boxes = [builder.add_box(f"box{i}", 0.1) for i in range(4)]
+        self.lands = builder.add_field("lands", dtype=bool)
+        self.push = builder.add_field("push", shape=3)
+
+    def act(self, action):
+        self.lands.set(action > 0)
+
+    def before_substep(self, i):
+        for k, box in enumerate(self.boxes):
+            box.set_state([k, 0, 5, 1, *[0] * 9])
+            if i == 1:
+                box.set_pose(ss.Pose([0.02 * k, 0, 0.09 + 0.19 * k]), mask=self.lands.value)
+
+    def after_substep(self, i):
+        if i == 1:
+            self.push.set(self.boxes[0].linear_velocity)
+
+    def evaluate(self):
+        return ss.Outcome(reward=1.0)
+
+    def observe(self):
+        return self.push.value
+
+
+ss.register("tests/Pile-v0", Pile)
+
+
+def step(env, *action):
+    """Waits for the step, so that the next call hears of its faults."""
+    transition = env.step(torch.tensor(action, dtype=torch.float32))
+    transition[1].cpu()
+    return transition
+
+
+def test_every_flag_of_mujoco_warp_is_classed():
+    classes = [*overflow.OVERFLOWS.values(), overflow.DIVERGED, overflow.ROUTINE]
+    assert reduce(or_, classes) == sum(classes) == reduce(or_, OverflowType)
+
+
+@pytest.mark.parametrize("option", ["njmax", "nconmax"])
+def test_mujoco_warp_ends_the_episodes_that_an_overflow_touched_and_grows(device, backend, option):
+    env, roomy = (
+        make(Pile, 3, device=device, backend=backend, **WARP, **room) for room in ({option: 1}, {})
+    )
+    for each in (env, roomy):
+        each.reset(seed=0)
+    assert not step(env, 0, 0, 0)[4]["fault"].any() and env.scene.overflows() == {}
+    with pytest.warns(
+        RuntimeWarning, match=rf"env 1 .*ended the episode: pass {option}=\d+"
+    ) as said:
+        observation, reward, terminated, _, info = step(env, 0, 1, 0)
+        step(env, 0, 0, 0)
+    assert info["fault"].tolist() == [0, ss.Fault[option.upper()], 0] and len(said) == 1
+    assert terminated.tolist() == [False, True, False] and reward.tolist() == [1, 0, 1]
+    assert not observation[1].any() and env.scene.overflows() == {option: [1]}
+
+    expected = step(roomy, 0, 1, 0)
+    assert expected[0][1, 2] != expected[0][0, 2] and env.graph == (device == "cuda")
+    assert_same_bits(step(env, 0, 1, 0), expected)
+    room = int(re.search(f"{option}=(\\d+)", str(said[0].message))[1])
+    env = make(Pile, 3, device=device, **WARP, **{option: room})
+    env.reset(seed=0)
+    assert_same_bits(step(env, 0, 1, 0), expected)
+
+
+@pytest.mark.parametrize("on_fault", ["raise", "ignore"])
+def test_mujoco_warp_grows_whatever_on_fault_says(device, on_fault, recwarn):
+    env = make(Pile, 2, device=device, on_fault=on_fault, njmax=1, **WARP)
+    env.reset(seed=0)
+    errors = []
+    for action in (1, 0, 0):
+        try:
+            step(env, 0, action)
+        except RuntimeError as error:
+            errors.append(str(error))
+    assert ["pass njmax=" in error for error in errors] == [True] * (on_fault == "raise")
+    assert not step(env, 1, 1)[4]["fault"].any()
+    assert not [x for x in recwarn if x.category is RuntimeWarning]
+
+
+def test_mujoco_warp_episodes_replay_from_before_and_after_growing(tmp_path, capsys, device):
+    env = make("tests/Pile-v0", 2, device=device, on_fault="ignore", njmax=1, **WARP)
+    env = ss.Recorder(env, tmp_path / "run")
+    env.reset(seed=0)
+    for action in (1, 0, 0, 1, 1):
+        step(env, 0, action)
+    env.close()
+    for episode, end in ((0, "1 steps, terminated, fault NJMAX"), (1, "3 steps, unfinished")):
+        assert main(["replay", str(tmp_path / "run"), "--env=1", f"--episode={episode}"]) == 0
+        assert re.search(f"{end}\nmatched", capsys.readouterr().out)
+
+
+def test_the_c_engine_ends_the_episode_and_raises_when_its_arena_overflows(monkeypatch):
+    compile_spec = mujoco.MjSpec.compile
+
+    def cramped(spec):
+        spec.memory = 30_000
+        return compile_spec(spec)
+
+    monkeypatch.setattr(mujoco.MjSpec, "compile", cramped)
+    env, quiet = (make(Pile, 3, device="cpu", on_fault=x) for x in ("warn", "ignore"))
+    for each in (env, quiet):
+        each.reset(seed=0)
+    with pytest.raises(RuntimeError, match="arena overflowed in env 1 .*size memory"):
+        step(env, 0, 1, 0)
+    *_, terminated, _, info = step(quiet, 0, 1, 0)
+    assert info["fault"].tolist() == [0, ss.Fault.MEMORY, 0] and terminated[1]
+    assert env.scene.overflows() == {"memory": [1]}
+
+
+def tray_and_ball(num_envs, **options):
+    cells = (f'<geom type="box" size=".04 .04 .01" pos=".{i % 4} .{i // 4} 0"/>' for i in range(16))
+    tray = f'<mujoco><worldbody><body pos="0 0 .01"><freejoint/>{"".join(cells)}</body></worldbody>'
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    tray = builder.add_articulation("tray", mujoco.MjSpec.from_string(f"{tray}</mujoco>"))
+    ball = builder.add_sphere("ball", 0.05, pose=ss.Pose([1, 0, 0.05]))
+    return builder.build(num_envs, **options), tray, ball
+
+
+def test_a_ball_beside_a_tray_of_16_boxes_rests_by_default(physics):
+    scene, tray, ball = tray_and_ball(16, **physics)
+    scene.step(200)
+    assert_close(ball.pose.p, [1, 0, 0.05], atol=1e-3)
+    assert_close(tray.pose.p, [0, 0, 0.01], atol=1e-3)
+    assert scene.overflows() == {}
+
+
+@pytest.mark.parametrize("option", ["njmax", "nconmax"])
+def test_a_bare_mujoco_warp_scene_spoils_the_envs_that_overflow_and_raises(device, option):
+    scene, tray, ball = tray_and_ball(3, device=device, **WARP, **{option: 4})
+    for body, x in ((tray, 0), (ball, 1)):
+        body.set_pose(ss.Pose([x, 0, 9]), env_ids=[0, 2])
+    start = scene.snapshot()
+    with pytest.raises(RuntimeError, match=rf"env 1: pass {option}=\d+\. Those envs read as NaN"):
+        scene.step(5)
+        scene.check()
+    assert ball.state.isnan().all(dim=1).tolist() == [False, True, False]
+    assert tray.state.isfinite().all(dim=1).tolist() == [True, False, True]
+    assert scene.overflows() == {option: [1]}
+
+    roomy, *_ = tray_and_ball(3, device=device, **WARP)
+    for each in (scene, roomy):
+        each.restore(start)
+        each.step(20)
+        each.check()
+    assert_same_bits(scene.rigid_body_state, roomy.rigid_body_state)
+
+
+@pytest.mark.cuda
+def test_a_users_own_graph_outlives_the_growth():
+    scene, tray, ball = tray_and_ball(3, device="cuda", njmax=4)
+    tray.set_pose(ss.Pose([0, 0, 9]))
+    scene.step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        scene.step(5)
+    for _ in range(2):
+        scene.reset()
+        with no_host_sync():
+            graph.replay()
+        with pytest.raises(RuntimeError, match="pass njmax"):
+            scene.check()
+        assert ball.state.isnan().all()
+
+
+def test_a_plank_lies_still_anywhere_on_a_level_height_field(physics):
+    builder = ss.SceneBuilder()
+    plank = builder.add_articulation("plank", plank_on_cells())
+    scene = builder.build(8, **physics)
+    places = ss.Random(0, 8, device=scene.device).uniform(
+        "p", [-0.4, -0.4, 0.015], [0.4, 0.4, 0.016]
+    )
+    plank.set_pose(ss.Pose(places))
+    scene.step(200)
+    assert_close(plank.pose.p, places, atol=5e-3)
+    assert scene.overflows() == {}
+
+
+def test_mujoco_warp_refuses_to_go_on_over_too_many_cells_of_a_height_field(device):
+    builder = ss.SceneBuilder()
+    plank = builder.add_articulation("plank", plank_on_cells(cells=161))
+    scene = builder.build(1, device=device, **WARP)
+    with pytest.raises(RuntimeError, match="too many cells of a height field in env 0: use larger"):
+        scene.step(20)
+        scene.check()
+    assert plank.state.isnan().all() and scene.overflows() == {"hfield": [0]}
+
+
+@pytest.mark.parametrize(
+    ("flag", "fault"),
+    [
+        *((name, "SENSOR") for name in ("CONTACT_MATCH", "TACTILE")),
+        *(("HFIELD", "HFIELD"), ("EPA_HORIZON", "EPA"), ("BADQACC", "STATE")),
+        *((name, None) for name in ("ITERATIONS", "LS_ITERATIONS")),
+    ],
+)
+def test_each_other_flag_of_mujoco_warp_ends_the_episode_unless_it_is_routine(flag, fault):
+    env = make(Pile, 2, device="cpu", on_fault="ignore", **WARP)
+    env.reset(seed=0)
+    env.scene._engine.overflows.recent[1] = OverflowType[flag]
+    *_, terminated, _, info = step(env, 0, 0)
+    assert info["fault"].tolist() == [0, ss.Fault[fault] if fault else 0]
+    assert terminated.tolist() == [False, fault is not None]
+
+
+def test_a_huge_acceleration_makes_a_bare_env_nan_on_either_engine(physics):
+    builder = ss.SceneBuilder(timestep=1e-6)
+    ball = builder.add_sphere("ball", 0.1, mass=1)
+    builder.enable("force", ball)
+    scene = builder.build(2, **physics)
+    ball.set_force([1e11, 0, 0], env_ids=1)
+    scene.step()
+    assert np.isnan(ball.pose.p[:, 0].tolist()).tolist() == [False, True]
+    assert scene.overflows() == {}
