@@ -40,7 +40,6 @@ def show(task: str, num_envs: int, watched: int) -> bool:
 
 def main() -> None:
     wp.config.log_level = wp.LOG_WARNING
-    print("The first run compiles kernels: seconds on a CPU, a few minutes on a GPU.", flush=True)
     num_envs, watched = (4096, 1234) if torch.cuda.is_available() else (128, 123)
     results = [show(task, num_envs, watched) for task in TASKS]
     raise SystemExit(0 if all(results) else 1)
