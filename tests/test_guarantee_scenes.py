@@ -78,11 +78,31 @@ def test_verify_finds_a_model_whose_envs_depend_on_their_position(monkeypatch):
     assert "step 10, env 6: " in report.checks[-1].detail and "did not hold" in str(report)
 
 
-def test_verify_gives_a_model_its_options_and_says_what_it_cannot_check(capsys):
+def test_verify_gives_a_model_its_options_and_says_what_it_cannot_check():
     path = MODELS / "crawler.xml"
-    assert not ss.verify(path, 2, 50, device="cpu", timestep=1e9).ok
+    report = ss.verify(path, 2, 50, device="cpu", timestep=1e9)
+    assert not report.ok and "held" not in str(report)
+    assert [x.result for x in ss.verify(path, 1, 5, device="cpu").checks][2:] == ["skipped"] * 4
+    plain, number, name = (
+        ModelTrial(path, 1, 10, 0, {"integrator": x, "device": "cpu"}).run([0])[10]["engine/qpos"]
+        for x in ("Euler", 1, "RK4")
+    )
+    assert (number == name).all() and (plain != name).any()
     report = ss.verify(path, 2, 200, device="cpu", engine="mujoco_warp", guarantee="none", njmax=1)
     assert [check.result for check in report.checks] == ["passed", *["skipped"] * 5]
     assert "overflowed, so it ran with" in str(report) and "held" not in str(report)
-    assert main(["verify", "none.xml"]) == 1
-    assert "there is no model file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["none.xml"], "there is no model file"),
+        ([MODELS], "is not a model"),
+        ([MODELS / "crawler.xml", "--option=foo=1"], "self_collision"),
+        ([MODELS / "crawler.xml", "--option=cone=round"], "'round'"),
+        ([MODELS / "crawler.xml", "--option=timestep=-1"], "timestep must be"),
+    ],
+)
+def test_verify_names_what_is_wrong_with_a_model_or_its_options(capsys, arguments, cause):
+    assert main(["verify", *map(str, arguments), "--device=cpu"]) == 1
+    assert cause in capsys.readouterr().err

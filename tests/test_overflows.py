@@ -14,8 +14,10 @@ from mujoco_warp import OverflowType
 import simstate as ss
 from guarantee_scenes import plank_on_cells
 from helpers import assert_close, assert_same_bits, make, no_host_sync
+from learning import curve_of, run_script
 from simstate.cli.main import main
 from simstate.engines.mjwarp import overflow
+from simstate.rl.batch import Batch
 
 WARP = {"engine": "mujoco_warp"}
 
@@ -120,6 +122,108 @@ def test_mujoco_warp_episodes_replay_from_before_and_after_growing(tmp_path, cap
         assert re.search(f"{end}\nmatched", capsys.readouterr().out)
 
 
+def test_an_episode_that_a_full_pool_ended_replays_up_to_that_step(tmp_path, capsys):
+    env = make("tests/Pile-v0", 16, device="cpu", on_fault="ignore", nconmax=4, **WARP)
+    env = ss.Recorder(env, tmp_path / "run")
+    env.reset(seed=0)
+    for action in (0, 1):
+        step(env, *[action] * 16)
+    env.close()
+    assert main(["replay", str(tmp_path / "run"), "--env=1", "--episode=0"]) == 0
+    assert "fault NCONMAX\nmatched up to step 2, which overflowed" in capsys.readouterr().out
+
+
+def test_mujoco_warp_resumes_a_run_with_the_room_that_it_grew_to(tmp_path):
+    flags = ["--task=tests/Pile-v0", "--device=cpu", "--engine=mujoco_warp", "--num-envs=4"]
+    flags += ["--option=njmax=1", "--option=on_fault=ignore"]
+    for name, iterations in (("whole", [2]), ("resumed", [1, 2])):
+        for count in iterations:
+            resume = ["--resume"] * (tmp_path / name).exists()
+            assert (
+                run_script(*flags, *resume, f"--iterations={count}", "--out", tmp_path / name) == 0
+            )
+    curve = curve_of(tmp_path / "whole")
+    assert curve == curve_of(tmp_path / "resumed")
+    assert [row["episodes"] != "0" for row in curve] == [True, False]
+
+
+def test_a_previewed_step_reports_no_overflow_of_mujoco_warp():
+    class Lands(Pile):
+        def act(self, action):
+            self.lands.set(action >= 0)
+
+    options = {"njmax": 1, "on_fault": "raise", "autoreset_mode": "SameStep"}
+    batch = Batch(make(Lands, 2, device="cpu", **options, **WARP), 0, "a test")
+    batch.preview()
+    assert batch.core.scene.overflows() and not batch.step(-torch.ones(2)).terminated.any()
+
+
+@pytest.mark.cuda
+def test_the_step_is_captured_again_after_many_other_host_values():
+    env = make(Pile, 2, device="cuda", on_fault="ignore", njmax=1)
+    env.reset(seed=0)
+    for value in range(1100):
+        env.task.push.set([value, 0, 0])
+    faults = [step(env, 0, action)[4]["fault"].tolist() for action in (1, 0, 0, 1)]
+    assert faults == [[0, ss.Fault.NJMAX], *[[0, 0]] * 3] and env.graph
+
+
+class Gauge(ss.Task):
+    """It puts boxes on the ground just before it reads a sensor, which shares their pool."""
+
+    action_space = gym.spaces.Box(-1, 1, ())
+
+    def build(self, builder):
+        builder.add_ground()
+        self.boxes = [builder.add_box(f"box{i}", 0.1, pose=ss.Pose([i, 2, 5])) for i in range(4)]
+        gauge = """<mujoco><worldbody><body><geom name="a" size=".1" pos="0 0 3"/>
+          <body pos="0 0 1"><joint type="slide" axis="1 0 0"/><geom name="b" size=".1"/></body>
+          </body></worldbody><sensor><distance name="gap" geom1="a" geom2="b" cutoff="9"/></sensor>
+          </mujoco>"""
+        robot = builder.add_articulation("gauge", mujoco.MjSpec.from_string(gauge))
+        self.gap = robot.sensors_map["gap"]
+
+    def land(self):
+        for i, box in enumerate(self.boxes):
+            box.set_pose(ss.Pose([i, 2, 0.09]))
+
+    def act(self, action):
+        pass
+
+    def evaluate(self):
+        self.land()
+        return ss.Outcome(reward=self.gap.value[:, 0])
+
+    def observe(self):
+        return self.gap.value
+
+
+def test_a_read_that_overflows_on_mujoco_warp_ends_the_episode(device):
+    env = make(Gauge, 16, device=device, on_fault="ignore", nconmax=2, **WARP)
+    assert_close(env.reset(seed=0)[0], [1.8], atol=1e-5)
+    observation, reward, terminated, _, info = step(env, *[0] * 16)
+    assert (info["fault"] == ss.Fault.NCONMAX).all() and terminated.all()
+    assert not reward.any() and not observation.any()
+    for _ in range(4):  # a pool that is full of pairs hides how many contacts they make
+        step(env, *[0] * 16)
+    env.reset(seed=0)
+    assert_close(step(env, *[0] * 16)[1], 1.8, atol=1e-5)
+
+
+def test_a_read_that_overflows_in_a_bare_mujoco_warp_scene_raises_and_leaves_no_trace(device):
+    builder, gauge = ss.SceneBuilder(), Gauge()
+    gauge.build(builder)
+    scene = builder.build(16, device=device, nconmax=2, **WARP)
+    gauge.land()
+    with pytest.raises(RuntimeError, match="pass nconmax="):
+        assert gauge.gap.value.isnan().all()
+        scene.check()
+    scene.reset()
+    scene.step()
+    scene.check()
+    assert_close(gauge.gap.value, [1.8], atol=1e-5)
+
+
 def test_the_c_engine_ends_the_episode_and_raises_when_its_arena_overflows(monkeypatch):
     compile_spec = mujoco.MjSpec.compile
 
@@ -175,6 +279,14 @@ def test_a_bare_mujoco_warp_scene_spoils_the_envs_that_overflow_and_raises(devic
         each.step(20)
         each.check()
     assert_same_bits(scene.rigid_body_state, roomy.rigid_body_state)
+
+
+@pytest.mark.cuda
+def test_closing_a_scene_reports_the_overflow_of_its_last_step():
+    scene, *_ = tray_and_ball(4096, device="cuda", njmax=4)
+    with pytest.raises(RuntimeError, match="pass njmax"):
+        scene.step(100)
+        scene.close()
 
 
 @pytest.mark.cuda

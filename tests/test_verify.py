@@ -125,6 +125,8 @@ def test_an_overflow_fails(processes):
     ss.register("tests/Overflows-v0", Yard, nconmax=1)
     report = ss.verify("tests/Overflows-v0", steps=2, device="cpu", engine="mujoco_warp")
     assert not report.ok and "pass nconmax=" in detail(report, "without faults")
+    assert [check.result for check in report.checks].count("failed") == 1
+    assert "no cause" not in str(report)
 
 
 def test_a_task_that_always_gives_nan_fails(processes):

@@ -131,6 +131,9 @@ def _replay(
         if causes:
             print(f"from the recorded start, although {'; '.join(causes)}")
         return True
+    if first.overflowed:
+        print(f"matched up to step {first.step}, which overflowed in the batch and has room here")
+        return True
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
     if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")

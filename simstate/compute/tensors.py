@@ -13,7 +13,8 @@ _MOST_CONSTANTS = 1024
 # Content -> CUDA stream -> device copy. Each stream uploads its own, so none waits for another.
 _constants: OrderedDict[tuple[Any, ...], dict[int, torch.Tensor]] = OrderedDict()
 # A graph holds bare addresses and does not say when it dies, so what it reads is never freed.
-_read_by_graphs: dict[int, torch.Tensor] = {}
+# A graph that is captured again finds its constants here, however long ago it last asked.
+_read_by_graphs: dict[tuple[Any, ...], torch.Tensor] = {}
 
 
 def host_mailbox(num_envs: int, device: torch.device) -> torch.Tensor:
@@ -113,7 +114,7 @@ def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     if len(_constants) > _MOST_CONSTANTS:
         _constants.popitem(last=False)
     if torch.cuda.is_current_stream_capturing():
-        return _keep_for_graph(copies)
+        return _keep_for_graph(key, copies)
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     if stream not in copies:
         with torch.inference_mode(False):
@@ -121,11 +122,12 @@ def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     return copies[stream]
 
 
-def _keep_for_graph(copies: dict[int, torch.Tensor]) -> torch.Tensor:
+def _keep_for_graph(key: tuple[Any, ...], copies: dict[int, torch.Tensor]) -> torch.Tensor:
+    if key in _read_by_graphs:
+        return _read_by_graphs[key]
     if not copies:
         raise RuntimeError(
             "a host value that no earlier call used cannot enter a CUDA graph; "
             "run the same code once before capturing, or pass a tensor on the device"
         )
-    tensor = next(iter(copies.values()))
-    return _read_by_graphs.setdefault(id(tensor), tensor)
+    return _read_by_graphs.setdefault(key, next(iter(copies.values())))

@@ -91,6 +91,7 @@ class Batch:
         before = self.core.snapshot()
         _, reward, terminated, _, extras = self.core._runner.step()
         self.core.restore(before)
+        self.core._alarm.forget()
         info, totals = without_masks(extras["final_info"]), Totals(len(reward), reward.device)
         return info, totals.add(reward, terminated, terminated, info)
 

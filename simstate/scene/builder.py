@@ -264,6 +264,7 @@ class SceneBuilder:
         """`nconmax` and `njmax` are each env's room for contacts and constraint rows, at first."""
         self._check_open()
         num_envs = whole_number("num_envs", num_envs)
+        positive_number("option.timestep", self.option.timestep)
         engine, device = resolve_engine(engine, device)
         context = WriteContext(device, resolve_backend(backend))
         asked = (

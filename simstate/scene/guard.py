@@ -1,17 +1,17 @@
 """Keeps a scene without a task from handing over a step that the engine knows to be wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 import warp as wp
 from torch import Tensor
 
 from simstate.buffers.table import VALUE, Table, fill
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
+from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import host_mailbox
-from simstate.engines.protocol import Engine
+from simstate.engines.overflows import Overflows
 from simstate.scene.origin import some
 
 wp.set_module_options(MODULE)
@@ -43,26 +43,28 @@ def _spoil(
 class Guard:
     """Makes the `motion` of an env NaN once it has overflowed or diverged, and tells Python."""
 
-    def __init__(self, engine: Engine, motion: Sequence[Tensor], device: torch.device) -> None:
-        self._overflows = overflows = engine.overflows
-        num_envs = len(overflows.recent)
+    def __init__(self, overflows: Overflows, motion: Sequence[Tensor]) -> None:
+        self._overflows = overflows
+        num_envs, device = len(overflows.recent), overflows.recent.device
         words = Table({str(i): x for i, x in enumerate(motion)}, num_envs, device).words()
         words[:, VALUE] = _NAN
         reports = host_mailbox(num_envs, device)
         flags = (sum(overflows.bits.values()), overflows.diverged)
         fixed = (words, *flags, overflows.recent, overflows.earlier, reports)
         self._launch, self._dim = Launcher(_spoil, device, fixed), (num_envs, lanes.lanes(device))
-        self._reports, self._grow = reports.numpy(), engine.grow
+        self._reports = reports.numpy()
 
-    def spoil(self) -> None:
-        """Called after a step. It does not wait for the device."""
+    def check(self, grow: Callable[[], None]) -> None:
+        """Called after the engine has run. It does not wait for the device."""
         self._launch(self._dim)
+        if not is_capturing(self._overflows.recent.device):
+            self.poll(grow)
 
-    def poll(self) -> None:
+    def poll(self, grow: Callable[[], None] = lambda: None) -> None:
         """Raises for the overflows that have arrived, after making room where that is possible."""
         if not self._reports.any():
             return
-        self._grow()  # waits, so that the steps still queued have reported too
+        grow()  # waits, so that the steps still queued have reported too
         reports, self._reports[:] = self._reports.copy(), 0
         hit = {name: np.flatnonzero(reports & bits) for name, bits in self._overflows.bits.items()}
         causes = (

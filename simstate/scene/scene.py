@@ -1,7 +1,8 @@
 """A built batch of envs: its buffers, and the engine that steps them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import mujoco
@@ -16,10 +17,10 @@ from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.memory import making_room
 from simstate.compute.options import whole_number
-from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.protocol import Engine, Settings
+from simstate.engines.readings import needs_constraints
 from simstate.scene.binding import Binder, allocate
 from simstate.scene.blueprint import Blueprint
 from simstate.scene.guard import Guard
@@ -81,7 +82,10 @@ class Scene:
         roots = {**contents.articulations, **contents.actors}
         motion = [parts[f"bodies/{name}"] for name, root in roots.items() if not root._kinematic]
         motion += [buffers.qpos, buffers.qvel, buffers.readings.last_substep]
-        self._open_guard: Guard | None = Guard(physics, motion, self.device)
+        guard = Guard(physics.overflows, [*motion, buffers.readings.current_sensors])
+        self._open_guard: Guard | None = guard
+        self._reads_collide = needs_constraints(model)
+        self._check_reads(partial(guard.check, physics.grow))
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
         self._painter = Painter(
             blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device
@@ -139,10 +143,10 @@ class Scene:
         self._refuse_in_hook("step")
         with making_room("the scratch memory of a step", self.num_envs, self.device):
             self._engine.step(whole_number("substeps", substeps))
-        self._guard.spoil()
-        self._context.update_shared_buffers()
-        if not is_capturing(self.device):
-            self._guard.poll()
+        try:
+            self._guard.check(self._engine.grow)
+        finally:
+            self._context.update_shared_buffers()
 
     def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:
         """Returns the selected envs to the state of new ones; persistent fields only if asked."""
@@ -178,18 +182,21 @@ class Scene:
         """Raises for bad input that arrived in CUDA tensors, or an overflow in a step. Waits."""
         self._context.check()
         if self._open_guard is not None:
-            self._open_guard.poll()
+            self._open_guard.poll(self._engine.grow)
 
     def overflows(self) -> dict[str, list[int]]:
         """For each capacity that has ever been too small, the envs that found it so. Waits."""
         return self._engine.overflows.ever()
 
     def close(self) -> None:
-        """Frees the engine now, and not when the scene is collected."""
+        """Frees the engine now, and not when the scene is collected. Raises as `step` does."""
+        guard = self._open_guard
         if self._open_engine is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self._open_engine = self._open_defaults = self._open_guard = self._state = None
         self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
+        if guard is not None:
+            guard.poll()
 
     @property
     def _engine(self) -> Engine:
@@ -202,6 +209,17 @@ class Scene:
     @property
     def _guard(self) -> Guard:
         return _refuse_closed() if self._open_guard is None else self._open_guard
+
+    def _check_reads(self, check: Callable[[], None]) -> None:
+        """Has `check` follow each read of sensors that runs the collisions, and so may overflow."""
+        refresh = self._engine.refresh_sensors
+
+        def refresh_and_check() -> None:
+            refresh()
+            check()
+
+        if self._reads_collide:
+            self._context.refreshers["sensors"] = refresh_and_check
 
     def _parts(self) -> dict[str, Tensor]:
         """Live views of the whole state, by name."""

@@ -62,6 +62,8 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     if env.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(env.device)
     tensors = map_tensors(torch.Tensor.cpu, {"sums": batch.totals.sums, "hidden": _hidden(ppo)})
+    if (demand := batch.core.scene._engine.overflows.demand.cpu()).any():
+        tensors["demand"] = demand  # from which the capacities that have grown follow
     return {"snapshot": arrays, "about": about, "generators": generators, **tensors}
 
 
@@ -73,6 +75,10 @@ def _hidden(ppo: Any) -> dict[str, Any]:
 
 def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
     sums, hidden = map_tensors(lambda x: x.to(env.device), (state["sums"], state["hidden"]))
+    if "demand" in state:
+        engine = env._batch.core.scene._engine
+        engine.overflows.demand.copy_(state["demand"])
+        engine.grow()
     env._batch.restore(Snapshot._from_contents(state["snapshot"], state["about"]), sums)
     for name, tensors in hidden.items():
         getattr(ppo, name).reset(hidden_state=tensors)

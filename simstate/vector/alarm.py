@@ -43,10 +43,12 @@ class Alarm:
         """
         if not self._reports.any():
             return
-        if (self._reports & GROWING).any():
+        arrived = self._reports.copy()  # the GPU goes on writing
+        if (arrived & GROWING).any():
             grow()  # waits, so that the steps still queued have reported too
-        envs = np.flatnonzero(self._reports)
-        reports, self._reports[envs] = self._reports[envs], 0
+            arrived = self._reports.copy()
+        envs = np.flatnonzero(arrived)
+        reports, self._reports[envs] = arrived[envs], 0
         if self.on_fault == "ignore":
             return
         kinds = Fault(int(np.bitwise_or.reduce(reports)) % 2**EPISODE_SHIFT & ~self._muted)
@@ -55,7 +57,7 @@ class Alarm:
             raise RuntimeError("; ".join(causes.values()))
         for kind, cause in causes.items():
             self._muted |= kind & NOT_FINITE
-            said = "This is said once" if kind & NOT_FINITE else "The run goes on with that room"
+            said = "This is said once" if kind & NOT_FINITE else "Any later step has that room"
             warnings.warn(
                 f"{cause}. {said}: info['fault'] flags each case as Fault.{kind.name}, and "
                 "on_fault='raise' stops at it. A Recorder with faults_only=True keeps such "

@@ -36,6 +36,7 @@ class Episodes:
         self._awaits_reset, self._actions = ~self._all, actions
         awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
         self.faults = Faults(self._scene, actions, self._cursor.episode, awaits_reset, reports)
+        self._scene._check_reads(self.faults.check)
         at_once = mode is AutoresetMode.SAME_STEP
         self._ending = Ending(task.rng, self.faults, length, stagger, at_once, awaits_reset)
         own = (self._cursor.step, self.faults.flags, self.faults.failed)

@@ -23,12 +23,14 @@ _SHOWN = ("bodies/", "qpos/", "fields/")  # the parts that a picture depends on
 class Frame:
     """The env stands after `step` steps of its episode. `differs` says how from the recording.
 
-    It is `lost` where a fault or a same-step reset has already replaced that state.
+    It is `lost` where a fault or a same-step reset has already replaced that state. It is
+    `overflowed` where the recorded step was ended by a capacity, which may be larger here.
     """
 
     step: int
     differs: list[str]
     lost: bool = False
+    overflowed: bool = False
 
 
 def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
@@ -46,7 +48,8 @@ def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
             if i == first:
                 yield Frame(_number(take, i) - 1, [])
             differs = _step(env, tape, chunks.row(take, "steps", i))
-            yield Frame(_number(take, i), differs, _is_lost(env, take, i))
+            overflowed = take["steps/terminated"][i] and take["steps/fault"][i] & GROWING
+            yield Frame(_number(take, i), differs, _is_lost(env, take, i), bool(overflowed))
     finally:
         env._observers.remove(tape)
 

@@ -1,6 +1,7 @@
 """`verify`: tests a task or a model for the promise."""
 
 import copy
+import os
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,8 @@ def verify(
             id, *_sizes(num_envs, steps, *usual), resolve_seed(seed), env_options
         )
         return model.verify_model(getattr(id, "modelname", str(id)), runs)
+    if os.path.exists(str(id)):
+        raise ValueError(f"{id} is not a model: give a file that ends in .xml or .urdf")
     refuse_in_child()
     spec = gym.spec(find_task(cast(str, id)))
     num_envs, steps = _sizes(num_envs, steps, NUM_ENVS, STEPS)
@@ -85,8 +88,8 @@ def _report(trial: Trial, notes: list[str]) -> Report:
         checks = [_check(name, each, code) for name, each in comparisons.in_this_process().items()]
         fresh = _check("in a fresh process", partial(comparisons.fresh, runs), code)
     report = Report(title, [*checks, fresh, draws], [], notes + comparisons.notes + runs.notes)
-    if report.ok:
-        return report
+    if report.ok or comparisons.overflowed:
+        return replace(report, suspects=[] if report.ok else None)
     deep = Audit(trial, deep=True)
     with suppress(Exception):  # poison can stop a task; what was found by then stands
         deep.run()

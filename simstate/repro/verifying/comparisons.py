@@ -5,6 +5,7 @@ Each gives the first difference from the plain run, or `None`, or raises `Skippe
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ class Comparisons:
         self._expected = trial.start(env) | trial.play(env, range(trial.steps))
         describe = env.scene._engine.overflows.describe
         self._overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
+        self.overflowed = bool(self._overflows)
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]
         flags = [info[fault_key(info)] for info in infos]
@@ -42,8 +44,7 @@ class Comparisons:
 
     def in_this_process(self) -> dict[str, Comparison]:
         other = "torch" if self._scene.backend == "warp" else "warp"
-        return {
-            "without faults": self._faults,
+        comparisons = {
             "twice": self._rerun,
             "alone": self._alone,
             "at another position": self._shifted,
@@ -55,8 +56,13 @@ class Comparisons:
             "after a reset": self._reused,
             "with poisoned memory": lambda: self._deterministic(fill=True),
         }
+        if self.overflowed:
+            comparisons = dict.fromkeys(comparisons, _skip_after_overflow)
+        return {"without faults": self._faults} | comparisons
 
     def fresh(self, runs: FreshRuns) -> str | None:
+        if self.overflowed:
+            _skip_after_overflow()
         return next(filter(None, map(self._compare, runs.traces())), None)
 
     def _compare(self, trace: Trace, envs: range | None = None, shift: int = 0) -> str | None:
@@ -145,6 +151,10 @@ class Comparisons:
         if scene.guarantee is not Guarantee.BATCH_INVARIANT:
             raise Skipped(f"the guarantee is only {scene.guarantee.name}: {scene.guarantee_reason}")
         return scene.num_envs
+
+
+def _skip_after_overflow() -> NoReturn:
+    raise Skipped("which episodes an overflow ends depends on the batch and its past")
 
 
 @contextmanager

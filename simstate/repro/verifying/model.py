@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from xml.sax.saxutils import quoteattr
 
 import mujoco
 import numpy as np
 import torch
 
+from simstate.compute.options import one_of
 from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
 from simstate.repro.verifying.report import Check, Report
@@ -23,6 +25,7 @@ from simstate.scene.scene import Scene
 STEPS, GPU_ENVS = 300, 4096
 _SUFFIXES = (".xml", ".urdf", ".mjcf", ".xacro")
 _OF_THE_FILE = ("fixed_base", "package_dirs", "actuators", "self_collision")
+_OF_THE_BUILD = ("device", "backend", "engine", "guarantee", "nconmax", "njmax")
 _HELD = 10  # steps for which a control is held, and between two looks at the state
 _SPEED = 0.3  # the spread of the starting velocities, in m/s and rad/s
 _GROUNDS = [mujoco.mjtGeom.mjGEOM_PLANE.value, mujoco.mjtGeom.mjGEOM_HFIELD.value]
@@ -46,11 +49,18 @@ class ModelTrial:
         self, source: Source, num_envs: int, steps: int, seed: int, options: dict[str, Any]
     ) -> None:
         self._source, self.num_envs, self.steps, self.seed = source, num_envs, steps, seed
+        known = (*_OF_THE_FILE, "keyframe", *_OF_THE_BUILD, *OPTIONS)
+        for name in options:
+            one_of("an option of a model", name, known)
         self._loading = {name: x for name, x in options.items() if name in _OF_THE_FILE}
         self._imported = import_model(source, **self._loading)
         opt = self._imported.model.opt
-        self._solver = {name: options.get(name, getattr(opt, name)) for name in OPTIONS}
-        self._building = {k: x for k, x in options.items() if k not in self._loading | self._solver}
+        self._solver = {name: getattr(opt, name) for name in OPTIONS}
+        self._solver |= {
+            name: _as_option(name, x) for name, x in options.items() if name in OPTIONS
+        }
+        self._building = {name: x for name, x in options.items() if name in _OF_THE_BUILD}
+        self._keyframe = options.get("keyframe", next(iter(self._imported.keyframes), None))
         self.grown: dict[str, Any] = {}
 
     def build(self, num_envs: int) -> Scene:
@@ -60,9 +70,10 @@ class ModelTrial:
         is_loose = mujoco.mjtJoint.mjJNT_FREE.value in model.jnt_type
         if is_loose and not np.isin(model.geom_type, _GROUNDS).any():
             builder.add_ground()
-        keyframe = next(iter(self._imported.keyframes), None)
         with warnings.catch_warnings(action="ignore"):  # the first import has said it all
-            builder.add_articulation("model", self._source, keyframe=keyframe, **self._loading)
+            builder.add_articulation(
+                "model", self._source, keyframe=self._keyframe, **self._loading
+            )
             return builder.build(num_envs, **self._building | self.grown)
 
     def run(self, ids: Sequence[int]) -> Trace:
@@ -136,6 +147,9 @@ def verify_model(label: str, trial: ModelTrial) -> Report:
         if guarantee < needed:
             checks.append(Check(name, "skipped", f"it needs {needed.name}"))
             continue
+        if count == 1 and needed is invariant:
+            checks.append(Check(name, "skipped", "it needs num_envs of at least 2"))
+            continue
         trace, ordered = trial.run(ids), sorted(ids)
         rows = np.argsort(ids)
         trace = {step: {k: x[rows] for k, x in now.items()} for step, now in trace.items()}
@@ -144,10 +158,18 @@ def verify_model(label: str, trial: ModelTrial) -> Report:
     if trial.grown:
         room = ", ".join(f"{name}={size}" for name, size in trial.grown.items())
         notes.append(f"The first capacities overflowed, so it ran with {room}.")
-    if guarantee > Guarantee.NONE:
+    if guarantee > Guarantee.NONE and count > 1 and checks[0].result == "passed":
         held = all(check.result != "failed" for check in checks[1:])
         notes.append(f"{guarantee.name} {'held' if held else 'did not hold'} on this device.")
     return Report(title, checks, None, notes)
+
+
+def _as_option(name: str, value: Any) -> Any:
+    """Text means what it does in a file, as in `cone="elliptic"`."""
+    if not isinstance(value, str):
+        return value
+    text = f"<mujoco><option {name}={quoteattr(value)}/></mujoco>"
+    return np.copy(getattr(mujoco.MjSpec.from_string(text).option, name)).tolist()
 
 
 def _finite(last: dict[str, np.ndarray], count: int) -> Check:

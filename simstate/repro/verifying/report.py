@@ -31,7 +31,7 @@ class Suspect:
 class Report:
     """It prints as a table. `suspects` are lines of task code, and are sought after a failure.
 
-    A model has no code, so its `suspects` are `None`.
+    They are `None` where no code can be to blame, as for a model or an overflow.
     """
 
     title: str
