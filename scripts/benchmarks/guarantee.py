@@ -14,10 +14,9 @@ from benchmarks.processes import output_of
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.scenes import SCENES
 from benchmarks.timing import take_turns, wall_seconds
-from simstate.repro.verifying.model import ModelTrial
+from simstate.repro.verifying.model import HELD, ModelTrial
 from simstate.scene.scene import Scene
 
-_HELD = 10
 _FIRST_STEP = """
 import sys
 from simstate.repro.verifying.model import ModelTrial
@@ -58,7 +57,7 @@ def _compare(name: str, source: Any, options: Options) -> Table:
         seconds = take_turns(clocks, options.repeats)
         row: Row = {"scene": name, "dofs": str(scenes[None]._engine.carried["qvel"].shape[1])}
         row["guarantee"] = scenes[None].guarantee.name
-    steps = options.num_envs * _HELD * len(range(0, options.steps, _HELD))
+    steps = options.num_envs * HELD * len(range(0, options.steps, HELD))
     ordered, unordered = (rates(steps, each) for each in seconds.values())
     row |= {"ordered": ordered, "`Guarantee.NONE`": unordered}
     return Table("Physics steps a second", [row | {"share": ordered.over(unordered, ".1%")}])
@@ -69,8 +68,8 @@ def _seconds(trial: ModelTrial, scene: Scene, steps: int) -> float:
     seconds, everyone = 0.0, range(scene.num_envs)
     scene.reset()
     trial.start(scene, everyone)
-    for step in range(0, steps, _HELD):
+    for step in range(0, steps, HELD):
         trial.control(scene, everyone, step)
-        seconds += wall_seconds(partial(scene.step, _HELD), scene.device)
+        seconds += wall_seconds(partial(scene.step, HELD), scene.device)
     scene.check()
     return seconds

@@ -46,10 +46,14 @@ def is_current(model: mujoco.MjModel, sensor: int) -> bool:
     return bool(stage < mujoco.mjtStage.mjSTAGE_ACC.value and model.sensor_historyadr[sensor] < 0)
 
 
-def has_sensor(model: mujoco.MjModel, *kinds: str) -> bool:
-    """Whether it has a sensor of one of these types, named as after `mjSENS_`."""
+def sensors_of(model: mujoco.MjModel, *kinds: str) -> np.ndarray:
+    """A mask of the sensors that have one of these types, named as after `mjSENS_`."""
     types = [getattr(mujoco.mjtSensor, f"mjSENS_{kind}").value for kind in kinds]
-    return bool(np.isin(model.sensor_type, types).any())
+    return np.isin(model.sensor_type, types)
+
+
+def has_sensor(model: mujoco.MjModel, *kinds: str) -> bool:
+    return bool(sensors_of(model, *kinds).any())
 
 
 def needs_constraints(model: mujoco.MjModel) -> bool:

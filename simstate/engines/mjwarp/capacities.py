@@ -14,7 +14,7 @@ import warp as wp
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch, recompiled
 from simstate.engines.protocol import Settings
-from simstate.engines.readings import DISTANCE_SENSORS, has_sensor
+from simstate.engines.readings import DISTANCE_SENSORS, has_sensor, sensors_of
 
 _GEOM, _EQUALITY = mujoco.mjtGeom, mujoco.mjtEq
 # Envs share one pool of contacts. One that borrows from it in a batch must still fit when alone.
@@ -63,8 +63,9 @@ def sensor_matches(model: mujoco.MjModel) -> int:
 def collision_room(model: mujoco.MjModel) -> Changes:
     """Lengthens two lists of the convex collision kernels, which changes no result that fitted."""
     horizon = {private.EPA_HORIZON_SIZE: lambda steps: private.EPA_FACES_PER_ITERATION * steps + 24}
-    if (prisms := _prisms(model)) <= private.PRISMS.find():
+    if (needed := _prisms(model)) <= private.PRISMS.find():
         return Changes(horizon)
+    prisms = min(1 << (needed - 1).bit_length(), _MOST_PRISMS)
     return Changes(horizon, {private.HEIGHT_FIELD_COLLISIONS: partial(_with_prisms, prisms)})
 
 
@@ -127,9 +128,8 @@ def _sensor_contacts(model: mujoco.MjModel) -> int:
     def geoms(kind: int, id: int) -> int:
         return model.body_geomnum[id] if kind == mujoco.mjtObj.mjOBJ_BODY.value else 1
 
-    kinds = [getattr(mujoco.mjtSensor, f"mjSENS_{name}").value for name in DISTANCE_SENSORS]
     sides = (model.sensor_objtype, model.sensor_objid, model.sensor_reftype, model.sensor_refid)
-    sensed = {tuple(x) for x in np.stack(sides, axis=1)[np.isin(model.sensor_type, kinds)]}
+    sensed = {tuple(x) for x in np.stack(sides, axis=1)[sensors_of(model, *DISTANCE_SENSORS)]}
     return int(sum(4 * geoms(*each[:2]) * geoms(*each[2:]) for each in sensed))
 
 
@@ -154,8 +154,7 @@ def _prisms(model: mujoco.MjModel) -> int:
         cell = (2 * model.hfield_size[field, :2] / counts).min()
         face = 2 * np.sort(model.geom_aabb[geoms[pair, 1 - side], 3:])[1:]
         most = max(most, 2 * min((face / cell + 2).prod(), counts.prod()))
-    fitted = 1 << max(math.ceil(most) - 1, 0).bit_length()
-    return 0 if most <= private.PRISMS.find() else min(fitted, _MOST_PRISMS)
+    return math.ceil(most)
 
 
 def _with_prisms(prisms: int, launch: Launch, *_: object) -> list[Launch]:

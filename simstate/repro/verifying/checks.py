@@ -88,8 +88,10 @@ def _report(trial: Trial, notes: list[str]) -> Report:
         checks = [_check(name, each, code) for name, each in comparisons.in_this_process().items()]
         fresh = _check("in a fresh process", partial(comparisons.fresh, runs), code)
     report = Report(title, [*checks, fresh, draws], [], notes + comparisons.notes + runs.notes)
-    if report.ok or comparisons.overflowed:
-        return replace(report, suspects=[] if report.ok else None)
+    if report.ok:
+        return report
+    if comparisons.overflows:
+        return replace(report, suspects=None)
     deep = Audit(trial, deep=True)
     with suppress(Exception):  # poison can stop a task; what was found by then stands
         deep.run()

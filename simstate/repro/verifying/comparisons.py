@@ -29,8 +29,7 @@ class Comparisons:
         self._trial, self._scene, self._has_graph = trial, env.scene, env.graph
         self._expected = trial.start(env) | trial.play(env, range(trial.steps))
         describe = env.scene._engine.overflows.describe
-        self._overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
-        self.overflowed = bool(self._overflows)
+        self.overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]
         flags = [info[fault_key(info)] for info in infos]
@@ -56,12 +55,12 @@ class Comparisons:
             "after a reset": self._reused,
             "with poisoned memory": lambda: self._deterministic(fill=True),
         }
-        if self.overflowed:
+        if self.overflows:
             comparisons = dict.fromkeys(comparisons, _skip_after_overflow)
         return {"without faults": self._faults} | comparisons
 
     def fresh(self, runs: FreshRuns) -> str | None:
-        if self.overflowed:
+        if self.overflows:
             _skip_after_overflow()
         return next(filter(None, map(self._compare, runs.traces())), None)
 
@@ -70,7 +69,7 @@ class Comparisons:
 
     def _faults(self) -> str | None:
         """A NaN here and there repeats like anything else."""
-        found = list(self._overflows)
+        found = list(self.overflows)
         if len(set(self._failures[:, 1])) == self._trial.num_envs:
             found.append("NaN ended an episode in every env, which leaves little to compare")
         return "; ".join(found) or None

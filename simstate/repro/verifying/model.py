@@ -26,7 +26,7 @@ STEPS, GPU_ENVS = 300, 4096
 _SUFFIXES = (".xml", ".urdf", ".mjcf", ".xacro")
 _OF_THE_FILE = ("fixed_base", "package_dirs", "actuators", "self_collision")
 _OF_THE_BUILD = ("device", "backend", "engine", "guarantee", "nconmax", "njmax")
-_HELD = 10  # steps for which a control is held, and between two looks at the state
+HELD = 10  # steps for which a control is held, and between two looks at the state
 _SPEED = 0.3  # the spread of the starting velocities, in m/s and rad/s
 _GROUNDS = [mujoco.mjtGeom.mjGEOM_PLANE.value, mujoco.mjtGeom.mjGEOM_HFIELD.value]
 
@@ -93,9 +93,9 @@ class ModelTrial:
         """Every part of the snapshot and every sensor, each time that the controls change."""
         self.start(scene, ids)
         sensors, trace = scene.articulations["model"].sensors_map, {}
-        for step in range(0, self.steps, _HELD):
+        for step in range(0, self.steps, HELD):
             self.control(scene, ids, step)
-            scene.step(count := min(_HELD, self.steps - step))
+            scene.step(count := min(HELD, self.steps - step))
             scene.check()
             read = {f"sensor {name}": x.value.cpu().numpy() for name, x in sensors.items()}
             trace[step + count] = scene.snapshot()._parts() | read
