@@ -1,5 +1,6 @@
 """Tasks that break the promise, each in one way. `BLAMED` marks the line to name."""
 
+import itertools
 import random
 
 import numpy as np
@@ -69,11 +70,10 @@ class Global(Cartpole):
 class InPlace(Cartpole):
     def build(self, builder):
         super().build(builder)
-        self.smooth = torch.zeros(self.num_envs, 1, device=self.device)
+        self.ticks = itertools.count()
 
     def act(self, action):
-        self.smooth.lerp_(action, 0.5)  # BLAMED
-        super().act(self.smooth)
+        super().act(action * (next(self.ticks) % 7) / 7)  # BLAMED
 
 
 class SetOfNames(Cartpole):

@@ -121,7 +121,7 @@ def test_a_file_with_several_top_level_bodies(setup):
     shop.set_pose(ss.Pose([0, 5, 0]), env_ids=1)
     assert_close(shop.links_map["bench"].pose.p, [[1, 0, 0.2], [1, 5, 0.2]])
     assert_close(shop.links_map["puck"].pose.p, [[1, 0.1, 0.45], [1, 5.1, 0.45]])
-    assert_close(shop.actors_map["ball"].pose.p, [1, 1, 0.1])
+    assert_close(shop.actors_map["ball"].pose.p, [[1, 1, 0.1], [1, 6, 0.1]])
 
 
 def test_a_placed_file_keeps_its_contacts_and_its_floor():
@@ -199,17 +199,6 @@ def test_gymnasiums_models_move_as_in_mujoco(path):
     mujoco.mj_forward(model, data)
     for body, link in enumerate(robot.links_map.values(), start=1):
         assert_close(link.state[0], body_state(model, data, body))
-
-
-def test_options_that_the_scene_overrides_are_named_once():
-    spec = mujoco.MjSpec.from_file(str(MODELS / "crane.xml"))
-    spec.option.timestep, spec.option.impratio = 0.001, 10
-    builder = ss.SceneBuilder()
-    builder.add_articulation("crane", spec)
-    with pytest.warns(UserWarning, match="impratio=10.0.*timestep=0.001") as caught:
-        builder.build(1, device="cpu")
-    assert len(caught) == 1
-    assert spec.body("base").mocap == 0  # the caller's spec is left alone
 
 
 def test_fields_and_parameters(device, backend):

@@ -217,25 +217,32 @@ def test_a_fault_is_heard_of_without_a_sync_and_at_the_latest_on_closing(graph):
         env.close()
 
 
-def test_a_task_keeps_its_own_fault_entry_option_and_infinities():
-    class Own(Yard):
-        def __init__(self, on_fault):
+def test_the_names_of_faults_are_refused_for_a_tasks_own_use():
+    class Option(Yard):
+        def __init__(self, on_fault="limp"):
             super().__init__()
-            self.on_fault = on_fault
 
+    class Entry(Yard):
+        def evaluate(self):
+            return ss.Outcome(info={"fault": self.steps.value})
+
+    with pytest.raises(TypeError, match="Option has a parameter on_fault.*rename"):
+        make(Option, 2, device="cpu")
+    with pytest.raises(ValueError, match="cannot have the key 'fault'.*rename"):
+        make(Entry, 2, device="cpu")
+
+
+def test_a_task_keeps_its_infinities():
+    class Own(Yard):
         def build(self, builder):
             super().build(builder)
             self.best = builder.add_field("best", default=inf)
 
-        def evaluate(self):
-            return ss.Outcome(info={"fault": self.steps.value})
-
         def observe(self):
             return self.best.value
 
-    env = make(Own, 2, on_fault="limp", device="cpu")
+    env = make(Own, 2, device="cpu")
     env.reset(seed=0)
     with pytest.warns(RuntimeWarning, match="action"):
         observation, *_, info = env.step([[0] * 4, [nan] * 4])
-    assert env.task.on_fault == "limp" and observation.tolist() == [inf, 0]
-    assert info["fault"].tolist() == [1, 0] and info["simstate_fault"].tolist() == [0, 2]
+    assert observation.tolist() == [inf, 0] and info["fault"].tolist() == [0, 2]

@@ -81,8 +81,7 @@ def test_a_keyframe_places_the_root_unless_a_pose_does(fixed_base):
     placed = builder.add_articulation(
         "placed", PUBLIC["warp_humanoid"], pose=ss.Pose([5, 0, 2]), **options
     )
-    with pytest.warns(UserWarning, match="solver options"):
-        builder.build(1, device="cpu")
+    builder.build(1, device="cpu")
     key = mujoco.MjModel.from_xml_path(str(PUBLIC["warp_humanoid"])).key("squat").qpos
     assert keyed.fixed_base == bool(fixed_base)
     assert_close(torch.cat([keyed.pose.raw_pose, keyed.qpos], dim=1), key)
@@ -188,13 +187,6 @@ def test_a_public_robot_is_what_mujoco_makes_of_it_and_steps(name, physics):
     scene.step(200)
     assert scene.rigid_body_state.isfinite().all() and robot.qvel.abs().max() < 100
     assert not torch.equal(robot.qpos, start) and scene.overflows() == {}
-
-
-def test_a_floating_robot_that_would_be_a_mere_actor_gets_a_warning():
-    spec = mujoco.MjSpec.from_file(str(MODELS / "crawler.xml"))
-    spec.worldbody.add_body(name="target", mocap=True)
-    with pytest.warns(UserWarning, match="floating 'trunk'.*fixed_base=False"):
-        assert ss.SceneBuilder().add_articulation("robot", spec).fixed_base
 
 
 def test_a_default_pose_outside_the_limits_gets_a_warning():

@@ -277,16 +277,6 @@ def test_a_bad_value_is_refused_and_nothing_is_written(device, write, message):
     assert_same_bits(yard.scene._buffers.physics.matrix, before)
 
 
-@pytest.mark.cuda
-def test_a_bad_value_in_a_cuda_tensor_is_dropped_and_reported(backend):
-    yard = build_yard(3, enable_all, device="cuda", backend=backend)
-    yard.box.set_mass(torch.tensor([2, -1, math.nan], device="cuda"))
-    assert yard.box.mass.tolist() == [2, 0.5, 0.5]
-    with pytest.raises(ValueError, match="2 rows.*mass must be positive"):
-        yard.scene.check()
-    yard.scene.check()
-
-
 @pytest.mark.parametrize(
     ("what", "on", "error", "message"),
     [

@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import shutil
 import signal
 import sys
 from math import nan
@@ -17,6 +18,7 @@ from gymnasium.wrappers.vector import ArrayConversion, RescaleAction
 from PIL import Image
 
 import simstate as ss
+import simstate_envs
 from helpers import (
     MODES,
     TASKS,
@@ -327,7 +329,7 @@ def set_origin(**fields):
         (lambda f: cut(f, "recording.json"), "recording.json is truncated"),
         (lambda f: (f / "run/chunk-000001.safetensors").unlink(), "incomplete"),
         (lambda f: (f / "run/recording.json").unlink(), "is no recording"),
-        (lambda f: edit_manifest(f, lambda m: m.update(format_version="2")), "newer format"),
+        (lambda f: edit_manifest(f, lambda m: m.update(format_version="99")), "newer format"),
         (lambda f: edit_manifest(f, lambda m: m.update(token="0")), "another recording"),
         (lambda f: edit_manifest(f, lambda m: m.pop("setup")), "lacks 'setup'"),
         (set_origin(model={"body_mass": "0"}), "model has changed .* body_mass"),
@@ -405,3 +407,17 @@ def test_a_gpu_run_differs_on_a_cpu_and_says_so(record, replay):
     run_and_close(record(TASKS[0], 2, device="cuda"), 40)
     out = replay(1, 0, "--device=cpu", status=1)
     assert "the device was NVIDIA" in out and "and is a CPU" in out
+
+
+def test_a_recording_holds_no_path_but_the_one_that_was_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(simstate_envs.quadruped.MODEL, "dog.xml")
+    ss.register("tests/Dog-v0", simstate_envs.Quadruped, package_dirs=[tmp_path])
+    env = ss.Recorder(make("tests/Dog-v0", 1, device="cpu", robot=Path("dog.xml")), "run")
+    env.reset(seed=0)
+    env.step(torch.zeros(1, 12))
+    env.close()
+    text = (tmp_path / "run" / "recording.json").read_text()
+    assert '"dog.xml"' in text and tmp_path.name not in text
+    assert main(["replay", "run", "--env=0", "--episode=0"]) == 0
+    del gym.registry["tests/Dog-v0"]

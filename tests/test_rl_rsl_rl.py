@@ -95,13 +95,6 @@ def test_setting_the_episode_lengths_brings_time_outs_forward():
     assert env.episode_length_buf.tolist() == [3, 0, 2]
 
 
-def test_a_fault_is_a_termination_and_is_counted():
-    env = simstate.rl.RslRlEnv(same_step(CARTPOLE, 2, on_fault="ignore"), seed=0)
-    _, _, done, extras = env.step(torch.tensor([[0.0], [torch.nan]]))
-    assert done.tolist() == [False, True] and not extras["time_outs"].any()
-    assert extras["log"]["Episode/fault"].tolist() == [1]
-
-
 def test_its_curiosity_reward_runs():
     curiosity = {"num_outputs": 2, "predictor_hidden_dims": [4], "target_hidden_dims": [4]}
     env = simstate.rl.RslRlEnv(same_step(CARTPOLE, 4), seed=0)

@@ -38,7 +38,7 @@ def agent_of(kind, env, steps, num_envs=None, experiment=QUIET, **cfg):
     models = {name: model(deterministic_model, "ONE") for name in critics}
     models["policy"] = model(gaussian_model, "ACTIONS")
     memory = RandomMemory(memory_size=steps, num_envs=num_envs or env.num_envs, device=env.device)
-    own = {"rollouts": steps, "learning_epochs": 1, "time_limit_bootstrap": True}
+    own = {"rollouts": steps, "learning_epochs": 1}
     cfg = (own if kind == "PPO" else {"learning_starts": 100}) | cfg | {"experiment": experiment}
     return {"PPO": PPO, "SAC": SAC}[kind](models=models, memory=memory, cfg=cfg, **spaces)
 
@@ -121,19 +121,20 @@ def test_agents_that_share_the_envs_each_get_their_own_rows():
         assert_equal(stored[..., :2], clock.transitions(6)["after"][:, scope])
 
 
-def test_what_would_get_time_outs_wrong_is_warned_of():
+def test_envs_without_an_agent_are_an_error():
     env = simstate.rl.SkrlEnv(clocks(), seed=0)
-    with pytest.warns(UserWarning, match=r"call env.connect\(agent\)"):
+    with pytest.raises(RuntimeError, match=r"env 0 has no agent.*call env.connect\(agent\)"):
+        train(env, agent_of("PPO", env, 6), 6)
+    env.connect(agent_of("PPO", env, 6), slice(0, 2))
+    with pytest.raises(RuntimeError, match="env 2 has no agent"):
         env.step(torch.zeros(3, 1))
-    with pytest.warns(UserWarning, match="set time_limit_bootstrap=True"):
-        env.connect(agent_of("PPO", env, 6, time_limit_bootstrap=False))
 
 
-@pytest.mark.filterwarnings("ignore:no agent is connected")
 def test_a_dict_unflattens_as_skrl_expects_and_discrete_actions_arrive():
     from skrl.utils.spaces.torch import unflatten_tensorized_space
 
     env = simstate.rl.SkrlEnv(clocks(action_space=gym.spaces.Discrete(3, start=5)), seed=0)
+    env.connect(None)
     observation = env.step(torch.tensor([[0], [1], [2]]))[0]
     parts = unflatten_tensorized_space(env.observation_space, observation)
     assert_equal(parts["counts"], [[0, 1]] * 3)

@@ -31,8 +31,6 @@ def test_links_equal_mujocos_after_writes_without_a_step(setup):
             for name, link in robot.links_map.items():
                 assert_close(link.state[env], body_state(model, data, name))
     assert not yard.scene.time.any()
-    yard.crane.set_pose(np.zeros(7))
-    assert_close(yard.crane.links_map["base"].pose.q, [1, 0, 0, 0])
     yard.scene.step()
     assert_same_bits(yard.crawler.links_map["trunk"].state, yard.crawler.state)
 

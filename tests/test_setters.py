@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import simstate as ss
-from helpers import assert_same_bits, build_yard, no_host_sync, state_of
+from helpers import assert_same_bits, build_yard, state_of
 
 
 @pytest.fixture
@@ -18,8 +18,14 @@ def rows(count, width, device="cpu"):
     return torch.arange(1, count * width + 1, dtype=torch.float32, device=device).view(count, width)
 
 
+def poses(count, device="cpu"):
+    value = rows(count, 7, device)
+    value[:, 3:] /= value[:, 3:].norm(dim=1, keepdim=True)
+    return value
+
+
 def test_selector_forms_agree(device, backend):
-    value, results = rows(3, 7, device), []
+    value, results = poses(3, device), []
     mask = torch.tensor([False, True, False, True, False, True, False], device=device)
     for selector in (
         {"mask": mask},
@@ -70,18 +76,8 @@ def test_bad_input_writes_nothing(yard, value, selector, error, message):
     with pytest.raises(error, match=message):
         yard.box.set_pose(value, **selector)
     assert_same_bits(state_of(yard.scene), before)
-    yard.box.set_pose(rows(3, 7))
-    assert_same_bits(yard.box.pose.raw_pose, rows(3, 7))
-
-
-@pytest.mark.cuda
-def test_a_bad_id_on_the_device_is_dropped_and_reported_once(backend):
-    yard = build_yard(3, device="cuda", backend=backend)
-    yard.goal.set(rows(4, 3), env_ids=torch.tensor([3, 1, -4, 2**32], device="cuda"))
-    assert yard.goal.value.tolist() == [[1, 2, 3], [4, 5, 6], [1, 2, 3]]
-    with pytest.raises(IndexError, match="3 env_ids"):
-        yard.scene.check()
-    yard.scene.check()
+    yard.box.set_pose(poses(3))
+    assert_same_bits(yard.box.pose.raw_pose, poses(3))
 
 
 @pytest.mark.parametrize("num_envs", [65_535, 65_536, 1_000_000])
@@ -179,7 +175,7 @@ def test_a_velocity_in_a_row_that_is_not_selected_does_not_count(yard):
     state, first = np.ones((yard.scene.num_envs, 13)), np.arange(yard.scene.num_envs) == 0
     state[0, 7:] = 0
     expected = yard.paddle.state
-    expected[0, :7] = 1
+    expected[0, :3], expected[0, 3:7] = 1, 0.5
     yard.paddle.set_state(state, mask=first)
     with yard.scene.only(first):
         yard.paddle.set_state(torch.tensor(state, device=yard.scene.device))
@@ -200,16 +196,6 @@ def test_a_lazily_negated_value_in_a_buffer_from_inference_mode(device, backend)
     actor = ss.RigidBodyBuffer(states, backend=backend).actor([1])
     actor.set_linear_velocity(torch.full((3,), 1j, device=device).conj().imag)
     assert states[:, 7].tolist() == [0, -1]
-
-
-@pytest.mark.cuda
-def test_a_kinematic_velocity_on_the_device_is_dropped_and_reported():
-    yard, state = build_yard(3, device="cuda"), torch.ones(3, 13, device="cuda")
-    with no_host_sync():
-        yard.paddle.set_state(state)
-    assert yard.paddle.state.tolist() == [[1] * 7 + [0] * 6] * 3
-    with pytest.raises(ValueError, match="kinematic"):
-        yard.scene.check()
 
 
 @pytest.mark.cuda

@@ -14,6 +14,7 @@ from helpers import add_yard, assert_same_bits, deterministic, no_host_sync
 
 SPECIAL = np.array([0x7FC01234, 0x80000000, 0x7F800000, 1], np.uint32).view(np.float32)
 XYZW = [0, 1, 2, 6, 3, 4, 5]
+QUATERNIONS = {"pose": 3, "state": 3, "fixed pose": 3, "named qpos": 0}  # their first columns
 
 
 @cache
@@ -123,6 +124,17 @@ def draw_value(draw, shape, device):
     return forms[draw(st.sampled_from(list(forms)))](array), array
 
 
+def as_stored(name, numbers):
+    """With its quaternions scaled to unit length, and whether each row's is zero."""
+    if name not in QUATERNIONS:
+        return numbers, np.zeros(numbers.shape[:1], bool)
+    numbers, start = numbers.astype(np.float32), QUATERNIONS[name]
+    q = numbers[..., start : start + 4]
+    square = np.square(q).cumsum(axis=-1)[..., 3:]
+    q /= np.sqrt(np.where((abs(square - 1) > 1e-5) & (square > 0), square, np.float32(1)))
+    return numbers, square[..., 0] == 0
+
+
 @pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
 @settings(max_examples=700)
 @given(data=st.data())
@@ -130,7 +142,8 @@ def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
     draw = data.draw
     n = draw(st.sampled_from([7, 3, 1]))  # 7 and 3 are also widths of rows
     everything = targets(n, device, backend)
-    owner, setter, row_shape, read, place = everything[draw(st.sampled_from(list(everything)))]
+    name = draw(st.sampled_from(list(everything)))
+    owner, setter, row_shape, read, place = everything[name]
     selector, envs, layouts = draw_selector(draw, n, device)
     layout = draw(st.sampled_from([*layouts, "bare row", "one row"]))
     lead = {"per env": (n,), "per selected": (len(envs),), "bare row": (), "one row": (1,)}[layout]
@@ -138,14 +151,20 @@ def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
     scope = draw(st.none() | st.lists(st.booleans(), min_size=n, max_size=n))
 
     expected = read().cpu().numpy().copy()
+    numbers, is_zero = as_stored(name, numbers)
+    refused = False
     for position, env in enumerate(envs):
         index = {"per env": env, "per selected": position, "bare row": ..., "one row": 0}[layout]
         if scope is None or scope[env]:
             expected[place(env)] = numbers[index]
+            refused |= is_zero[index].any() and env not in envs[position + 1 :]
 
-    with deterministic(flag), nullcontext() if scope is None else owner.only(scope):
+    outcome = pytest.raises(ValueError, match="not zero") if refused else nullcontext()
+    with outcome, deterministic(flag), nullcontext() if scope is None else owner.only(scope):
         setter(value, **selector)
-    assert_same_bits(read(), expected)
+        owner.check()
+    if not refused:
+        assert_same_bits(read(), expected)
 
 
 def test_special_floats_keep_their_bits(device, backend):
@@ -156,16 +175,25 @@ def test_special_floats_keep_their_bits(device, backend):
         assert_same_bits(read()[place(1)], row)
 
 
+def old_and_new(name, row_shape, device):
+    """Two rows that differ everywhere."""
+    old, new = torch.zeros(row_shape, device=device), torch.ones(row_shape, device=device)
+    if (start := QUATERNIONS.get(name)) is not None:
+        old[start], new[start : start + 4] = 1, 0.5
+    return old, new
+
+
 @pytest.mark.parametrize("count", [0, 1, 4, 7, 8])
 def test_one_row_is_broadcast_under_the_deterministic_flag(device, backend, count):
-    for _, setter, row_shape, read, place in targets(8, device, backend).values():
+    for name, (_, setter, row_shape, read, place) in targets(8, device, backend).items():
+        old, new = old_and_new(name, row_shape, device)
         for selector in ({"env_ids": torch.arange(count)}, {"mask": torch.arange(8) < count}):
             for flag in (False, True):
-                setter(np.zeros(row_shape))
+                setter(old)
                 with deterministic(flag):
-                    setter(torch.ones(1, *row_shape, device=device), **selector)
+                    setter(new[None], **selector)
                 for env in range(8):
-                    assert (read()[place(env)] == (env < count)).all()
+                    assert (read()[place(env)] == (new if env < count else old)).all()
 
 
 @pytest.mark.cuda
@@ -173,14 +201,15 @@ def test_one_row_is_broadcast_under_the_deterministic_flag(device, backend, coun
 def test_setters_never_wait_for_the_device(backend, flag):
     mask = torch.arange(5, device="cuda") % 2 == 0
     ids = torch.tensor([4, 0, -3, 0, 4], device="cuda")
-    for owner, setter, row_shape, read, place in targets(5, "cuda", backend).values():
-        ones = torch.ones(5, *row_shape, device="cuda")
+    for name, (owner, setter, row_shape, read, place) in targets(5, "cuda", backend).items():
+        old, new = old_and_new(name, row_shape, "cuda")
+        ones, on_host = new.expand(5, *row_shape).contiguous(), new.cpu().numpy()
         with deterministic(flag), no_host_sync():
-            setter(ones * 0)
+            setter(old)
             setter(ones[0], env_ids=slice(0, 1))
-            setter(np.ones(row_shape), env_ids=[2])
+            setter(on_host, env_ids=[2])
             setter(ones.double(), env_ids=ids)
             with owner.only(mask):
                 setter(ones, mask=mask | True)
         for env in range(5):
-            assert (read()[place(env)] == (env % 2 == 0)).all()
+            assert (read()[place(env)] == (old if env % 2 else new)).all()

@@ -83,7 +83,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(pickle.dumps({})), "no simstate snapshot"),
         (flip_a_bit, "fails its checksum"),
         (with_metadata(about=json.dumps({})), "fails its checksum"),
-        (with_metadata(format_version="2"), "newer format version 2.* upgrade"),
+        (with_metadata(format_version="99"), "newer format version 99.* upgrade"),
         (with_metadata(format="simstate recording"), "not a simstate snapshot, but a simstate rec"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "but something else"),
         (lambda path: path.mkdir(), "it is a folder"),

@@ -148,8 +148,8 @@ def test_a_damaged_foreign_or_newer_checkpoint_is_refused(folder, refused):
         path.write_bytes(data)
         refused("truncated or damaged", *FLAGS, "--resume", "--out", folder)
         assert path.read_bytes() == data
-    save_file(arrays, path, metadata | {"format_version": "2"})
-    refused("newer format version 2", "--resume", "--out", folder)
+    save_file(arrays, path, metadata | {"format_version": "99"})
+    refused("newer format version 99", "--resume", "--out", folder)
     torch.save({"weights": torch.zeros(3)}, path)
     refused("is no simstate checkpoint", "--play", "--out", folder)
 

@@ -27,7 +27,7 @@ FLAWS = {
     "EmptyIntegers": ("with poisoned memory", "reaches the op gt"),
     "BatchMean": ("alone", "the op mean mixes the rows"),
     "Global": ("twice", "changes the global flawed_tasks.calls"),
-    "InPlace": ("through snapshot and restore", "changes self.smooth"),
+    "InPlace": ("through snapshot and restore", "changes self.ticks"),
     "SetOfNames": ("in a fresh process", "iterates over a set"),
     "RacyOp": ("twice", "the op racy gives other bits when it is run twice"),
     "SizeDependentOp": ("alone", "other bits in a batch of another size"),

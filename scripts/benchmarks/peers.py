@@ -12,7 +12,7 @@ from benchmarks.processes import apart, output_of, wait_for_turn
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns
-from simstate.vector.env import _describe as run_build_hook
+from simstate.vector.task import describe as run_build_hook
 
 TITLE, TASK = "Go1 on flat ground, beside mjlab", "simstate/Quadruped-v0"
 _SAME = ("num_envs", "timestep", "substeps", "dofs")

@@ -133,7 +133,10 @@ def _check(writers: dict[str, Writer], device: torch.device) -> None:
 def _inputs(options: Options) -> Inputs:
     rng = ss.Random(0, options.num_envs, device=options.device)
     return [
-        (rng.normal(f"pose {i}", shape=7), rng.bernoulli(f"mask {i}", SELECTED))
+        (
+            ss.Pose(rng.normal(f"p {i}", shape=3), rng.yaw(f"q {i}")).raw_pose,
+            rng.bernoulli(f"mask {i}", SELECTED),
+        )
         for i in range(INPUT_SETS)
     ]
 
@@ -169,7 +172,7 @@ def _setters(inputs: Inputs, options: Options) -> dict[str, Writer]:
 
 
 def _newton(inputs: Inputs) -> Writer:
-    """It gets Warp arrays. Like ours it copies bits, so its quaternions' order does not matter."""
+    """It gets Warp arrays. It copies bits, so its quaternions' order does not matter."""
     newton, start = import_module("newton"), _identities(inputs)
     ball, worlds = newton.ModelBuilder(), newton.ModelBuilder()
     ball.add_body(mass=1.0, inertia=wp.diag(wp.vec3(1.0)))

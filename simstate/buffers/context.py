@@ -6,33 +6,18 @@ from typing import Any
 
 import torch
 
+from simstate.buffers.refusals import Refusals
 from simstate.buffers.selection import as_mask
-
-_DEFERRED_ERRORS = (
-    (
-        IndexError,
-        "{count} env_ids in CUDA tensors were out of range, and their rows were dropped; "
-        "ids must be in [-num_envs, num_envs)",
-    ),
-    (
-        ValueError,
-        "{count} nonzero velocities in CUDA tensors were given to a kinematic actor or fixed root, "
-        "and were dropped; use set_pose",
-    ),
-    (
-        ValueError,
-        "{count} rows of physical values in CUDA tensors were dropped: a mass must be positive, "
-        "a friction, damping, armature or gain not negative, and all of them finite",
-    ),
-)
 
 
 class WriteContext:
-    """The scope mask, the deferred errors, and which derived values are up to date."""
+    """The scope mask, what the device has refused, and which derived values are up to date."""
 
     def __init__(self, device: torch.device, backend: str) -> None:
         self.device = device
         self.backend = backend
+        self.refusals = Refusals(device)
+        self.has_steps = True  # which report the refusals; without them, the next write does
         self.batch_sizes: set[int] = set()  # several only over a foreign buffer
         self.scope: torch.Tensor | None = None
         self.hook: str | None = None  # the task hook that is running
@@ -43,11 +28,6 @@ class WriteContext:
         self.buffers_are_shared = False  # someone holds one, and may write it unseen
         self._hook_scope: torch.Tensor | None = None
         self._lent: dict[torch.Tensor, torch.Tensor] = {}  # each buffer as the hook first saw it
-        with torch.inference_mode(False):
-            self._errors = torch.zeros(len(_DEFERRED_ERRORS), dtype=torch.int64, device=device)
-            self.dropped_ids, self.dropped_velocities, self.dropped_physics = (
-                self._errors[i : i + 1] for i in range(len(_DEFERRED_ERRORS))
-            )
 
     @contextmanager
     def only(self, mask: Any) -> Iterator[None]:
@@ -62,6 +42,7 @@ class WriteContext:
     @contextmanager
     def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
         """Runs a task's hook, with its writes confined to `scope`."""
+        outer = self.scope
         self.hook, self.scope, self._hook_scope = hook, scope, scope
         try:
             yield
@@ -71,7 +52,7 @@ class WriteContext:
                     kept = scope.view(-1, *[1] * (buffer.ndim - 1))
                     torch.where(kept, buffer, before, out=buffer)
             self._lent.clear()
-            self.hook = self.scope = self._hook_scope = None
+            self.hook, self.scope, self._hook_scope = None, outer, None
             self.current.clear()
 
     def lend(self, buffer: torch.Tensor) -> torch.Tensor:
@@ -102,14 +83,3 @@ class WriteContext:
         """Called after a step or reset: a buffer that someone holds is read without asking."""
         if self.buffers_are_shared:
             self.make_current("links")
-
-    def forget_errors(self) -> None:
-        self._errors.zero_()
-
-    def check(self) -> None:
-        """Raises, once each, for the bad input that only the device saw. Waits for the device."""
-        for index, count in enumerate(self._errors.tolist()):
-            if count:
-                self._errors[index].zero_()
-                kind, message = _DEFERRED_ERRORS[index]
-                raise kind(message.format(count=count))

@@ -9,6 +9,7 @@ import warp as wp
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
+from simstate.buffers.refusals import refuse
 from simstate.buffers.view import View
 from simstate.buffers.write_warp import source_of
 from simstate.compute.launch import MODULE, Launcher
@@ -29,7 +30,8 @@ def _screen(
     matrix_in: wp.array2d[float],
     columns_in: wp.array[wp.int64],
     least: float,
-    dropped_out: wp.array[wp.int64],
+    code: int,
+    mailbox_out: wp.array[wp.int64],
 ) -> None:
     """Finds the selected envs whose row is good.
 
@@ -44,7 +46,7 @@ def _screen(
         value, before = values_in[source, i], matrix_in[env, int(columns_in[i])]
         if value != before and not (value >= least and value <= _LARGEST):
             good_out[env] = False
-            wp.atomic_add(dropped_out, 0, wp.int64(1))
+            refuse(mailbox_out, code, wp.int64(env))
             return
 
 
@@ -105,11 +107,15 @@ class Setting(View):
             )
 
     def _make_writer(self) -> Callable[..., None]:
-        """It drops and counts the bad rows, which the host may not have seen."""
+        """It drops and reports the bad rows, which the host may not have seen."""
         write, device = super()._make_writer(), self.matrix.device
         if self._rule.wanted is None:
             return write
-        fixed = (self.matrix, self._columns, self._rule.least, self.context.dropped_physics)
+        refusals = self.context.refusals
+        code = refusals.code(
+            ValueError, f"{self.name} must be {self._rule.wanted}, and is not for env "
+        )
+        fixed = (self.matrix, self._columns, self._rule.least, code, refusals.mailbox)
         screen, num_envs = Launcher(_screen, device, fixed), self.num_envs
 
         def screen_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:

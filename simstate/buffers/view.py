@@ -79,6 +79,8 @@ class View:
                 f"observe() wrote {self.name}, but it may run any number of times in a step; "
                 "write in act(), evaluate() or reset() instead"
             )
+        if not context.has_steps:
+            context.refusals.poll()
         if mask is not None and env_ids is not None:
             raise ValueError(f"{self.name}: pass mask or env_ids, not both")
         scope = context.scope
@@ -112,7 +114,7 @@ class View:
             ids = as_ids(env_ids, self.num_envs, context.device)
             count = len(ids)
             values = self._as_rows(value, count, "one per entry of env_ids")
-            source = self._backend.last_mention(ids, self.num_envs, context.dropped_ids)
+            source = self._backend.last_mention(ids, self.num_envs, context.refusals, self._bad_id)
         elif mask is not None and self._has_other_row_count(value):
             count = int(mask.sum())  # the one form that waits for the device
             meaning = f"one per true entry of the mask, or {self.num_envs} for one per env"
@@ -121,6 +123,11 @@ class View:
         else:
             values = self._as_rows(value, count, "one per env")
         return values, mask, source
+
+    @cached_property
+    def _bad_id(self) -> int:
+        after = f", out of range for {self.num_envs} envs"
+        return self.context.refusals.code(IndexError, f"env_ids of {self.name} holds ", after)
 
     @cached_property
     def _writer(self) -> Callable[..., None]:

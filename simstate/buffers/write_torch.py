@@ -6,6 +6,8 @@ never reaches the broadcasting `index_put_`, which changes with torch's determin
 
 import torch
 
+from simstate.buffers.refusals import Refusals
+
 
 class Writer:
     def __init__(
@@ -47,10 +49,11 @@ class Writer:
 make_writer = Writer
 
 
-def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:
-    """For each env, the last place in `ids` that names it, or -1. Counts the ids out of range."""
+def last_mention(ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int) -> torch.Tensor:
+    """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
     outside = (ids < -num_envs) | (ids >= num_envs)
-    dropped.add_(outside.sum())
+    if ids.is_cuda:  # the host has checked the others
+        refusals.post(code, outside, ids)
     slots = torch.where(outside, num_envs, ids % num_envs)  # one spare slot takes the bad ids
     places = torch.arange(len(ids), device=ids.device)
     return ids.new_full((num_envs + 1,), -1).scatter_reduce_(0, slots, places, "amax")[:-1]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import warp as wp
 
+from simstate.buffers.refusals import Refusals, refuse
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher, shared_launcher
 
@@ -18,7 +19,7 @@ _Several = wp.types.vector(length=_SEVERAL, dtype=int)
 
 
 @wp.func
-def _look_up(indices: wp.array[wp.int64], i: int) -> int:
+def look_up(indices: wp.array[wp.int64], i: int) -> int:
     """A null array stands for every index in order."""
     if indices:
         return int(indices[i])
@@ -30,7 +31,7 @@ def source_of(
     env: int, mask: wp.array[wp.bool], source: wp.array[wp.int64], scope: wp.array[wp.bool]
 ) -> int:
     """The row of the values that an env gets, or a negative number."""
-    row = _look_up(source, env)
+    row = look_up(source, env)
     if mask:
         row = wp.where(mask[env], row, -1)
     if scope:
@@ -50,7 +51,7 @@ def _write(
 ) -> None:
     """One thread per element, so that neighbouring threads touch neighbouring memory."""
     env, element = wp.tid()
-    row, column = _look_up(rows_in, env), _look_up(columns_in, element)
+    row, column = look_up(rows_in, env), look_up(columns_in, element)
     source = source_of(env, mask_in, source_in, scope_in)
     if source >= 0:
         matrix_out[row, column] = values_in[source, element]
@@ -85,9 +86,9 @@ def _write_many(
         rows, columns, words = _Several(-1), _Several(), _Several()
         for i in range(_SEVERAL):
             if start + i < width and (selected >> env) & 1 != 0:
-                rows[i] = _look_up(rows_in, first + env)
-                columns[i] = _look_up(columns_in, element)
-                words[i] = values_in[_look_up(source_in, first + env), element]
+                rows[i] = look_up(rows_in, first + env)
+                columns[i] = look_up(columns_in, element)
+                words[i] = values_in[look_up(source_in, first + env), element]
             carry = int(element + elements_on >= width)
             env += envs_on + carry
             element += elements_on - carry * width
@@ -98,7 +99,10 @@ def _write_many(
 
 @wp.kernel
 def _last_mention(
-    ids_in: wp.array[wp.int64], source_out: wp.array[wp.int64], dropped_out: wp.array[wp.int64]
+    ids_in: wp.array[wp.int64],
+    source_out: wp.array[wp.int64],
+    code: int,
+    mailbox_out: wp.array[wp.int64],
 ) -> None:
     index = wp.tid()
     num_envs = wp.int64(source_out.shape[0])
@@ -106,7 +110,7 @@ def _last_mention(
     if env < wp.int64(0):
         env += num_envs
     if env < wp.int64(0) or env >= num_envs:
-        wp.atomic_add(dropped_out, 0, wp.int64(1))
+        refuse(mailbox_out, code, ids_in[index])
     else:
         wp.atomic_max(source_out, int(env), wp.int64(index))
 
@@ -132,8 +136,8 @@ def make_writer(
     return partial(launch, (-(-num_envs // count), count))
 
 
-def last_mention(ids: torch.Tensor, num_envs: int, dropped: torch.Tensor) -> torch.Tensor:
-    """For each env, the last place in `ids` that names it, or -1. Counts the ids out of range."""
+def last_mention(ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int) -> torch.Tensor:
+    """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
     source = ids.new_full((num_envs,), -1)
-    shared_launcher(_last_mention, ids.device)((len(ids),), ids, source, dropped)
+    shared_launcher(_last_mention, ids.device)((len(ids),), ids, source, code, refusals.mailbox)
     return source

@@ -41,7 +41,7 @@ def inspect_model(file: str, fixed_base: bool | None, package_dirs: list[str]) -
         print(f"{kind}: {', '.join(names) or 'none'}")
 
     scene_model, _ = builder._blueprint.compile("mujoco")
-    print("\nalone in a scene with the default options, it gets:")
+    print("\nalone in a scene, it gets:")
     for engine in ENGINES:
         try:
             guarantee, reason = guarantee_for(engine, scene_model)

@@ -13,7 +13,7 @@ from simstate.repro.recording.folder import Manifest, Recording
 from simstate.repro.recording.replay import first_start, play_back, replay
 from simstate.scene.origin import some
 from simstate.scene.pictures.video import check_video_path
-from simstate.scene.storage import Arrays
+from simstate.scene.storage import Arrays, under
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import NOT_FINITE
 
@@ -135,9 +135,11 @@ def _replay(
         print(f"matched up to step {first.step}, which overflowed in the batch and has room here")
         return True
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
+    for states in (under("starts/", take), under("steps/state/", take)):
+        causes += env._state.corrector.causes(manifest.origin, states)
     if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
-    for cause in causes:
+    for cause in dict.fromkeys(causes):
         print(f"set-up: {cause}")
     if not causes:
         print("set-up: the same as recorded, so suspect the task; `simstate verify` tests it")

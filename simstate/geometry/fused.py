@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
 from simstate.geometry import rotations
+from simstate.geometry.rotations import UNIT_TOLERANCE
 
 wp.set_module_options(EXACT_MODULE)
 
@@ -24,12 +25,28 @@ def vector_at(values: wp.array[float], start: int) -> wp.vec3:
     return wp.vec3(values[start], values[start + 1], values[start + 2])
 
 
+@wp.func
+def quaternion_at(values: wp.array[float], start: int) -> wp.vec4:
+    return wp.vec4(values[start], values[start + 1], values[start + 2], values[start + 3])
+
+
+@wp.func
+def length_to_remove(q: wp.vec4) -> float:
+    """What `rotations.as_unit` divides by."""
+    square = q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]
+    if wp.abs(square - 1.0) > UNIT_TOLERANCE and square > 0.0 and square < wp.inf:
+        return wp.sqrt(square)
+    return 1.0
+
+
 @wp.kernel
 def _rotate(q_in: wp.array2d[float], v_in: wp.array2d[float], out: wp.array2d[float]) -> None:
     row = wp.tid()
-    axis, v = vector_at(q_in[row], 1), vector_at(v_in[row], 0)
+    q = quaternion_at(q_in[row], 0)
+    q = q / length_to_remove(q)
+    axis, v = wp.vec3(q[1], q[2], q[3]), vector_at(v_in[row], 0)
     t = 2.0 * wp.cross(axis, v)
-    turned = v + q_in[row, 0] * t + wp.cross(axis, t)
+    turned = v + q[0] * t + wp.cross(axis, t)
     for i in range(3):
         out[row, i] = turned[i]
 

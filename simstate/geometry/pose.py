@@ -12,10 +12,11 @@ from simstate.geometry import fused, rotations
 
 
 class Pose:
-    """Positions `p` `(..., 3)` in metres, and unit quaternions `q` `(..., 4)` in wxyz order.
+    """Positions `p` `(..., 3)` in metres, and quaternions `q` `(..., 4)` in wxyz order.
 
     Each may be a tensor, array or list, and they broadcast against each other. The default is the
-    identity. A pose holds a float32 copy, on the GPU if either part is there.
+    identity. A pose holds a float32 copy, on the GPU if either part is there. A quaternion of any
+    length stands for the rotation of the unit one.
     """
 
     __slots__ = ("_raw",)

@@ -9,6 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+# A quaternion whose squared length is this near to 1 counts as a unit one, and keeps its bits.
+UNIT_TOLERANCE = 1e-5
+
 
 def sqrt(x: Tensor) -> Tensor:
     """Correctly rounded, which torch's float32 root on a CPU is not."""
@@ -27,6 +30,13 @@ def normalize(x: Tensor) -> Tensor:
     return x / sqrt(dot(x, x))
 
 
+def as_unit(q: Tensor) -> Tensor:
+    """Scales the quaternions that are not of unit length, unless they are zero or too large."""
+    square = dot(q, q)
+    is_off = ((square - 1).abs() > UNIT_TOLERANCE) & (square > 0) & (square < math.inf)
+    return q / sqrt(torch.where(is_off, square, 1))
+
+
 def cross(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.roll(-1, -1) - a.roll(-1, -1) * b).roll(-1, -1)
 
@@ -41,13 +51,14 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rotate(q: Tensor, v: Tensor) -> Tensor:
-    """Turns vectors `(..., 3)` by unit quaternions."""
+    """Turns vectors `(..., 3)` by quaternions of any length."""
+    q = as_unit(q)
     t = 2 * cross(q[..., 1:], v)
     return v + q[..., :1] * t + cross(q[..., 1:], t)
 
 
 def to_matrix(q: Tensor) -> Tensor:
-    w, x, y, z = q.unbind(-1)
+    w, x, y, z = as_unit(q).unbind(-1)
     rows = (
         (1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
         (2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),

@@ -27,7 +27,7 @@ def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
     if type(value) in (dict, OrderedDict):
         return {"dict": [[encode(k), encode(x, arrays, f"{name}/{k}")] for k, x in value.items()]}
     if isinstance(value, os.PathLike):
-        return {"path": os.path.abspath(value)}
+        return {"path": Path(value).as_posix()}
     if isinstance(value, torch.Tensor):
         return {"tensor": encode(value.detach().cpu().numpy(), arrays, name)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

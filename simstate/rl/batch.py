@@ -24,10 +24,10 @@ class Step:
     """Each has a row for every env. Where `done`, `observation` is of the next episode."""
 
     observation: Any
-    final_observation: Any  # before any reset
+    final_observation: Any  # before any reset; after a fault, the last good one
     reward: Tensor
-    terminated: Tensor
-    timed_out: Tensor  # truncated and not terminated: the one case in which to bootstrap
+    terminated: Tensor  # by the task
+    timed_out: Tensor  # cut off by a limit or a fault: the one case in which to bootstrap
     done: Tensor
     info: Info  # before any reset
     episode: Statistics
@@ -76,12 +76,16 @@ class Batch:
         """Choices count from zero, as in `action_space`."""
         if self._first_choice is not None:
             actions = as_tensor(actions, self.core.device) + self._first_choice
+        before = self.observation
         self.observation, reward, terminated, truncated, extras = self.env.step(actions)
         self._unclaimed = extras["_final_obs"]
         done, info = terminated | truncated, without_masks(extras["final_info"])
         episode = self.totals.add(reward, terminated, done, info)
+        # A terminal state is worth 0, so where rewards are costs a fault would pay.
+        failed = episode["fault"]
+        final, terminated = _last_good(failed, before, extras["final_obs"]), terminated & ~failed
         ends = (terminated, done ^ terminated, done)
-        step = Step(self.observation, extras["final_obs"], reward, *ends, info, episode)
+        step = Step(self.observation, final, reward, *ends, info, episode)
         if self.listener is not None:
             self.listener(step)
         return step
@@ -98,6 +102,13 @@ class Batch:
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
         self.observation = self.core.restore(snapshot)
         self.totals.sums = sums
+
+
+def _last_good(failed: Tensor, before: Any, final: Any) -> Any:
+    """The final observation, with the one before it in the rows of the envs that failed."""
+    if isinstance(final, dict):
+        return {key: _last_good(failed, before[key], item) for key, item in final.items()}
+    return torch.where(failed.view(-1, *[1] * (final.ndim - 1)), before, final)
 
 
 def _from_zero(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:

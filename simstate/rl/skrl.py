@@ -1,6 +1,5 @@
 """The adapter for skrl."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ class SkrlEnv(Wrapper):
         if isinstance(env.single_action_space, gym.spaces.MultiBinary):
             raise TypeError("skrl has no MultiBinary actions; use a MultiDiscrete of twos")
         super().__init__(env)
-        self._must_warn = self._batch.core.episode_length is not None
+        self._unconnected = set(range(self.num_envs))
 
     @property
     def observation_space(self) -> gym.Space[Any]:
@@ -41,28 +40,26 @@ class SkrlEnv(Wrapper):
         """Makes `agent` record the final observation of each episode, and track its statistics.
 
         A trainer hands one tensor to the agent as this step's result and the next step's start, so
-        no env can do that alone. `envs` is the agent's scope, where a trainer has several.
+        no env can do that alone. `envs` is the agent's scope, where a trainer has several. It also
+        turns on the agent's `time_limit_bootstrap`, or returns would run into the next episode.
+        A loop of your own, which reads `infos["final_obs"]` or learns nothing, connects `None`.
         """
-        self._must_warn = False
-        has_limit = self._batch.core.episode_length is not None
-        if has_limit and not getattr(agent.cfg, "time_limit_bootstrap", True):
-            warnings.warn(
-                "the agent's returns will run on past a time-out into the next episode; "
-                "set time_limit_bootstrap=True in its cfg",
-                stacklevel=2,
-            )
+        self._unconnected -= set(range(self.num_envs)[envs])
+        if agent is None:
+            return
+        if hasattr(agent.cfg, "time_limit_bootstrap"):
+            agent.cfg.time_limit_bootstrap = True
         agent.record_transition = partial(_record_transition, agent, envs)
 
     def reset(self) -> tuple[Tensor, dict[str, Any]]:
         return self._flatten(self._batch.reset()), {}
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
-        if self._must_warn:
-            self._must_warn = False
-            warnings.warn(
-                "no agent is connected, so a time-out is recorded with the next episode's first "
-                "observation; call env.connect(agent)",
-                stacklevel=2,
+        if self._unconnected:
+            raise RuntimeError(
+                f"env {min(self._unconnected)} has no agent, so a time-out would be recorded with "
+                "the next episode's first observation; call env.connect(agent), or "
+                "env.connect(None) if no agent learns from these steps"
             )
         step = self._batch.step(actions.reshape(self.num_envs, *self.action_space.shape or ()))
         infos = {

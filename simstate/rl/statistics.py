@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from simstate.vector.faults import fault_key
 from simstate.vector.results import Info, named_leaves
 
 Statistics = dict[str, Tensor]
@@ -23,7 +22,7 @@ class Totals:
         and the others are as at this step.
         """
         entries = {name: x for name, x in named_leaves(info).items() if x.ndim == 1}
-        fault = entries.pop(fault_key(info)) != 0
+        fault = entries.pop("fault") != 0
         entries = {f"info/{name}" if name in _OWN else name: x for name, x in entries.items()}
         floats = {name: x for name, x in entries.items() if x.is_floating_point()}
 

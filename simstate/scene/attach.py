@@ -1,7 +1,6 @@
 """Joins an imported model to a scene's spec."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import mujoco
@@ -12,7 +11,6 @@ from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import Placement
 
 GROUND = "/ground"
-OPTIONS = [name for name in dir(mujoco.MjSpec().option) if not name.startswith("_")]
 
 
 def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement | None) -> None:
@@ -31,7 +29,7 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
     if pose is not None and imported.base.fixed:
         root = model.body(imported.base.roots[0])
         frame.pos, frame.quat = motion((root.pos, root.quat), pose)
-    with quietly():  # `warn_of_ignored_options` speaks later, when the scene's are final
+    with quietly():  # it warns of options that differ, which `Options` has settled
         spec.attach(child, prefix=f"{name}/", frame=frame)
     if pose is not None:
         for element, placement in [*planes, *((root, pose) for root in roots)]:
@@ -87,22 +85,30 @@ def compile_scene(
         return spec.compile()
 
 
-def warn_of_ignored_options(scene: mujoco.MjOption, models: dict[str, Imported]) -> None:
-    """One warning for all that a model's file sets, and the scene has otherwise."""
-    default = mujoco.MjOption()
-    conflicts = [
-        f"{name!r} has {option}={own}, the scene {getattr(scene, option)}"
-        for name, imported in models.items()
-        for option in OPTIONS
-        if not np.array_equal(own := getattr(imported.model.opt, option), getattr(default, option))
-        and not np.array_equal(own, getattr(scene, option))
+def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Sequence[str]) -> None:
+    """Lets the mocap bodies `welded` collide with the links jointed to them, as the world does.
+
+    MuJoCo filters out either every pair of a parent and its child, or none. So if one of them can
+    collide, the filter goes off, and all the others are excluded by name.
+    """
+    filter_parent = mujoco.mjtDisableBit.mjDSBL_FILTERPARENT.value
+    if not welded or model.opt.disableflags & filter_parent:
+        return
+    contype, conaffinity = model.body_contype, model.body_conaffinity
+    weld = model.body_weldid
+    parent_weld = weld[model.body_parentid[weld]]
+    bases = {model.body(name).id for name in welded}
+    pairs = [
+        (parent, child)
+        for child in np.flatnonzero(parent_weld)
+        for parent in np.flatnonzero(weld == parent_weld[child])
+        if contype[parent] & conaffinity[child] or contype[child] & conaffinity[parent]
+        if (min(parent, child) << 16) + max(parent, child) not in model.exclude_signature
     ]
-    if conflicts:
-        warnings.warn(
-            f"the scene's solver options override its models': {'; '.join(conflicts)}. "
-            "To keep a model's value, set it on builder.option.",
-            stacklevel=4,
-        )
+    if any(weld[parent] in bases for parent, _ in pairs):
+        spec.option.disableflags |= filter_parent
+        for parent, child in (pair for pair in pairs if weld[pair[0]] not in bases):
+            spec.add_exclude(bodyname1=model.body(parent).name, bodyname2=model.body(child).name)
 
 
 def motion(start: Placement, end: Placement) -> Placement:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
+from simstate.buffers.quaternions import QuaternionView
 from simstate.buffers.setting import Rule, Setting
 from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
@@ -77,7 +78,12 @@ class Binder:
             articulations = contents.articulations.values()
             blocks = getattr(buffers, part).split([a._width(part) for a in articulations], dim=1)
             for articulation, block in zip(articulations, blocks, strict=True):
-                articulation._views[part] = View(context, f"{articulation.name}.{part}", block)
+                name, balls = f"{articulation.name}.{part}", articulation._ball_starts()
+                articulation._views[part] = (
+                    QuaternionView(context, name, block, balls)
+                    if part == "qpos" and balls
+                    else View(context, name, block)
+                )
         for articulation in contents.articulations.values():
             articulation._place_constants(context.device)
             self._bind_joints(articulation)

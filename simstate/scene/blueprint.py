@@ -1,7 +1,10 @@
 """All that a builder was told, and the MuJoCo model made of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +13,13 @@ import mujoco
 from simstate.engines.choice import prepare_spec
 from simstate.engines.protocol import Declared
 from simstate.scene import start
-from simstate.scene.attach import GROUND, attach, compile_scene, warn_of_ignored_options
+from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
 from simstate.scene.contents import Contents
 from simstate.scene.declarations import Declarations
 from simstate.scene.importing.editing import quietly
 from simstate.scene.importing.keyframes import Keyframe
 from simstate.scene.importing.model import Imported
+from simstate.scene.options import Options
 from simstate.scene.pictures.look import Look
 from simstate.scene.servos import Servo
 from simstate.scene.shapes import Placement, Shape
@@ -29,6 +33,7 @@ class Robot:
     imported: Imported
     placement: Placement | None
     start: Keyframe
+    clears_ground: bool
     servos: list[Servo] = field(default_factory=list)
 
     def add_to(self, spec: mujoco.MjSpec) -> None:
@@ -36,20 +41,26 @@ class Robot:
         for servo in self.servos:
             servo.add_to(spec, f"{self.name}/")
 
+    def write_start(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        """Into the data of the scene's `model`. A placement goes before the keyframe's root."""
+        roots, key = self.imported.base.roots, self.start
+        if self.placement is not None:
+            key = replace(key, poses={k: x for k, x in key.poses.items() if k not in roots})
+        start.write_start(self.name, key, self.imported.model, model, data)
+        if self.clears_ground:
+            start.clear_ground(f"{self.name}/{roots[0]}", model, data)
+
 
 class Blueprint:
     """Each compile starts from an empty spec, so a build that fails leaves no trace."""
 
-    def __init__(self, timestep: float) -> None:
-        self._empty = mujoco.MjSpec()
-        self.option = self._empty.option
-        self.option.timestep = timestep
-        self.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    def __init__(self) -> None:
+        self.option = Options()
         self.contents = Contents()
         self.declarations = Declarations(self.contents)
         self.robots: dict[str, Robot] = {}
         self.look = Look()
-        self._parts: list[Callable[[mujoco.MjSpec], Any]] = []
+        self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
 
     def add_ground(self, attributes: dict[str, Any]) -> None:
         plane = {"name": GROUND, "type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
@@ -79,22 +90,31 @@ class Blueprint:
 
     def add_robot(self, articulation: Articulation, robot: Robot) -> None:
         self.robots[robot.name] = robot
-        self._parts.append(robot.add_to)
+        self._parts.append(robot.name)
+        self.option.add_file(repr(robot.name), robot.imported.options)
         self.contents.add_articulation(articulation, robot.imported.base.roots)
+
+    def variant(self, *, option: Options | None = None, robots: Iterable[Robot] = ()) -> Blueprint:
+        """A copy to compile, with other options, or with these robots in place of their own."""
+        other = copy.copy(self)
+        other.option = option or self.option
+        other.robots = self.robots | {robot.name: robot for robot in robots}
+        return other
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
         spec, declarations = self._assemble(), self.declarations
+        robots = self.robots.values()
+        welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
 
         def finish(draft: mujoco.MjModel) -> None:
+            keep_base_contacts(spec, draft, welded)
             declarations.prepare(spec, draft)
             prepare_spec(engine, spec, draft, declarations.watches(draft))
 
-        models = {name: robot.imported for name, robot in self.robots.items()}
-        model = compile_scene(spec, models.values(), finish)
-        warn_of_ignored_options(self.option, models)
+        model = compile_scene(spec, [robot.imported for robot in robots], finish)
         data = mujoco.MjData(model)
-        for robot in self.robots.values():
-            start.write_start(robot.name, robot.start, robot.imported.model, model, data)
+        for robot in robots:
+            robot.write_start(model, data)
         return model, Declared(
             physics=declarations.physics(model),
             contacts=declarations.watches(model),
@@ -106,7 +126,8 @@ class Blueprint:
         return compile_scene(spec, (), partial(self.look.dress, spec))
 
     def _assemble(self) -> mujoco.MjSpec:
-        spec = self._empty.copy()
+        spec = mujoco.MjSpec()
+        self.option.write_to(spec.option)
         for part in self._parts:
-            part(spec)
+            (self.robots[part].add_to if isinstance(part, str) else part)(spec)
         return spec

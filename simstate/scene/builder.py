@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import mujoco
 import torch
 
 from simstate.buffers.context import WriteContext
@@ -25,12 +24,13 @@ from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.handles import make_articulation
 from simstate.scene.importing.files import PathLike
 from simstate.scene.importing.model import Source, import_model
+from simstate.scene.options import Options
 from simstate.scene.pictures.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
 from simstate.scene.pictures.look import make_marker
 from simstate.scene.scene import Scene
 from simstate.scene.servos import make_servos
 from simstate.scene.shapes import ShapeOptions
-from simstate.scene.start import resolve_start
+from simstate.scene.start import has_no_height, resolve_start
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.fields import DtypeLike, Field, Parameter
@@ -41,15 +41,21 @@ from simstate.structs.sensors import Contact, Site
 class SceneBuilder:
     """Each `add_*` returns a handle, which has names and sizes at once, and state after `build`."""
 
-    def __init__(self, *, timestep: float = 0.005) -> None:
-        self._blueprint = Blueprint(positive_number("timestep", timestep))
+    def __init__(self, *, timestep: float | None = None) -> None:
+        self._blueprint = Blueprint()
+        if timestep is not None:
+            self._blueprint.option.timestep = positive_number("timestep", timestep)
         self._contents = self._blueprint.contents
         self._has_ground = self._built = False
         self._device = CPU  # of the handles' constants until the build; an env knows it sooner
 
     @property
-    def option(self) -> mujoco.MjOption:
-        """MuJoCo's solver options, for the whole scene: its defaults, but with implicitfast."""
+    def option(self) -> Options:
+        """MuJoCo's solver options, for the whole scene.
+
+        One that you do not assign is as a model file states it, or else MuJoCo's default, but for
+        a timestep of 0.005 and the implicitfast integrator.
+        """
         self._check_open()
         return self._blueprint.option
 
@@ -111,8 +117,8 @@ class SceneBuilder:
     ) -> Articulation:
         """From an MJCF file, a URDF file or an `MjSpec`.
 
-        Unless `fixed_base` says otherwise, a model that is one tree on a free joint is floating.
-        Any other has a fixed base, and its free and mocap bodies are the actors in `actors_map`.
+        Unless `fixed_base` says otherwise, a model whose robot is on a free joint is floating, and
+        any other has a fixed base. Its other free and mocap bodies are the actors in `actors_map`.
 
         It starts as in its file, or as in the `keyframe` of that name or index. On top of that,
         `pose` places the root, and `default_qpos` is a whole `qpos` or maps joint patterns to
@@ -129,9 +135,11 @@ class SceneBuilder:
             self_collision=flag("self_collision", self_collision),
         )
         owner = f"Articulation({name!r})"
-        start = resolve_start(owner, imported, keyframe, default_qpos, has_pose=pose is not None)
+        start = resolve_start(owner, imported, keyframe, default_qpos)
         articulation = make_articulation(name, imported, start, self._device)
-        self._blueprint.add_robot(articulation, Robot(name, imported, placement, start))
+        clears_ground = placement is None and has_no_height(imported, start)
+        robot = Robot(name, imported, placement, start, clears_ground)
+        self._blueprint.add_robot(articulation, robot)
         return articulation
 
     def add_position_servos(

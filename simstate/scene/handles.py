@@ -6,7 +6,7 @@ import mujoco
 import torch
 
 from simstate.engines.readings import sensor_kind
-from simstate.scene.importing.base import is_actor
+from simstate.scene.importing.base import is_actor, left_on_the_world
 from simstate.scene.importing.keyframes import Keyframe
 from simstate.scene.importing.model import Imported
 from simstate.structs.articulation import Articulation, Joint, Parts
@@ -39,6 +39,7 @@ def make_articulation(
             each.name: Sensor(f"{name}/{each.name}", sensor_kind(model, each.id), int(each.dim[0]))
             for each in map(model.sensor, range(model.nsensor))
         },
+        on_the_world=left_on_the_world(model),
         default_qpos=qpos(start),
         keyframes={key: qpos(keyframe) for key, keyframe in imported.keyframes.items()},
     )

@@ -74,6 +74,7 @@ class Origin:
 
     engine: str
     model: dict[str, str]
+    corrections: list[str]  # those that the release had, by their names in `migrations`
     task_class: str | None = None
     task_id: str | None = None
 
@@ -95,16 +96,12 @@ class Origin:
                 f"the model has changed since {what} was made: it differs in {some(changed)}"
             )
 
-    def check(self, saved: Origin, what: str) -> None:
-        if saved == self:
-            return
-        self.check_task(saved, what)
+    def check_engine(self, saved: Origin, what: str) -> None:
         if saved.engine != self.engine:
             raise ValueError(
                 f"{what} holds the state of the engine {saved.engine!r}, but this is "
                 f"{self.engine!r}; pass engine={saved.engine!r}"
             )
-        self.check_model(saved, what)
 
 
 def some(names: list[str], most: int = 4) -> str:

@@ -17,6 +17,7 @@ from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.memory import making_room
 from simstate.compute.options import whole_number
+from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.protocol import Engine, Settings
@@ -24,6 +25,7 @@ from simstate.engines.readings import needs_constraints
 from simstate.scene.binding import Binder, allocate
 from simstate.scene.blueprint import Blueprint
 from simstate.scene.guard import Guard
+from simstate.scene.migrations.corrections import CORRECTIONS, Corrector
 from simstate.scene.origin import Origin, model_digests
 from simstate.scene.pictures.camera import resolve_size
 from simstate.scene.pictures.painter import Moment, Painter
@@ -54,10 +56,10 @@ class Scene:
         self._context = context
         self._contents = contents = blueprint.contents
         self._state: State | None = None
-        self._origin = Origin(
-            engine, model_digests(model, settings.declared, len(contents.sensors))
-        )
         declared = settings.declared
+        digests = model_digests(model, declared, len(contents.sensors))
+        self._origin = Origin(engine, digests, list(CORRECTIONS))
+        self._corrector = Corrector(blueprint, engine)
         self._buffers, self.body_names = allocate(model, contents, declared, num_envs, self.device)
         self.num_bodies = len(self.body_names)
 
@@ -138,13 +140,16 @@ class Scene:
         """Advances every env by `substeps` timesteps.
 
         An env that overflows a capacity becomes NaN. The error comes from this call on a CPU. On a
-        GPU it comes from the first `step` after the GPU has got that far, or from `check`.
+        GPU it comes from the first `step` after the GPU has got that far, or from `check`. So does
+        the error for a bad id or value that a setter got in a CUDA tensor.
         """
         self._refuse_in_hook("step")
         with making_room("the scratch memory of a step", self.num_envs, self.device):
             self._engine.step(whole_number("substeps", substeps))
         try:
             self._guard.check(self._engine.grow)
+            if not is_capturing(self.device):
+                self._context.refusals.poll()
         finally:
             self._context.update_shared_buffers()
 
@@ -180,7 +185,7 @@ class Scene:
 
     def check(self) -> None:
         """Raises for bad input that arrived in CUDA tensors, or an overflow in a step. Waits."""
-        self._context.check()
+        self._context.refusals.poll(wait=True)
         if self._open_guard is not None:
             self._open_guard.poll(self._engine.grow)
 
@@ -197,6 +202,7 @@ class Scene:
         self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
         if guard is not None:
             guard.poll()
+            self._context.refusals.poll()
 
     @property
     def _engine(self) -> Engine:
@@ -228,7 +234,7 @@ class Scene:
 
     def _make_state(self, more: Mapping[str, Tensor], origin: Origin) -> State:
         table = Table(self._parts() | dict(more), self.num_envs, self.device)
-        return State(table, self.parameters, origin, self._context)
+        return State(table, self.parameters, origin, self._corrector, self._context)
 
     def _own_state(self, method: str) -> State:
         self._refuse_in_hook(method)

@@ -13,10 +13,9 @@ from simstate.buffers.layout import Layout
 from simstate.buffers.selection import pick
 from simstate.compute.tensors import as_tensor
 from simstate.scene.importing.files import PathLike
+from simstate.scene.migrations.formats import SNAPSHOT
 from simstate.scene.origin import Origin
-from simstate.scene.storage import Arrays, Format, under, with_prefix
-
-_FORMAT = Format("snapshot", 1)
+from simstate.scene.storage import Arrays, under, with_prefix
 
 
 class Snapshot:
@@ -43,13 +42,13 @@ class Snapshot:
 
     def save(self, path: PathLike) -> None:
         """As a safetensors file. If the write fails, what was at `path` stays."""
-        _FORMAT.save(path, *self._contents())
+        SNAPSHOT.save(path, *self._contents())
 
     @classmethod
     def load(cls, path: PathLike) -> Snapshot:
         """Onto the CPU. A restore takes it to any device."""
-        arrays, about = _FORMAT.load(path)
-        with _FORMAT.reading(Path(path)):
+        arrays, about = SNAPSHOT.load(path)
+        with SNAPSHOT.reading(Path(path)):
             return cls._from_contents(arrays, about)
 
     def _contents(self) -> tuple[Arrays, dict[str, Any]]:

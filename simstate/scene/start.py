@@ -10,6 +10,7 @@ import numpy as np
 
 from simstate.engines.physics import servo_kind
 from simstate.scene.attach import motion
+from simstate.scene.importing.editing import quietly
 from simstate.scene.importing.keyframes import Keyframe, actuator_spans
 from simstate.scene.importing.mimics import with_coupled_joints
 from simstate.scene.importing.model import Imported
@@ -18,15 +19,15 @@ from simstate.structs.names import find, unknown_name
 
 FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # of MjData
 _DYNAMICS = mujoco.mjtDyn
+_CLEARANCE = 1e-3  # m
+_MOST_LIFTS = 100
 
 
 def resolve_start(
-    owner: str, imported: Imported, keyframe: str | int | None, qpos: Any, has_pose: bool
+    owner: str, imported: Imported, keyframe: str | int | None, qpos: Any
 ) -> Keyframe:
     """The file's rest pose or its `keyframe`, changed by `qpos`."""
     start = copy.deepcopy(imported.rest if keyframe is None else _key(owner, imported, keyframe))
-    if has_pose:
-        start.poses = {k: pose for k, pose in start.poses.items() if k not in imported.base.roots}
     if qpos is not None:
         model = imported.model
         given = with_coupled_joints(_joint_values(owner, model, qpos), imported.mimics)
@@ -71,6 +72,34 @@ def write_start(
         is_moved = joint.partition("/")[2] in start.qpos and own_name not in start.ctrl
         if joint and (is_added or is_moved):
             _hold(model, data, actuator, data.joint(joint).qpos[0])
+
+
+def has_no_height(imported: Imported, start: Keyframe) -> bool:
+    """Whether the root floats, and its file leaves it at z = 0 with no ground to relate that to."""
+    model, root = imported.model, imported.base.roots[0]
+    is_placed = root in start.poses or model.body(root).pos[2] != 0
+    return not (imported.base.fixed or is_placed or (model.geom_bodyid == 0).any())
+
+
+def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    """Raises a free body that lies inside the world's geoms until it is just above them."""
+    body = model.body(root)
+    qpos = data.joint(body.jntadr[0]).qpos
+
+    def depth() -> float:
+        with quietly():
+            mujoco.mj_kinematics(model, data)
+            mujoco.mj_collision(model, data)
+        trees = np.sort(model.body_rootid[model.geom_bodyid[data.contact.geom]], axis=1)
+        return -float(data.contact.dist[(trees == [0, body.id]).all(axis=1)].min(initial=0))
+
+    if depth() <= _CLEARANCE:
+        return
+    for _ in range(_MOST_LIFTS):  # one is enough over a level plane
+        qpos[2] += depth() + _CLEARANCE
+        if depth() <= 0:
+            return
+    raise ValueError(f"{root!r} starts inside the ground, and no height clears it; give it a pose")
 
 
 def is_outside_limits(model: mujoco.MjModel, name: str, qpos: np.ndarray) -> bool:

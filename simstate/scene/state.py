@@ -15,6 +15,7 @@ from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.engines.protocol import Buffers
 from simstate.scene.contents import Contents
+from simstate.scene.migrations.corrections import Corrector
 from simstate.scene.origin import Origin, some
 from simstate.scene.snapshot import Snapshot
 from simstate.structs.fields import Parameter
@@ -40,9 +41,10 @@ class State:
         table: Table,
         parameters: Mapping[str, Parameter],
         origin: Origin,
+        corrector: Corrector,
         context: WriteContext,
     ) -> None:
-        self.table, self.origin = table, origin
+        self.table, self.origin, self.corrector = table, origin, corrector
         self._parameters, self._context = parameters, context
         self._writers: dict[tuple[str, ...], Callable[[Tensor], None]] = {}
 
@@ -55,7 +57,7 @@ class State:
 
         Every env shares the parameters, so they follow only if there is no selection.
         """
-        self.check(snapshot)
+        snapshot = self.fit(snapshot)
         rows, view = self._draft
         self.table.read(out=rows)
         view.write(snapshot._rows, mask, env_ids)
@@ -66,13 +68,18 @@ class State:
             for name, value in snapshot._parameters.items():
                 self._parameters[name].set(value)
 
-    def check(self, snapshot: Any, what: str = "the snapshot") -> None:
+    def fit(self, snapshot: Any, what: str = "the snapshot") -> Snapshot:
+        """Raises unless the snapshot is of this scene. One of an older release is migrated."""
         if not isinstance(snapshot, Snapshot):
             raise TypeError(
                 f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
                 "Snapshot.load reads a file"
             )
-        self.origin.check(snapshot._origin, what)
+        if (saved := snapshot._origin) != self.origin:
+            self.origin.check_task(saved, what)
+            self.origin.check_engine(saved, what)
+            self.corrector.check_model(self.origin, saved, what)
+            snapshot = self.corrector.snapshot(snapshot, self.origin, what)
         layout = self.table.layout
         changed = [] if snapshot._layout == layout else layout.differences(snapshot._layout)
         parameters = _forms(self._parameters) ^ _forms(snapshot._parameters)
@@ -80,6 +87,7 @@ class State:
             raise ValueError(
                 f"the scene has changed since {what} was made: it differs in {some(changed)}"
             )
+        return snapshot
 
     @cached_property
     def _draft(self) -> tuple[Tensor, View]:

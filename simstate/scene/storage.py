@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +26,15 @@ class DamagedFileError(ValueError):
 
 @dataclass(frozen=True)
 class Format:
+    """Each of `migrations` changes a file's `about` from one version to the next, from 1 on."""
+
     kind: str
-    version: int  # the newest, which is the one written
+    migrations: Sequence[Callable[[Any], None]]
+
+    @property
+    def version(self) -> int:
+        """The newest, which is the one written."""
+        return len(self.migrations) + 1
 
     @property
     def header(self) -> dict[str, str]:
@@ -46,6 +53,12 @@ class Format:
                 f"{self.version}; upgrade simstate"
             )
 
+    def migrate(self, header: Mapping[str, Any], about: Any) -> Any:
+        """Brings `about` up to the newest version. The `header` must have passed `check`."""
+        for migration in self.migrations[int(header["format_version"]) - 1 :]:
+            migration(about)
+        return about
+
     def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], about: Any) -> None:
         """A safetensors file, with `about` as JSON in its metadata."""
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -55,8 +68,10 @@ class Format:
         with replacing(path) as draft:
             draft.write_bytes(safetensors.numpy.save(arrays, metadata))
 
-    def load(self, path: PathLike, prefix: str = "") -> tuple[Arrays, Any]:
-        """The arrays whose names start with `prefix`, and `about`."""
+    def load(
+        self, path: PathLike, prefix: str = "", decode: Callable[[Any, Arrays], Any] | None = None
+    ) -> tuple[Arrays, Any]:
+        """The arrays whose names start with `prefix`, and `about`, decoded and then migrated."""
         path = Path(path)
         if not path.is_file():
             folder = ": it is a folder" if path.is_dir() else ""
@@ -71,7 +86,10 @@ class Format:
             for name, array in arrays.items():
                 if _checksum(array) != of_arrays[name]:
                     raise DamagedFileError(path, self.kind, f"{name!r} fails its checksum")
-            return arrays, json.loads(metadata["about"])
+            about = json.loads(metadata["about"])
+            return arrays, self.migrate(
+                metadata, about if decode is None else decode(about, arrays)
+            )
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from simstate.buffers.view import View
+from simstate.geometry.pose import Pose
 from simstate.structs.base import not_built
 from simstate.structs.bodies import Actor, Link, Root, RootLink
 from simstate.structs.names import Columns, Names, Selection
@@ -34,6 +35,7 @@ class Parts:
     actors: Mapping[str, Actor]
     sites: Mapping[str, Site]
     sensors: Mapping[str, Sensor]
+    on_the_world: list[str]  # describes what the file fixes there, which no env can move
     default_qpos: list[float]
     keyframes: Mapping[str, list[float]]
 
@@ -77,8 +79,36 @@ class Articulation(Root, Pushable):
     def _width(self, part: str) -> int:
         return self._columns[part].width
 
+    def _ball_starts(self) -> list[int]:
+        """The first column in `qpos` of each ball joint."""
+        widths = [joint.qpos_width for joint in self._parts.joints.values()]
+        return [sum(widths[:i]) for i, width in enumerate(widths) if width == 4]
+
     def _select(self, part: str, columns: str, selection: Selection) -> View:
         return self._columns[columns].select(self._views[part], selection)
+
+    def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
+        """The rest of a fixed model's file moves with its root."""
+        moves_file = self.fixed_base and part in ("pose", "state")
+        if moves_file and (fixed := self._parts.on_the_world):
+            raise ValueError(
+                f"{self!r} cannot be moved: its file fixes {fixed[0]}"
+                f"{f' and {len(fixed) - 1} more' if fixed[1:] else ''} to the world, which would "
+                "stay behind. Place it with add_articulation(pose=), or fix those to a body in "
+                "the file, or load them from a file of their own"
+            )
+        before = self.pose if moves_file and self.actors_map else None
+        super()._write(part, value, mask, env_ids)
+        if before is not None:
+            self._carry_actors(before, self.pose)
+
+    def _carry_actors(self, before: Pose, after: Pose) -> None:
+        moved, motion = (after.raw_pose != before.raw_pose).any(dim=1), after * before.inv()
+        for actor in self.actors_map.values():
+            actor.set_pose(motion * actor.pose, mask=moved)
+            if not actor.kinematic:
+                actor.set_linear_velocity(motion.rotate(actor.linear_velocity), mask=moved)
+                actor.set_angular_velocity(motion.rotate(actor.angular_velocity), mask=moved)
 
     # Names and constants, which need no build.
 

@@ -1,15 +1,15 @@
 """Rigid bodies: one row of 13 floats per env, in world axes at the body's origin."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
+from simstate.buffers.quaternions import QuaternionView
 from simstate.buffers.view import View
 from simstate.compute.tensors import as_tensor
-from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
 from simstate.structs.frames import PARTS, Frame
 from simstate.structs.physics import Solid
@@ -18,9 +18,15 @@ _COLUMNS_OF_XYZW = (0, 1, 2, 6, 3, 4, 5, 7, 8, 9, 10, 11, 12)
 
 
 class Body(Frame):
-    def _bind(
-        self, context: WriteContext, matrix: Tensor, rows: Tensor | None = None, xyzw: bool = False
+    def _bind(self, context: WriteContext, matrix: Tensor) -> None:
+        for part, span in PARTS.items():
+            kind = partial(QuaternionView, starts=[3]) if span.start == 0 else View
+            self._views[part] = kind(context, f"{self.name}.{part}", matrix[:, span])
+
+    def _bind_foreign(
+        self, context: WriteContext, matrix: Tensor, rows: Tensor, xyzw: bool
     ) -> None:
+        """Its setters copy bits, as the other simulator's own writes do."""
         for part, span in PARTS.items():
             columns = _COLUMNS_OF_XYZW[: span.stop] if xyzw and span.start == 0 else None
             name, block = f"{self.name}.{part}", matrix[:, span]
@@ -76,12 +82,16 @@ class Root(Body):
         given = as_tensor(value.raw_pose if isinstance(value, Pose) else value, what=view.name)
         state = view.read()
         View(view.context, view.name, state).write(given, mask, env_ids)
-        moving = (state[:, 7:] != 0).sum()
+        moving = state[:, 7:].any(dim=1)
         may_wait = state.is_cpu or (given.is_cpu and given[..., 7:].any())
-        if may_wait and moving:
+        if may_wait and moving.any():
             self._refuse_velocity()
-        self._views["pose"].write(state[:, :7])
-        view.context.dropped_velocities.add_(moving)
+        self._views["pose"].write(state[:, :7], ~moving)
+        refusals, problem = (
+            view.context.refusals,
+            f"{self!r} takes no velocity, and got one for env ",
+        )
+        refusals.post(refusals.code(ValueError, problem, "; move it with set_pose"), moving)
 
     def _refuse_velocity(self) -> NoReturn:
         raise ValueError(
@@ -136,17 +146,7 @@ class Link(Body, Solid):
 
 
 class RootLink(Link):
-    """Shares its articulation's row, which holds a quaternion as it was written."""
+    """Shares its articulation's row, which is always current."""
 
-    def _read(self, part: str) -> Tensor:
-        values = self._views[part].read()
-        if part in ("pose", "state"):
-            q = values[:, 3:7]
-            square = rotations.dot(q, q)
-            # Like the other links it shows the engine's rotation. A unit one keeps its bits.
-            q.copy_(torch.where((square - 1).abs() > 1e-6, q / rotations.sqrt(square), q))
-            q.masked_fill_(square == 0, 0)[:, :1].masked_fill_(square == 0, 1)
-        return values
-
-    def _peek(self, part: str = "state") -> Tensor:
-        return self._read("state")
+    def _refresh(self, part: str) -> None:
+        pass

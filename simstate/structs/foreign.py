@@ -32,6 +32,7 @@ class RigidBodyBuffer:
         self._tensor = _writable_alias(tensor)
         self._xyzw = one_of("quat_order", quat_order, ("wxyz", "xyzw")) == "xyzw"
         self._context = WriteContext(resolve_device(tensor.device), resolve_backend(backend))
+        self._context.has_steps = False
 
     def actor(self, rows: Any) -> Actor:
         """The actor whose state in env `i` is row `rows[i]`. The rows must be distinct."""
@@ -39,7 +40,7 @@ class RigidBodyBuffer:
         actor = Actor("actor")
         with torch.inference_mode(False):
             indices = indices.to(self._context.device, copy=True)
-            actor._bind(self._context, self._tensor, indices, self._xyzw)
+            actor._bind_foreign(self._context, self._tensor, indices, self._xyzw)
         self._context.batch_sizes.add(len(indices))
         return actor
 
@@ -48,8 +49,8 @@ class RigidBodyBuffer:
         return self._context.only(mask)
 
     def check(self) -> None:
-        """Raises if a CUDA tensor of `env_ids` held a bad id since the last check."""
-        self._context.check()
+        """Raises for a bad id in a CUDA tensor, as a later write would. Waits."""
+        self._context.refusals.poll(wait=True)
 
     def _check_rows(self, rows: torch.Tensor) -> torch.Tensor:
         if rows.ndim != 1 or len(rows) == 0:

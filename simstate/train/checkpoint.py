@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from simstate.repro.encoding import decode, encode
+from simstate.scene.migrations.formats import CHECKPOINT
 from simstate.scene.snapshot import Snapshot
-from simstate.scene.storage import Arrays, Format
+from simstate.scene.storage import Arrays
 from simstate.train.curve import Curve
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
 
-_FORMAT = Format("checkpoint", 1)
 _TREES = ("learner", "ranks")
 
 
@@ -35,19 +35,18 @@ class Checkpoint:
         arrays: Arrays = {"curve": np.frombuffer(self.curve.to_csv().encode(), np.uint8)}
         about = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
         about |= {"plan": encode(asdict(self.plan)), "conditions": self.conditions}
-        _FORMAT.save(path, arrays, about | {"seconds": self.seconds})
+        CHECKPOINT.save(path, arrays, about | {"seconds": self.seconds})
 
     @classmethod
     def load(cls, path: Path) -> Checkpoint:
-        arrays, about = _FORMAT.load(path)
-        with _FORMAT.reading(path):
-            return cls(
-                plan=Plan(**decode(about["plan"])),
-                conditions=about["conditions"],
-                seconds=about["seconds"],
-                curve=Curve.from_csv(arrays["curve"].tobytes().decode()),
-                **{name: decode(about[name], arrays) for name in _TREES},
-            )
+        arrays, about = CHECKPOINT.load(path, decode=_decode)
+        with CHECKPOINT.reading(path):
+            curve = Curve.from_csv(arrays["curve"].tobytes().decode())
+            return cls(**about | {"plan": Plan(**about["plan"]), "curve": curve})
+
+
+def _decode(about: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    return about | {name: decode(about[name], arrays) for name in ("plan", *_TREES)}
 
 
 def process_state(env: Any, ppo: Any) -> dict[str, Any]:

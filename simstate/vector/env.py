@@ -17,32 +17,31 @@ from simstate.compute.memory import making_room
 from simstate.compute.options import (
     DeviceLike,
     one_of,
-    positive_number,
     resolve_backend,
     whole_number,
 )
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
-from simstate.scene.builder import SceneBuilder
 from simstate.scene.pictures.painter import Frames
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.state import State
 from simstate.vector import spaces
 from simstate.vector.alarm import Alarm
+from simstate.vector.attributes import freeze
 from simstate.vector.episodes import Episodes
 from simstate.vector.options import (
     RENDER_MODES,
     Default,
+    refuse_own_on_fault,
     resolve_length,
     resolve_mode,
     resolve_render_mode,
-    take_on_fault,
 )
 from simstate.vector.reset_request import parse_reset
 from simstate.vector.results import Info, Transition
 from simstate.vector.runner import Runner, hook_settings
-from simstate.vector.task import Task
+from simstate.vector.task import Task, describe
 
 _DRAWN_AT_ONCE = 64  # the most envs whose pictures `render` draws before they are asked for
 _RNG_PARTS = {"snapshot": (), "own": ("env/seed", "env/global_id")}  # that a restore keeps
@@ -59,8 +58,8 @@ class Observer(Protocol):
 class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ignore[misc]
     """A batch of one task's envs, with torch tensors on `device`.
 
-    It is also an `Env`, because `gym.make` returns nothing else. Other keywords than `on_fault`
-    and those named here go to the task's constructor.
+    It is also an `Env`, because `gym.make` returns nothing else. Other keywords than those
+    named here go to the task's constructor.
     """
 
     def __init__(
@@ -80,6 +79,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         graph: bool | None = None,
         nconmax: int | None = None,
         njmax: int | None = None,
+        on_fault: str = "warn",
         render_mode: str | None = None,
         **task_options: Any,
     ) -> None:
@@ -88,7 +88,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend = resolve_backend(backend)
         self._autoreset_mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
-        on_fault = take_on_fault(task_class, task_options)
+        refuse_own_on_fault(task_class)
         self._observers: list[Observer] = []
         self._task_id: str | None = None  # a registry's entry point sets these two
         self._options: dict[str, Any] = {}
@@ -99,7 +99,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         with torch.inference_mode(False), hook_settings(self.device), room:
             self.task = task = task_class(**task_options)
             task.device, task.num_envs = self.device, self.num_envs
-            builder = _describe(task)
+            builder = describe(task)
             self._episode_length = resolve_length(episode_length, task, stagger)
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
             self.scene = builder.build(
@@ -116,6 +116,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
             )
             task._rng, task._scene = rng, self.scene  # the second freezes the task
+            freeze(task)
             self._actions = spaces.make_action_buffer(
                 self.single_action_space, self.num_envs, self.device
             )
@@ -123,6 +124,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._episodes = Episodes(task, *timing, self._actions, self._alarm.reports)
             self._runner = Runner(task, self._episodes, graph)
         self._alarm.forget()
+        self._runner.serve_observe(task)
         if self.render_mode is not None:
             self.scene._painter.prepare()
         self.single_observation_space = self._runner.observation_space
@@ -185,6 +187,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         for observer in self._observers:
             observer.after_step(transition)
         self._alarm.poll(self.scene._engine.grow)
+        self.scene._context.refusals.poll()
         return transition
 
     def snapshot(self) -> Snapshot:
@@ -225,9 +228,11 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._alarm.poll()
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.scene.close()
-        self._runner.close()
-        vars(self).pop("_state", None)  # it holds the engine's arrays
+        try:
+            self.scene.close()
+        finally:
+            self._runner.close()
+            vars(self).pop("_state", None)  # it holds the engine's arrays
 
     @cached_property
     def _state(self) -> State:
@@ -248,16 +253,3 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 f"{method}() cannot run inside scene.only(); to reset some envs, pass "
                 "options={'reset_mask': mask}, and to restore some, mask="
             )
-
-
-def _describe(task: Task) -> SceneBuilder:
-    """Runs the build hook, which may set the timestep on the task or on the builder."""
-    timestep = task.timestep
-    builder = SceneBuilder(timestep=timestep)
-    builder._device = task.device
-    task.build(builder)
-    if task.timestep != timestep:
-        builder.option.timestep = positive_number("timestep", task.timestep)
-    task.timestep = builder.option.timestep
-    whole_number("substeps", task.substeps)
-    return builder

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from simstate.buffers.defaults import Defaults
-from simstate.random.cursor import resolve_seed, signed
+from simstate.random.cursor import COUNTER_LIMIT, resolve_seed, signed
 from simstate.vector.ending import Ending
-from simstate.vector.faults import Faults, with_faults
+from simstate.vector.faults import Faults
 from simstate.vector.reset_request import ResetRequest
 from simstate.vector.results import Transition, copy_rows, map_tensors, read_outcome, with_masks
 from simstate.vector.task import Task
@@ -31,7 +32,7 @@ class Episodes:
     ) -> None:
         self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
         self._cursor.is_moved_by_env = True
-        self._mode = mode
+        self._mode, self._observe = mode, task.observe
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self._awaits_reset, self._actions = ~self._all, actions
         awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
@@ -65,7 +66,7 @@ class Episodes:
             parameter.set(value)
         self._scene.reset(persistent=True)
         self._scene._engine.overflows.forget()
-        self._scene._context.forget_errors()
+        self._scene._context.refusals.forget()
         self._cursor.seed.fill_(signed(resolve_seed(None)))
         self._cursor.episode.fill_(-1)
         self._cursor.step.zero_()
@@ -74,7 +75,9 @@ class Episodes:
         """Starts episodes as asked, and returns every env's observation."""
         cursor, mask, seeded = self._cursor, request.mask, request.seeded
         episode = torch.where(seeded, 0, cursor.episode + 1)
-        episode = episode if request.episode is None else request.episode
+        if request.episode is not None:
+            episode, good = request.episode, self._screen_episodes(request.episode, mask)
+            mask, seeded = mask & good, seeded & good
         cursor.episode.copy_(torch.where(mask, episode, cursor.episode))
         cursor.seed.copy_(torch.where(seeded, request.seed, cursor.seed))
         cursor.global_id.copy_(torch.where(seeded, request.global_id, cursor.global_id))
@@ -83,6 +86,17 @@ class Episodes:
         self._scene._reset_persistent_fields(seeded)
         self._restart(mask)
         return self.observe()
+
+    def run_hooks(self) -> None:
+        """Those of a step, without its physics."""
+        task, substeps = self._task, range(self._task.substeps)
+        with self._hook("act", self._all):
+            task.act(self._actions)
+        for i, name in product(substeps, ("before_substep", "after_substep")):
+            with self._hook(f"{name}[{i}]", self._all):
+                getattr(task, name)(i)
+        with self._hook("evaluate", self._all):
+            read_outcome(task.evaluate(), self._scene, self._all)
 
     def step(self) -> Transition:
         """The tensors returned are new, though one mask may stand under several keys."""
@@ -99,7 +113,7 @@ class Episodes:
         with self._hook("evaluate", live):
             *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)
             reward, terminated, truncated, fault, resets, others = self._ending(*outcome)
-        info, final = with_faults(info, fault), {}
+        info, final = info | {"fault": fault}, {}
         if self._mode is AutoresetMode.SAME_STEP:
             final = {"final_obs": self.observe(), "_final_obs": resets}
             final |= with_masks({"final_info": map_tensors(torch.clone, info)}, resets)
@@ -110,7 +124,7 @@ class Episodes:
 
     def observe(self) -> Any:
         with self._hook("observe", None):
-            observation = self._task.observe()
+            observation = self._observe()
             return copy_rows("the observation", observation, self._scene, self.faults.failed)
 
     def resume(self) -> Any:
@@ -123,6 +137,13 @@ class Episodes:
 
     def close(self) -> None:
         vars(self).pop("_defaults", None)  # it holds the engine's arrays
+
+    def _screen_episodes(self, episode: Tensor, mask: Tensor) -> Tensor:
+        """Finds the numbers that are in range. The host has not seen those in a CUDA tensor."""
+        good, refusals = (episode >= 0) & (episode < COUNTER_LIMIT), self._scene._context.refusals
+        problem = "episode must be at least 0 and below 2**32, and is not for env "
+        refusals.post(refusals.code(ValueError, problem), mask & ~good)
+        return good
 
     def _run_substeps(self, live: Tensor) -> None:
         task, context, engine = self._task, self._scene._context, self._scene._engine

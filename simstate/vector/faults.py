@@ -5,10 +5,9 @@ NaN reaches a persistent field. The physics gets it as NaN, which makes no conta
 bodies may all overlap, and would flood the pool that its neighbours need.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from enum import IntFlag
 from functools import partial
-from typing import Any
 
 import mujoco
 import torch
@@ -47,7 +46,6 @@ class Fault(IntFlag):
 NOT_FINITE = int(Fault.STATE | Fault.ACTION)
 GROWING = int(Fault.NCONMAX | Fault.NJMAX)
 _FAILED, _LIVE, _VOID = range(3)  # the rows of the masks
-_SPARE_KEY = "simstate_fault"
 EPISODE_SHIFT = 8  # a report is an episode's number, above the bits of its new faults
 
 
@@ -173,16 +171,6 @@ def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
 
 def _pairs(rows: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
     return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, 2)
-
-
-def with_faults(info: dict[str, Any], flags: Tensor) -> dict[str, Any]:
-    """A task that has an entry "fault" of its own keeps it."""
-    return info | {_SPARE_KEY if "fault" in info else "fault": flags}
-
-
-def fault_key(info: Container[str]) -> str:
-    """Where `with_faults` put the flags."""
-    return _SPARE_KEY if _SPARE_KEY in info else "fault"
 
 
 def _starts_with(starts: tuple[str, ...], name: str) -> bool:

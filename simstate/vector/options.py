@@ -2,7 +2,6 @@
 
 import inspect
 from enum import Enum
-from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
@@ -40,8 +39,9 @@ def resolve_render_mode(mode: str | None) -> str | None:
     return mode
 
 
-def take_on_fault(task_class: type[Task], options: dict[str, Any]) -> str:
-    """Takes the option out of `options`, unless the task's constructor has one of that name."""
+def refuse_own_on_fault(task_class: type[Task]) -> None:
     if "on_fault" in inspect.signature(task_class).parameters:
-        return "warn"
-    return options.pop("on_fault", "warn")
+        raise TypeError(
+            f"{task_class.__name__} has a parameter on_fault, but that is an option of the env; "
+            "rename the task's"
+        )

@@ -61,6 +61,8 @@ def read_outcome(outcome: Any, scene: Scene, blank: Tensor) -> tuple[Tensor, Ten
     info = {} if outcome.info is None else outcome.info
     if not isinstance(info, Mapping):
         raise TypeError(f"Outcome.info must be a dict of tensors, got {type(info).__name__}")
+    if "fault" in info:
+        raise ValueError("Outcome.info cannot have the key 'fault', which the env adds; rename it")
     _check_keys(info)
     return (
         _per_env("reward", outcome.reward, torch.float32, scene),

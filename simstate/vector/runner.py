@@ -8,6 +8,7 @@ import torch
 
 from simstate.compute.copies import Copier
 from simstate.compute.streams import CudaGraph, warp_scope
+from simstate.vector.attributes import Watch
 from simstate.vector.blame import TaskCode
 from simstate.vector.capture import capture_step
 from simstate.vector.episodes import Episodes
@@ -53,8 +54,13 @@ class Runner:
         self._has_resumed = False
         self._overflows = task.scene._engine.overflows
         self._room = self._overflows.room
-        with episodes.rehearsal() as observation:
+        with Watch(task).over_hooks(), episodes.rehearsal() as observation:
             self.observation_space = infer_space(observation)
+            episodes.run_hooks()
+            self._watch = Watch(task)  # now that a helper has made what it makes on first use
+            with self._watch.over_hooks():
+                episodes.run_hooks()
+            self._watch.check_values()
             if device.type == "cuda" and (graph is None or graph):
                 code = TaskCode(type(task))
                 captured = capture_step(episodes.step, device, code, required=bool(graph))
@@ -80,6 +86,18 @@ class Runner:
         self._has_resumed = True
         return observation
 
+    def serve_observe(self, task: Task) -> None:
+        """Makes `task.observe()`, called from outside a hook, give the env's observation."""
+        own = task.observe
+
+        def observe() -> Any:
+            if self._context.hook is not None:
+                return own()
+            with hook_settings(task.device):
+                return self._episodes.observe()
+
+        vars(task)["observe"] = observe
+
     def close(self) -> None:
         self._step = self._resume = None
         self._episodes.close()
@@ -96,10 +114,11 @@ class Runner:
             return _Replay(CudaGraph(self._context.device, work))
 
     def _run(self, work: Callable[[], T], replay: _Replay[T] | None) -> T:
+        self._watch.check_values()
         if replay is not None:
             result = replay()
         else:
-            with hook_settings(self._context.device):
+            with hook_settings(self._context.device), self._watch.over_hooks():
                 result = work()
         self._context.update_shared_buffers()
         return result

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
+from simstate.compute.options import positive_number, whole_number
 from simstate.random.generator import Random
 from simstate.scene.builder import SceneBuilder
+from simstate.scene.options import DEFAULT_TIMESTEP
 from simstate.scene.scene import Scene
 
 Observation = Tensor | Mapping[str, Any]
@@ -31,14 +34,25 @@ class Outcome:
     info: Mapping[str, Any] | None = None
 
 
+class _Timestep:
+    """Stands for the timestep of a task that sets none, which its model files may then state."""
+
+    def __get__(self, task: Task | None, _: type) -> float:
+        if task is None:
+            return DEFAULT_TIMESTEP
+        value = DEFAULT_TIMESTEP if task._builder is None else task._builder.option.timestep
+        task._timesteps_read += (value,)
+        return float(value)
+
+
 class Task:
     """A scene, and the hooks that make it an RL problem. Every hook works on all envs at once.
 
-    Attributes cannot be assigned after `build`, because a captured step would not see the change.
+    Attributes cannot change after `build`, because a captured step would not see the change.
     """
 
-    timestep: float = 0.005
-    """Seconds per physics step."""
+    timestep: float = cast(float, _Timestep())
+    """Seconds per physics step. Unless it is set, it is the model file's, or else 0.005."""
     substeps: int = 1
     """Physics steps per env step."""
     episode_length: int | None = None
@@ -56,6 +70,8 @@ class Task:
 
     _scene: Scene | None = None
     _rng: Random | None = None
+    _builder: SceneBuilder | None = None  # while `build` runs
+    _timesteps_read: tuple[float, ...] = ()  # before `build` had returned
 
     def build(self, builder: SceneBuilder) -> None:
         """Adds the bodies, fields and parameters of one env, and keeps their handles."""
@@ -120,11 +136,42 @@ class Task:
     def _refuse_if_frozen(self, name: str) -> None:
         # A property may forward to a field or parameter. If it assigns, that is refused in turn.
         if self._scene is not None and not isinstance(getattr(type(self), name, None), property):
-            raise AttributeError(
-                f"{type(self).__name__}.{name} cannot change after build(), because a CUDA graph "
-                "would not see it; keep per-env state in builder.add_field(), and a value for all "
-                "envs in builder.add_parameter()"
-            )
+            raise frozen_error(f"{type(self).__name__}.{name}")
+
+
+class FrozenError(AttributeError, TypeError):
+    """It is what Python raises for a read-only attribute, and for a read-only container."""
+
+
+def frozen_error(path: str) -> FrozenError:
+    return FrozenError(
+        f"{path} cannot change after build(), because a CUDA graph would not see it; keep per-env "
+        "state in builder.add_field(), and a value for all envs in builder.add_parameter()"
+    )
+
+
+def describe(task: Task) -> SceneBuilder:
+    """Runs the build hook, which may set the timestep on the task or on the builder."""
+
+    def own_timestep() -> Any:
+        is_set = not isinstance(inspect.getattr_static(task, "timestep"), _Timestep)
+        return task.timestep if is_set else None
+
+    before = own_timestep()
+    task._builder = builder = SceneBuilder(timestep=before)
+    builder._device = task.device
+    task.build(builder)
+    if (after := own_timestep()) != before:
+        builder.option.timestep = positive_number("timestep", after)
+    task.timestep, task._builder = builder.option.timestep, None
+    if stale := set(task._timesteps_read) - {task.timestep}:
+        raise ValueError(
+            f"{type(task).__name__} read its timestep or dt while that was {stale.pop()}, and it "
+            f"then became {task.timestep}; set timestep on the class, or read it after adding the "
+            "model whose file states it"
+        )
+    whole_number("substeps", task.substeps)
+    return builder
 
 
 def _missing(task: Task, signature: str) -> NotImplementedError:

@@ -11,10 +11,10 @@ import numpy as np
 from simstate.repro.recording import chunks
 from simstate.repro.recording.setup import Setup
 from simstate.scene.importing.files import PathLike
+from simstate.scene.migrations.formats import RECORDING
 from simstate.scene.origin import Origin
-from simstate.scene.storage import Arrays, DamagedFileError, Format, replacing, under
+from simstate.scene.storage import Arrays, DamagedFileError, replacing, under
 
-_FORMAT = Format("recording", 1)
 _MANIFEST = "recording.json"
 
 
@@ -48,7 +48,7 @@ class FolderWriter:
 
     def add(self, chunk: Arrays) -> None:
         about = _about(self._manifest, self._count)
-        _FORMAT.save(_chunk_path(self._path, self._count), chunk, about)
+        RECORDING.save(_chunk_path(self._path, self._count), chunk, about)
         self._count += 1
 
     def finish(self) -> None:
@@ -56,7 +56,7 @@ class FolderWriter:
 
     def _write(self, manifest: Manifest) -> None:
         with replacing(self._path / _MANIFEST) as draft:
-            draft.write_text(json.dumps(_FORMAT.header | asdict(manifest), indent=1), "utf-8")
+            draft.write_text(json.dumps(RECORDING.header | asdict(manifest), indent=1), "utf-8")
 
 
 class Recording:
@@ -100,7 +100,7 @@ class Recording:
         path = _chunk_path(self.path, index)
         if not path.exists():
             raise FileNotFoundError(f"the recording is incomplete: {path} is missing")
-        arrays, about = _FORMAT.load(path, prefix)
+        arrays, about = RECORDING.load(path, prefix)
         if about != _about(self.manifest, index):
             raise ValueError(
                 f"{path} belongs to another recording, or to another place in this one"
@@ -122,10 +122,11 @@ def _read_manifest(folder: Path) -> Manifest:
         raise FileNotFoundError(
             f"{folder} is no recording: give a Recorder's folder, which holds {_MANIFEST}"
         )
-    with _FORMAT.reading(path):
+    with RECORDING.reading(path):
         fields = json.loads(path.read_text("utf-8"))
-        _FORMAT.check(path, fields)
-        fields = {name: value for name, value in fields.items() if name not in _FORMAT.header}
+        RECORDING.check(path, fields)
+        RECORDING.migrate(fields, fields)
+        fields = {name: value for name, value in fields.items() if name not in RECORDING.header}
         origin, setup = Origin(**fields.pop("origin")), Setup(**fields.pop("setup"))
         manifest = Manifest(origin, setup, **fields)
         manifest.setup.env_options()

@@ -35,13 +35,13 @@ class Frame:
 
 def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
     """Yields at the start, and after each step. A start after the first is a write from outside."""
-    first, tape = first_start(take), Tape(env, [0], 1, states=bool(under("steps/state/", take)))
-    env._state.check(_start(env, origin, take, first), _WHAT)
+    first, has_states = first_start(take), bool(under("steps/state/", take))
+    tape = Tape(env, [0], 1, has_states, hashed=under("starts/", take))
     env._observers.append(tape)
     try:
         for i in range(first, len(take["steps/starts"])):
             if take["steps/starts"][i] >= 0:
-                env.restore(_start(env, origin, take, i))
+                env.restore(env._state.fit(_start(env, origin, take, i), _WHAT))
             else:
                 for name, value in _parameters(take, i).items():
                     env.scene.parameters[name].set(value)
@@ -56,13 +56,14 @@ def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
 
 def play_back(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
     """Runs no physics, so any engine and device will do."""
-    env._state.origin.check_task(origin, _WHAT)
-    env._state.origin.check_model(origin, _WHAT)
+    state = env._state
+    state.origin.check_task(origin, _WHAT)
+    state.corrector.check_model(state.origin, origin, _WHAT)
     first = first_start(take)
-    _show(env, chunks.row(take, "starts", take["steps/starts"][first]))
+    _show(env, origin, chunks.row(take, "starts", take["steps/starts"][first]))
     yield Frame(_number(take, first) - 1, [])
     for i in range(first, len(take["steps/starts"])):
-        _show(env, chunks.row(take, "steps/state", i))
+        _show(env, origin, chunks.row(take, "steps/state", i))
         yield Frame(_number(take, i), [], _is_lost(env, take, i))
 
 
@@ -88,7 +89,8 @@ def _start(env: TaskVectorEnv, origin: Origin, take: Arrays, i: int) -> Snapshot
     return Snapshot._of(parts, _parameters(take, i) | empty, origin)
 
 
-def _show(env: TaskVectorEnv, parts: Arrays) -> None:
+def _show(env: TaskVectorEnv, origin: Origin, parts: Arrays) -> None:
+    parts = env._state.corrector.parts(origin, parts)
     for name, tensor in env._state.table.tensors.items():
         if name.startswith(_SHOWN) and name in parts and parts[name].shape == tensor.shape:
             tensor.copy_(torch.from_numpy(parts[name]))
@@ -115,7 +117,7 @@ def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> list[str]:
     differs = []
     if state_hash != recorded["state_hash"][0]:
         states = under("state/", recorded).items()
-        parts = some([name for name, value in states if value.tobytes() != now[name].tobytes()])
+        parts = some([name for name, x in states if x.tobytes() != now.get(name, x).tobytes()])
         differs.append(f"the state ({parts})" if parts else "the state")
     if observation_hash != recorded["observation_hash"][0]:
         differs.append("the observation")

@@ -1,5 +1,6 @@
 """What a run was made with: all that a replay must repeat, or else report."""
 
+import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,11 +48,13 @@ def describe(env: TaskVectorEnv) -> Setup:
     given |= {"autoreset_mode": env.autoreset_mode, "episode_length": env.episode_length}
     for name in given.keys() & {"autoreset_mode", "guarantee"}:
         given[name] = given[name].value if isinstance(given[name], Enum) else given[name]
-    options = {}
+    spec, options = gym.registry.get(env._task_id or ""), {}
+    for name, value in ({} if spec is None else spec.kwargs).items():
+        if _holds_absolute_path(value) and repr(given.get(name)) == repr(value):
+            del given[name]  # the user never gave it, and a replay gets it from the registry too
     for name, value in given.items():
         with suppress(TypeError):
             options[name] = encode(value)
-    spec = gym.registry.get(env._task_id or "")
     unrecorded = [name for name in given if name not in options]
     if lost := [name for name in unrecorded if spec is None or name not in spec.kwargs]:
         warnings.warn(
@@ -61,3 +64,9 @@ def describe(env: TaskVectorEnv) -> Setup:
         )
     guarantee = env.scene.guarantee.name
     return Setup(options, unrecorded, env.device.type, env.num_envs, guarantee, conditions_of(env))
+
+
+def _holds_absolute_path(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_absolute_path, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | os.PathLike) and os.path.isabs(value)

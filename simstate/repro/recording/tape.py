@@ -1,5 +1,6 @@
 """Copies some envs' steps into buffers on the device, and from there to the host."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ from simstate.buffers.layout import Layout
 from simstate.buffers.table import Table
 from simstate.repro.recording.hashing import hash_rows
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import fault_key
 from simstate.vector.results import Transition, named_leaves
 
 RESULTS = ("reward", "terminated", "truncated", "fault")
@@ -48,9 +48,19 @@ class Stretch:
 
 
 class Tape:
-    """An observer of `env`. It holds `most_steps`, or fewer if they would take over 64 MiB."""
+    """An observer of `env`. It holds `most_steps`, or fewer if they would take over 64 MiB.
 
-    def __init__(self, env: TaskVectorEnv, envs: list[int], most_steps: int, states: bool) -> None:
+    The state's hash covers the parts named in `hashed`, or else all.
+    """
+
+    def __init__(
+        self,
+        env: TaskVectorEnv,
+        envs: list[int],
+        most_steps: int,
+        states: bool,
+        hashed: Iterable[str] = (),
+    ) -> None:
         state, device = env._state.table.tensors, env.device
         self._envs, self._device = torch.tensor(envs, device=device), device
         self._results = _result_buffers(env)
@@ -73,7 +83,7 @@ class Tape:
             words = table.layout.columns(lambda name: name in names)
             return torch.tensor(words, dtype=torch.int32, device=device)
 
-        hashed, kept = state.keys() - {_UNHASHED}, {*RESULTS, *(state if states else ())}
+        hashed, kept = set(hashed or state) - {_UNHASHED}, {*RESULTS, *(state if states else ())}
         observed = self._results.keys() - RESULTS
         self._hashed = columns(before, hashed), columns(after, hashed), columns(after, observed)
         self._kept, self._kept_layout = columns(after, kept), after.layout.only(kept)
@@ -85,7 +95,7 @@ class Tape:
     def after_step(self, transition: Transition) -> None:
         observation, *outcome, info = transition
         results = named_leaves(_observations(observation, info.get("final_obs", {})))
-        results |= dict(zip(RESULTS, [*outcome, info[fault_key(info)]], strict=True))
+        results |= dict(zip(RESULTS, [*outcome, info["fault"]], strict=True))
         for name, buffer in self._results.items():
             buffer.copy_(results[name])
         self._tables[1].read(self._envs, out=self._buffers[1][self.length])

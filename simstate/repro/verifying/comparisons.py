@@ -17,7 +17,7 @@ from simstate.repro.verifying.report import Skipped
 from simstate.repro.verifying.trial import Trace, Trial, first_difference, quantities
 from simstate.scene.storage import under
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import NOT_FINITE, fault_key
+from simstate.vector.faults import NOT_FINITE
 
 Comparison = Callable[[], str | None]
 
@@ -32,7 +32,7 @@ class Comparisons:
         self.overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]
-        flags = [info[fault_key(info)] for info in infos]
+        flags = [info["fault"] for info in infos]
         self._failures = np.argwhere(np.array(flags) & NOT_FINITE)  # the step less one, and the env
 
     @property

@@ -16,7 +16,7 @@ from simstate.repro.verifying.report import Skipped
 from simstate.repro.verifying.trial import Trace, Trial
 from simstate.scene.storage import Format
 
-_FORMAT = Format("trace", 1)
+_FORMAT = Format("trace", ())
 _IN_CHILD = "SIMSTATE_VERIFY_CHILD"
 _PROCESSES, _HASH_SEEDS = 2, 24
 _SERVE = f"import sys; from {__name__} import serve; serve(sys.argv[1])"

@@ -17,9 +17,9 @@ from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
 from simstate.repro.verifying.report import Check, Report
 from simstate.repro.verifying.trial import Trace, first_difference
-from simstate.scene.attach import OPTIONS
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.importing.model import Source, import_model
+from simstate.scene.options import FIELDS
 from simstate.scene.scene import Scene
 
 STEPS, GPU_ENVS = 300, 4096
@@ -41,24 +41,20 @@ def is_model(reference: Any) -> bool:
 class ModelTrial:
     """Runs any of a batch's envs, each with inputs that follow from the seed and its own id.
 
-    The scene has the model's own solver options, and a ground if something in it can fall and it
-    has none. `options` override those, or go to `add_articulation` or `build`.
+    The scene has a ground if something in it can fall and it has none. `options` are solver
+    options, or go to `add_articulation` or `build`.
     """
 
     def __init__(
         self, source: Source, num_envs: int, steps: int, seed: int, options: dict[str, Any]
     ) -> None:
         self._source, self.num_envs, self.steps, self.seed = source, num_envs, steps, seed
-        known = (*_OF_THE_FILE, "keyframe", *_OF_THE_BUILD, *OPTIONS)
+        known = (*_OF_THE_FILE, "keyframe", *_OF_THE_BUILD, *FIELDS)
         for name in options:
             one_of("an option of a model", name, known)
         self._loading = {name: x for name, x in options.items() if name in _OF_THE_FILE}
         self._imported = import_model(source, **self._loading)
-        opt = self._imported.model.opt
-        self._solver = {name: getattr(opt, name) for name in OPTIONS}
-        self._solver |= {
-            name: _as_option(name, x) for name, x in options.items() if name in OPTIONS
-        }
+        self._solver = {k: _as_option(k, x) for k, x in options.items() if k in FIELDS}
         self._building = {name: x for name, x in options.items() if name in _OF_THE_BUILD}
         self._keyframe = options.get("keyframe", next(iter(self._imported.keyframes), None))
         self.grown: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ from simstate.scene.importing.keyframes import Keyframe, read_keyframes
 from simstate.scene.importing.mending import Repairs, exclude_overlaps
 from simstate.scene.importing.mimics import Mimic, read_mimics, with_coupled_joints
 from simstate.scene.importing.mjcf import parse_mjcf
+from simstate.scene.options import Stated, stated_options
 
 Source: TypeAlias = PathLike | mujoco.MjSpec
 
@@ -31,6 +32,9 @@ class Imported:
     rest: Keyframe  # where it starts unless told otherwise
     keyframes: dict[str, Keyframe]
     mimics: dict[str, Mimic]
+    options: Stated
+    # The spec before its base was settled, if a floating root was picked among several bodies.
+    as_written: mujoco.MjSpec | None
 
 
 def import_model(
@@ -73,12 +77,6 @@ def import_model(
         raise ValueError(f"{problem}: {message}") from None
     if repairs is not None and str(repairs):
         warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
-    if fixed_base is None and (loose := imported.base.loose_robot):
-        warnings.warn(
-            f"{label} has several top-level bodies, so it is one fixed articulation, and the "
-            f"floating {loose!r} only an actor in it. Pass fixed_base=False to make that the root.",
-            stacklevel=3,
-        )
     return imported
 
 
@@ -114,6 +112,7 @@ def _prepare(
     self_collision: bool,
     repairs: Repairs | None,  # a URDF has them
 ) -> Imported:
+    options = stated_options(spec)
     editing.name_everything(spec)
     editing.bake_total_mass(spec)
     editing.bake_stripped_paths(spec)
@@ -128,12 +127,16 @@ def _prepare(
         for keyframe in keyframes.values():
             keyframe.ctrl, keyframe.act = {}, {}
 
+    as_written = spec.copy() if fixed_base is None and len(spec.worldbody.bodies) > 1 else None
     spec, base = settle_base(spec, model, fixed_base, repairs)
+    if repairs is not None:  # in a URDF, no link collides with its parent
+        base = replace(base, welded=())
     if not self_collision:
         editing.exclude_self_collisions(spec, base.roots)
     elif repairs is not None:
         exclude_overlaps(spec, rest.qpos, repairs)
-    return Imported(spec, spec.compile(), base, rest, keyframes, mimics)
+    as_written = None if base.fixed else as_written
+    return Imported(spec, spec.compile(), base, rest, keyframes, mimics, options, as_written)
 
 
 def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic]) -> Keyframe:

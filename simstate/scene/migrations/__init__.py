@@ -1,0 +1,1 @@
+"""All that opening a file of an earlier release takes. The rest knows only today's."""

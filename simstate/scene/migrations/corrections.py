@@ -1,0 +1,206 @@
+"""Fits the state in an older file to a scene whose model is now read more correctly.
+
+A file lists the corrections that its release had. Undoing the others gives the model that this
+scene's code would have had then. That model is never simulated: the file's digests are compared
+with it, so that a change by the user is still refused, and its names say where each value goes.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+import mujoco
+import numpy as np
+
+from simstate.geometry.pose import Pose
+from simstate.geometry.rotations import UNIT_TOLERANCE
+from simstate.scene.blueprint import Blueprint, Robot
+from simstate.scene.importing.base import fix_base
+from simstate.scene.importing.editing import quietly
+from simstate.scene.origin import Origin, model_digests, some
+from simstate.scene.snapshot import Snapshot
+from simstate.scene.storage import Arrays, under
+
+_OF_BODIES = ("mass", "center_of_mass", "friction", "force", "torque")
+
+
+@dataclass(frozen=True)
+class Correction:
+    """`undo` is for a correction of the model, and `may_show` for one of what a write does."""
+
+    description: str
+    undo: Callable[[Blueprint], Blueprint] = lambda blueprint: blueprint
+    may_show: Callable[[Blueprint, Arrays], bool] = lambda blueprint, parts: False
+
+
+def _each_robot(undo: Callable[[Robot], Robot]) -> Callable[[Blueprint], Blueprint]:
+    return lambda blueprint: blueprint.variant(robots=map(undo, blueprint.robots.values()))
+
+
+def _without_base_contacts(robot: Robot) -> Robot:
+    base = replace(robot.imported.base, welded=())
+    return replace(robot, imported=replace(robot.imported, base=base))
+
+
+def _as_fixed(robot: Robot) -> Robot:
+    imported = robot.imported
+    if imported.as_written is None:
+        return robot
+    with quietly():
+        spec, base = fix_base(imported.as_written.copy(), imported.as_written.compile())
+        imported = replace(imported, spec=spec, model=spec.compile(), base=base)
+    return _without_base_contacts(replace(robot, imported=imported))
+
+
+def _has_actors_on_a_fixed_base(blueprint: Blueprint, _: Arrays) -> bool:
+    return any(x.fixed_base and x.actors_map for x in blueprint.contents.articulations.values())
+
+
+def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
+    squares = (np.square(rows[:, 3:7]).sum(axis=1) for rows in under("bodies/", parts).values())
+    return any((abs(square - 1) > UNIT_TOLERANCE).any() for square in squares)
+
+
+# Files store these names. They are undone in this order, so a new one goes first.
+CORRECTIONS = {
+    "options": Correction(
+        "the options that a model file states now apply",
+        undo=lambda blueprint: blueprint.variant(option=blueprint.option.without_files()),
+    ),
+    "ground": Correction(
+        "a floating robot with no pose now starts clear of the ground",
+        undo=_each_robot(lambda robot: replace(robot, clears_ground=False)),
+    ),
+    "base contacts": Correction(
+        "a fixed base now collides with the links jointed to it, as in its MJCF file",
+        undo=_each_robot(_without_base_contacts),
+    ),
+    "floating": Correction(
+        "a floating robot with other bodies in its file is now the articulation's root",
+        undo=_each_robot(_as_fixed),
+    ),
+    "actors": Correction(
+        "set_pose on a fixed model now moves the actors of its file too",
+        may_show=_has_actors_on_a_fixed_base,
+    ),
+    "quaternions": Correction(
+        "setters now scale a quaternion to unit length", may_show=_has_long_quaternion
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A scene's code, as a release with only some of the corrections read it."""
+
+    blueprint: Blueprint
+    model: mujoco.MjModel
+    digests: dict[str, str]
+    undone: tuple[str, ...]  # the corrections that made a difference
+
+
+class Corrector:
+    """It compiles nothing until it meets a file that lacks a correction."""
+
+    def __init__(self, blueprint: Blueprint, engine: str) -> None:
+        self._blueprint, self._engine = blueprint, engine
+        self._reading = cache(self._undo)
+
+    def check_model(self, origin: Origin, saved: Origin, what: str) -> None:
+        """Raises if the user has changed the model. `origin` is the scene's."""
+        if lacking := _lacking(saved):
+            origin = replace(origin, model=self._reading(lacking).digests)
+        origin.check_model(saved, what)
+
+    def causes(self, saved: Origin, parts: Arrays) -> list[str]:
+        """The corrections that may keep a run from repeating. `parts` are some of its states."""
+        lacking = _lacking(saved)
+        return [
+            f"simstate was corrected since: {CORRECTIONS[name].description}"
+            for name in lacking
+            if name in self._reading(lacking).undone
+            or CORRECTIONS[name].may_show(self._blueprint, parts)
+        ]
+
+    def snapshot(self, snapshot: Snapshot, origin: Origin, what: str) -> Snapshot:
+        """With today's parts and `origin`. Its model must have passed `check_model`."""
+        saved = snapshot._origin
+        if not _lacking(saved):
+            return snapshot
+        parts = self.parts(saved, snapshot._parts())
+        parameters = {name: x.cpu().numpy() for name, x in snapshot._parameters.items()}
+        if not saved.corrections:
+            self._add_former_attributes(parts, parameters, len(snapshot), what)
+        return Snapshot._of(parts, parameters, origin)
+
+    def parts(self, saved: Origin, parts: Arrays) -> Arrays:
+        """Moves each value to where today's model has it."""
+        lacking = _lacking(saved)
+        if not lacking or "floating" not in (then := self._reading(lacking)).undone:
+            return parts
+        now, parts = self._reading(()), dict(parts)
+        for name, robot in now.blueprint.robots.items():
+            if robot.imported.as_written is not None:
+                parts |= _rows_of_floating(robot, then, parts.pop(f"bodies/{name}"))
+                parts[f"bodies/{name}"] = parts.pop(f"bodies/{name}/{robot.imported.base.roots[0]}")
+        bodies = [then.model.body(now.model.body(i).name).id for i in range(now.model.nbody)]
+        for name in parts.keys() & {f"physics/{quantity}" for quantity in _OF_BODIES}:
+            rows = parts[name].reshape(len(parts[name]), then.model.nbody, -1)
+            parts[name] = rows[:, bodies].reshape(len(rows), -1)
+        return parts
+
+    def _add_former_attributes(
+        self, parts: Arrays, parameters: Arrays, count: int, what: str
+    ) -> None:
+        """A task of 0.1.0 could keep state in attributes, which are now fields or parameters."""
+        contents = self._blueprint.contents
+        fields = {k: x for k, x in contents.fields.items() if f"fields/{k}" not in parts}
+        shared = {k: x for k, x in contents.parameters.items() if k not in parameters}
+        for name, field in fields.items():
+            parts[f"fields/{name}"] = field._default.expand(count, *field.shape).cpu().numpy()
+        parameters |= {name: each.value.cpu().numpy() for name, each in shared.items()}
+        if fields:
+            warnings.warn(
+                f"{what} holds no {some(list(fields))}, so that is at its default", stacklevel=5
+            )
+
+    def _undo(self, names: tuple[str, ...]) -> _Reading:
+        before = self._reading(names[:-1]) if names else None
+        blueprint = CORRECTIONS[names[-1]].undo(before.blueprint) if before else self._blueprint
+        if before and blueprint is before.blueprint:
+            return before
+        model, declared = blueprint.compile(self._engine)
+        digests = model_digests(model, declared, len(blueprint.contents.sensors))
+        if before is None:
+            return _Reading(blueprint, model, digests, ())
+        differs = digests != before.digests or _roots(blueprint) != _roots(before.blueprint)
+        return _Reading(blueprint, model, digests, before.undone + names[-1:] * differs)
+
+
+def _lacking(saved: Origin) -> tuple[str, ...]:
+    return tuple(name for name in CORRECTIONS if name not in saved.corrections)
+
+
+def _roots(blueprint: Blueprint) -> list[tuple[str, ...]]:
+    return [robot.imported.base.roots for robot in blueprint.robots.values()]
+
+
+def _rows_of_floating(robot: Robot, then: _Reading, root: np.ndarray) -> Mapping[str, np.ndarray]:
+    """Rows for the bodies that moved with the fixed `root`, and are now kinematic actors."""
+    former, data = then.blueprint.robots[robot.name].imported, mujoco.MjData(then.model)
+    mujoco.mj_kinematics(then.model, data)
+
+    def at_rest(body: str) -> Pose:
+        found = data.body(f"{robot.name}/{body}")
+        return Pose(found.xpos, found.xquat)
+
+    model, rows = robot.imported.model, {}
+    for body in map(model.body, np.flatnonzero(model.body_mocapid >= 0)):
+        if body.name in former.base.roots or former.model.body(body.name).mocapid[0] < 0:
+            offset = at_rest(former.base.roots[0]).inv() * at_rest(body.name)
+            pose = (Pose.from_raw(root[:, :7]) * offset).raw_pose.numpy()
+            rows[f"bodies/{robot.name}/{body.name}"] = np.hstack([pose, root[:, 7:]])
+    return rows
