@@ -1,6 +1,7 @@
 """A view whose rows hold quaternions, which it scales to unit length as they are written."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,26 +21,28 @@ wp.set_module_options(EXACT_MODULE)
 
 
 @wp.kernel
-def _screen(
+def _write(
     values_in: wp.array2d[float],
     mask_in: wp.array[wp.bool],
     source_in: wp.array[wp.int64],
     scope_in: wp.array[wp.bool],
-    needed_out: wp.array[int],
+    matrix_out: wp.array2d[float],
     plain_out: wp.array[wp.bool],
+    threads: int,
     starts_in: wp.array[int],
     columns_in: wp.array[wp.int64],
-    matrix_out: wp.array2d[float],
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Finds the selected envs whose row can be copied as it is, and refuses a zero quaternion.
+    """Writes the selected rows, with `threads` for each, and refuses one with a zero quaternion.
 
-    It writes the other rows itself. Given `needed_out`, it only notes there that there are some.
+    Given `plain_out`, it marks there the rows that need no scaling, and leaves them to the caller.
+    Without `matrix_out` it only checks.
     """
-    env = wp.tid()
+    env, first = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
-    plain_out[env] = False
+    if plain_out:
+        plain_out[env] = False
     if source < 0:
         return
     row, scaled = values_in[source], wp.int32(0)
@@ -49,14 +52,12 @@ def _screen(
             refuse(mailbox_out, code, wp.int64(env))
             return
         scaled += int(length_to_remove(q) != 1.0)
-    if scaled == 0:
+    if plain_out and scaled == 0:
         plain_out[env] = True
-    elif needed_out:
-        needed_out[0] = 1
-    else:
-        for column in range(row.shape[0]):
+    elif matrix_out:
+        for column in range(first, row.shape[0], threads):
             value = row[column]
-            for i in range(starts_in.shape[0]):
+            for i in range(wp.where(scaled > 0, starts_in.shape[0], 0)):
                 if column >= starts_in[i] and column < starts_in[i] + 4:
                     value = value / length_to_remove(quaternion_at(row, starts_in[i]))
             matrix_out[env, look_up(columns_in, column)] = value
@@ -102,28 +103,27 @@ class QuaternionView(View):
             raise ValueError(f"{self._problem}{envs[0]}")
 
     def _make_writer(self) -> Callable[..., None]:
-        write, device, refusals = super()._make_writer(), self.matrix.device, self.context.refusals
+        """With the torch backend, the kernel leaves the rows that it would only copy to torch."""
+        matrix, refusals, is_warp = (
+            self.matrix,
+            self.context.refusals,
+            self.context.backend == "warp",
+        )
         with torch.inference_mode(False):
-            plain = torch.empty(self.num_envs, dtype=torch.bool, device=device)
-            starts = as_tensor(self._starts, device, torch.int32)
-        place = (self._columns, self.matrix)
-        code, dim = refusals.code(ValueError, self._problem), (self.num_envs,)
-        screen = Launcher(_screen, device, (plain, starts, *place, code, refusals.mailbox))
+            plain = None if is_warp else matrix.new_empty(self.num_envs, dtype=torch.bool)
+            starts = as_tensor(self._starts, matrix.device, torch.int32)
+        threads = self._width if is_warp and matrix.is_cuda else 1
+        code = refusals.code(ValueError, self._problem)
+        fixed = (plain, threads, starts, self._columns, code, refusals.mailbox)
+        launch = partial(Launcher(_write, matrix.device, fixed), (self.num_envs, threads))
+        copy, on_host = None if is_warp else super()._make_writer(), matrix.is_cpu
 
-        def screen_and_write(values: Tensor, *selection: Any) -> None:
-            screen(dim, values, *selection, None)
-            write(values, None, selection[1], plain)
+        def write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
+            if on_host:  # where all is checked before anything is written
+                launch(values, mask, source, scope, None)
+                refusals.poll()
+            launch(values, mask, source, scope, matrix)
+            if copy is not None:
+                copy(values, None, source, plain)
 
-        if device.type == "cuda":
-            return screen_and_write
-        needed = torch.zeros(1, dtype=torch.int32, device=device)
-        is_needed = needed.numpy().data
-
-        def check_and_write(values: Tensor, *selection: Any) -> None:
-            """All is checked before anything is written."""
-            is_needed[0] = 0
-            screen(dim, values, *selection, needed)
-            refusals.poll()
-            (screen_and_write if is_needed[0] else write)(values, *selection)
-
-        return check_and_write
+        return write
