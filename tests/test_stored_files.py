@@ -20,8 +20,8 @@ STORED = Path(__file__).parent / "stored"
 SNAPSHOT = STORED / "snapshot-v1-mujoco.safetensors"
 
 
-@pytest.mark.parametrize("engine", ["mujoco", "mujoco_warp"])
-def test_a_snapshot_of_version_1_goes_on_as_the_run_that_made_it(engine):
+@pytest.mark.parametrize(("version", "engine"), [(1, "mujoco"), (1, "mujoco_warp"), (2, "mujoco")])
+def test_a_snapshot_goes_on_as_the_run_that_made_it(version, engine):
     env, restored = (make("stored/Ball-v0", 2, device="cpu", engine=engine) for _ in range(2))
     env.reset(seed=7)
     actions = random_actions(env, 10)
@@ -29,14 +29,15 @@ def test_a_snapshot_of_version_1_goes_on_as_the_run_that_made_it(engine):
     env.task.strength.set(2)
     observation = play(env, actions[2:4])[-1][0]
 
-    snapshot = ss.Snapshot.load(STORED / f"snapshot-v1-{engine}.safetensors")
+    snapshot = ss.Snapshot.load(STORED / f"snapshot-v{version}-{engine}.safetensors")
     assert_same_bits(restored.restore(snapshot), observation)
     assert restored.task.floor.touching.all() and restored.task.strength.value == 2
     assert_same_bits(play(restored, actions[4:]), play(env, actions[4:]))
 
 
-def test_a_recording_of_version_1_lists_replays_and_plays_back(capsys, tmp_path):
-    command = ["replay", str(STORED / "recording-v1")]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_recording_lists_replays_and_plays_back(capsys, tmp_path, version):
+    command = ["replay", str(STORED / f"recording-v{version}")]
     assert main(command) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[5:]]
     assert [(row[3], row[5]) for row in rows] == [("6", "truncated"), ("3", "unfinished")] * 2
