@@ -91,6 +91,23 @@ class Room(Corrected):
         return builder.add_articulation("robot", model, pose=ss.Pose([0, 0, 2]), keyframe="up")
 
 
+class Pair(Corrected):
+    """It declares things of a whole robot. In 0.1.0 it did not choose between the timesteps."""
+
+    timestep = 0.002
+
+    def add_robot(self, builder):
+        builder.add_ground()
+        builder.add_articulation(
+            "ball", mjcf(PROP, '<option timestep="0.01"/>'), pose=[3, 0, 1, 1, 0, 0, 0]
+        )
+        more = '<option timestep="0.002"/><sensor><jointpos joint="j"/></sensor>'
+        robot = builder.add_articulation("robot", mjcf(PROP + ROBOT.format(mass=self.mass), more))
+        builder.enable("friction", robot)
+        builder.add_contact("feet", robot, against="ground")
+        return robot
+
+
 class Sunken(Corrected):
     def add_robot(self, builder):
         builder.add_ground()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,21 @@ from simstate_envs import Cartpole
 class Config:
     speed: float = 1.0
     weights: dict = field(default_factory=lambda: {"speed": 1.0})
+
+
+class Filter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.last = 1.0, torch.zeros(1)
+        self.register_buffer("total", torch.zeros(1))
+
+
+def config_of_classes():
+    class Settings:
+        class rewards:
+            speed = 1.0
+
+    return Settings
 
 
 def holding(value, hook=None, change=None):
@@ -58,8 +74,10 @@ def test_a_tensor_that_a_hook_changes_is_refused_when_the_env_is_made(device, ho
         (np.zeros(2), lambda x: np.add(x, 1, out=x), ""),
         (deque(maxlen=2), lambda x: x.append(torch.zeros(1)), ""),
         ([], lambda x: x.append(1), ""),
+        (Filter(), lambda x: x.last.add_(1), r"\.last"),
+        (Filter(), lambda x: setattr(x, "total", x.total + 1), r"\.total"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_so_is_state_deeper_inside_an_attribute(value, change, path):
     with pytest.raises((RuntimeError, AttributeError), match=f"Holder.kept{path} .*add_field"):
@@ -69,7 +87,7 @@ def test_so_is_state_deeper_inside_an_attribute(value, change, path):
 def test_a_change_that_only_comes_later_is_refused_then():
     class Late(holding(torch.zeros(1))):
         def act(self, action):
-            if action.any():
+            if (action == 1).any():
                 self.kept.add_(1)
 
     env = make(Late, 1, device="cpu")
@@ -105,9 +123,11 @@ def test_a_dict_or_list_cannot_change_after_the_build(device):
         (Config, lambda x: setattr(x, "speed", 5), ".speed"),
         (Config, lambda x: x.weights.update(speed=5), ".weights"),
         (lambda: defaultdict(float), lambda x: x.update(speed=5), ""),
-        (lambda: np.ones(2), lambda x: x.fill(5), ""),
+        (lambda: [np.ones(2**13), np.ones(2)], lambda x: x[1].fill(5), r"\[1\]"),
+        (Filter, lambda x: setattr(x, "gain", 5), ".gain"),
+        (config_of_classes, lambda x: setattr(x.rewards, "speed", 5), ".rewards.speed"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_any_other_change_is_refused_at_the_next_step(device, make_value, change, path):
     env = make(holding(make_value()), 1, device=device)
@@ -116,6 +136,34 @@ def test_any_other_change_is_refused_at_the_next_step(device, make_value, change
     with pytest.raises(AttributeError, match=f"Holder.kept{path} cannot change.*add_parameter"):
         env.step([[0.0]])
     assert env.episode_step == 0
+
+
+def test_a_change_to_the_class_or_to_the_dict_that_was_given_is_refused():
+    given = {"weights": {"speed": 1}}
+    task = type("Shared", (holding(given),), {"speed": 1})
+    env = make(task, 1, device="cpu")
+    task.speed = 5
+    with pytest.raises(AttributeError, match="Shared.speed cannot change"):
+        env.reset(seed=0)
+    task.speed, given["weights"]["speed"] = 1, 5
+    with pytest.raises(AttributeError, match=r"Shared.kept\['weights'\] cannot change"):
+        env.reset(seed=0)
+
+
+def test_an_open_archive_and_an_action_that_cannot_be_zero_are_fine(device, tmp_path):
+    np.savez(tmp_path / "motion.npz", poses=np.zeros(3))
+
+    class Turning(holding(np.load(tmp_path / "motion.npz"))):
+        action_space = gym.spaces.Box(-1, 1, (4,))
+
+        def act(self, action):
+            self.cartpole.set_pose(ss.Pose([0, 0, 1], action))
+
+    env = make(Turning, 1, device=device)
+    env.reset(seed=0)
+    env.task.kept.close()
+    env.step([[0.0, 0, 0, 0.5]])
+    assert env.task.cartpole.pose.q.tolist() == [[0, 0, 0, 1]]
 
 
 def test_constants_caches_and_weights_loaded_from_outside_are_fine(device):

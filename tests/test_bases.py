@@ -132,6 +132,8 @@ def test_actuators_tell_the_robot_from_a_jointed_prop():
     drone = '<body name="drone" pos="0 0 1"><freejoint/><geom size="0.1"/><site name="s"/></body>'
     robot, _ = build(mjcf(PROP + drone, motor('site="s" gear="0 0 1"')))
     assert list(robot.links_map) == ["drone"] and not robot.fixed_base
+    robot, _ = build(mjcf(DOOR + drone, motor('site="s" gear="0 0 1"')))
+    assert robot.root_link is robot.links_map["drone"] and not robot.fixed_base
 
 
 def test_a_floating_robot_with_no_pose_starts_clear_of_the_ground():
@@ -144,6 +146,19 @@ def test_a_floating_robot_with_no_pose_starts_clear_of_the_ground():
     scene.reset()
     assert_close(robot.pose.p, [0, 0, 0.751])
     assert_close(build(mjcf(CHEST), ground=True, fixed_base=False)[0].pose.p, [0, 0, 0.101])
+
+
+def test_the_origin_of_a_urdfs_floating_joint_is_no_height_over_the_ground(tmp_path):
+    joint = """<link name="world"/><joint name="free" type="floating"><origin xyz="0 0 0.05"/>
+      <parent link="world"/><child link="body"/></joint></robot>"""
+    text = (MODELS / "hopper.urdf").read_text().replace("</robot>", joint)
+    (tmp_path / "hopper.urdf").write_text(text)
+    assert_close(build(tmp_path / "hopper.urdf", ground=True)[0].pose.p, [0, 0, 0.551])
+
+
+def test_a_ball_joint_cannot_start_at_a_quaternion_of_zeros():
+    with pytest.raises(ValueError, match="ball joint j is a quaternion of zeros"):
+        build(mjcf(WALKER.replace("slide", "ball")), default_qpos=[0, 0, 0, 0])
 
 
 def test_a_height_that_somebody_chose_or_that_is_clear_stays():

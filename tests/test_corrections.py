@@ -23,6 +23,7 @@ CAUSES = {
     "Carried": ["moves the actors of its file"],
     "Prop": ["is now the articulation's root"],
     "Room": ["is now the articulation's root"],
+    "Pair": ["the options that a model file states", "is now the articulation's root"],
     "Quaternion": ["scale a quaternion"],
 }
 

@@ -36,6 +36,10 @@ class Robot:
     clears_ground: bool
     servos: list[Servo] = field(default_factory=list)
 
+    @property
+    def links(self) -> list[str]:
+        return [f"{self.name}/{link}" for link in self.imported.links]
+
     def add_to(self, spec: mujoco.MjSpec) -> None:
         attach(spec, self.name, self.imported, self.placement)
         for servo in self.servos:
@@ -91,6 +95,7 @@ class Blueprint:
     def add_robot(self, articulation: Articulation, robot: Robot) -> None:
         self.robots[robot.name] = robot
         self._parts.append(robot.name)
+        self.declarations.links[robot.name] = robot.links
         self.option.add_file(repr(robot.name), robot.imported.options)
         self.contents.add_articulation(articulation, robot.imported.base.roots)
 
@@ -99,6 +104,8 @@ class Blueprint:
         other = copy.copy(self)
         other.option = option or self.option
         other.robots = self.robots | {robot.name: robot for robot in robots}
+        other.declarations = copy.copy(self.declarations)
+        other.declarations.links = {name: robot.links for name, robot in other.robots.items()}
         return other
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:

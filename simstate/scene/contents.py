@@ -14,6 +14,7 @@ from simstate.structs.names import unknown_name
 from simstate.structs.sensors import Contact, Sensor, Site
 
 WORLD = "world"  # the model's name for the body of the ground
+Bodies = list[str | Articulation]  # names in the model; an articulation stands for its links
 
 
 class Contents:
@@ -74,13 +75,13 @@ class Contents:
                 return site
         return None if item is None else self.find(item)
 
-    def body_names(self, item: Any) -> list[str]:
-        """In the model. An articulation stands for its links, and a list for all that it holds."""
+    def bodies(self, item: Any) -> Bodies:
+        """A list stands for all that it holds."""
         if isinstance(item, list | tuple):
-            return list(dict.fromkeys(name for each in item for name in self.body_names(each)))
+            return [body for each in item for body in self.bodies(each)]
         handle = self.find(item)
         if isinstance(handle, Articulation):
-            return [link.name for link in handle.links_map.values()]
+            return [handle]
         return [WORLD if handle is None else self.solids[handle]]
 
 

@@ -16,7 +16,7 @@ from simstate.engines.physics import (
     servo_kind,
 )
 from simstate.engines.readings import Watch
-from simstate.scene.contents import WORLD, Contents, joint_dofs
+from simstate.scene.contents import WORLD, Bodies, Contents, joint_dofs
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Root
 from simstate.structs.sensors import Sensor
@@ -27,45 +27,51 @@ _KINDS = (*_OF_BODIES, *_OF_ARTICULATIONS, "gravity", "sensor")
 
 
 class Declarations:
-    """It holds names, since a model's ids are not known before the build."""
+    """It holds names, since a model's ids are not known before the build.
+
+    `links` has the names of each articulation's links, under its own.
+    """
 
     def __init__(self, contents: Contents) -> None:
+        self.links: dict[str, list[str]] = {}
         self._contents = contents
-        self._enabled: dict[str, list[str]] = defaultdict(list)
-        self._watches: list[tuple[list[str], list[str] | None]] = []
+        self._enabled: dict[str, Bodies] = defaultdict(list)
+        self._watches: list[tuple[Bodies, Bodies | None]] = []
 
     def enable(self, what: str | Sequence[str], on: Any) -> None:
         kinds = [one_of("what", kind, _KINDS) for kind in _as_list(what)]
-        found = [(kind, self._names(kind, on)) for kind in kinds]  # nothing is kept on an error
-        for kind, names in found:
-            self._enabled[kind] += names
+        found = [(kind, self._targets(kind, on)) for kind in kinds]  # nothing is kept on an error
+        for kind, targets in found:
+            self._enabled[kind] += targets
 
     def watch(self, bodies: Any, against: Any) -> tuple[int, ...]:
         """Returns the shape of one env's reading."""
-        groups = [self._contents.body_names(item) for item in _as_list(bodies)]
-        others = None if against is None else self._contents.body_names(against)
-        if not groups or not all(groups) or others == []:
+        groups = [self._contents.bodies(item) for item in _as_list(bodies)]
+        others = None if against is None else self._contents.bodies(against)
+        opposed = None if others is None else set(self._names(others))
+        if not groups or not all(map(self._names, groups)) or opposed == set():
             raise ValueError("a contact needs bodies on both sides, but got an empty list")
-        for own in groups:
-            if others is not None and set(others) <= set(own):
+        for own in map(self._names, groups):
+            if opposed is not None and opposed <= set(own):
                 raise ValueError(f"against= names only {own[0]!r} itself; name another body")
         self._watches += [(own, others) for own in groups]
         return (len(groups),) if isinstance(bodies, list | tuple) else ()
 
     def prepare(self, spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
         """Makes the enabled quantities take effect. `model` is `spec` compiled."""
-        for name in self._enabled.get("center_of_mass", ()):
+        for name in self._names(self._enabled.get("center_of_mass", [])):
             spec.body(name).simple = False  # or MuJoCo stores only its mass matrix's diagonal
-        _prepare_friction(spec, model, self._enabled.get("friction", []))
+        _prepare_friction(spec, model, self._names(self._enabled.get("friction", [])))
 
     def physics(self, model: mujoco.MjModel) -> dict[str, list[int]]:
         """For each quantity, the ids of its bodies, dofs or actuators."""
         found: dict[str, list[int]] = {}
-        for kind, names in self._enabled.items():
+        for kind, targets in self._enabled.items():
+            names = self._names(targets)
             if kind in _OF_BODIES:
                 found[kind] = sorted({model.body(name).id for name in names})
             elif kind in _OF_ARTICULATIONS:
-                for name in dict.fromkeys(names):
+                for name in names:
                     _add_joint_ids(found, kind, model, self._contents.articulations[name])
             elif kind == "gravity":
                 found[kind] = [0]
@@ -74,22 +80,28 @@ class Declarations:
         return {quantity: ids for quantity, ids in found.items() if ids}
 
     def watches(self, model: mujoco.MjModel) -> list[Watch]:
-        def ids(names: list[str] | None) -> Any:
-            return range(model.nbody) if names is None else [model.body(n).id for n in names]
+        def ids(bodies: Bodies | None) -> Any:
+            if bodies is None:
+                return range(model.nbody)
+            return [model.body(name).id for name in self._names(bodies)]
 
         return [
             Watch(tuple(ids(own)), tuple(np.setdiff1d(ids(others), ids(own)).tolist()))
             for own, others in self._watches
         ]
 
-    def _names(self, kind: str, on: Any) -> list[str]:
+    def _names(self, bodies: Bodies) -> list[str]:
+        groups = ([each] if isinstance(each, str) else self.links[each.name] for each in bodies)
+        return list(dict.fromkeys(name for group in groups for name in group))
+
+    def _targets(self, kind: str, on: Any) -> Bodies:
         if kind == "gravity":
             return []
         if on is None:
             raise TypeError(f"enable({kind!r}) needs a second argument: what to enable it on")
-        return [name for item in _as_list(on) for name in self._names_of_item(kind, item)]
+        return [each for item in _as_list(on) for each in self._targets_of_item(kind, item)]
 
-    def _names_of_item(self, kind: str, item: Any) -> list[str]:
+    def _targets_of_item(self, kind: str, item: Any) -> Bodies:
         contents = self._contents
         if kind == "sensor":
             if not isinstance(item, Sensor) or item not in contents.sensors:
@@ -105,9 +117,9 @@ class Declarations:
             raise ValueError(f"no force can move {handle!r}, which is {what}")
         if kind == "force" and isinstance(handle, Articulation):
             handle = handle.root_link
-        if (names := contents.body_names(item if handle is None else handle)) == [WORLD]:
+        if (bodies := contents.bodies(item if handle is None else handle)) == [WORLD]:
             raise ValueError(f"the ground has no {kind} to set; enable it on what touches it")
-        return names
+        return bodies
 
 
 def _prepare_friction(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: list[str]) -> None:

@@ -6,7 +6,7 @@ import mujoco
 import torch
 
 from simstate.engines.readings import sensor_kind
-from simstate.scene.importing.base import is_actor, left_on_the_world
+from simstate.scene.importing.base import left_on_the_world
 from simstate.scene.importing.keyframes import Keyframe
 from simstate.scene.importing.model import Imported
 from simstate.structs.articulation import Articulation, Joint, Parts
@@ -47,12 +47,12 @@ def make_articulation(
 
 
 def _bodies(name: str, imported: Imported) -> dict[int, Link | Actor]:
-    model, base = imported.model, imported.base
+    model, base, links = imported.model, imported.base, set(imported.links)
     handles: dict[int, Link | Actor] = {}
     for body in map(model.body, range(1, model.nbody)):
         if body.name in base.mounts:
             continue
-        if is_actor(model, body.id) and body.name not in base.roots:
+        if body.name not in links:
             handles[body.id] = Actor(f"{name}/{body.name}", kinematic=bool(body.mocapid[0] >= 0))
             continue
         link = (RootLink if body.name in base.roots else Link)(f"{name}/{body.name}")

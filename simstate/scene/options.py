@@ -96,12 +96,17 @@ class Options:
         _write(options._spec.option, self._chosen())
         return options
 
+    def disputed(self) -> dict[_Key, dict[Any, str]]:
+        """The options on which files disagree, with a file's owner for each value."""
+        files = self._files.items()
+        owners = {k: {stated[k]: owner for owner, stated in files if k in stated} for k in _KEYS}
+        return {key: each for key, each in owners.items() if len(each) > 1}
+
     def write_to(self, option: mujoco.MjOption) -> None:
         """Raises if two files disagree on an option that was not assigned."""
         chosen, conflicts = self._chosen(), []
-        for key in (key for key in _KEYS if key not in chosen):
-            owners = {stated[key]: owner for owner, stated in self._files.items() if key in stated}
-            if len(owners) > 1:
+        for key, owners in self.disputed().items():
+            if key not in chosen:
                 values = " and ".join(f"{_describe(key, x)} in {owners[x]}" for x in owners)
                 conflicts.append(f"{key.field} is {values}")
         if conflicts:

@@ -75,9 +75,9 @@ def write_start(
 
 
 def has_no_height(imported: Imported, start: Keyframe) -> bool:
-    """Whether the root floats, and its file leaves it at z = 0 with no ground to relate that to."""
+    """Whether the root floats, and its file relates it to no ground. A URDF never does."""
     model, root = imported.model, imported.base.roots[0]
-    is_placed = root in start.poses or model.body(root).pos[2] != 0
+    is_placed = root in start.poses or (model.body(root).pos[2] != 0 and not imported.is_urdf)
     return not (imported.base.fixed or is_placed or (model.geom_bodyid == 0).any())
 
 
@@ -132,6 +132,8 @@ def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.
             )
         spans = np.split(np.broadcast_to(values, edges[-1]).copy(), edges[1:])
         found |= dict(zip(names, spans, strict=False))
+    for name in (name for name, value in found.items() if len(value) == 4 and not value.any()):
+        raise ValueError(f"default_qpos for the ball joint {name} is a quaternion of zeros")
     return found
 
 

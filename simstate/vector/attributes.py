@@ -4,10 +4,13 @@ Assigning an attribute is refused by `Task` itself. This covers what the attribu
 list or set becomes read-only, and all else is watched for changes.
 """
 
+import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,9 +21,10 @@ from simstate.geometry.pose import Pose
 from simstate.vector.task import Task, frozen_error
 
 # Objects of these packages are not looked into, but for the tensors of a `Module` or a `Pose`.
-_LIBRARIES = {*sys.stdlib_module_names, "simstate", "torch", "warp", "gymnasium", "mujoco"}
+_LIBRARIES = sys.stdlib_module_names | {"simstate", "torch", "warp", "gymnasium", "mujoco", "numpy"}
 _NAMESPACES = {"types.SimpleNamespace", "argparse.Namespace"}
-_LARGEST_ARRAY_BYTES = 2**16  # that is compared at every step
+_OF_ANY_MODULE = vars(torch.nn.Module()).keys()
+_ARRAY_BYTES = 2**16  # that are compared at every step, the smallest arrays first
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -28,6 +32,7 @@ class _Frozen:
     """A copy of it is an ordinary container again."""
 
     path: str
+    original: Any  # which its owner can still change
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise frozen_error(self.path)
@@ -71,7 +76,7 @@ def _frozen(value: Any, path: str, inside: frozenset[int] = frozenset()) -> Any:
     else:
         items = [_frozen(x, f"{path}[{i}]", inside) for i, x in enumerate(value)]
     frozen = _FROZEN[type(value)](items)
-    frozen.path = path
+    frozen.path, frozen.original = path, value
     return frozen
 
 
@@ -81,15 +86,18 @@ class Watch:
     def __init__(self, task: Task) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._values: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
-        self._seen = {id(task)}
-        for name, value in _attributes(task).items():
-            self._add(f"{type(task).__name__}.{name}", value)
+        self._arrays: dict[str, np.ndarray] = {}
+        self._seen: dict[int, Any] = {id(task): task}
+        self._add_attributes(type(task).__name__, task, _attributes(task))
+        room = _ARRAY_BYTES
+        for path, array in sorted(self._arrays.items(), key=lambda item: item[1].nbytes):
+            if (room := room - array.nbytes) >= 0:
+                self._remember(path, partial(_content, array))
 
     def check_values(self) -> None:
         """Raises if a Python value has changed, in a hook or from outside."""
         for path, read, before in self._values:
-            now = read()
-            if len(now) != len(before) or not all(map(_is_same, now, before)):
+            if not _are_same(read(), before):
                 raise frozen_error(path)
 
     @contextmanager
@@ -111,58 +119,74 @@ class Watch:
     def _add(self, path: str, value: Any) -> None:
         if isinstance(value, _SCALARS) or id(value) in self._seen:
             return
-        self._seen.add(id(value))
+        self._seen[id(value)] = value
         if isinstance(value, Pose):
             self._add(path, value.raw_pose)
         elif isinstance(value, Tensor):
             if not value.is_inference():  # which has no counter, and which a hook cannot change
                 self._tensors[path] = value
         elif isinstance(value, torch.nn.Module):
-            for name, tensor in (*value.named_parameters(), *value.named_buffers()):
-                self._add(f"{path}.{name}", tensor)
+            own = chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False))
+            held = dict(chain(own, value.named_children()))
+            if _is_users(type(value)):
+                held |= {k: x for k, x in vars(value).items() if k not in _OF_ANY_MODULE}
+            self._add_attributes(path, value, held)
         elif isinstance(value, np.ndarray):
-            if value.nbytes <= _LARGEST_ARRAY_BYTES:
-                self._remember(path, lambda: [value.tobytes()])
-        elif isinstance(value, Mapping):
-            self._add_items(path, value, lambda: [*value.keys(), *value.values()])
-            for key, item in value.items():
+            self._arrays[path] = value
+        elif isinstance(value, dict | list | tuple | set | deque):
+            if not isinstance(value, tuple):
+                changing = value.original if isinstance(value, _Frozen) else value
+                self._remember(path, partial(_items, changing))
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self._add(f"{path}[{key!r}]", item)
-        elif isinstance(value, list | tuple | set | deque):
-            self._add_items(path, value, lambda: list(value))
-            for i, item in enumerate(value):
-                self._add(f"{path}[{i}]", item)
-        elif _is_users(value):
-            for name, item in _attributes(value).items():
-                self._remember(f"{path}.{name}", _reader(value, name))
-                self._add(f"{path}.{name}", item)
+        elif _is_users(value if isinstance(value, type) else type(value)):
+            self._add_attributes(path, value, _attributes(value))
 
-    def _add_items(self, path: str, container: Any, read: Callable[[], list[Any]]) -> None:
-        if not isinstance(container, _Frozen | tuple):
-            self._remember(path, read)
+    def _add_attributes(self, path: str, owner: Any, attributes: dict[str, Any]) -> None:
+        for name, item in attributes.items():
+            if not (isinstance(owner, Task) and name in vars(owner)):  # which `Task` guards
+                self._remember(f"{path}.{name}", partial(_attribute, owner, name))
+            self._add(f"{path}.{name}", item)
 
     def _remember(self, path: str, read: Callable[[], list[Any]]) -> None:
         self._values.append((path, read, read()))
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    """Those of an object and of its classes, but for methods, properties and Python's own."""
+    """Those of an object or a class and of its bases, but for methods, properties and Python's."""
     found: dict[str, Any] = {}
-    for kind in reversed(type(owner).__mro__):
-        found |= {k: x for k, x in vars(kind).items() if k[0] != "_" or k[-1] != "_"}
+    for kind in reversed((owner if isinstance(owner, type) else type(owner)).__mro__):
+        if _is_users(kind):
+            found |= {k: x for k, x in vars(kind).items() if k[0] != "_" or k[-1] != "_"}
     slots = {k for k, x in found.items() if type(x).__name__ == "member_descriptor"}
-    found = {k: x for k, x in found.items() if not hasattr(x, "__get__")}
+    found = {k: x for k, x in found.items() if not hasattr(type(x), "__get__")}
+    if isinstance(owner, type):
+        return found
     found |= {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
     return found | getattr(owner, "__dict__", {})
 
 
-def _reader(owner: Any, name: str) -> Callable[[], list[Any]]:
-    return lambda: [getattr(owner, name, None)]
-
-
-def _is_users(value: Any) -> bool:
-    kind = type(value)
+def _is_users(kind: type) -> bool:
     is_namespace = f"{kind.__module__}.{kind.__name__}" in _NAMESPACES
     return is_namespace or kind.__module__.partition(".")[0] not in _LIBRARIES
+
+
+def _attribute(owner: Any, name: str) -> list[Any]:
+    return [getattr(owner, name, None)]
+
+
+def _content(array: np.ndarray) -> list[Any]:
+    return [array.tobytes()]
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    if len(now) != len(before):
+        return False
+    return all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
 
 
 def _is_same(now: Any, before: Any) -> bool:

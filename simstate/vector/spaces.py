@@ -39,8 +39,8 @@ def action_space_of(task: Task) -> gym.Space[Any]:
 
 def make_action_buffer(space: gym.Space[Any], num_envs: int, device: torch.device) -> Tensor:
     """float32 or int64, filled with an action of the space that is the same in every run."""
-    if isinstance(space, spaces.Box):
-        action = np.clip(np.zeros_like(space.low), space.low, space.high)
+    if isinstance(space, spaces.Box):  # not zeros, which are no quaternion and no mass
+        action = np.clip(np.full_like(space.low, 0.5), space.low, space.high)
     else:
         action = np.broadcast_to(getattr(space, "start", 0), space.shape or ())
     row = as_tensor(action, device, torch.float32 if action.dtype.kind == "f" else torch.int64)

@@ -89,9 +89,9 @@ def _moves_inside(body: mujoco.MjsBody) -> bool:
 
 def _floating_robot(spec: mujoco.MjSpec, model: mujoco.MjModel) -> mujoco.MjsBody | None:
     """The one free tree that has joints. Trees with actuators go before those without."""
-    top, driven = spec.worldbody.bodies, _driven_trees(model)
-    jointed = [body for body in top if _moves_inside(body)]
-    robots = [body for body in jointed or top if body.name in driven] or jointed
+    top, names = spec.worldbody.bodies, _driven_trees(model)
+    driven = [body for body in top if body.name in names]
+    robots = [*filter(_moves_inside, driven)] or driven or [*filter(_moves_inside, top)]
     free = [body for body in robots if _is_free(body)]
     return free[0] if len(free) == 1 else None
 

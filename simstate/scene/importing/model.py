@@ -11,7 +11,7 @@ from typing import TypeAlias
 import mujoco
 
 from simstate.scene.importing import editing, files, meshes, urdf
-from simstate.scene.importing.base import Base, settle_base
+from simstate.scene.importing.base import Base, is_actor, settle_base
 from simstate.scene.importing.files import PathLike
 from simstate.scene.importing.keyframes import Keyframe, read_keyframes
 from simstate.scene.importing.mending import Repairs, exclude_overlaps
@@ -35,6 +35,16 @@ class Imported:
     options: Stated
     # The spec before its base was settled, if a floating root was picked among several bodies.
     as_written: mujoco.MjSpec | None
+    is_urdf: bool
+
+    @property
+    def links(self) -> list[str]:
+        """The names of all bodies but the mounts and the actors."""
+        bodies = (self.model.body(i) for i in range(1, self.model.nbody))
+        own = (
+            x.name for x in bodies if x.name in self.base.roots or not is_actor(self.model, x.id)
+        )
+        return [name for name in own if name not in self.base.mounts]
 
 
 def import_model(
@@ -136,7 +146,8 @@ def _prepare(
     elif repairs is not None:
         exclude_overlaps(spec, rest.qpos, repairs)
     as_written = None if base.fixed else as_written
-    return Imported(spec, spec.compile(), base, rest, keyframes, mimics, options, as_written)
+    model, is_urdf = spec.compile(), repairs is not None
+    return Imported(spec, model, base, rest, keyframes, mimics, options, as_written, is_urdf)
 
 
 def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic]) -> Keyframe:

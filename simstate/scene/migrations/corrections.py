@@ -29,7 +29,7 @@ _OF_BODIES = ("mass", "center_of_mass", "friction", "force", "torque")
 
 @dataclass(frozen=True)
 class Correction:
-    """`undo` is for a correction of the model, and `may_show` for one of what a write does."""
+    """`undo` is for a correction of the model, and `may_show` for an effect outside the model."""
 
     description: str
     undo: Callable[[Blueprint], Blueprint] = lambda blueprint: blueprint
@@ -69,6 +69,7 @@ CORRECTIONS = {
     "options": Correction(
         "the options that a model file states now apply",
         undo=lambda blueprint: blueprint.variant(option=blueprint.option.without_files()),
+        may_show=lambda blueprint, _: bool(blueprint.option.disputed()),
     ),
     "ground": Correction(
         "a floating robot with no pose now starts clear of the ground",
@@ -112,7 +113,10 @@ class Corrector:
     def check_model(self, origin: Origin, saved: Origin, what: str) -> None:
         """Raises if the user has changed the model. `origin` is the scene's."""
         if lacking := _lacking(saved):
-            origin = replace(origin, model=self._reading(lacking).digests)
+            # The user has had to assign the options on which files disagree.
+            disputed = self._blueprint.option.disputed() if "options" in lacking else ()
+            forced, digests = {f"opt.{x.field}" for x in disputed}, self._reading(lacking).digests
+            origin = replace(origin, model={k: x for k, x in digests.items() if k not in forced})
         origin.check_model(saved, what)
 
     def causes(self, saved: Origin, parts: Arrays) -> list[str]:
@@ -150,6 +154,11 @@ class Corrector:
         for name in parts.keys() & {f"physics/{quantity}" for quantity in _OF_BODIES}:
             rows = parts[name].reshape(len(parts[name]), then.model.nbody, -1)
             parts[name] = rows[:, bodies].reshape(len(rows), -1)
+        # After the model's own sensors, the C engine has some for each link of a contact.
+        if "readings/sensors" in parts and then.model.nsensordata != now.model.nsensordata:
+            own = now.model.sensor_dim[: len(now.blueprint.contents.sensors)].sum()
+            padding = ((0, 0), (0, now.model.nsensordata - own))
+            parts["readings/sensors"] = np.pad(parts["readings/sensors"][:, :own], padding)
         return parts
 
     def _add_former_attributes(
