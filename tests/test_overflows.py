@@ -210,6 +210,33 @@ def test_a_read_that_overflows_on_mujoco_warp_ends_the_episode(device):
     assert_close(step(env, *[0] * 16)[1], 1.8, atol=1e-5)
 
 
+class LateGauge(Gauge):
+    """Only the observation reads the sensor, and episodes last one step."""
+
+    def evaluate(self):
+        self.land()
+        return ss.Outcome(reward=1.0, truncated=True)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize("nconmax", [2, 48])
+def test_a_last_observation_that_overflows_on_mujoco_warp_is_a_fault(
+    device, mode, nconmax, recwarn
+):
+    env = make(LateGauge, 16, device=device, autoreset_mode=mode, nconmax=nconmax, **WARP)
+    env.reset(seed=0)
+    observation, reward, terminated, truncated, info = step(env, *[0] * 16)
+    last, is_lost = info.get("final_obs", observation), nconmax == 2
+    assert (info.get("final_info", info)["fault"] == is_lost * ss.Fault.NCONMAX).all()
+    assert (terminated == is_lost).all() and (truncated != is_lost).all()
+    assert_close(last, [0 if is_lost else 1.8], atol=1e-5)
+    assert_close(reward, 0 if is_lost else 1)
+    if mode == "NextStep":
+        assert not step(env, *[0] * 16)[2].any() and (env.episode == 1).all()
+    env.close()
+    assert any("pass nconmax=" in str(x.message) for x in recwarn) == is_lost
+
+
 def test_a_read_that_overflows_in_a_bare_mujoco_warp_scene_raises_and_leaves_no_trace(device):
     builder, gauge = ss.SceneBuilder(), Gauge()
     gauge.build(builder)

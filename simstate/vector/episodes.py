@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simstate.buffers.defaults import Defaults
 from simstate.random.cursor import COUNTER_LIMIT, resolve_seed, signed
-from simstate.vector.ending import Ending
+from simstate.vector.ending import Ending, Verdict
 from simstate.vector.faults import Faults
 from simstate.vector.reset_request import ResetRequest
 from simstate.vector.results import Transition, copy_rows, map_tensors, read_outcome, with_masks
@@ -112,15 +112,17 @@ class Episodes:
         self.faults.check(counter=self._cursor.step)
         with self._hook("evaluate", live):
             *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)
-            reward, terminated, truncated, fault, resets, others = self._ending(*outcome)
+            verdict = self._ending(*outcome)
+        reward, terminated, truncated, fault, resets, others = verdict
         info, final = info | {"fault": fault}, {}
         if self._mode is AutoresetMode.SAME_STEP:
-            final = {"final_obs": self.observe(), "_final_obs": resets}
+            final = {"final_obs": self._observe_endings(verdict), "_final_obs": resets}
             final |= with_masks({"final_info": map_tensors(torch.clone, info)}, resets)
         # Asking is free on a CPU, and no result depends on it.
         if self._mode is not AutoresetMode.DISABLED and (resets.is_cuda or resets.any()):
             self._restart(resets, counter=self._cursor.episode)
-        return self.observe(), reward, terminated, truncated, with_masks(info, others) | final
+        observation = self.observe() if final else self._observe_endings(verdict)
+        return observation, reward, terminated, truncated, with_masks(info, others) | final
 
     def observe(self) -> Any:
         with self._hook("observe", None):
@@ -137,6 +139,25 @@ class Episodes:
 
     def close(self) -> None:
         vars(self).pop("_defaults", None)  # it holds the engine's arrays
+
+    def _observe_endings(self, verdict: Verdict) -> Any:
+        """Observes while the episodes that this step ends are still there.
+
+        If a sensor read overflows, they have no next step to bear the fault, so `verdict` gets it.
+        """
+        if not self._scene._reads_collide:
+            return self.observe()
+        ended = verdict.terminated | verdict.truncated
+        self._awaits_reset.zero_()  # or their faults would go unreported
+        observation = self.observe()
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._awaits_reset.copy_(ended)
+        lost = ended & self.faults.failed
+        verdict.fault.bitwise_or_(self.faults.flags * lost)
+        verdict.reward.masked_fill_(lost, 0)
+        verdict.terminated.logical_or_(lost)
+        verdict.truncated.masked_fill_(lost, False)
+        return observation
 
     def _screen_episodes(self, episode: Tensor, mask: Tensor) -> Tensor:
         """Finds the numbers that are in range. The host has not seen those in a CUDA tensor."""
