@@ -162,6 +162,10 @@ def test_a_public_robot_is_what_mujoco_makes_of_it_and_steps(name, physics):
         model = mujoco.MjModel.from_xml_path(str(PUBLIC[name]))
         builder = ss.SceneBuilder(timestep=min(model.opt.timestep, 0.005))
         robot = builder.add_articulation("robot", PUBLIC[name], keyframe=0 if model.nkey else None)
+        if builder.option.solver == mujoco.mjtSolver.mjSOL_PGS and physics["engine"] != "mujoco":
+            with pytest.raises(ValueError, match="PGS.*builder.option"):
+                builder.build(2, **physics)
+            builder.option.solver = mujoco.mjtSolver.mjSOL_NEWTON
         scene = builder.build(2, **physics)
     rng, start = ss.Random(0, 2, device=scene.device), robot.qpos
 

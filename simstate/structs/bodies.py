@@ -86,7 +86,10 @@ class Root(Body):
         may_wait = state.is_cpu or (given.is_cpu and given[..., 7:].any())
         if may_wait and moving.any():
             self._refuse_velocity()
-        self._views["pose"].write(state[:, :7], ~moving)
+        pose = state[:, :7]
+        if given.is_cpu and given.numel() and not given[..., 3:7].any(dim=-1).all():
+            pose = pose.cpu()  # where a zero quaternion is refused before anything is written
+        self._views["pose"].write(pose, ~moving)
         refusals, problem = (
             view.context.refusals,
             f"{self!r} takes no velocity, and got one for env ",

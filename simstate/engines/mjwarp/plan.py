@@ -124,7 +124,8 @@ def put_model(
         placed = mjw.put_model(host, batch_sizes)
     except NotImplementedError as error:
         raise ValueError(
-            f"MuJoCo Warp cannot run this scene: {error} Change the scene, or use engine='mujoco'"
+            f"MuJoCo Warp cannot run this scene: {error} Change the scene, assign builder.option "
+            "to override an option of a model's file, or use engine='mujoco'"
         ) from None
     placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
     if "opt.gravity" in per_env:
