@@ -74,7 +74,7 @@ def test_no_line_of_a_sound_task_is_suspected(task, device):
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_flawed_task_fails_and_its_line_is_named(flaw, device, processes):
     check, cause = FLAWS[flaw]
-    if (flaw, device) == ("Closure", "cuda"):  # a graph reads a freed tensor, which may not vary
+    if flaw in ("Closure", "InPlace") and device == "cuda":  # a graph runs no Python to vary them
         check = "without the graph"
     processes(check == "in a fresh process")
     report = ss.verify(f"flawed/{flaw}-v0", steps=9, device=device)

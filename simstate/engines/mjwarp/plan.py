@@ -146,7 +146,7 @@ def _batch_invariant(model: mujoco.MjModel, settings: Settings) -> Plan:
     if model.nv > _LARGE_DOFS:
         reason += (
             f". Its {model.nv} degrees of freedom are solved as one system, which in scenes of "
-            "about 150 costs 10 to 20% of the rate of Guarantee.NONE, and more in larger ones"
+            "130 to 150 costs about 8% of the rate of Guarantee.NONE, and more in larger ones"
         )
     changes |= _BEYOND_THE_CHIP
     return Plan(Guarantee.BATCH_INVARIANT, reason, determinism, _JACOBIANS.mjJAC_SPARSE, changes)
