@@ -75,7 +75,7 @@ class QuaternionView(View):
         columns: Sequence[int] | None = None,
     ) -> None:
         super().__init__(context, name, matrix, columns=columns)
-        self._starts = starts
+        self._starts, self._is_on_gpu = starts, matrix.is_cuda
         self._problem = f"{name} needs a quaternion that is not zero, and got zeros for env "
 
     def subset(self, columns: Sequence[int]) -> View:
@@ -85,22 +85,21 @@ class QuaternionView(View):
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         value = value._raw if isinstance(value, Pose) else value
-        if self.matrix.is_cuda and not (isinstance(value, Tensor) and value.is_cuda):
+        if self._is_on_gpu and not (isinstance(value, Tensor) and value.is_cuda):
             value = as_tensor(value, None, torch.float32, what=self.name)
-            if value.is_cpu and value.shape[-1:] == self.row_shape and self._zeros(value).any():
-                self._refuse_if_selected(value, mask, env_ids)
+            self.check(value, mask, env_ids)  # on a CPU the writer does it, and sooner
         super().write(value, mask, env_ids)
+
+    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
+        value = as_tensor(value, None, torch.float32, what=self.name)
+        if value.is_cpu and value.shape[-1:] == self.row_shape and self._zeros(value).any():
+            zeros = self._zeros(self.preview(value, mask, env_ids)) & ~self._zeros(self.read())
+            if zeros.any():
+                raise ValueError(f"{self._problem}{int(zeros.nonzero()[0, 0])}")
 
     def _zeros(self, rows: Tensor) -> Tensor:
         zeros = [~rows[..., start : start + 4].any(dim=-1) for start in self._starts]
         return torch.stack(zeros).any(dim=0)
-
-    def _refuse_if_selected(self, value: Tensor, mask: Any, env_ids: Any) -> None:
-        """It writes into a copy, so that only the values of the selected envs count."""
-        rows = torch.ones_like(self.read())
-        View(self.context, self.name, rows).write(value, mask, env_ids)
-        if envs := self._zeros(rows).nonzero()[:, 0].tolist():
-            raise ValueError(f"{self._problem}{envs[0]}")
 
     def _make_writer(self) -> Callable[..., None]:
         """With the torch backend, the kernel leaves the rows that it would only copy to torch."""

@@ -86,20 +86,19 @@ class Setting(View):
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         if self._refusal is not None:
             raise ValueError(self._refusal)
-        if self._rule.wanted is not None:
-            on_host = CPU if self.matrix.is_cpu else None
-            value = as_tensor(value, on_host, torch.float32, what=self.name)
-            if value.is_cpu and self._rule.is_broken_by(value).any():
-                self._refuse_if_selected(value, mask, env_ids)
+        self.check(value, mask, env_ids)
         super().write(value, mask, env_ids)
         if self._rule.changes_inertia:
             self.context.inertia_is_unchanged = False
 
-    def _refuse_if_selected(self, value: Tensor, mask: Any, env_ids: Any) -> None:
-        """It writes into a copy, so that only the values of the selected envs count."""
-        before, rows = self.read(), self.read()
-        View.over(self.context, self.name, rows).write(value, mask, env_ids)
-        broken = self._rule.is_broken_by(rows) & (rows != before)
+    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
+        if self._rule.wanted is None:
+            return
+        value = as_tensor(value, CPU if self.matrix.is_cpu else None, torch.float32, what=self.name)
+        if not (value.is_cpu and self._rule.is_broken_by(value).any()):
+            return
+        rows = self.preview(value, mask, env_ids)
+        broken = self._rule.is_broken_by(rows) & (rows != self.read())
         if broken.any():
             raise ValueError(
                 f"{self.name} must be {self._rule.wanted}, got {float(rows[broken][0]):g} "

@@ -102,6 +102,17 @@ class View:
         context.current.clear()
         self._writer(value, mask, source, scope)
 
+    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
+        """Raises if the host can see a bad value in a selected row. A plain view takes any."""
+
+    def preview(self, value: Any, mask: Any, env_ids: Any) -> torch.Tensor:
+        """What `read` would give if the selected rows of `value` were copied in as they are."""
+        rows = self.read()
+        copy = View.over(self.context, self.name, rows)
+        copy.shape_hint = self.shape_hint
+        copy.write(value, mask, env_ids)
+        return rows
+
     def _arrange(
         self, value: Any, mask: torch.Tensor | None, env_ids: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:

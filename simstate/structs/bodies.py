@@ -78,22 +78,17 @@ class Root(Body):
             self._refuse_velocity()
 
     def _write_still_state(self, view: View, value: Any, mask: Any, env_ids: Any) -> None:
-        """Writes into a copy first, so that only the velocities of the selected envs count."""
+        """Only the velocities of the selected envs count, and they must be zero."""
         given = as_tensor(value.raw_pose if isinstance(value, Pose) else value, what=view.name)
-        state = view.read()
-        View(view.context, view.name, state).write(given, mask, env_ids)
+        view.check(given, mask, env_ids)
+        state = view.preview(given, mask, env_ids)
         moving = state[:, 7:].any(dim=1)
         may_wait = state.is_cpu or (given.is_cpu and given[..., 7:].any())
         if may_wait and moving.any():
             self._refuse_velocity()
-        pose = state[:, :7]
-        if given.is_cpu and given.numel() and not given[..., 3:7].any(dim=-1).all():
-            pose = pose.cpu()  # where a zero quaternion is refused before anything is written
-        self._views["pose"].write(pose, ~moving)
-        refusals, problem = (
-            view.context.refusals,
-            f"{self!r} takes no velocity, and got one for env ",
-        )
+        self._views["pose"].write(state[:, :7], ~moving)
+        refusals = view.context.refusals
+        problem = f"{self!r} takes no velocity, and got one for env "
         refusals.post(refusals.code(ValueError, problem, "; move it with set_pose"), moving)
 
     def _refuse_velocity(self) -> NoReturn:
