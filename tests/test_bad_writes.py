@@ -2,6 +2,7 @@
 
 import math
 
+import mujoco
 import numpy as np
 import pytest
 import torch
@@ -60,6 +61,30 @@ def test_a_zero_quaternion_is_an_error_unless_its_row_is_not_selected(yard):
         assert_same_bits(state_of(yard.scene), before)
     yard.box.set_pose(rows[:, :7], mask=[True, True, False])
     assert_close(yard.box.pose.q[:2], 0.5)
+
+
+def test_each_ball_joint_is_screened_on_its_own(device, backend):
+    builder, spec = ss.SceneBuilder(), mujoco.MjSpec()
+    body, joints = spec.worldbody, mujoco.mjtJoint
+    for name in ("hip", "knee", "ankle"):
+        body = body.add_body()
+        body.add_joint(name=name, type=joints.mjJNT_HINGE if name == "knee" else joints.mjJNT_BALL)
+        body.add_geom(size=[0.1, 0, 0])
+    leg = builder.add_articulation("leg", spec)
+    scene = builder.build(3, device=device, backend=backend)
+    unit, long, zero = [0.6, 0, 0, 0.8], [0, 3, 4, 0], [0, 0, 0, 0]
+    scaled = [0, 0.6, 0.8, 0]
+
+    leg.set_qpos([[*unit, 2, *long], [*long, 2, *unit], [*long, 2, *long]])
+    assert_close(leg.qpos, [[*unit, 2, *scaled], [*scaled, 2, *unit], [*scaled, 2, *scaled]])
+    leg.set_qpos([5, *unit, *long], joints=["knee", "ankle", "hip"], env_ids=[0, 2])
+    assert_close(leg.qpos, [[*scaled, 5, *unit], [*scaled, 2, *unit], [*scaled, 5, *unit]])
+
+    before = leg.qpos
+    with pytest.raises(ValueError, match="got zeros for env 1"):
+        leg.set_qpos(torch.tensor([*unit, 1, *zero], device=device), env_ids=1)
+        scene.check()
+    assert_same_bits(leg.qpos, before)
 
 
 def on_gpu(values):

@@ -19,47 +19,95 @@ from simstate.geometry.pose import Pose
 
 wp.set_module_options(EXACT_MODULE)
 
+_UNIT, _SCALED, _ZERO = 0, 1, 2  # what a quaternion is, from best to worst
+
+
+@wp.func
+def _kind_of(q: wp.vec4) -> int:
+    kind = wp.where(length_to_remove(q) == 1.0, _UNIT, _SCALED)
+    return wp.where(wp.dot(q, q) == 0.0, _ZERO, kind)
+
+
+@wp.func
+def _worst_kind(row: wp.array[float], start: int, starts: wp.array[int]) -> int:
+    """`start` repeats the first of `starts`, so that a pose need not wait for that load."""
+    kind = _kind_of(quaternion_at(row, start))
+    for i in range(1, starts.shape[0]):
+        kind = wp.max(kind, _kind_of(quaternion_at(row, starts[i])))
+    return kind
+
+
+@wp.func
+def _scaled(row: wp.array[float], column: int, starts: wp.array[int]) -> float:
+    for i in range(starts.shape[0]):
+        if column >= starts[i] and column < starts[i] + 4:
+            return row[column] / length_to_remove(quaternion_at(row, starts[i]))
+    return row[column]
+
 
 @wp.kernel
-def _write(
+def _write_elements(
+    values_in: wp.array2d[float],
+    mask_in: wp.array[wp.bool],
+    source_in: wp.array[wp.int64],
+    scope_in: wp.array[wp.bool],
+    matrix_out: wp.array2d[float],
+    start: int,
+    starts_in: wp.array[int],
+    columns_in: wp.array[wp.int64],
+    code: int,
+    mailbox_out: wp.array[wp.int64],
+) -> None:
+    """Has a thread for each element, which on a GPU is as fast as a write that screens nothing."""
+    env, column = wp.tid()
+    source = source_of(env, mask_in, source_in, scope_in)
+    if source < 0:
+        return
+    value = wp.float32(values_in[source, column])
+    kind = _worst_kind(values_in[source], start, starts_in)
+    if kind != _UNIT:
+        if kind == _ZERO:
+            refuse(mailbox_out, code, wp.int64(env))
+            return
+        value = _scaled(values_in[source], column, starts_in)
+    matrix_out[env, look_up(columns_in, column)] = value
+
+
+@wp.kernel
+def _write_rows(
     values_in: wp.array2d[float],
     mask_in: wp.array[wp.bool],
     source_in: wp.array[wp.int64],
     scope_in: wp.array[wp.bool],
     matrix_out: wp.array2d[float],
     plain_out: wp.array[wp.bool],
-    threads: int,
+    start: int,
     starts_in: wp.array[int],
     columns_in: wp.array[wp.int64],
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Writes the selected rows, with `threads` for each, and refuses one with a zero quaternion.
+    """Has a thread for each env. Without `matrix_out` it only refuses zero quaternions.
 
     Given `plain_out`, it marks there the rows that need no scaling, and leaves them to the caller.
-    Without `matrix_out` it only checks.
     """
-    env, first = wp.tid()
+    env = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
     if plain_out:
         plain_out[env] = False
     if source < 0:
         return
-    row, scaled = values_in[source], wp.int32(0)
-    for i in range(starts_in.shape[0]):
-        q = quaternion_at(row, starts_in[i])
-        if wp.dot(q, q) == 0.0:
-            refuse(mailbox_out, code, wp.int64(env))
-            return
-        scaled += int(length_to_remove(q) != 1.0)
-    if plain_out and scaled == 0:
+    row = values_in[source]
+    kind = _worst_kind(row, start, starts_in)
+    if kind == _ZERO:
+        refuse(mailbox_out, code, wp.int64(env))
+    elif plain_out and kind == _UNIT:
         plain_out[env] = True
     elif matrix_out:
-        for column in range(first, row.shape[0], threads):
-            value = row[column]
-            for i in range(wp.where(scaled > 0, starts_in.shape[0], 0)):
-                if column >= starts_in[i] and column < starts_in[i] + 4:
-                    value = value / length_to_remove(quaternion_at(row, starts_in[i]))
+        for column in range(row.shape[0]):
+            value = wp.float32(row[column])
+            if kind == _SCALED:
+                value = _scaled(row, column, starts_in)
             matrix_out[env, look_up(columns_in, column)] = value
 
 
@@ -103,19 +151,18 @@ class QuaternionView(View):
 
     def _make_writer(self) -> Callable[..., None]:
         """With the torch backend, the kernel leaves the rows that it would only copy to torch."""
-        matrix, refusals, is_warp = (
-            self.matrix,
-            self.context.refusals,
-            self.context.backend == "warp",
-        )
+        matrix, refusals, on_host = self.matrix, self.context.refusals, not self._is_on_gpu
+        is_warp = self.context.backend == "warp"
         with torch.inference_mode(False):
             plain = None if is_warp else matrix.new_empty(self.num_envs, dtype=torch.bool)
             starts = as_tensor(self._starts, matrix.device, torch.int32)
-        threads = self._width if is_warp and matrix.is_cuda else 1
         code = refusals.code(ValueError, self._problem)
-        fixed = (plain, threads, starts, self._columns, code, refusals.mailbox)
-        launch = partial(Launcher(_write, matrix.device, fixed), (self.num_envs, threads))
-        copy, on_host = None if is_warp else super()._make_writer(), matrix.is_cpu
+        fixed = (self._starts[0], starts, self._columns, code, refusals.mailbox)
+        if is_warp and not on_host:
+            elements = Launcher(_write_elements, matrix.device, (matrix, *fixed))
+            return partial(elements, (self.num_envs, self._width))
+        launch = partial(Launcher(_write_rows, matrix.device, (plain, *fixed)), (self.num_envs,))
+        copy = None if is_warp else super()._make_writer()
 
         def write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
             if on_host:  # where all is checked before anything is written
