@@ -50,8 +50,7 @@ def test_the_ordered_sums_of_mujoco_warp_are_mujocos(name, atol, device):
     expected = after_20_steps(name, engine="mujoco")
     assert np.median(abs(ours["engine/qpos"] - expected["engine/qpos"])) < 1e-6
     np.testing.assert_allclose(ours["engine/qpos"], expected["engine/qpos"], atol=atol)
-    # MuJoCo Warp's touch sensor counts a contact's adhesion, and MuJoCo's does not.
-    for sensor in (x for x in expected if x.startswith("sensor ") and x != "sensor sensor_0"):
+    for sensor in (x for x in expected if x.startswith("sensor ")):
         np.testing.assert_allclose(ours[sensor], expected[sensor], atol=0.02, err_msg=sensor)
 
 

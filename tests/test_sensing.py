@@ -134,3 +134,17 @@ def test_sensing_changes_no_result(setup):
         return [*state_of(yard.scene), yard.contact.force]
 
     assert_same_bits(run(read=True), run(read=False))
+
+
+@pytest.mark.parametrize(("cone", "guarantee"), [("pyramidal", None), ("elliptic", "none")])
+def test_a_touch_sensor_on_a_sticky_ball_reads_its_weight(physics, cone, guarantee):
+    sticky = f"""<mujoco><option cone="{cone}"/><worldbody><body pos="0 0 0.1"><freejoint/>
+      <geom size="0.1" mass="1" adhesion="5"/><site name="skin" size="0.11"/></body></worldbody>
+      <sensor><touch name="touch" site="skin"/></sensor></mujoco>"""
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    ball = builder.add_articulation("ball", mujoco.MjSpec.from_string(sticky))
+    scene = builder.build(2, guarantee=guarantee, **physics)
+    ball.set_pose(ss.Pose([0, 0, 50]), env_ids=0)
+    scene.step(100)
+    assert_close(ball.sensors_map["touch"].value, [[0], [9.81]], atol=1e-2)

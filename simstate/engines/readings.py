@@ -52,6 +52,10 @@ def sensors_of(model: mujoco.MjModel, *kinds: str) -> np.ndarray:
     return np.isin(model.sensor_type, types)
 
 
+def has_adhesive_contacts(model: mujoco.MjModel) -> bool:
+    return bool(model.geom_adhesion.any() or model.pair_adhesion.any())
+
+
 def has_sensor(model: mujoco.MjModel, *kinds: str) -> bool:
     return bool(sensors_of(model, *kinds).any())
 

@@ -45,7 +45,18 @@ class Changes:
     launches: Mapping[Part, Rewrite] = field(default_factory=dict)
 
     def __or__(self, other: "Changes") -> "Changes":
-        return Changes({**self.parts, **other.parts}, {**self.launches, **other.launches})
+        """Where both rewrite one kernel, `other` gets the last launch that `self` gives for it."""
+        launches = {**self.launches, **other.launches}
+        for part in self.launches.keys() & other.launches.keys():
+            launches[part] = partial(_chained, self.launches[part], other.launches[part])
+        return Changes({**self.parts, **other.parts}, launches)
+
+
+def _chained(
+    first: Rewrite, second: Rewrite, launch: Launch, model: mjw.Model, data: mjw.Data
+) -> list[Launch]:
+    *before, last = first(launch, model, data)
+    return [*before, *second(last, model, data)]
 
 
 class Dispatcher:

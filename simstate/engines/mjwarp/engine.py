@@ -13,7 +13,7 @@ from simstate.buffers.context import WriteContext
 from simstate.compute.memory import making_room
 from simstate.compute.streams import is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
-from simstate.engines.mjwarp import capacities, constants, overflow, stages
+from simstate.engines.mjwarp import capacities, constants, overflow, stages, touch
 from simstate.engines.mjwarp.contacts import ContactSums
 from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
@@ -45,7 +45,8 @@ class MujocoWarpEngine:
             flags = self._tensor("overflow")
             self.overflows = Overflows(flags, overflow.OVERFLOWS, overflow.DIVERGED, room)
             changes = capacities.collision_room(model) | overflow.checking(self.overflows.demand)
-            self.dispatcher = Dispatcher(self._device, plan.changes | changes)
+            changes = touch.net_of_adhesion(model) | plan.changes | changes
+            self.dispatcher = Dispatcher(self._device, changes)
             if declared.contacts:
                 self._contact_sums = ContactSums(model, declared.contacts, self._readings.contacts)
             reads = [stages.kinematics, stages.mass_matrix, stages.sensing(model)]

@@ -22,7 +22,7 @@ from simstate.engines.dynamics import chain
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch, recompiled
 from simstate.engines.protocol import Declared
-from simstate.engines.readings import has_sensor
+from simstate.engines.readings import has_adhesive_contacts, has_sensor
 
 Axes = tuple[str, ...]
 Sums = dict[private.Part, Axes]
@@ -53,7 +53,7 @@ def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
         (private.APPLIED_FORCE_SUMS, len(set(pushed)) < len(pushed)),
         (private.FLUID_SUMS, option.density > 0 or option.viscosity > 0 or option.wind.any()),
         (private.IMPLICIT_SUMS, option.integrator == mujoco.mjtIntegrator.mjINT_IMPLICIT),
-        (private.ADHESIVE_GEOM_SUMS, model.geom_adhesion.any() or model.pair_adhesion.any()),
+        (private.ADHESIVE_GEOM_SUMS, has_adhesive_contacts(model)),
         (private.ADHESION_ACTUATOR_SUMS, transmissions.mjTRN_BODY.value in model.actuator_trntype),
         (private.FORCE_SENSOR_SUMS, has_sensor(model, "FORCE", "TORQUE")),
         (private.TOUCH_SENSOR_SUMS, has_sensor(model, "TOUCH")),
