@@ -116,6 +116,13 @@ class Sunken(Corrected):
         return builder.add_articulation("robot", urdf, fixed_base=False)
 
 
+class Slippery(Corrected):
+    def add_robot(self, builder):
+        builder.add_ground(friction=0.005)
+        builder.add_sphere("ball", 0.1, pose=ss.Pose([1, 0, 0.099]))
+        return builder.add_articulation("robot", mjcf(ROBOT.format(mass=self.mass)))
+
+
 class Quaternion(Corrected):
     def add_robot(self, builder):
         self.sign = builder.add_sphere("sign", 0.1, kinematic=True, pose=ss.Pose([0, 0, 5]))

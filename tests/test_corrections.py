@@ -24,6 +24,7 @@ CAUSES = {
     "Prop": ["is now the articulation's root"],
     "Room": ["is now the articulation's root"],
     "Pair": ["the options that a model file states", "is now the articulation's root"],
+    "Slippery": ["that a low friction needs"],
     "Quaternion": ["scale a quaternion"],
 }
 

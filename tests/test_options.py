@@ -149,3 +149,29 @@ def test_a_task_that_read_a_timestep_which_a_file_then_replaced_is_refused():
 
     with pytest.raises(ValueError, match="while that was 0.005, and it then became 0.02"):
         make(Early, 1, device="cpu")
+
+
+@pytest.mark.parametrize("friction", [1e-4, 3e-3])
+@pytest.mark.parametrize("slippery", ["ground", "box"])
+def test_a_very_low_friction_brakes_a_box_by_that_much(physics, slippery, friction):
+    builder, frictions = ss.SceneBuilder(), {slippery: friction}
+    builder.add_ground(friction=frictions.get("ground"))
+    box = builder.add_box("box", 0.02, friction=frictions.get("box"), pose=ss.Pose([0, 0, 0.02]))
+    scene = builder.build(1, **physics)
+    box.set_linear_velocity([1, 0, 0])
+    scene.step(400)
+    assert_close(box.pose.p[0, 2], 0.02, atol=1e-3)
+    assert float(1 - box.linear_velocity[0, 0]) == pytest.approx(friction * 9.81 * 2, rel=0.03)
+
+
+def test_only_a_friction_that_needs_elliptic_cones_asks_for_them():
+    builder = builder_of(ball('cone="pyramidal"'))
+    for i, options in enumerate([{"friction": 0}, {"friction": 0.01}, {}]):
+        builder.add_sphere(f"plain{i}", 0.1, **options)
+    builder.add_sphere("ghost", 0.1, friction=0.001, collide=False)
+    assert builder.option.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
+    builder.add_sphere("ice", 0.1, friction=0.001)
+    with pytest.raises(ValueError, match=r"ELLIPTIC in 'ice', whose friction of 0\.001 is too low"):
+        builder.build(1, device="cpu")
+    builder.option.cone = mujoco.mjtCone.mjCONE_PYRAMIDAL
+    assert compiled(builder).opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL

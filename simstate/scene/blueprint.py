@@ -11,6 +11,7 @@ from typing import Any
 import mujoco
 
 from simstate.engines.choice import prepare_spec
+from simstate.engines.physics import LEAST_FRICTION
 from simstate.engines.protocol import Declared
 from simstate.scene import start
 from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
@@ -19,7 +20,7 @@ from simstate.scene.declarations import Declarations
 from simstate.scene.importing.editing import quietly
 from simstate.scene.importing.keyframes import Keyframe
 from simstate.scene.importing.model import Imported
-from simstate.scene.options import Options
+from simstate.scene.options import ELLIPTIC_CONES, Options
 from simstate.scene.pictures.look import Look
 from simstate.scene.servos import Servo
 from simstate.scene.shapes import Placement, Shape
@@ -69,6 +70,7 @@ class Blueprint:
     def add_ground(self, attributes: dict[str, Any]) -> None:
         plane = {"name": GROUND, "type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
         self._parts.append(lambda spec: spec.worldbody.add_geom(**plane, **attributes))
+        self._choose_cone("the ground", attributes)
 
     def add_actor(
         self, actor: Actor, shape: Shape, attributes: dict[str, Any], placement: Placement
@@ -91,6 +93,7 @@ class Blueprint:
             ) from None
         self._parts.append(add_to)
         self.contents.add_actor(actor, name)
+        self._choose_cone(repr(actor.name), attributes)
 
     def add_robot(self, articulation: Articulation, robot: Robot) -> None:
         self.robots[robot.name] = robot
@@ -131,6 +134,13 @@ class Blueprint:
     def compile_for_pictures(self) -> mujoco.MjModel:
         spec = self._assemble()
         return compile_scene(spec, (), partial(self.look.dress, spec))
+
+    def _choose_cone(self, owner: str, attributes: dict[str, Any]) -> None:
+        """A narrow pyramidal cone throws bodies apart, where an elliptic one does not."""
+        friction = attributes["friction"][0] if "friction" in attributes else 0
+        if 0 < friction < LEAST_FRICTION and attributes.get("contype", 1):
+            owner += f", whose friction of {friction:g} is too low for pyramidal cones"
+            self.option.add_file(owner, ELLIPTIC_CONES)
 
     def _assemble(self) -> mujoco.MjSpec:
         spec = mujoco.MjSpec()

@@ -36,6 +36,7 @@ class _Key(NamedTuple):
 
 _KEYS = [_Key(name, bit) for name in FIELDS for bit in (_BITS if name in _FLAGS else [0])]
 Stated = Mapping[_Key, Any]
+ELLIPTIC_CONES: Stated = {_Key("cone"): int(mujoco.mjtCone.mjCONE_ELLIPTIC)}
 
 
 def stated_options(spec: mujoco.MjSpec) -> Stated:
@@ -84,7 +85,7 @@ class Options:
         self._assigned.update(k for k in _KEYS if k.field == name and (k.bit & bits or not k.bit))
 
     def add_file(self, owner: str, stated: Stated) -> None:
-        """Adopts what a model file states, except for the options that were assigned."""
+        """Adopts what a model file states or a shape needs, except for assigned options."""
         chosen = self._chosen()
         _write(self._spec.option, {key: x for key, x in stated.items() if key not in chosen})
         self._seen.update(_read(self._spec.option))

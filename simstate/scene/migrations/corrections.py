@@ -67,7 +67,7 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
     "options": Correction(
-        "the options that a model file states now apply",
+        "the options that a model file states, or that a low friction needs, now apply",
         undo=lambda blueprint: blueprint.variant(option=blueprint.option.without_files()),
         may_show=lambda blueprint, _: bool(blueprint.option.disputed()),
     ),
