@@ -94,6 +94,7 @@ SOLVE = _part("solver._solve")
 SOLVE_SPARSE_MASS = _part("smooth._solve_LD_sparse")
 SPARSE_CONTACT_ROWS = _part("constraint._efc_contact_jac_sparse")
 TOUCH_SENSOR = _part("sensor._sensor_touch")
+RUN_SENSORS_IF_DUE = _part("sensor._run_if_active")
 CHECK_OVERFLOW = _part("forward._check_overflow_builder")
 
 # Room that is fixed in the engine's source.

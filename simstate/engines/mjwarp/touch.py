@@ -12,7 +12,7 @@ import warp as wp
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch
-from simstate.engines.readings import has_adhesive_contacts
+from simstate.engines.readings import has_adhesive_contacts, has_sensor
 
 wp.set_module_options(MODULE)
 
@@ -34,9 +34,13 @@ def _subtract_adhesion(
 
 
 def net_of_adhesion(model: mujoco.MjModel) -> Changes:
-    """Changes nothing for a model without adhesive contacts."""
-    launches = {private.TOUCH_SENSOR: _rewrite} if has_adhesive_contacts(model) else {}
-    return Changes(launches=launches)
+    """Changes nothing for a model without both touch sensors and adhesive contacts."""
+    if not (has_sensor(model, "TOUCH") and has_adhesive_contacts(model)):
+        return Changes()
+    # Sensors with a history run in a conditional node of the graph, where nothing may be allocated.
+    # Each kernel also checks for itself whether its sensor is due.
+    always = {private.RUN_SENSORS_IF_DUE: lambda _model, _due, run, **_: run()}
+    return Changes(always, {private.TOUCH_SENSOR: _rewrite})
 
 
 def _rewrite(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
