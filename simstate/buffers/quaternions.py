@@ -58,7 +58,7 @@ def _write_elements(
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Has a thread for each element, which on a GPU is as fast as a write that screens nothing."""
+    """Has a thread for each element, which on a GPU is faster than a loop over the columns."""
     env, column = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
     if source < 0:
@@ -138,8 +138,7 @@ class QuaternionView(View):
             self.check(value, mask, env_ids)  # on a CPU the writer does it, and sooner
         super().write(value, mask, env_ids)
 
-    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
-        value = as_tensor(value, None, torch.float32, what=self.name)
+    def check(self, value: Tensor, mask: Any, env_ids: Any) -> None:
         if value.is_cpu and value.shape[-1:] == self.row_shape and self._zeros(value).any():
             zeros = self._zeros(self.preview(value, mask, env_ids)) & ~self._zeros(self.read())
             if zeros.any():

@@ -86,15 +86,15 @@ class Setting(View):
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         if self._refusal is not None:
             raise ValueError(self._refusal)
-        self.check(value, mask, env_ids)
+        if self._rule.wanted is not None:
+            on_host = CPU if self.matrix.is_cpu else None
+            value = as_tensor(value, on_host, torch.float32, what=self.name)
+            self.check(value, mask, env_ids)
         super().write(value, mask, env_ids)
         if self._rule.changes_inertia:
             self.context.inertia_is_unchanged = False
 
-    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
-        if self._rule.wanted is None:
-            return
-        value = as_tensor(value, CPU if self.matrix.is_cpu else None, torch.float32, what=self.name)
+    def check(self, value: Tensor, mask: Any, env_ids: Any) -> None:
         if not (value.is_cpu and self._rule.is_broken_by(value).any()):
             return
         rows = self.preview(value, mask, env_ids)

@@ -102,7 +102,7 @@ class View:
         context.current.clear()
         self._writer(value, mask, source, scope)
 
-    def check(self, value: Any, mask: Any, env_ids: Any) -> None:
+    def check(self, value: torch.Tensor, mask: Any, env_ids: Any) -> None:
         """Raises if the host can see a bad value in a selected row. A plain view takes any."""
 
     def preview(self, value: Any, mask: Any, env_ids: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
@@ -79,7 +80,8 @@ class Root(Body):
 
     def _write_still_state(self, view: View, value: Any, mask: Any, env_ids: Any) -> None:
         """Only the velocities of the selected envs count, and they must be zero."""
-        given = as_tensor(value.raw_pose if isinstance(value, Pose) else value, what=view.name)
+        value = value.raw_pose if isinstance(value, Pose) else value
+        given = as_tensor(value, None, torch.float32, what=view.name)
         view.check(given, mask, env_ids)
         state = view.preview(given, mask, env_ids)
         moving = state[:, 7:].any(dim=1)
