@@ -1,8 +1,10 @@
 """The state layer of a GPU-parallel robot simulator. Every public name is imported from here."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from simstate.compute.installation import mujoco_clash, require_mujoco
 from simstate.engines.guarantee import Guarantee
 from simstate.geometry.pose import Pose
 from simstate.random.generator import Random, philox4x32
@@ -62,11 +64,15 @@ _ON_FIRST_USE = {
     "verify": "simstate.repro.verifying.checks",
 }
 
+if _clash := mujoco_clash():  # the program's own `import mujoco` may be the next to fail
+    warnings.warn(_clash, stacklevel=2)
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'simstate' has no attribute {name!r}")
+        require_mujoco()
         return getattr(import_module(_ON_FIRST_USE[name]), name)
 
 

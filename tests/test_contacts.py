@@ -117,3 +117,33 @@ def test_bad_contacts(bodies, against, error, message):
     contact = builder.add_contact("contact", "box")
     scene = builder.build(1, device="cpu")
     assert scene.contacts["contact"] is contact and contact.force.shape == (1, 3)
+
+
+STAIRS = """
+<body name="stairs" pos="0 0 0.1"><geom type="box" size="0.2 0.2 0.1"/>
+  <body name="step" pos="1 0 0"><geom type="box" size="0.2 0.2 0.1"/></body>
+  <body name="lift" pos="2 0 0"><joint type="slide" axis="1 0 0"/>
+    <geom type="box" size="0.2 0.2 0.05" pos="0 0 0.05"/></body></body>
+<body name="landing" pos="3 0 0.1"><geom type="box" size="0.2 0.2 0.1"/></body>
+<body name="paddle" pos="4 0 0.1" mocap="true"><geom type="box" size="0.2 0.2 0.1"/></body>"""
+WALKER = """<body name="walker" pos="0 5 0.1"><freejoint/><geom size="0.1"/>
+  <body pos="0.3 0 0"><joint/><geom size="0.1"/></body></body>"""
+
+
+@pytest.mark.parametrize("walker", ["", WALKER], ids=["fixed", "floating"])
+def test_the_ground_is_all_that_a_file_fixes_to_the_world(physics, walker):
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    file = f"<mujoco><worldbody>{STAIRS}{walker}</worldbody></mujoco>"
+    room = builder.add_articulation("room", mujoco.MjSpec.from_string(file))
+    assert room.fixed_base == (not walker)
+    balls = [
+        builder.add_sphere(f"ball{i}", 0.05, mass=1, pose=ss.Pose([i, 0, 0.25])) for i in range(5)
+    ]
+    on_ground = builder.add_contact("on_ground", balls, against="ground")
+    on_anything = builder.add_contact("on_anything", balls)
+    of_ground = builder.add_contact("of_ground", "ground", against=balls)
+    builder.build(2, **physics).step(100)
+    assert_close(on_anything.force[:, :, 2], 9.81, atol=0.01)
+    assert_close(on_ground.force[:, :, 2] / 9.81, [1, 1, 0, 1, 0], atol=0.001)
+    assert_close(of_ground.force[:, 2] / 9.81, -3, atol=0.003)

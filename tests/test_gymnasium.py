@@ -1,13 +1,16 @@
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import ArrayConversion, NormalizeObservation, RecordEpisodeStatistics
 
 import simstate as ss
-from helpers import MODES, TASKS, Yard, assert_same_bits, make, random_actions
+from helpers import MODES, TASKS, Yard, assert_same_bits, in_new_process, make, random_actions
+from simstate.vector import registration
 from simstate.vector.results import map_tensors
 
 SEEDS = [5, 1, 5]
@@ -110,3 +113,30 @@ def test_register_takes_defaults_and_only_task_classes():
     assert (env.episode_length, env.task.ending) == (2, 0.25)
     with pytest.raises(TypeError, match="subclass of simstate.Task"):
         ss.register("tests/Wrong-v0", Yard())
+
+
+def test_a_spec_goes_through_json_and_makes_the_same_env_in_another_process():
+    env = gym.make("tests/Yard-v0", device="cpu", ending=0.5)
+    vec = gym.make_vec("simstate/Cartpole-v0", 3, output="numpy", device="cpu")
+    again = gym.make_vec(EnvSpec.from_json(vec.spec.to_json()))
+    assert_same_bits(again.reset(seed=1), vec.reset(seed=1))
+    assert EnvSpec.from_json(gym.spec("tests/Yard-v0").to_json()) == gym.spec("tests/Yard-v0")
+    code = """
+import sys, gymnasium as gym
+env = gym.make(gym.envs.registration.EnvSpec.from_json(sys.argv[1]))
+print(env.task.ending, env.reset(seed=1)[0]["state"].tolist())"""
+    done = in_new_process(code, env.spec.to_json(), capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == f"0.5 {env.reset(seed=1)[0]['state'].tolist()}"
+
+
+def test_a_spec_of_a_local_class_travels_by_pickle_and_says_why_not_by_json():
+    class Local(Yard):
+        pass
+
+    ss.register("tests/Local-v0", Local, device="cpu")
+    spec = gym.spec("tests/Local-v0")
+    text, pickled = spec.to_json(), cloudpickle.dumps(spec)
+    del registration._entry_points[spec.entry_point]  # as in a new process
+    with pytest.raises(ImportError, match="Local, which cannot be imported.*simstate.register"):
+        gym.make(EnvSpec.from_json(text))
+    assert type(gym.make(cloudpickle.loads(pickled)).task).__name__ == "Local"

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RenderCollection
 from PIL import Image
 
 import simstate as ss
@@ -146,6 +149,30 @@ def test_a_vector_env_renders_a_picture_for_each_env(device):
         assert_same_bits(frames[-1], last)
     with pytest.warns(UserWarning, match="render_mode"):
         assert make(Small, 1, device=device).render() is None
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_lists_of_pictures_are_those_that_gymnasium_collects(mode):
+    options = {"device": "cpu", "episode_length": 3, "stagger": True}
+    env = make("tests/Small-v0", 2, render_mode="rgb_array_list", autoreset_mode=mode, **options)
+    single = partial(gym.make, "tests/Small-v0", render_mode="rgb_array", **options)
+    sync = SyncVectorEnv([lambda: RenderCollection(single())] * 2, autoreset_mode=mode)
+    alone, counts = single(render_mode="rgb_array_list"), set()
+    for each in (env, sync):
+        each.reset(seed=[0, 1])
+    alone.reset(seed=0)
+    assert_same_bits(alone.render(), env.render()[0])
+    assert len(sync.render()[0]) == 1 and alone.render() == []
+    for step in range(9):
+        for each in (env, sync):
+            each.step(np.ones((2, 1)))
+            if step == 4:
+                each.reset(options={"reset_mask": np.array([True, False])})
+        if step % 3 == 2:
+            lists = env.render()
+            assert_same_bits(lists, sync.render())
+            counts |= set(map(len, lists))
+    assert len(counts) > 1 and all(type(each) is list for each in lists)
 
 
 def frames_of(path):

@@ -1,5 +1,6 @@
 """Results do not depend on torch's global state, and memory levels off."""
 
+import ctypes
 import gc
 import sys
 import weakref
@@ -139,3 +140,30 @@ def test_memory_is_level_over_20_builds(physics):
         readings.append(memory_in_mib(physics["device"]))
         assert engine() is None and array() is None
     assert readings[-1][0] - readings[3][0] < 16 and readings[-1][1] - readings[3][1] < 0.01
+
+
+@pytest.mark.cuda
+def test_a_launch_leaves_the_current_cuda_context_as_it_was():
+    """Torch's current device is the current context's. With one GPU, "none" stands for another."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    rows = torch.zeros(2, 13, device="cuda")
+    actor, velocity = ss.RigidBodyBuffer(rows).actor([0, 1]), torch.ones(2, 3, device="cuda")
+    actor.set_linear_velocity(0 * velocity)
+    assert driver.cuCtxPopCurrent_v2(ctypes.byref(own := ctypes.c_void_p())) == 0
+    try:
+        actor._views["linear_velocity"]._writer(velocity, None, None, None)
+        driver.cuCtxGetCurrent(ctypes.byref(context))
+    finally:
+        driver.cuCtxSetCurrent(own)
+    assert context.value is None and rows[:, 7:10].all()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_an_env_on_another_gpu_leaves_the_current_device_as_it_was():
+    env = make(Yard, 4, device="cuda:1")
+    calls = [env.reset, lambda: env.step(torch.zeros(4, 4)), env.snapshot, env.scene.render]
+    for call in [lambda: env.task.yard.goal.set([1, 1, 1]), *calls, env.close]:
+        assert torch.cuda.current_device() == 0
+        call()
+    assert torch.cuda.current_device() == 0

@@ -1,6 +1,6 @@
 """The tasks that come with simstate. Importing this registers them with Gymnasium."""
 
-import simstate as ss
+from simstate import register
 from simstate_envs.ant import Ant
 from simstate_envs.cartpole import Cartpole
 from simstate_envs.pick_cube import PickCube
@@ -9,8 +9,8 @@ from simstate_envs.quadruped import Quadruped
 
 __all__ = ["Ant", "Cartpole", "PickCube", "PushCube", "Quadruped"]
 
-ss.register("simstate/Ant-v0", Ant)
-ss.register("simstate/Cartpole-v0", Cartpole)
-ss.register("simstate/PickCube-v0", PickCube)
-ss.register("simstate/PushCube-v0", PushCube)
-ss.register("simstate/Quadruped-v0", Quadruped)
+register("simstate/Ant-v0", Ant)
+register("simstate/Cartpole-v0", Cartpole)
+register("simstate/PickCube-v0", PickCube)
+register("simstate/PushCube-v0", PushCube)
+register("simstate/Quadruped-v0", Quadruped)

@@ -8,6 +8,7 @@ import torch
 
 from simstate.buffers.refusals import Refusals
 from simstate.buffers.selection import as_mask
+from simstate.compute.locking import LOCK, SceneLock
 
 
 class WriteContext:
@@ -16,6 +17,7 @@ class WriteContext:
     def __init__(self, device: torch.device, backend: str) -> None:
         self.device = device
         self.backend = backend
+        self.lock = SceneLock(device)  # no other thread sees a scope or a hook
         self.refusals = Refusals(device)
         self.has_steps = True  # which report the refusals; without them, the next write does
         self.batch_sizes: set[int] = set()  # several only over a foreign buffer
@@ -31,13 +33,14 @@ class WriteContext:
 
     @contextmanager
     def only(self, mask: Any) -> Iterator[None]:
-        outer = self.scope
-        mask = as_mask(mask, self.batch_sizes if outer is None else (len(outer),), self.device)
-        self.scope = mask.clone() if outer is None else mask & outer
-        try:
-            yield
-        finally:
-            self.scope = outer
+        with LOCK:
+            outer = self.scope
+            mask = as_mask(mask, self.batch_sizes if outer is None else (len(outer),), self.device)
+            self.scope = mask.clone() if outer is None else mask & outer
+            try:
+                yield
+            finally:
+                self.scope = outer
 
     @contextmanager
     def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
@@ -69,10 +72,11 @@ class WriteContext:
         A refresh is skipped only within one hook call, where every write is seen. Elsewhere a
         graph may have replayed writes that Python never heard of.
         """
-        if what not in self.current:
-            self.refreshers[what]()
-            if self.hook is not None and not self.buffers_are_shared:
-                self.current |= {what, "poses"} if what == "links" else {what}
+        with self.lock:
+            if what not in self.current:
+                self.refreshers[what]()
+                if self.hook is not None and not self.buffers_are_shared:
+                    self.current |= {what, "poses"} if what == "links" else {what}
 
     def note_step(self) -> None:
         """Called between a step and the next hook, whose first read then needs no hand-over."""

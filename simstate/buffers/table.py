@@ -57,6 +57,25 @@ def fill(words: wp.array2d[wp.int64], env: int, lane: int) -> None:
         put(words[word], env, int(words[word, VALUE]))
 
 
+@wp.func
+def scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: int) -> int:
+    """Joins the flags of those of this lane's floats whose size reaches their limit.
+
+    A row of `limits` is the `bits_of` a limit, and a flag. Without its sign, a float orders as its
+    bits do, and NaN lies above infinity.
+    """
+    found = wp.int32(0)
+    for word in range(lane, words.shape[0], lanes.count()):
+        is_bad = load_whole(words[word], env) & 0x7FFFFFFF >= limits[word, 0]
+        found = found | wp.where(is_bad, limits[word, 1], 0)
+    return found
+
+
+def bits_of(number: float) -> int:
+    """The bits of a float32, as the int32 that a table holds."""
+    return int(np.float32(number).view(np.int32))
+
+
 @wp.kernel
 def _gather(
     rows_out: wp.array2d[int], envs_in: wp.array[wp.int64], words_in: wp.array2d[wp.int64]

@@ -12,6 +12,7 @@ import torch
 from simstate.buffers import write_torch, write_warp
 from simstate.buffers.context import WriteContext
 from simstate.buffers.selection import as_ids, as_mask
+from simstate.compute.locking import LOCK
 from simstate.compute.tensors import as_tensor, is_ready
 from simstate.geometry.pose import Pose
 
@@ -63,16 +64,21 @@ class View:
     def read(self) -> torch.Tensor:
         """A contiguous copy, `(num_envs, *row_shape)`."""
         values = self.matrix
-        if self._rows is not None:
-            values = values.index_select(0, self._rows)
-        if self._columns is not None:
-            values = values.index_select(1, self._columns)
-        if values is self.matrix:
-            values = values.clone(memory_format=torch.contiguous_format)
+        with LOCK:
+            if self._rows is not None:
+                values = values.index_select(0, self._rows)
+            if self._columns is not None:
+                values = values.index_select(1, self._columns)
+            if values is self.matrix:
+                values = values.clone(memory_format=torch.contiguous_format)
         return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         """Copies `value` into the selected envs. All is checked before anything is written."""
+        with LOCK:
+            self._write(value, mask, env_ids)
+
+    def _write(self, value: Any, mask: Any, env_ids: Any) -> None:
         context = self.context
         if context.hook == "observe":
             raise RuntimeError(

@@ -12,7 +12,8 @@ from torch import Tensor
 from warp._src import context as warp_context
 
 from simstate.compute.compiling import Variant, compile_missing
-from simstate.compute.streams import warp_stream
+from simstate.compute.streams import start_warp, warp_stream
+from simstate.compute.torch_private import current_raw_stream
 
 # For every module of kernels. Without the loop over the grid, a small kernel starts sooner.
 MODULE = {"enable_backward": False, "default_grid_stride": False}
@@ -38,7 +39,7 @@ class Launcher:
     def __init__(
         self, kernel: Any, device: torch.device, fixed: Sequence[Argument] = (), block: int = 256
     ) -> None:
-        wp.init()
+        start_warp()
         warp_device = wp.get_device(str(device))
         compile_missing([Variant.of(kernel, warp_device, block)], warp_device)
         self._launch = launch = wp.Launch(kernel, warp_device, block_dim=block)
@@ -61,7 +62,7 @@ class Launcher:
             self._dim, self._start = dim, self._native_call()
         self._bind(arguments, 0)
         if self._gpu is not None:
-            self._stream.value = torch._C._cuda_getCurrentRawStream(self._gpu)
+            self._stream.value = current_raw_stream(self._gpu)
         if self._start() and self._gpu is not None:
             self._launch.launch(warp_stream(self._gpu))  # fails too, and says why
 

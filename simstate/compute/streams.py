@@ -2,12 +2,16 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 import warp as wp
+from warp._src import context as warp_context
+
+from simstate.compute.locking import LOCK
+from simstate.compute.torch_private import current_raw_stream
 
 T = TypeVar("T")
 
@@ -15,21 +19,37 @@ T = TypeVar("T")
 _wrappers: dict[tuple[int, int], wp.Stream] = {}
 
 
+@cache
+def start_warp() -> None:
+    """Starts Warp, and has each of its calls put back the CUDA context that it found.
+
+    Torch's current device is that of the current context. Warp would otherwise leave it on the GPU
+    that it last worked on, so that `device="cuda"` would mean another GPU after a write.
+    """
+    wp.init()
+    warp_context.runtime.core.wp_cuda_set_context_restore_policy(True)
+
+
 def warp_stream(index: int) -> wp.Stream:
     """Torch's current stream on GPU `index`."""
-    key = (index, torch._C._cuda_getCurrentRawStream(index))
+    key = (index, current_raw_stream(index))
     stream = _wrappers.get(key)
     if stream is None:
-        wp.init()
+        start_warp()
         stream = _wrappers[key] = wp.stream_from_torch(torch.cuda.current_stream(index))
     return stream
 
 
-def warp_scope(device: torch.device) -> AbstractContextManager[Any]:
-    """Sends the Warp calls inside it to `device`, in order with torch's."""
-    if device.type == "cpu":
-        return wp.ScopedDevice("cpu")
-    return wp.ScopedStream(warp_stream(device.index), sync_enter=False)
+@contextmanager
+def warp_scope(device: torch.device) -> Iterator[None]:
+    """Sends the Warp calls inside it to `device`, in order with torch's. Other threads wait."""
+    with LOCK:
+        if device.type == "cpu":
+            scope = wp.ScopedDevice("cpu")
+        else:
+            scope = wp.ScopedStream(warp_stream(device.index), sync_enter=False)
+        with scope:
+            yield
 
 
 def is_capturing(device: torch.device) -> bool:

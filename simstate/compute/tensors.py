@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from simstate.compute.torch_private import current_raw_stream
+
 CPU = torch.device("cpu")
 _LARGEST_CONSTANT_BYTES = 16 * 1024
 _MOST_CONSTANTS = 1024
@@ -115,7 +117,7 @@ def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
         _constants.popitem(last=False)
     if torch.cuda.is_current_stream_capturing():
         return _keep_for_graph(key, copies)
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    stream = current_raw_stream(device.index)
     if stream not in copies:
         with torch.inference_mode(False):
             copies[stream] = content.to(device, non_blocking=True)

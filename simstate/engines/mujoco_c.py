@@ -1,6 +1,9 @@
 """MuJoCo's C engine, in float64, on a pool of CPU threads."""
 
 import copy
+import ctypes
+import os
+import weakref
 
 import mujoco
 import numpy as np
@@ -29,6 +32,18 @@ _DIVERGENCE_WARNINGS = [
     mujoco.mjtWarning.mjWARN_BADQACC.value,
 ]
 
+_batches = weakref.WeakSet[Batch]()
+
+
+def _keep_batches_forever() -> None:
+    """Freeing a batch waits for its threads, which a forked process does not have."""
+    for batch in _batches:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(batch))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_batches_forever)
+
 
 class MujocoEngine:
     """It sizes contacts and constraints as it goes, so it ignores `nconmax` and `njmax`."""
@@ -48,6 +63,7 @@ class MujocoEngine:
         log.set()
 
         self._batch = Batch(model, num_envs, nthread=min(num_envs, usable_cores()))
+        _batches.add(self._batch)
         self._bound: dict[str, Tensor] = {}
         self._refreshed_bits: np.ndarray | None = None
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))

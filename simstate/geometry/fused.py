@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import warp as wp
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
+from simstate.compute.torch_private import has_storage, is_in_dispatch_mode
 from simstate.geometry import rotations
 from simstate.geometry.rotations import UNIT_TOLERANCE
 
@@ -82,7 +82,5 @@ def _apply(kernel: Any, twin: Callable[..., Tensor], q: Tensor, other: Tensor) -
 
 def _suits_kernel(tensor: Tensor) -> bool:
     """A tracer would not see the launch, and under `vmap` a tensor has no memory of its own."""
-    is_traced = (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
-    )
-    return not is_traced and tensor.device.type in _DEVICES and torch._C._has_storage(tensor)
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_dispatch_mode()
+    return not is_traced and tensor.device.type in _DEVICES and has_storage(tensor)

@@ -14,7 +14,7 @@ from simstate.compute.tensors import as_tensor
 from simstate.rl.statistics import Statistics, Totals
 from simstate.scene.snapshot import Snapshot
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.results import Info, without_masks
+from simstate.vector.results import Info, named_leaves, without_masks
 
 Env = VectorEnv[Any, Any, Any]
 
@@ -54,8 +54,10 @@ class Batch:
     def restart(self, seed: int | None, options: dict[str, Any] | None = None) -> None:
         observation, _ = self.env.reset(seed=seed, options=options)
         device = self.core.device
-        if not isinstance(observation, Tensor | dict):
-            raise TypeError("an adapter needs the env's own tensors; leave out ArrayConversion")
+        if not all(isinstance(x, Tensor) for x in named_leaves({"": observation}).values()):
+            raise TypeError(
+                "an adapter needs the env's own tensors; leave out ArrayConversion and output="
+            )
         self.observation, self.totals = observation, Totals(self.core.num_envs, device)
         self._unclaimed = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
 

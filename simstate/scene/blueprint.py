@@ -36,10 +36,18 @@ class Robot:
     start: Keyframe
     clears_ground: bool
     servos: list[Servo] = field(default_factory=list)
+    is_ground: bool = True  # whether contacts count what its file fixes to the world as ground
 
     @property
     def links(self) -> list[str]:
         return [f"{self.name}/{link}" for link in self.imported.links]
+
+    @property
+    def anchors(self) -> list[str]:
+        """The top-level bodies that count as ground: a fixed base, or the file's static bodies."""
+        base = self.imported.base
+        names = (base.roots if base.fixed else base.welded) if self.is_ground else ()
+        return [f"{self.name}/{name}" for name in names]
 
     def add_to(self, spec: mujoco.MjSpec) -> None:
         attach(spec, self.name, self.imported, self.placement)
@@ -115,11 +123,12 @@ class Blueprint:
         spec, declarations = self._assemble(), self.declarations
         robots = self.robots.values()
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
+        anchors = [name for robot in robots for name in robot.anchors]
 
         def finish(draft: mujoco.MjModel) -> None:
             keep_base_contacts(spec, draft, welded)
             declarations.prepare(spec, draft)
-            prepare_spec(engine, spec, draft, declarations.watches(draft))
+            prepare_spec(engine, spec, draft, declarations.watches(draft, anchors))
 
         model = compile_scene(spec, [robot.imported for robot in robots], finish)
         data = mujoco.MjData(model)
@@ -127,7 +136,7 @@ class Blueprint:
             robot.write_start(model, data)
         return model, Declared(
             physics=declarations.physics(model),
-            contacts=declarations.watches(model),
+            contacts=declarations.watches(model, anchors),
             start={name: getattr(data, name).copy() for name in start.FIELDS},
         )
 

@@ -79,11 +79,17 @@ class Declarations:
             found["torque"] = found["force"]
         return {quantity: ids for quantity, ids in found.items() if ids}
 
-    def watches(self, model: mujoco.MjModel) -> list[Watch]:
+    def watches(self, model: mujoco.MjModel, anchors: Sequence[str]) -> list[Watch]:
+        """`anchors` names the top-level bodies that are fixed to the world."""
+        roots = [model.body(name).id for name in anchors]
+        solid = np.unique(model.geom_bodyid[colliding_geoms(model)])
+        ground = solid[np.isin(model.body_weldid[solid], roots)].tolist()
+
         def ids(bodies: Bodies | None) -> Any:
             if bodies is None:
                 return range(model.nbody)
-            return [model.body(name).id for name in self._names(bodies)]
+            named = [model.body(name).id for name in self._names(bodies)]
+            return list(dict.fromkeys(named + ground)) if WORLD in bodies else named
 
         return [
             Watch(tuple(ids(own)), tuple(np.setdiff1d(ids(others), ids(own)).tolist()))

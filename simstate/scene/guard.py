@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import mujoco
 import numpy as np
+import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.table import VALUE, Table, fill
+from simstate.buffers.table import VALUE, Table, bits_of, fill, scan
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import is_capturing
@@ -16,11 +18,12 @@ from simstate.scene.origin import some
 
 wp.set_module_options(MODULE)
 
-_NAN = int(np.float32("nan").view(np.int32))
-
 
 @wp.kernel
 def _spoil(
+    has_stepped: int,
+    controls_in: wp.array2d[wp.int64],
+    limits_in: wp.array2d[int],
     words_in: wp.array2d[wp.int64],
     overflowed: int,
     diverged: int,
@@ -30,7 +33,8 @@ def _spoil(
 ) -> None:
     env, lane = wp.tid()
     flags = lanes.bitwise_or(recent_out[env])  # so that every lane has read them before they go
-    if flags & (overflowed | diverged) == 0:
+    has_bad_control = has_stepped * lanes.bitwise_or(scan(controls_in, limits_in, env, lane))
+    if flags & (overflowed | diverged) == 0 and has_bad_control == 0:
         return
     fill(words_in, env, lane)
     if lane == 0:
@@ -41,22 +45,32 @@ def _spoil(
 
 
 class Guard:
-    """Makes the `motion` of an env NaN once it has overflowed or diverged, and tells Python."""
+    """Makes the `motion` of an env NaN once it has overflowed or diverged, and tells Python.
 
-    def __init__(self, overflows: Overflows, motion: Sequence[Tensor]) -> None:
+    An env also diverges in a step whose `ctrl` holds a NaN, or too large a value for MuJoCo in a
+    column of the mask `may_be_huge`.
+    """
+
+    def __init__(
+        self, overflows: Overflows, motion: Sequence[Tensor], ctrl: Tensor, may_be_huge: np.ndarray
+    ) -> None:
         self._overflows = overflows
         num_envs, device = len(overflows.recent), overflows.recent.device
         words = Table({str(i): x for i, x in enumerate(motion)}, num_envs, device).words()
-        words[:, VALUE] = _NAN
+        words[:, VALUE] = bits_of(np.nan)
+        controls = Table({"ctrl": ctrl}, num_envs, device).words()
+        limits = np.ones((len(controls), 2), np.int32)
+        limits[:, 0] = np.where(may_be_huge, bits_of(mujoco.mjMAXVAL), bits_of(np.inf) + 1)
         reports = host_mailbox(num_envs, device)
         flags = (sum(overflows.bits.values()), overflows.diverged)
-        fixed = (words, *flags, overflows.recent, overflows.earlier, reports)
+        inputs = (controls, torch.from_numpy(limits).to(device), words, *flags)
+        fixed = (*inputs, overflows.recent, overflows.earlier, reports)
         self._launch, self._dim = Launcher(_spoil, device, fixed), (num_envs, lanes.lanes(device))
         self._reports = reports.numpy()
 
-    def check(self, grow: Callable[[], None]) -> None:
+    def check(self, grow: Callable[[], None], has_stepped: bool = False) -> None:
         """Called after the engine has run. It does not wait for the device."""
-        self._launch(self._dim)
+        self._launch(self._dim, int(has_stepped))
         if not is_capturing(self._overflows.recent.device):
             self.poll(grow)
 

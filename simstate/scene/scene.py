@@ -20,6 +20,7 @@ from simstate.compute.options import whole_number
 from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
+from simstate.engines.controls import ControlMemory, may_be_huge
 from simstate.engines.protocol import Engine, Settings
 from simstate.engines.readings import needs_constraints
 from simstate.scene.binding import Binder, allocate
@@ -77,6 +78,10 @@ class Scene:
         }
         binder = Binder(model, buffers, declared, context)
         binder.bind(contents, lambda: self._engine)
+        memory = (physics.carried["history"], physics.carried["act"])
+        self._control_memory = ControlMemory(model, context, buffers.ctrl, *memory)
+        self._control_memory.restart()
+        self._huge_controls = may_be_huge(model)
         parts = buffer_parts(buffers, contents)
         kept = {f"fields/{name}" for name, field in contents.fields.items() if field.persistent}
         renewed = [*physics.renewed, *(parts[name] for name in parts if name not in kept)]
@@ -84,13 +89,14 @@ class Scene:
         roots = {**contents.articulations, **contents.actors}
         motion = [parts[f"bodies/{name}"] for name, root in roots.items() if not root._kinematic]
         motion += [buffers.qpos, buffers.qvel, buffers.readings.last_substep]
-        guard = Guard(physics.overflows, [*motion, buffers.readings.current_sensors])
+        motion.append(buffers.readings.current_sensors)
+        guard = Guard(physics.overflows, motion, buffers.ctrl, self._huge_controls)
         self._open_guard: Guard | None = guard
         self._reads_collide = needs_constraints(model)
         self._check_reads(partial(guard.check, physics.grow))
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
         self._painter = Painter(
-            blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, self.device
+            blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, context
         )
 
         self.actors: Mapping[str, Actor] = Names("the scene", "actor", contents.actors)
@@ -121,12 +127,14 @@ class Scene:
 
     @property
     def ctrl(self) -> Tensor:
-        return self._context.lend(self._buffers.ctrl)
+        with self._context.lock:
+            return self._context.lend(self._buffers.ctrl)
 
     @property
     def time(self) -> Tensor:
         """`(num_envs,)`: seconds simulated since each env's last reset."""
-        return self._engine.carried["time"].to(torch.float32, copy=True)
+        with self._context.lock:
+            return self._engine.carried["time"].to(torch.float32, copy=True)
 
     @property
     def gravity(self) -> Tensor:
@@ -143,33 +151,37 @@ class Scene:
         GPU it comes from the first `step` after the GPU has got that far, or from `check`. So does
         the error for a bad id or value that a setter got in a CUDA tensor.
         """
-        self._refuse_in_hook("step")
-        with making_room("the scratch memory of a step", self.num_envs, self.device):
-            self._engine.step(whole_number("substeps", substeps))
-        try:
-            self._guard.check(self._engine.grow)
-            if not is_capturing(self.device):
-                self._context.refusals.poll()
-        finally:
-            self._context.update_shared_buffers()
+        with self._context.lock:
+            self._refuse_in_hook("step")
+            with making_room("the scratch memory of a step", self.num_envs, self.device):
+                self._engine.step(whole_number("substeps", substeps))
+            try:
+                self._guard.check(self._engine.grow, has_stepped=True)
+                if not is_capturing(self.device):
+                    self._context.refusals.poll()
+            finally:
+                self._context.update_shared_buffers()
 
     def reset(self, *, mask: Any = None, env_ids: Any = None, persistent: bool = False) -> None:
         """Returns the selected envs to the state of new ones; persistent fields only if asked."""
-        self._refuse_in_hook("reset")
-        selected = self._select("reset", mask, env_ids)
-        self._defaults.restore(selected)
-        if persistent:
-            self._reset_persistent_fields(selected)
-        self._context.update_shared_buffers()
+        with self._context.lock:
+            self._refuse_in_hook("reset")
+            selected = self._select("reset", mask, env_ids)
+            self._defaults.restore(selected)
+            if persistent:
+                self._reset_persistent_fields(selected)
+            self._context.update_shared_buffers()
 
     def snapshot(self) -> Snapshot:
         """A copy of all that the scene's future depends on, on its device."""
-        return self._own_state("snapshot").snapshot()
+        with self._context.lock:
+            return self._own_state("snapshot").snapshot()
 
     def restore(self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None) -> None:
         """Writes a snapshot's rows as a setter would. Parameters follow if there is no selector."""
-        self._own_state("restore").restore(snapshot, mask, env_ids)
-        self._context.update_shared_buffers()
+        with self._context.lock:
+            self._own_state("restore").restore(snapshot, mask, env_ids)
+            self._context.update_shared_buffers()
 
     def render(self, env_ids: Any = 0, *, size: tuple[int, int] | None = None) -> np.ndarray:
         """uint8 `(height, width, 3)`: one env, or a grid of several. Waits.
@@ -185,9 +197,10 @@ class Scene:
 
     def check(self) -> None:
         """Raises for bad input that arrived in CUDA tensors, or an overflow in a step. Waits."""
-        self._context.refusals.poll(wait=True)
-        if self._open_guard is not None:
-            self._open_guard.poll(self._engine.grow)
+        with self._context.lock:
+            self._context.refusals.poll(wait=True)
+            if self._open_guard is not None:
+                self._open_guard.poll(self._engine.grow)
 
     def overflows(self) -> dict[str, list[int]]:
         """For each capacity that has ever been too small, the envs that found it so. Waits."""
@@ -195,14 +208,18 @@ class Scene:
 
     def close(self) -> None:
         """Frees the engine now, and not when the scene is collected. Raises as `step` does."""
-        guard = self._open_guard
-        if self._open_engine is not None and self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self._open_engine = self._open_defaults = self._open_guard = self._state = None
-        self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
-        if guard is not None:
-            guard.poll()
-            self._context.refusals.poll()
+        if self._context.lock.is_inherited:
+            return  # the engine is the parent's to free
+        with self._context.lock:
+            guard = self._open_guard
+            if self._open_engine is not None and self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            self._open_engine = self._open_defaults = self._open_guard = self._state = None
+            vars(self).pop("_control_memory", None)  # it holds the engine's arrays
+            self._context.refreshers = dict.fromkeys(self._context.refreshers, _refuse_closed)
+            if guard is not None:
+                guard.poll()
+                self._context.refusals.poll()
 
     @property
     def _engine(self) -> Engine:
@@ -242,12 +259,13 @@ class Scene:
         return self._state
 
     def _capture(self, env_ids: Any) -> Moment:
-        self._refuse_in_hook("render")
-        envs = pick(env_ids, self.num_envs, CPU)
-        if not len(envs):
-            raise ValueError("a picture needs at least one env, but env_ids is empty")
-        self._context.make_current("poses")
-        return self._painter.capture(self._buffers.bodies, envs)
+        with self._context.lock:
+            self._refuse_in_hook("render")
+            envs = pick(env_ids, self.num_envs, CPU)
+            if not len(envs):
+                raise ValueError("a picture needs at least one env, but env_ids is empty")
+            self._context.make_current("poses")
+            return self._painter.capture(self._buffers.bodies, envs)
 
     def _select(self, method: str, mask: Any, env_ids: Any) -> Tensor:
         selected = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
@@ -260,9 +278,10 @@ class Scene:
                 field._reset(mask)
 
     def _share(self, buffer: Tensor) -> Tensor:
-        self._context.buffers_are_shared = True
-        self._context.current.clear()
-        return self._context.lend(buffer)
+        with self._context.lock:
+            self._context.buffers_are_shared = True
+            self._context.current.clear()
+            return self._context.lend(buffer)
 
     def _refuse_in_hook(self, method: str) -> None:
         if self._context.hook is not None:

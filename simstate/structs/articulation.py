@@ -192,7 +192,8 @@ class Articulation(Root, Pushable):
         """
         if self._mass_matrix is None:
             raise not_built(self.name)
-        return self._mass_matrix()
+        with self._views["state"].context.lock:
+            return self._mass_matrix()
 
     def get_qpos(self, joints: Selection) -> Tensor:
         return self._select("qpos", "qpos", joints).read()

@@ -124,12 +124,13 @@ class Link(Body, Solid):
 
         The rows give `linear_velocity`, then `angular_velocity`. The columns are `mass_matrix`'s.
         """
-        origin = self.pose.p
-        return self._jacobian_at(origin)
+        with self._views["state"].context.lock:
+            return self._jacobian_at(self.pose.p)
 
     def _read(self, part: str) -> Tensor:
-        self._refresh(part)
-        return super()._read(part)
+        with self._views[part].context.lock:
+            self._refresh(part)
+            return super()._read(part)
 
     def _peek(self, part: str = "state") -> Tensor:
         self._refresh(part)

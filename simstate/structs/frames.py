@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from simstate.compute.locking import LOCK
 from simstate.compute.tensors import as_tensor
 from simstate.geometry.pose import Pose
 from simstate.structs.base import Struct
@@ -48,19 +49,23 @@ class Frame(Struct):
     @property
     def local_linear_velocity(self) -> Tensor:
         """`linear_velocity` in this frame's own axes."""
-        state = self._peek()
-        return to_own_axes(state, state[:, PARTS["linear_velocity"]])
+        return self._in_own_axes("linear_velocity")
 
     @property
     def local_angular_velocity(self) -> Tensor:
         """`angular_velocity` in this frame's own axes, as a gyroscope reads it."""
-        state = self._peek()
-        return to_own_axes(state, state[:, PARTS["angular_velocity"]])
+        return self._in_own_axes("angular_velocity")
 
     @property
     def projected_gravity(self) -> Tensor:
         """`(num_envs, 3)`: the unit direction of gravity in this frame's own axes; zero if none."""
-        state, gravity = self._peek(), self._views["state"].context.gravity
-        if gravity is None:
-            gravity = as_tensor([0, 0, -1], state.device, state.dtype).expand(len(state), 3)
-        return to_own_axes(state, gravity, unit=True)
+        with LOCK:
+            state, gravity = self._peek(), self._views["state"].context.gravity
+            if gravity is None:
+                gravity = as_tensor([0, 0, -1], state.device, state.dtype).expand(len(state), 3)
+            return to_own_axes(state, gravity, unit=True)
+
+    def _in_own_axes(self, part: str) -> Tensor:
+        with LOCK:
+            state = self._peek()
+            return to_own_axes(state, state[:, PARTS[part]])

@@ -27,15 +27,16 @@ class Site(Frame):
         on_the_world = self._views["state"]
         if self._body is None:
             return on_the_world.read()[:, PARTS[part]].contiguous()
-        return offset_state(self._body._peek(part), self._offset, PARTS[part])
+        with on_the_world.context.lock:
+            return offset_state(self._body._peek(part), self._offset, PARTS[part])
 
     @property
     def jacobian(self) -> Tensor:
         """As `Link.jacobian`, for the site's own velocities."""
         if not isinstance(self._body, Link):
             raise TypeError(f"{self!r} is not on a link, so it has no Jacobian")
-        origin = self.pose.p
-        return self._body._jacobian_at(origin)
+        with self._views["state"].context.lock:
+            return self._body._jacobian_at(self.pose.p)
 
 
 class Sensor(Struct):
@@ -54,9 +55,10 @@ class Sensor(Struct):
         come from the last substep, and a reset zeroes them.
         """
         view = self._views["value"]
-        if self._is_current:
-            view.context.make_current("sensors")
-        return view.read()
+        with view.context.lock:
+            if self._is_current:
+                view.context.make_current("sensors")
+            return view.read()
 
 
 class Contact(Struct):

@@ -1,7 +1,7 @@
 """Tells Python of faults. It waits for the device only once a capacity has overflowed."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -10,11 +10,12 @@ from simstate.compute.options import one_of
 from simstate.compute.tensors import host_mailbox
 from simstate.engines.overflows import Overflows
 from simstate.scene.origin import some
-from simstate.vector.faults import EPISODE_SHIFT, GROWING, NOT_FINITE, Fault
+from simstate.vector.causes import Causes
+from simstate.vector.faults import CAUSE_SHIFT, EPISODE_SHIFT, GROWING, NOT_FINITE, Fault
 
 _CAUSES = {
     Fault.STATE: "the state was not finite in {envs}, which ended the episode. Look for a write "
-    "of NaN, or physics that needs a smaller timestep",
+    "of NaN, a control of 1e10 or more, or physics that needs a smaller timestep",
     Fault.ACTION: "the action was not finite in {envs}, which ended the episode",
 }
 
@@ -28,7 +29,8 @@ class Alarm:
         self.on_fault = one_of("on_fault", on_fault, ("warn", "raise", "ignore"))
         self._overflows, self._device = overflows, device
         self.reports = host_mailbox(num_envs, device)
-        self._reports, self._muted = self.reports.numpy(), 0
+        self.causes = Causes()
+        self._reports, self._muted = self.reports.numpy(), set[tuple[Fault, str]]()
 
     def forget(self) -> None:
         if self._device.type == "cuda":
@@ -39,7 +41,7 @@ class Alarm:
         """Acts on the faults that have arrived.
 
         A capacity that overflowed grows, with a warning each time. One that cannot grow is an
-        error, since it would go on ending episodes. Any other kind gets one warning.
+        error, since it would go on ending episodes. Any other cause gets one warning.
         """
         if not self._reports.any():
             return
@@ -51,12 +53,12 @@ class Alarm:
         reports, self._reports[envs] = arrived[envs], 0
         if self.on_fault == "ignore":
             return
-        kinds = Fault(int(np.bitwise_or.reduce(reports)) % 2**EPISODE_SHIFT & ~self._muted)
-        causes = {kind: self._describe(kind, envs, reports) for kind in kinds}
-        if self.on_fault == "raise" or kinds & ~(NOT_FINITE | GROWING):
-            raise RuntimeError("; ".join(causes.values()))
-        for kind, cause in causes.items():
-            self._muted |= kind & NOT_FINITE
+        found = {key: text for key, text in self._describe(envs, reports) if key not in self._muted}
+        if self.on_fault == "raise" or any(kind & ~(NOT_FINITE | GROWING) for kind, _ in found):
+            raise RuntimeError("; ".join(found.values()))
+        for (kind, place), cause in found.items():
+            if kind & NOT_FINITE:
+                self._muted.add((kind, place))
             said = "This is said once" if kind & NOT_FINITE else "Any later step has that room"
             warnings.warn(
                 f"{cause}. {said}: info['fault'] flags each case as Fault.{kind.name}, and "
@@ -66,10 +68,27 @@ class Alarm:
                 stacklevel=3,
             )
 
-    def _describe(self, kind: Fault, envs: np.ndarray, reports: np.ndarray) -> str:
-        hit = reports & int(kind) != 0
-        pairs = zip(envs[hit].tolist(), (reports[hit] >> EPISODE_SHIFT).tolist(), strict=True)
-        named = some([f"env {env} (episode {n})" for env, n in pairs])
-        if kind in _CAUSES:
-            return _CAUSES[kind].format(envs=named)
-        return self._overflows.describe(str(kind.name).lower(), f"{named}, which ended the episode")
+    def _describe(
+        self, envs: np.ndarray, reports: np.ndarray
+    ) -> Iterator[tuple[tuple[Fault, str], str]]:
+        """Gives a sentence for each kind of fault, and for each place of a `Fault.TASK`."""
+
+        def named(hit: np.ndarray) -> str:
+            pairs = zip(envs[hit].tolist(), (reports[hit] >> EPISODE_SHIFT).tolist(), strict=True)
+            return some([f"env {env} (episode {n})" for env, n in pairs])
+
+        for kind in Fault(int(np.bitwise_or.reduce(reports)) % 2**CAUSE_SHIFT):
+            hit = reports & int(kind) != 0
+            if kind is Fault.TASK:
+                numbers, described = reports % 2**EPISODE_SHIFT >> CAUSE_SHIFT, set()
+                for number in np.unique(numbers[hit]).tolist():
+                    place, index = self.causes.describe(number)
+                    if place not in described:
+                        described.add(place)
+                        where = named(hit & (numbers == number))
+                        yield (kind, place), f"{place}{index} in {where}, which ended the episode"
+            elif kind in _CAUSES:
+                yield (kind, ""), _CAUSES[kind].format(envs=named(hit))
+            else:
+                where = f"{named(hit)}, which ended the episode"
+                yield (kind, ""), self._overflows.describe(str(kind.name).lower(), where)

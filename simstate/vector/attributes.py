@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simstate.compute.torch_private import version_of
 from simstate.geometry.pose import Pose
 from simstate.vector.task import Task, frozen_error
 
@@ -106,10 +107,10 @@ class Watch:
 
         From outside that is allowed, as in loading a network's weights, since a graph sees it.
         """
-        versions = {path: tensor._version for path, tensor in self._tensors.items()}
+        versions = {path: version_of(tensor) for path, tensor in self._tensors.items()}
         yield
         for path, tensor in self._tensors.items():
-            if tensor._version != versions[path]:
+            if version_of(tensor) != versions[path]:
                 raise RuntimeError(
                     f"a hook changed {path} in place, but resets and snapshots do not cover an "
                     "attribute, so envs would see each other's resets; keep per-env state in "

@@ -1,13 +1,13 @@
 """The native vector env."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol, cast
 
 import gymnasium as gym
-import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
@@ -30,6 +30,7 @@ from simstate.vector import spaces
 from simstate.vector.alarm import Alarm
 from simstate.vector.attributes import freeze
 from simstate.vector.episodes import Episodes
+from simstate.vector.frames import FrameLists
 from simstate.vector.options import (
     RENDER_MODES,
     Default,
@@ -42,6 +43,7 @@ from simstate.vector.reset_request import parse_reset
 from simstate.vector.results import Info, Transition
 from simstate.vector.runner import Runner, hook_settings
 from simstate.vector.task import Task, describe
+from simstate.vector.wrapping import refuse_numpy_wrappers
 
 _DRAWN_AT_ONCE = 64  # the most envs whose pictures `render` draws before they are asked for
 _RNG_PARTS = {"snapshot": (), "own": ("env/seed", "env/global_id")}  # that a restore keeps
@@ -88,6 +90,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend = resolve_backend(backend)
         self._autoreset_mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
+        is_listing = self.render_mode == "rgb_array_list"
+        self._frame_lists = FrameLists(self.num_envs) if is_listing else None
         refuse_own_on_fault(task_class)
         self._observers: list[Observer] = []
         self._task_id: str | None = None  # a registry's entry point sets these two
@@ -121,7 +125,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 self.single_action_space, self.num_envs, self.device
             )
             timing = self.autoreset_mode, self.episode_length, stagger
-            self._episodes = Episodes(task, *timing, self._actions, self._alarm.reports)
+            self._episodes = Episodes(task, *timing, self._actions, self._alarm)
             self._runner = Runner(task, self._episodes, graph)
         self._alarm.forget()
         self._runner.serve_observe(task)
@@ -166,34 +170,42 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         With a list, env `i` is global id 0 of `seed[i]`, as a single env would be. The option
         `reset_mask` confines the reset to some envs, and `episode` names the episode to start.
         """
-        self._check_usable("reset")
-        offset = self.task.rng._cursor.env_offset
-        request = parse_reset(seed, options, self.num_envs, offset, self.device)
-        if not self._started and not request.mask.all():
-            raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
-        observation = self._runner.reset(request)
-        if isinstance(seed, int):
-            super().reset(seed=seed)
-        self._started = True
-        return observation, {}
+        refuse_numpy_wrappers(sys._getframe(1))
+        with self.scene._context.lock:
+            self._check_usable("reset")
+            offset = self.task.rng._cursor.env_offset
+            request = parse_reset(seed, options, self.num_envs, offset, self.device)
+            if not self._started and not request.mask.all():
+                raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
+            observation = self._runner.reset(request)
+            if isinstance(seed, int):
+                super().reset(seed=seed)
+            self._started = True
+            if self._frame_lists is not None:
+                self._frame_lists.add(self._frames(), request.mask, request.mask)
+            return observation, {}
 
     def step(self, actions: Any) -> Transition:  # type: ignore[override]
-        self._check_started("step")
-        actions = spaces.check_actions(actions, self._actions.shape, self._actions.dtype)
-        self._actions.copy_(actions)
-        for observer in self._observers:
-            observer.before_step()
-        transition = self._runner.step()
-        for observer in self._observers:
-            observer.after_step(transition)
-        self._alarm.poll(self.scene._engine.grow)
-        self.scene._context.refusals.poll()
-        return transition
+        with self.scene._context.lock:
+            self._check_started("step")
+            actions = spaces.check_actions(actions, self._actions.shape, self._actions.dtype)
+            self._actions.copy_(actions)
+            for observer in self._observers:
+                observer.before_step()
+            transition = self._runner.step()
+            for observer in self._observers:
+                observer.after_step(transition)
+            if self._frame_lists is not None:
+                self._frame_lists.add(self._frames(), self.episode_step == 0)
+            self._alarm.poll(self.scene._engine.grow)
+            self.scene._context.refusals.poll()
+            return transition
 
     def snapshot(self) -> Snapshot:
         """A copy of all that each env's future depends on, on the device."""
-        self._check_started("snapshot")
-        return self._state.snapshot()
+        with self.scene._context.lock:
+            self._check_started("snapshot")
+            return self._state.snapshot()
 
     def restore(
         self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None, rng: str = "snapshot"
@@ -203,29 +215,38 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         `rng="snapshot"` adopts its seeds and global ids, so the future repeats. `"own"` keeps the
         envs', so clones branch. Parameters follow if there is no selector.
         """
-        self._check_usable("restore")
-        keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
-        if not self._started and not self.scene._select("restore", mask, env_ids).all():
-            raise gym.error.ResetNeeded("call reset() before a restore that leaves some envs out")
-        self._state.restore(snapshot, mask, env_ids, keep)
-        self._started = True
-        return self._runner.resume()
+        with self.scene._context.lock:
+            self._check_usable("restore")
+            keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
+            if not self._started and not self.scene._select("restore", mask, env_ids).all():
+                raise gym.error.ResetNeeded("call reset() before restoring only some of the envs")
+            self._state.restore(snapshot, mask, env_ids, keep)
+            self._started = True
+            return self._runner.resume()
 
-    def render(self) -> Sequence[np.ndarray] | None:  # type: ignore[override]
+    def render(self) -> Sequence[Any] | None:  # type: ignore[override]
         """A picture of each env. Those of a large batch are drawn as they are asked for.
 
+        With "rgb_array_list", each env has a list of its pictures since the last call or its reset.
         `scene.render` gives one picture, or a grid, and needs no `render_mode`.
         """
         if self.render_mode is None:
             gym.logger.warn("render() gives None unless the env has render_mode='rgb_array'")
             return None
-        frames = Frames(self.scene._painter, self.scene._capture(slice(None)))
+        frames: Sequence[Any]
+        if self._frame_lists is None:
+            frames = self._frames()
+        else:
+            frames, self._frame_lists = self._frame_lists, FrameLists(self.num_envs)
         return tuple(frames) if len(frames) <= _DRAWN_AT_ONCE else frames
 
     def close(self, **kwargs: Any) -> None:
         """Also reports the faults of the last steps."""
-        super().close(**kwargs)
-        self._alarm.poll()
+        if self.scene._context.lock.is_inherited:
+            return  # it is the parent's to close
+        with self.scene._context.lock:
+            super().close(**kwargs)
+            self._alarm.poll()
 
     def close_extras(self, **kwargs: Any) -> None:
         try:
@@ -239,6 +260,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         name = type(self.task).__name__
         origin = replace(self.scene._origin, task_class=name, task_id=self._task_id)
         return self.scene._make_state(self._episodes.parts(), origin)
+
+    def _frames(self) -> Frames:
+        return Frames(self.scene._painter, self.scene._capture(slice(None)))
 
     def _check_started(self, method: str) -> None:
         self._check_usable(method)

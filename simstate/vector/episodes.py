@@ -11,15 +11,24 @@ from torch import Tensor
 
 from simstate.buffers.defaults import Defaults
 from simstate.random.cursor import COUNTER_LIMIT, resolve_seed, signed
-from simstate.vector.ending import Ending, Verdict
+from simstate.vector.alarm import Alarm
+from simstate.vector.ending import Ending
 from simstate.vector.faults import Faults
 from simstate.vector.reset_request import ResetRequest
-from simstate.vector.results import Transition, copy_rows, map_tensors, read_outcome, with_masks
+from simstate.vector.results import (
+    Transition,
+    check_rows,
+    copy_rows,
+    map_tensors,
+    read_outcome,
+    with_masks,
+)
+from simstate.vector.screening import Screen
 from simstate.vector.task import Task
 
 
 class Episodes:
-    """A step takes what `actions` holds. Faults are written into `reports`."""
+    """A step takes what `actions` holds. Faults are reported to `alarm`."""
 
     def __init__(
         self,
@@ -28,7 +37,7 @@ class Episodes:
         length: int | None,
         stagger: bool,
         actions: Tensor,
-        reports: Tensor,
+        alarm: Alarm,
     ) -> None:
         self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
         self._cursor.is_moved_by_env = True
@@ -36,10 +45,11 @@ class Episodes:
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self._awaits_reset, self._actions = ~self._all, actions
         awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
-        self.faults = Faults(self._scene, actions, self._cursor.episode, awaits_reset, reports)
+        self.faults = Faults(self._scene, actions, self._cursor, awaits_reset, alarm.reports)
+        self._screen = Screen(list(self._scene.fields.values()), self.faults, alarm.causes)
         self._scene._check_reads(self.faults.check)
-        at_once = mode is AutoresetMode.SAME_STEP
-        self._ending = Ending(task.rng, self.faults, length, stagger, at_once, awaits_reset)
+        timing = length, stagger, mode is AutoresetMode.SAME_STEP, awaits_reset
+        self._ending = Ending(task.rng, self.faults, self._screen, *timing)
         own = (self._cursor.step, self.faults.flags, self.faults.failed)
         self._defaults = Defaults(self._scene._context, [*self._scene._defaults.tensors, *own])
         self._has_substep_hooks = any(
@@ -85,7 +95,7 @@ class Episodes:
         self._ending.follow_seeds()
         self._scene._reset_persistent_fields(seeded)
         self._restart(mask)
-        return self.observe()
+        return self.observe(started=mask)
 
     def run_hooks(self) -> None:
         """Those of a step, without its physics."""
@@ -96,7 +106,7 @@ class Episodes:
             with self._hook(f"{name}[{i}]", self._all):
                 getattr(task, name)(i)
         with self._hook("evaluate", self._all):
-            read_outcome(task.evaluate(), self._scene, self._all)
+            read_outcome(task.evaluate(), self._scene)
 
     def step(self) -> Transition:
         """The tensors returned are new, though one mask may stand under several keys."""
@@ -111,23 +121,26 @@ class Episodes:
             self._scene._context.note_step()
         self.faults.check(counter=self._cursor.step)
         with self._hook("evaluate", live):
-            *outcome, info = read_outcome(self._task.evaluate(), self._scene, self.faults.void)
-            verdict = self._ending(*outcome)
-        reward, terminated, truncated, fault, resets, others = verdict
-        info, final = info | {"fault": fault}, {}
+            *outcome, info = read_outcome(self._task.evaluate(), self._scene)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._autoreset(self._awaits_reset)
+        observation = self._read_observation()  # before the verdict, since it may be at fault
+        reward, terminated, truncated, fault, resets, others = self._ending(observation, *outcome)
+        observation = copy_rows(observation, self.faults.failed)
+        info, final = copy_rows(info, self.faults.void) | {"fault": fault}, {}
         if self._mode is AutoresetMode.SAME_STEP:
-            final = {"final_obs": self._observe_endings(verdict), "_final_obs": resets}
+            final = {"final_obs": observation, "_final_obs": resets}
             final |= with_masks({"final_info": map_tensors(torch.clone, info)}, resets)
-        # Asking is free on a CPU, and no result depends on it.
-        if self._mode is not AutoresetMode.DISABLED and (resets.is_cuda or resets.any()):
-            self._restart(resets, counter=self._cursor.episode)
-        observation = self.observe() if final else self._observe_endings(verdict)
+            self._autoreset(resets)
+            observation = self.observe(started=resets)
         return observation, reward, terminated, truncated, with_masks(info, others) | final
 
-    def observe(self) -> Any:
-        with self._hook("observe", None):
-            observation = self._observe()
-            return copy_rows("the observation", observation, self._scene, self.faults.failed)
+    def observe(self, started: Tensor | None = None) -> Any:
+        """A copy of the observation. A NaN in it is a fault of the envs in the mask `started`."""
+        observation = self._read_observation()
+        if started is not None:
+            self._screen.first_observation(observation, started)
+        return copy_rows(observation, self.faults.failed)
 
     def resume(self) -> Any:
         """The observation after `parts` were written from outside."""
@@ -139,25 +152,6 @@ class Episodes:
 
     def close(self) -> None:
         vars(self).pop("_defaults", None)  # it holds the engine's arrays
-
-    def _observe_endings(self, verdict: Verdict) -> Any:
-        """Observes while the episodes that this step ends are still there.
-
-        If a sensor read overflows, they have no next step to bear the fault, so `verdict` gets it.
-        """
-        if not self._scene._reads_collide:
-            return self.observe()
-        ended = verdict.terminated | verdict.truncated
-        self._awaits_reset.zero_()  # or their faults would go unreported
-        observation = self.observe()
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._awaits_reset.copy_(ended)
-        lost = ended & self.faults.failed
-        verdict.fault.bitwise_or_(self.faults.flags * lost)
-        verdict.reward.masked_fill_(lost, 0)
-        verdict.terminated.logical_or_(lost)
-        verdict.truncated.masked_fill_(lost, False)
-        return observation
 
     def _screen_episodes(self, episode: Tensor, mask: Tensor) -> Tensor:
         """Finds the numbers that are in range. The host has not seen those in a CUDA tensor."""
@@ -184,6 +178,16 @@ class Episodes:
         self._defaults.restore(mask, counter)
         with self._hook("reset", mask):
             self._task.reset()
+        self._scene._control_memory.restart(mask)
+
+    def _autoreset(self, mask: Tensor) -> None:
+        if mask.is_cuda or mask.any():  # asking is free on a CPU, and no result depends on it
+            self._restart(mask, counter=self._cursor.episode)
+
+    def _read_observation(self) -> Any:
+        """The tensors returned may be the task's own."""
+        with self._hook("observe", None):
+            return check_rows("the observation", self._observe(), self._scene)
 
     @contextmanager
     def _hook(self, name: str, scope: Tensor | None) -> Iterator[None]:

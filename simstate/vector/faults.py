@@ -14,9 +14,10 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.table import Table, fill, load_whole
+from simstate.buffers.table import Table, bits_of, fill, scan
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
+from simstate.random.cursor import Cursor
 from simstate.scene.scene import Scene
 
 wp.set_module_options(MODULE)
@@ -26,7 +27,7 @@ class Fault(IntFlag):
     """The bits of `info["fault"]`. Each ends the episode, and stays set until the env is reset."""
 
     STATE = 1
-    """A pose, velocity, joint, control, force or acceleration was not finite."""
+    """A pose, velocity, joint, control, force or acceleration was not finite, or far too large."""
     ACTION = 2
     """The action was not finite."""
     NCONMAX = 4
@@ -41,35 +42,37 @@ class Fault(IntFlag):
     """A collision of two convex geoms outgrew its polytope."""
     SENSOR = 128
     """A contact or tactile sensor matched more than it has room for."""
+    TASK = 256
+    """The task gave a NaN as an observation or a field's value, or a reward that is not finite."""
 
 
-NOT_FINITE = int(Fault.STATE | Fault.ACTION)
+NOT_FINITE = int(Fault.STATE | Fault.ACTION | Fault.TASK)
 GROWING = int(Fault.NCONMAX | Fault.NJMAX)
-_FAILED, _LIVE, _VOID = range(3)  # the rows of the masks
-EPISODE_SHIFT = 8  # a report is an episode's number, above the bits of its new faults
-
-
-def _bits_of(number: float) -> int:
-    return int(torch.tensor(number, dtype=torch.float32, device="cpu").view(torch.int32))
-
+FAILED, LIVE, VOID = range(3)  # the rows of the masks
+# From its lowest bit, a report has an env's new faults, the cause of a TASK, and the episode.
+CAUSE_SHIFT, EPISODE_SHIFT = 9, 31
+_LAST_CAUSE, _TASK = 2 ** (EPISODE_SHIFT - CAUSE_SHIFT) - 2, int(Fault.TASK)
 
 # By the start of a part's name: the size from which a value is bad, and the fault that it is.
-# MuJoCo gives up on positions and velocities from `mjMAXVAL`.
+# MuJoCo gives up on positions, velocities and controls from `mjMAXVAL`.
 _LIMITS = {
-    ("bodies/", "qpos/", "qvel/"): (_bits_of(mujoco.mjMAXVAL), Fault.STATE),
-    ("ctrl/", "physics/force", "physics/torque"): (_bits_of(torch.inf), Fault.STATE),
-    ("action",): (_bits_of(torch.inf), Fault.ACTION),
+    ("bodies/", "qpos/", "qvel/", "unclamped/"): (bits_of(mujoco.mjMAXVAL), Fault.STATE),
+    ("clamped/", "physics/force", "physics/torque"): (bits_of(torch.inf), Fault.STATE),
+    ("action",): (bits_of(torch.inf), Fault.ACTION),
 }
 
 
 @wp.func
-def _scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: int) -> int:
-    """Without its sign, a float orders as its bits do, and NaN lies above infinity."""
-    found = wp.int32(0)
-    for word in range(lane, words.shape[0], lanes.count()):
-        is_bad = load_whole(words[word], env) & 0x7FFFFFFF >= limits[word, 0]
-        found = found | wp.where(is_bad, limits[word, 1], 0)
-    return found
+def report(
+    reports_out: wp.array[wp.int64], env: int, episode: wp.int64, fault: int, cause: int
+) -> None:
+    """Adds a fault to those of the env that Python has yet to read. The first episode stays."""
+    word = reports_out[env]
+    if word == wp.int64(0):
+        word = episode << wp.int64(EPISODE_SHIFT)
+    if fault == _TASK and word & wp.int64(_TASK) == wp.int64(0):
+        word = word | wp.int64(wp.min(cause, _LAST_CAUSE) << CAUSE_SHIFT)
+    reports_out[env] = word | wp.int64(fault)
 
 
 @wp.kernel
@@ -80,6 +83,7 @@ def _check(
     new_env_in: wp.array2d[wp.int64],
     capacities_in: wp.array2d[int],
     awaits_reset_in: wp.array[wp.bool],
+    step_in: wp.array[wp.int64],
     episode_in: wp.array[wp.int64],
     recent_overflows_out: wp.array[int],
     earlier_overflows_out: wp.array[int],
@@ -90,8 +94,10 @@ def _check(
     """A capacity is the engine's bits for it, and its fault."""
     env, lane = wp.tid()
     overflows, flags = recent_overflows_out[env], flags_out[env]
-    counts = not (awaits_reset_in and awaits_reset_in[env])  # or the step is of no episode
-    found = _scan(checked_in, limits_in, env, lane)
+    counts = True  # unless the env is between two episodes
+    if awaits_reset_in:
+        counts = not awaits_reset_in[env] or step_in[env] == wp.int64(0)
+    found = scan(checked_in, limits_in, env, lane)
     if overflows != 0:
         for capacity in range(capacities_in.shape[0]):
             if overflows & capacities_in[capacity, 0] != 0:
@@ -110,14 +116,11 @@ def _check(
     new = wp.where(flags != 0, 0, found)
     flags_out[env] = flags | new
     if counts and new != 0:
-        if reports_out[env] == wp.int64(0):
-            reports_out[env] = episode_in[env] << wp.int64(EPISODE_SHIFT) | wp.int64(new)
-        else:
-            reports_out[env] = reports_out[env] | wp.int64(new)
+        report(reports_out, env, episode_in[env], new, 0)
     failed = (flags | new) != 0
-    masks_out[_FAILED, env] = failed
-    masks_out[_LIVE, env] = counts and not failed
-    masks_out[_VOID, env] = failed or not counts
+    masks_out[FAILED, env] = failed
+    masks_out[LIVE, env] = counts and not failed
+    masks_out[VOID, env] = failed or not counts
 
 
 class Faults:
@@ -131,31 +134,34 @@ class Faults:
         self,
         scene: Scene,
         actions: Tensor,
-        episode: Tensor,
+        cursor: Cursor,
         awaits_reset: Tensor | None,
         reports: Tensor,
     ) -> None:
         device, overflows = scene.device, scene._engine.overflows
         parts = {k: part for k, part in scene._parts().items() if not k.startswith("fields/")}
         parts |= {f"handed/{name}": part for name, part in scene._engine.handed.items()}
+        for i, is_unclamped in enumerate(scene._huge_controls):
+            parts[f"{'unclamped' if is_unclamped else 'clamped'}/{i}"] = scene._buffers.ctrl[:, i]
         if actions.is_floating_point():
             parts["action"] = actions
         table = Table(parts, scene.num_envs, device)
         self.flags = torch.zeros_like(overflows.recent)
-        masks = torch.zeros((3, scene.num_envs), dtype=torch.bool, device=device)
+        self.masks = masks = torch.zeros((3, scene.num_envs), dtype=torch.bool, device=device)
         self.failed, self.live, self.void = masks
+        self.episode, self.reports, self.checked = cursor.episode, reports, _checked_words(table)
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
         capacities.append((overflows.diverged, Fault.STATE))
-        inputs = (*_checked_words(table), table.filling())
-        inputs += (_pairs(capacities, device), awaits_reset, episode)
+        inputs = (*self.checked, table.filling(), _pairs(capacities, device))
+        inputs += (awaits_reset, cursor.step, cursor.episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
         self._launch = Launcher(_check, device, (*inputs, *outputs))
-        self._dim = (scene.num_envs, lanes.lanes(device))
+        self.dim = (scene.num_envs, lanes.lanes(device))
 
     def check(self, counter: Tensor | None = None) -> None:
         """In one launch, which also adds 1 to every entry of the int64 `counter`."""
-        self._launch(self._dim, counter)
+        self._launch(self.dim, counter)
 
     def follow_flags(self) -> None:
         """Called when `flags` was written from outside."""
@@ -163,7 +169,7 @@ class Faults:
 
 
 def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
-    """And the limit and fault of each."""
+    """The words that can be bad, and the limit and fault of each, as `scan` takes them."""
     checked = [table.words(partial(_starts_with, starts)) for starts in _LIMITS]
     limits = [limit for words, limit in zip(checked, _LIMITS.values(), strict=True) for _ in words]
     return torch.cat(checked), _pairs(limits, table.device)

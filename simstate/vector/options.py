@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 from simstate.compute.options import whole_number
 from simstate.vector.task import Task
 
-RENDER_MODES = ["rgb_array"]
+RENDER_MODES = ["rgb_array", "rgb_array_list"]
 
 
 class Default(Enum):
@@ -35,7 +35,7 @@ def resolve_length(length: int | Default | None, task: Task, stagger: bool) -> i
 
 def resolve_render_mode(mode: str | None) -> str | None:
     if mode is not None and mode not in RENDER_MODES:
-        raise ValueError(f"render_mode must be 'rgb_array' or None, got {mode!r}")
+        raise ValueError(f"render_mode must be 'rgb_array', 'rgb_array_list' or None, got {mode!r}")
     return mode
 
 

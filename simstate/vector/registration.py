@@ -1,16 +1,24 @@
 """Puts a task into Gymnasium's registry."""
 
+from __future__ import annotations
+
+import inspect
+import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, unquote
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
+from simstate.compute.options import one_of
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.single import TaskEnv
 from simstate.vector.task import Task
+from simstate.vector.wrapping import NumpyOutput
+
+_entry_points: dict[str, EntryPoint] = {}  # the newest of each text
 
 
 def register(id: str, task: type[Task], **defaults: Any) -> None:
@@ -33,33 +41,82 @@ def register(id: str, task: type[Task], **defaults: Any) -> None:
     )
 
 
-@dataclass(frozen=True)
-class EntryPoint:
+class EntryPoint(str):
+    """A task and its id, as the text `module:attribute`. A spec with a callable has no JSON.
+
+    The attribute spells out the id and the class, and this module's `__getattr__` serves it.
+    """
+
     task: type[Task]
     id: str
 
-    def __call__(self, num_envs: int | None = None, **options: Any) -> Any:
+    def __new__(cls, task: type[Task], id: str) -> EntryPoint:
+        words = (quote(word) for word in (id, task.__module__, task.__qualname__))
+        entry_point = super().__new__(cls, f"{__name__}:{' '.join(words)}")
+        entry_point.task, entry_point.id = task, id
+        _entry_points[entry_point] = entry_point
+        return entry_point
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Carries the class along, for a worker that cannot import it."""
+        return EntryPoint, (self.task, self.id)
+
+    def __deepcopy__(self, memo: Any) -> EntryPoint:
+        return self
+
+    def create(self, num_envs: int | None = None, **options: Any) -> Any:
+        """What Gymnasium calls. Without `num_envs` it makes a single env."""
         if "max_episode_steps" in options:
             options["episode_length"] = options.pop("max_episode_steps")
-        time_limit = _time_limit_of(sys._getframe(1))
+        time_limit, output = _time_limit_of(sys._getframe(1)), self._output(options)
         if num_envs is None:
             if time_limit is not None:  # or a shorter limit of the task's would cut it off
                 options["episode_length"] = time_limit
             if "autoreset_mode" in options:
                 raise TypeError("a single env never resets itself; autoreset_mode needs num_envs")
+            if output == "torch":
+                raise TypeError("a single env gives NumPy arrays; output='torch' needs num_envs")
             return TaskEnv(self.make(1, {**options, "autoreset_mode": AutoresetMode.DISABLED}))
         if time_limit is not None:
             raise ValueError(
                 "gym.make would turn max_episode_steps into one time limit for the whole batch; "
                 "pass episode_length instead, or use gym.make_vec"
             )
-        return self.make(num_envs, options)
+        env = self.make(num_envs, options)
+        return NumpyOutput(env) if output == "numpy" else env
 
     def make(self, num_envs: int, options: Mapping[str, Any]) -> TaskVectorEnv:
-        """`options` must include the registered defaults."""
+        """Makes the env that gives tensors. `options` must include the registered defaults."""
+        options = dict(options)
+        if self._output(options) is not None:
+            del options["output"]
         env = TaskVectorEnv(self.task, num_envs, **options)
-        env._task_id, env._options = self.id, dict(options)
+        env._task_id, env._options = self.id, options
         return env
+
+    def _output(self, options: Mapping[str, Any]) -> str | None:
+        """A task whose constructor has a parameter `output` gets that option for itself."""
+        if "output" not in options or "output" in inspect.signature(self.task).parameters:
+            return None
+        return one_of("output", options["output"], ("torch", "numpy"))
+
+
+def __getattr__(name: str) -> Any:
+    """Serves an `EntryPoint`'s attribute. For a spec from another process, it imports the class."""
+    text, words = f"{__name__}:{name}", [unquote(word) for word in name.split(" ")]
+    if len(words) != 3:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if text in _entry_points:
+        return _entry_points[text].create
+    id, module, qualname = words
+    try:
+        task = pkgutil.resolve_name(f"{module}:{qualname}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImportError(
+            f"the spec of {id} names the task {module}.{qualname}, which cannot be imported "
+            f"({error}); call simstate.register for it first"
+        ) from None
+    return EntryPoint(task, id).create
 
 
 def _time_limit_of(caller: Any) -> int | None:

@@ -33,13 +33,10 @@ def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def copy_rows(what: str, tree: Any, scene: Scene, blank: Tensor) -> Any:
-    """A copy of a tensor with one row per env, or of a dict of them.
-
-    Floats become float32, and the envs in the mask `blank` get zeros.
-    """
+def check_rows(what: str, tree: Any, scene: Scene) -> Any:
+    """Takes a tensor with one row per env, or a dict of them, and makes its floats float32."""
     if isinstance(tree, Mapping):
-        return {key: copy_rows(f"{what}[{key!r}]", x, scene, blank) for key, x in tree.items()}
+        return {key: check_rows(f"{what}[{key!r}]", x, scene) for key, x in tree.items()}
     if not isinstance(tree, Tensor):
         raise TypeError(f"{what} must be a tensor or a dict of tensors, got {type(tree).__name__}")
     if tree.shape[:1] != (scene.num_envs,):
@@ -48,14 +45,21 @@ def copy_rows(what: str, tree: Any, scene: Scene, blank: Tensor) -> Any:
             f"got {tuple(tree.shape)}"
         )
     dtype = torch.float32 if tree.is_floating_point() else None
-    tensor = as_tensor(tree, scene.device, dtype, what=what)
-    zero = as_tensor(0, scene.device, tensor.dtype)
-    blank = blank.view(-1, *[1] * (tensor.ndim - 1))
-    return torch.where(blank, zero, tensor, out=tensor.new_empty(tensor.shape))
+    return as_tensor(tree, scene.device, dtype, what=what)
 
 
-def read_outcome(outcome: Any, scene: Scene, blank: Tensor) -> tuple[Tensor, Tensor, Tensor, Info]:
-    """Reward, terminated and truncated, which may be the task's own, and `copy_rows` of info."""
+def copy_rows(tree: Any, blank: Tensor) -> Any:
+    """A copy of what `check_rows` gave, with zeros for the envs in the mask `blank`."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        zero, rows = as_tensor(0, blank.device, tensor.dtype), (-1, *[1] * (tensor.ndim - 1))
+        return torch.where(blank.view(rows), zero, tensor, out=tensor.new_empty(tensor.shape))
+
+    return map_tensors(copy, tree)
+
+
+def read_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
+    """Checks reward, terminated, truncated and info. The tensors may be the task's own."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"evaluate() must return a simstate.Outcome, got {type(outcome).__name__}")
     info = {} if outcome.info is None else outcome.info
@@ -68,7 +72,7 @@ def read_outcome(outcome: Any, scene: Scene, blank: Tensor) -> tuple[Tensor, Ten
         _per_env("reward", outcome.reward, torch.float32, scene),
         _per_env("terminated", outcome.terminated, torch.bool, scene),
         _per_env("truncated", outcome.truncated, torch.bool, scene),
-        copy_rows("Outcome.info", info, scene, blank),
+        check_rows("Outcome.info", info, scene),
     )
 
 

@@ -91,10 +91,11 @@ class Runner:
         own = task.observe
 
         def observe() -> Any:
-            if self._context.hook is not None:
-                return own()
-            with hook_settings(task.device):
-                return self._episodes.observe()
+            with self._context.lock:
+                if self._context.hook is not None:
+                    return own()
+                with hook_settings(task.device):
+                    return self._episodes.observe()
 
         vars(task)["observe"] = observe
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from simstate.scene.snapshot import Snapshot
 from simstate.vector import spaces
@@ -49,7 +48,7 @@ class TaskEnv(gym.Env[Any, Any]):
     def restore(self, snapshot: Snapshot, *, rng: str = "snapshot") -> Any:
         return _first_row(self._batch.restore(snapshot, rng=rng))
 
-    def render(self) -> np.ndarray | None:
+    def render(self) -> Any:
         frames = self._batch.render()
         return None if frames is None else frames[0]
 

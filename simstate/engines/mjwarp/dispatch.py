@@ -16,11 +16,11 @@ import torch
 import warp as wp
 
 from simstate.compute.compiling import Variant, compile_missing, quiet_warp
+from simstate.compute.locking import LOCK
 from simstate.compute.streams import capture_warp, warp_scope
 from simstate.engines.mjwarp.private import Part, part_of
 
 _DEFAULT_BLOCK = 256
-_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Dispatcher:
 
         calls: dict[str, Callable[..., Any]] = {"launch": launch, "launch_tiled": launch}
         calls["get_suggested_block_size"] = suggest
-        with _lock, quiet_warp(), ExitStack() as stack:
+        with LOCK, quiet_warp(), ExitStack() as stack:
             for name, call in calls.items():
                 stack.enter_context(_replaced(wp, name, _in_this_thread(call, getattr(wp, name))))
             for part, value in self._changes.parts.items():

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from simstate.buffers.context import WriteContext
 from simstate.compute.tensors import CPU, as_tensor
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
@@ -42,9 +43,10 @@ class Painter:
         look: Look,
         compile_model: Callable[[], mujoco.MjModel],
         body_rows: Sequence[int],
-        device: torch.device,
+        context: WriteContext,
     ) -> None:
-        self.look, self._compile_model, self._device = look, compile_model, device
+        self.look, self._compile_model, self._device = look, compile_model, context.device
+        self._lock = context.lock
         self._body_rows = np.array(body_rows)
         self._tracers: dict[Size, RayTracer] = {}
 
@@ -63,8 +65,9 @@ class Painter:
             mount = None if moment.mount is None else _sound(moment.mount[index])
             eye, axes, distance = self._view(geoms, mount)
         scale = 2 if smooth else 1
-        tracer = self._tracer((scale * size[0], scale * size[1]))
-        colours, depths, hits = tracer.draw(geoms, eye, axes)
+        with self._lock:
+            tracer = self._tracer((scale * size[0], scale * size[1]))
+            colours, depths, hits = tracer.draw(geoms, eye, axes)
         picture = add_haze(self._model, colours, depths, hits, distance)
         return np.array(Image.fromarray(picture).reduce(scale))
 

@@ -1,0 +1,25 @@
+"""Finds an installation in which MuJoCo's files are a mix of two releases."""
+
+from functools import cache
+from importlib import metadata
+
+
+@cache
+def mujoco_clash() -> str | None:
+    """Says how to mend it if `mujoco` 3 or older lies beside `mujoco-core`, and is else `None`."""
+    versions = (each.version for each in metadata.distributions(name="mujoco"))
+    old = [version for version in versions if version.startswith(("2.", "3."))]
+    if not old or not any(metadata.distributions(name="mujoco-core")):
+        return None
+    return (
+        f"mujoco {old[0]} is installed beside mujoco-core, which simstate needs. Both own the "
+        "folder `mujoco`, and have overwritten each other's files. To mend it, run:\n"
+        "  pip uninstall -y mujoco\n"
+        "  pip install --force-reinstall --no-deps mujoco-core~=4.2.0"
+    )
+
+
+def require_mujoco() -> None:
+    """Called before MuJoCo is imported, whose own error would not name the cause."""
+    if clash := mujoco_clash():
+        raise ImportError(clash)

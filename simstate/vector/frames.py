@@ -1,0 +1,44 @@
+"""Keeps what `render_mode="rgb_array_list"` shows: every state since the last `render`."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from torch import Tensor
+
+from simstate.scene.pictures.painter import Frames
+
+
+class FrameLists(Sequence[list[np.ndarray]]):
+    """For each env, a list with a picture of each state of its episode that was added.
+
+    It holds poses, and draws an env's pictures when its list is asked for.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self._states: list[Frames] = []
+        self._firsts = np.zeros(num_envs, int)  # where each env's episode starts among them
+        self._holds: list[np.ndarray] = []  # for each state, the envs whose lists have it
+
+    def add(self, frames: Frames, starts: Tensor, envs: Tensor | None = None) -> None:
+        """Adds a state for the envs in the mask `envs`, or all. Those in `starts` begin anew."""
+        self._firsts[starts.cpu().numpy()] = len(self._states)
+        self._states.append(frames)
+        self._holds.append(np.ones(len(self), bool) if envs is None else envs.cpu().numpy())
+        unused = self._firsts.min()
+        del self._states[:unused], self._holds[:unused]
+        self._firsts -= unused
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    @overload
+    def __getitem__(self, index: int) -> list[np.ndarray]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[list[np.ndarray]]: ...
+    def __getitem__(self, index: Any) -> Any:
+        env = range(len(self))[index]
+        if isinstance(env, range):
+            return [self[i] for i in env]
+        states = range(self._firsts[env], len(self._states))
+        return [self._states[i][env] for i in states if self._holds[i][env]]

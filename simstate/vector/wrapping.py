@@ -1,0 +1,64 @@
+"""Fits the tensors of a vector env to Gymnasium's wrappers, which are written for NumPy."""
+
+from types import FrameType
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorActionWrapper, VectorWrapper
+from gymnasium.wrappers import vector
+
+from simstate.vector.results import Info, map_tensors
+
+_FOR_NUMPY = (vector.NormalizeObservation, vector.NormalizeReward, vector.RecordEpisodeStatistics)
+
+
+class TaskWrapper(VectorWrapper[Any, Any, Any, Any, Any]):
+    """Passes on what Gymnasium's wrappers do not: `task`, `scene`, `snapshot` and the like."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.env, name)
+
+    def restore(self, *arguments: Any, **options: Any) -> Any:
+        return self.env.restore(*arguments, **options)  # type: ignore[attr-defined]
+
+
+class NumpyOutput(TaskWrapper, gym.Env[Any, Any]):  # type: ignore[misc, override]
+    """The vector env of `output="numpy"`. On a GPU, each call waits and copies to the host.
+
+    It is also an `Env`, because `gym.make` returns nothing else.
+    """
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        return _as_numpy(self.env.reset(seed=seed, options=options))
+
+    def step(self, actions: Any) -> Any:
+        return _as_numpy(self.env.step(actions))
+
+    def restore(self, *arguments: Any, **options: Any) -> Any:
+        return _as_numpy(super().restore(*arguments, **options))
+
+
+def refuse_numpy_wrappers(caller: FrameType | None) -> None:
+    """Raises if the frame that called `reset` is of a wrapper that would crash on tensors.
+
+    A wrapper never tells the env that it wraps, so only the stack shows it. The search goes out
+    through the wrappers that are known to pass tensors on.
+    """
+    while caller is not None and caller.f_code.co_name == "reset":
+        wrapper = caller.f_locals.get("self")
+        if type(wrapper) in _FOR_NUMPY:
+            name = type(wrapper).__name__
+            raise TypeError(
+                f"Gymnasium's {name} needs NumPy arrays, and this env gives tensors. Use "
+                f"simstate.wrappers.{name}, or make the env with output='numpy'"
+            )
+        passes_tensors = isinstance(wrapper, TaskWrapper | VectorActionWrapper)
+        if isinstance(wrapper, NumpyOutput) or not passes_tensors:
+            return
+        caller = caller.f_back
+
+
+def _as_numpy(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.cpu().numpy(), tree)

@@ -1,0 +1,136 @@
+"""Scales observations and rewards by their running statistics."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+from torch import Tensor
+
+from simstate.compute.options import positive_number
+from simstate.vector.results import Info, Transition
+from simstate.wrappers.base import TensorWrapper
+
+_FIRST_COUNT = 1e-4  # the weight of the first mean and variance, as in Gymnasium
+
+
+class RunningMeanStd:
+    """The mean, variance and count of each entry so far, as float64 tensors of one shape."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
+        self.var, self.count = self.mean + 1, self.mean + _FIRST_COUNT
+
+    def update(self, rows: Tensor, mask: Tensor | None = None) -> None:
+        """Takes in the rows in `mask`, or all. It leaves out infinities, which would stay."""
+        counts = rows.isfinite()
+        if mask is not None:
+            counts = counts & mask.view(-1, *[1] * self.mean.ndim)
+        deviations = torch.where(counts, rows - self.mean[None], 0)
+        total = self.count + counts.sum(dim=0)
+        shift = deviations.sum(dim=0) / total
+        squares = self.var * self.count + deviations.square().sum(dim=0)
+        self.mean, self.var, self.count = self.mean + shift, squares / total - shift.square(), total
+
+
+class NormalizeObservation(TensorWrapper):
+    """Gives each entry of the observation a mean of 0 and a variance of 1, over all steps so far.
+
+    Of a dict it scales the float tensors, and `obs_rms` is then a dict of their statistics. A
+    same-step `final_obs` is scaled too. Set `update_running_mean` to `False` for an evaluation.
+
+    Args:
+        env: A simstate vector env that gives tensors, in any autoreset mode.
+        epsilon: Added to the variance.
+    """
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], epsilon: float = 1e-8) -> None:
+        super().__init__(env)
+        self.epsilon, self.update_running_mean = positive_number("epsilon", epsilon), True
+        self.single_observation_space, self.obs_rms = self._prepare(env.single_observation_space)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        mask = self._reset_mask(options)
+        return self._scale(observation, self.obs_rms, self.update_running_mean, mask), info
+
+    def step(self, actions: Any) -> Transition:
+        observation, reward, terminated, truncated, info = self.env.step(actions)
+        observation = self._scale(observation, self.obs_rms, self.update_running_mean)
+        if "final_obs" in info:
+            info = info | {"final_obs": self._scale(info["final_obs"], self.obs_rms)}
+        return observation, reward, terminated, truncated, info
+
+    def restore(self, *arguments: Any, **options: Any) -> Any:
+        """Restores the env, and scales its observation. The statistics stay as they are."""
+        return self._scale(super().restore(*arguments, **options), self.obs_rms)
+
+    def _prepare(self, space: Any) -> tuple[Any, Any]:
+        """Gives the space of the scaled observation, and new statistics for it."""
+        if not isinstance(space, spaces.Dict):
+            scaled = spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+            return scaled, RunningMeanStd(space.shape, self.device)
+        entries, statistics = dict(space.items()), {}
+        for key, entry in space.items():
+            if isinstance(entry, spaces.Dict) or np.issubdtype(entry.dtype, np.floating):
+                entries[key], statistics[key] = self._prepare(entry)
+        return spaces.Dict(list(entries.items())), statistics
+
+    def _scale(self, rows: Any, rms: Any, update: bool = False, mask: Tensor | None = None) -> Any:
+        if isinstance(rms, dict):
+            return rows | {key: self._scale(rows[key], rms[key], update, mask) for key in rms}
+        rows = rows.double()
+        if update:
+            rms.update(rows, mask)
+        return ((rows - rms.mean) / (rms.var + self.epsilon).sqrt()).float()
+
+
+class NormalizeReward(TensorWrapper):
+    """Divides rewards by the standard deviation of the discounted returns so far, `return_rms`.
+
+    Set `update_running_mean` to `False` for an evaluation.
+
+    Args:
+        env: A simstate vector env that gives tensors.
+        gamma: The discount, from 0 to 1.
+        epsilon: Added to the variance.
+    """
+
+    accumulated_reward: Tensor
+    _live: Tensor  # false for the envs whose next step only resets them
+
+    def __init__(
+        self, env: VectorEnv[Any, Any, Any], gamma: float = 0.99, epsilon: float = 1e-8
+    ) -> None:
+        super().__init__(env)
+        self.gamma = positive_number("gamma", gamma, or_zero=True)
+        if self.gamma > 1:
+            raise ValueError(f"gamma must be at most 1, got {gamma}")
+        self.epsilon, self.update_running_mean = positive_number("epsilon", epsilon), True
+        self.return_rms = RunningMeanStd((), self.device)
+        self._forget_returns()
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        result = self.env.reset(seed=seed, options=options)
+        self._forget_returns()
+        return result
+
+    def step(self, actions: Any) -> Transition:
+        observation, reward, terminated, truncated, info = self.env.step(actions)
+        returns = self.gamma * self.accumulated_reward.masked_fill(terminated, 0) + reward
+        self.accumulated_reward = torch.where(self._live, returns, self.accumulated_reward)
+        if self.update_running_mean:
+            self.return_rms.update(self.accumulated_reward, self._live)
+        done = terminated | truncated
+        if self._resets_at_once:
+            self.accumulated_reward = self.accumulated_reward.masked_fill(done, 0)
+        else:
+            self._live = ~done
+        reward = reward / (self.return_rms.var + self.epsilon).sqrt()
+        return observation, reward, terminated, truncated, info
+
+    def _forget_returns(self) -> None:
+        self.accumulated_reward, self._live = self._zeros(), ~self._zeros(torch.bool)
