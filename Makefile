@@ -1,29 +1,35 @@
 PYTHON ?= python3
 # The release that the tests run on. The package itself accepts torch 2.11 and later.
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: demo train test lint benchmark
+.PHONY: demo train test test-torch lint benchmark
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/python scripts/demo.py
 
-train: .venv/installed
+train: $(VENV)/installed
 	$(BIN)/python scripts/train.py --task simstate/Cartpole-v0 --out runs/make-train --overwrite
 
-test: .venv/installed
+test: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-lint: .venv/installed
+# The oldest release that the package accepts, and the newest that there is.
+test-torch:
+	$(MAKE) test VENV=.venv-torch-oldest TORCH='torch==2.11.*'
+	$(MAKE) test VENV=.venv-torch-newest TORCH=torch PIP_FLAGS=--upgrade --always-make
+
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/installed
+benchmark: $(VENV)/installed
 	$(BIN)/python scripts/benchmark.py
 
-.venv/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("simstate needs Python 3.11 or later; name one with make PYTHON=...")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[test,lint]'
 	touch $@

@@ -145,11 +145,11 @@ def test_memory_is_level_over_20_builds(physics):
 @pytest.mark.cuda
 def test_a_launch_leaves_the_current_cuda_context_as_it_was():
     """Torch's current device is the current context's. With one GPU, "none" stands for another."""
-    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    driver, own, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     rows = torch.zeros(2, 13, device="cuda")
     actor, velocity = ss.RigidBodyBuffer(rows).actor([0, 1]), torch.ones(2, 3, device="cuda")
     actor.set_linear_velocity(0 * velocity)
-    assert driver.cuCtxPopCurrent_v2(ctypes.byref(own := ctypes.c_void_p())) == 0
+    assert driver.cuCtxPopCurrent_v2(ctypes.byref(own)) == 0
     try:
         actor._views["linear_velocity"]._writer(velocity, None, None, None)
         driver.cuCtxGetCurrent(ctypes.byref(context))

@@ -13,7 +13,10 @@ from simstate.geometry.rotations import cross
 
 
 class Dynamics:
-    """`dofs` are the model's degrees of freedom that make the columns."""
+    """`dofs` are the model's degrees of freedom that make the columns.
+
+    The layouts are worked out at the first read, since a scene may hold hundreds of robots.
+    """
 
     def __init__(
         self,
@@ -23,13 +26,8 @@ class Dynamics:
         device: torch.device,
     ) -> None:
         self._engine, self._device, self._dofs = engine, device, list(dofs)
-        self._roots = model.body_rootid.tolist()
-        self._moves = np.array([np.isin(dofs, chain(model, body)) for body in range(model.nbody)])
-        # `M` stores the lower triangle's entries row by row. -1 stands for a zero.
-        rows = np.repeat(np.arange(model.nv), model.M_rownnz)
-        places = np.full((model.nv, model.nv), -1)
-        places[rows, model.M_colind] = places[model.M_colind, rows] = np.arange(len(rows))
-        self._places = places[np.ix_(self._dofs, self._dofs)]
+        self._model = model
+        self._still: dict[int, Tensor] = {}  # for a body, the columns that do not move it
 
     def mass_matrix(self) -> Tensor:
         places, is_zero = self._matrix_layout
@@ -38,21 +36,30 @@ class Dynamics:
 
     def jacobian(self, body: int, points: Tensor) -> Tensor:
         """Of one world point on `body` for each env. The links must be current."""
-        dofs, is_zero = self._jacobian_layout
+        if body not in self._still:
+            self._still[body] = self._upload(~np.isin(self._dofs, chain(self._model, body)))
         axes, centres = self._engine().motion_axes()
         # An axis is (angular, linear), taken about the centre of mass of its whole tree.
-        angular, linear = axes.index_select(1, dofs).split(3, dim=2)
-        arm = points - centres[:, self._roots[body]]
+        angular, linear = axes.index_select(1, self._columns).split(3, dim=2)
+        arm = points - centres[:, int(self._model.body_rootid[body])]
         columns = torch.cat([linear + cross(angular, arm[:, None]), angular], dim=2).float()
-        return columns.transpose(1, 2).contiguous().masked_fill_(is_zero[body], 0)
+        return columns.transpose(1, 2).contiguous().masked_fill_(self._still[body], 0)
 
     @cached_property
     def _matrix_layout(self) -> tuple[Tensor, Tensor]:
-        return self._upload(self._places.clip(min=0).ravel()), self._upload(self._places < 0)
+        """Where `M` has each entry, and which are zero. It has the lower triangle, row by row."""
+        model, count = self._model, len(self._dofs)
+        own = np.full(model.nv, -1)
+        own[self._dofs] = range(count)
+        rows, columns = own[np.repeat(np.arange(model.nv), model.M_rownnz)], own[model.M_colind]
+        (entries,) = np.nonzero((rows >= 0) & (columns >= 0))
+        places = np.full((count, count), -1)
+        places[rows[entries], columns[entries]] = places[columns[entries], rows[entries]] = entries
+        return self._upload(places.clip(min=0).ravel()), self._upload(places < 0)
 
     @cached_property
-    def _jacobian_layout(self) -> tuple[Tensor, Tensor]:
-        return self._upload(np.array(self._dofs, np.int64)), self._upload(~self._moves)
+    def _columns(self) -> Tensor:
+        return self._upload(np.array(self._dofs, np.int64))
 
     def _upload(self, array: np.ndarray) -> Tensor:
         with torch.inference_mode(False):

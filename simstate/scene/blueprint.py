@@ -13,7 +13,7 @@ import mujoco
 from simstate.engines.choice import prepare_spec
 from simstate.engines.physics import LEAST_FRICTION
 from simstate.engines.protocol import Declared
-from simstate.scene import start
+from simstate.scene import limits, start
 from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
 from simstate.scene.contents import Contents
 from simstate.scene.declarations import Declarations
@@ -73,6 +73,7 @@ class Blueprint:
         self.declarations = Declarations(self.contents)
         self.robots: dict[str, Robot] = {}
         self.look = Look()
+        self._size = limits.Size()
         self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
 
     def add_ground(self, attributes: dict[str, Any]) -> None:
@@ -94,16 +95,18 @@ class Blueprint:
 
         try:
             with quietly():
-                add_to(mujoco.MjSpec()).compile()
+                model = add_to(mujoco.MjSpec()).compile()
         except ValueError as error:
             raise ValueError(
                 f"{actor.name!r} is too small, flat or light to simulate: {error}"
             ) from None
+        self._make_room(actor.name, model)
         self._parts.append(add_to)
         self.contents.add_actor(actor, name)
         self._choose_cone(repr(actor.name), attributes)
 
     def add_robot(self, articulation: Articulation, robot: Robot) -> None:
+        self._make_room(robot.name, robot.imported.model)
         self.robots[robot.name] = robot
         self._parts.append(robot.name)
         self.declarations.links[robot.name] = robot.links
@@ -143,6 +146,11 @@ class Blueprint:
     def compile_for_pictures(self) -> mujoco.MjModel:
         spec = self._assemble()
         return compile_scene(spec, (), partial(self.look.dress, spec))
+
+    def _make_room(self, name: str, model: mujoco.MjModel) -> None:
+        size = self._size + limits.size_of_model(model)
+        limits.check_size(size, f"with {name!r}, the scene would have")
+        self._size = size
 
     def _choose_cone(self, owner: str, attributes: dict[str, Any]) -> None:
         """A narrow pyramidal cone throws bodies apart, where an elliptic one does not."""

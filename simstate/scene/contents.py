@@ -32,21 +32,23 @@ class Contents:
         # For each body of the model, the handles on its row. The first of them owns the row.
         self.handles: dict[str, list[Body]] = {}
         self.solids: dict[Actor | Link, str] = {}  # the name of each one's body in the model
+        self._named: dict[str, Actor | Link | Articulation | None] = {"ground": None}
 
     def __contains__(self, name: str) -> bool:
         kinds = (self.actors, self.articulations, self.fields, self.parameters)
         return any(name in kind for kind in (*kinds, self.contacts, self.sites))
 
     def add_actor(self, actor: Actor, body_name: str) -> None:
-        self.actors[actor.name] = actor
+        self.actors[actor.name] = self._named[actor.name] = actor
         self.handles[body_name], self.solids[actor] = [actor], body_name
 
     def add_articulation(self, articulation: Articulation, roots: Sequence[str]) -> None:
-        self.articulations[articulation.name] = articulation
+        self.articulations[articulation.name] = self._named[articulation.name] = articulation
         for root in roots:
             self.handles[f"{articulation.name}/{root}"] = [articulation]
         for link in articulation.links_map.values():
             self.handles.setdefault(link.name, []).append(link)
+            self._named[link.name] = link
             self.solids[link] = link.name
         for actor in articulation.actors_map.values():
             self.add_actor(actor, actor.name)
@@ -55,16 +57,13 @@ class Contents:
 
     def find(self, item: Any) -> Actor | Link | Articulation | None:
         """A body's or articulation's handle, from itself or its name. "ground" has none."""
-        known: dict[str, Actor | Link | Articulation | None] = {"ground": None}
-        known |= {solid.name: solid for solid in self.solids}
-        known |= self.articulations
         if isinstance(item, str):
-            if item not in known:
-                raise ValueError(unknown_name("the scene", "body name", item, known))
-            return known[item]
+            if item not in self._named:
+                raise ValueError(unknown_name("the scene", "body name", item, self._named))
+            return self._named[item]
         if not isinstance(item, Actor | Link | Articulation):
             raise TypeError(f"expected an actor, link or articulation, or its name, got {item!r}")
-        if not any(item is each for each in known.values()):
+        if self._named.get(item.name) is not item:
             raise ValueError(f"{item!r} was not added to this builder")
         return item
 

@@ -1,0 +1,82 @@
+"""The largest scene that can be built, and checks that refuse a larger one before MuJoCo sees it.
+
+MuJoCo's parser and compiler take time and memory that grow with the square of these counts, so an
+oversized model would hang, or fail in an allocation.
+"""
+
+from __future__ import annotations
+
+import xml.etree.ElementTree as ET
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import mujoco
+
+BODIES, DOFS, GEOMS = "bodies", "degrees of freedom", "geoms"
+COPIES = "elements made by <replicate>"
+LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, COPIES: 20_000}
+Size = Counter[str]
+
+_JOINT_DOFS = {mujoco.mjtJoint.mjJNT_FREE: 6, mujoco.mjtJoint.mjJNT_BALL: 3}
+_TAGS = {"body": BODIES, "link": BODIES, "geom": GEOMS, "collision": GEOMS, "visual": GEOMS}
+_TYPE_DOFS = {"free": 6, "floating": 6, "ball": 3, "planar": 3, "fixed": 0}
+
+
+def check_size(size: Size, what: str) -> None:
+    """Raises if a count is over its limit. `what` starts the sentence, as in "it has"."""
+    for kind, limit in LIMITS.items():
+        if size[kind] > limit:
+            raise ValueError(
+                f"{what} more than {limit:,} {kind}, which is the limit for one env. Envs are "
+                "copies of a scene, so describe one and pass num_envs"
+            )
+
+
+def size_of_model(model: mujoco.MjModel) -> Size:
+    return Counter({BODIES: model.nbody - 1, DOFS: model.nv, GEOMS: model.ngeom})
+
+
+def check_spec(spec: mujoco.MjSpec) -> None:
+    """Stops counting at a limit, because MuJoCo lists a spec's elements in quadratic time too."""
+
+    def children(first: Callable[[], Any], after: Callable[[Any], Any], kind: str) -> list[Any]:
+        def each() -> Iterator[Any]:
+            child = first()
+            while child is not None:
+                yield child
+                child = after(child)
+
+        return list(islice(each(), LIMITS[kind] + 1))
+
+    size, pending = Size(), [spec.worldbody]
+    while pending:
+        body = pending.pop()
+        pending += (bodies := children(body.first_body, body.next_body, BODIES))
+        size[BODIES] += len(bodies)
+        size[DOFS] += sum(_JOINT_DOFS.get(joint.type, 1) for joint in body.joints)
+        size[GEOMS] += len(children(body.first_geom, body.next_geom, GEOMS))
+        check_size(size, "it has")
+
+
+def check_xml(root: ET.Element, linked: Callable[[ET.Element], ET.Element | None]) -> None:
+    """Checks an MJCF or URDF document, with its `<replicate>` elements multiplied out.
+
+    `linked` gives the document that an `<include>` or `<attach>` stands for, and else `None`.
+    """
+    size, pending = Size(), [(root, 1)]
+    while pending:
+        element, copies = pending.pop()
+        if element.tag in _TAGS:
+            size[_TAGS[element.tag]] += copies
+        elif element.tag in ("joint", "freejoint"):
+            kind = "free" if element.tag == "freejoint" else element.get("type", "")
+            size[DOFS] += copies * _TYPE_DOFS.get(kind, 1)
+        elif element.tag == "replicate" and (count := element.get("count", "").strip()).isdecimal():
+            copies *= int(count)
+        size[COPIES] += copies * (copies > 1)
+        check_size(size, "it has")
+        if element.tag not in ("default", "equality", "tendon", "transmission", "gazebo"):
+            other = linked(element)
+            pending += ((child, copies) for child in (element if other is None else other))
