@@ -80,7 +80,7 @@ def run_script(*arguments, build=None, iterate=None, defaults=(), picture=False)
     s = script()
     argv = [str(argument) for argument in arguments]
     defaults = s.DEFAULTS | dict(defaults)
-    drawing = nullcontext() if picture else mock.patch("simstate.train.curve.Curve.draw")
+    drawing = nullcontext() if picture else mock.patch("simstate.train.folder.Folder.draw")
     with torch_left_as_it_was(), drawing:
         return s.main(build or s.build, iterate or s.iterate, defaults, s.TUNED, argv=argv)
 

@@ -31,8 +31,8 @@ from helpers import (
     random_actions,
 )
 from simstate.cli.main import main
-from simstate.repro.recording.folder import Recording
 from simstate.repro.recording.hashing import hash_rows
+from simstate.repro.recording.reader import Recording
 
 YARD = "tests/Yard-v0"
 
@@ -160,14 +160,14 @@ def test_faults_only_keeps_just_the_episodes_with_a_fault(record, replay, physic
 
 
 def test_faults_only_keeps_the_end_of_an_endless_episode(record, replay, monkeypatch):
-    monkeypatch.setattr("simstate.repro.recording.recorder._PERIOD", 10)
+    monkeypatch.setattr("simstate.repro.recording.session._PERIOD", 10)
     options = {"episode_length": None, "ending": 0}
     env = record(YARD, 2, None, {"faults_only": True, "chunk_steps": 4}, **options)
     env.reset(seed=0)
     actions = random_actions(env, 75)
     actions[-1, 1] = nan
     play(env, actions)
-    assert len(env._session._sieve._held) <= 6
+    assert len(env._session._progress.sieve._held) <= 6
     env.close()
     assert "53 to 75" in replay() and "matched: all 15 steps" in replay(1, 0)
 
@@ -295,7 +295,8 @@ def test_a_killed_recording_opens_up_to_its_last_whole_chunk(replay, tmp_path):
     last = tmp_path / "run" / "chunk-000002.safetensors"
     last.write_bytes(last.read_bytes()[:-9])
     out = replay(1, 0)
-    assert "matched: all 8 steps" in out and "warning: " in out and "truncated" in out
+    assert "matched in part: steps 1 to 8 " in out and "matched: all" not in out
+    assert re.search("warning: .* truncated.* Steps 9 to the end of the recording are lost", out)
 
 
 def test_a_failed_write_loses_no_step(record, replay, monkeypatch, tmp_path):
@@ -325,17 +326,14 @@ def set_origin(**fields):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: cut(f, "chunk-000001.safetensors"), "chunk-000001.safetensors is truncated"),
         (lambda f: cut(f, "recording.json"), "recording.json is truncated"),
-        (lambda f: (f / "run/chunk-000001.safetensors").unlink(), "incomplete"),
         (lambda f: (f / "run/recording.json").unlink(), "is no recording"),
         (lambda f: edit_manifest(f, lambda m: m.update(format_version="99")), "newer format"),
-        (lambda f: edit_manifest(f, lambda m: m.update(token="0")), "another recording"),
         (lambda f: edit_manifest(f, lambda m: m.pop("setup")), "lacks 'setup'"),
         (set_origin(model={"body_mass": "0"}), "model has changed .* body_mass"),
         (set_origin(task_id="this:Task-v0"), "--task module:"),
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_a_bad_recording_gets_one_line_that_says_why(record, replay, tmp_path, damage, message):
     run_and_close(record(YARD, 2, None, {"chunk_steps": 2}), 4)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from simstate.repro.recording.folder import Recording
-from simstate.repro.table import format_table
+from simstate.repro.recording.reader import Recording
+from simstate.repro.table import format_table, printable
 from simstate.scene.storage import Arrays
 from simstate.vector.faults import Fault
 
@@ -17,9 +17,10 @@ def print_contents(recording: Recording, takes: Arrays, everything: bool) -> Non
         "only episodes with a fault": manifest.faults_only,
         "with states for --playback": manifest.states,
         "not closed, so it ends at its last whole chunk": manifest.chunks is None,
+        "damaged, so some steps are lost": bool(recording.losses),
     }
     held = [f"{len(manifest.envs)} of {setup.num_envs} envs", *filter(notes.get, notes)]
-    print(f"{recording.path}: {manifest.origin.owner}; {'; '.join(held)}")
+    print(printable(f"{recording.path}: {manifest.origin.owner}; {'; '.join(held)}"))
     print(f"options: {', '.join(f'{k}={v!r}' for k, v in setup.env_options().items())}")
     print(f"made with: {'; '.join(f'{k}: {v}' for k, v in setup.conditions.items())}\n")
     count = len(takes.get("env", ()))
@@ -38,7 +39,8 @@ def print_contents(recording: Recording, takes: Arrays, everything: bool) -> Non
 def describe_end(takes: Arrays, i: int) -> str:
     end = next((name for name in ("terminated", "truncated") if takes[name][i]), "unfinished")
     fault = Fault(int(takes["fault"][i]))
-    return f"{end}, fault {fault.name}" if fault else end
+    end += f", fault {fault.name}" if fault else ""
+    return f"{end}, partly lost" if takes["cut"][i] else end
 
 
 def _row(takes: Arrays, i: int) -> list[str]:

@@ -1,5 +1,6 @@
 """`simstate replay`: reruns one recorded episode alone, and says whether it matched."""
 
+import shlex
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,8 @@ import torch
 from simstate.cli.film import Film
 from simstate.cli.listing import describe_end, print_contents
 from simstate.repro.lookup import find_task, make_quiet, registered_tasks
-from simstate.repro.recording.folder import Manifest, Recording
+from simstate.repro.recording.folder import Manifest
+from simstate.repro.recording.reader import Recording
 from simstate.repro.recording.replay import first_start, play_back, replay
 from simstate.scene.origin import some
 from simstate.scene.pictures.video import check_video_path
@@ -40,7 +42,7 @@ def replay_command(
     alone = _make(manifest, _find_task(manifest, task), playback, device, dict(options))
     matched, count = True, len(takes["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
-        take = recording.read(takes["env"][i], takes["take"][i])
+        take = recording.read(takes["env"][i], takes["take"][i], takes["piece"][i])
         film = Film(alone, video if i == count - 1 else None)
         label = f"env {takes['env'][i]}, episode {episode}"
         label += f", take {i + 1} of {count}" if count > 1 else ""
@@ -48,7 +50,7 @@ def replay_command(
         if playback:
             _play_back(alone, manifest, take, film)
         else:
-            matched &= _replay(alone, manifest, take, film, dict(options))
+            matched &= _replay(alone, manifest, take, takes["cut"][i], film, dict(options))
         film.write()
     alone.close()
     return 0 if matched else 1
@@ -84,9 +86,10 @@ def _find_task(manifest: Manifest, given: str | None) -> str:
     """The recorded id is only ever looked up among the tasks that are registered anyway."""
     recorded = manifest.origin.task_id
     if given is None and recorded not in registered_tasks([]):
+        reference = shlex.quote(f"module:{recorded or 'Id'}")
         raise ValueError(
             f"the recording is of {manifest.origin.owner}, which does not ship with simstate; "
-            f"name the module that registers it, with --task module:{recorded or 'Id'}"
+            f"name the module that registers it, with --task {reference}"
         )
     task_id = str(recorded) if given is None else find_task(given)
     if recorded not in (None, task_id):
@@ -115,7 +118,12 @@ def _play_back(env: TaskVectorEnv, manifest: Manifest, take: Arrays, film: Film)
 
 
 def _replay(
-    env: TaskVectorEnv, manifest: Manifest, take: Arrays, film: Film, changes: dict[str, Any]
+    env: TaskVectorEnv,
+    manifest: Manifest,
+    take: Arrays,
+    is_cut: bool,
+    film: Film,
+    changes: dict[str, Any],
 ) -> bool:
     first = None
     for frame in replay(env, manifest.origin, take):
@@ -127,7 +135,11 @@ def _replay(
         count = len(take["steps/starts"]) - first_start(take)
         writes = np.count_nonzero(take["steps/starts"] >= 0) - 1
         restored = f" (the recorded state was restored before {writes} more)" if writes else ""
-        print(f"matched: all {count} steps repeat bit for bit{restored}")
+        if is_cut:
+            steps = f"steps {frame.step - count + 1} to {frame.step}"
+            print(f"matched in part: {steps} repeat bit for bit{restored}, and the others are lost")
+        else:
+            print(f"matched: all {count} steps repeat bit for bit{restored}")
         if causes:
             print(f"from the recorded start, although {'; '.join(causes)}")
         return True

@@ -3,6 +3,7 @@
 This is part of the formats of recordings and checkpoints.
 """
 
+import math
 import os
 from collections import OrderedDict
 from pathlib import Path
@@ -18,6 +19,8 @@ def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
     """With `arrays`, each array goes there, under `name` and the keys on the way to it."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
+    if type(value) is float and not math.isfinite(value):
+        return {"float": str(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:
@@ -32,10 +35,11 @@ def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
         return {"tensor": encode(value.detach().cpu().numpy(), arrays, name)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         if arrays is None:
-            return {"array": [value.dtype.name, value.shape, value.ravel().tolist()]}
+            return {"array": [value.dtype.name, value.shape, encode(value.ravel().tolist())]}
         arrays[name] = value
         return {"stored": name}
-    raise TypeError(f"JSON cannot hold {type(value).__name__}")
+    where = f", which is at {name}" if arrays is not None else ""
+    raise TypeError(f"JSON cannot hold {type(value).__name__}{where}")
 
 
 def decode(value: Any, arrays: Arrays | None = None) -> Any:
@@ -43,6 +47,7 @@ def decode(value: Any, arrays: Arrays | None = None) -> Any:
         return [decode(item, arrays) for item in value] if isinstance(value, list) else value
     ((kind, content),) = value.items()
     makers: dict[str, Any] = {
+        "float": float,
         "tuple": tuple,
         "dict": dict,
         "path": Path,

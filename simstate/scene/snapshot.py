@@ -41,7 +41,7 @@ class Snapshot:
         return f"<Snapshot of {len(self)} envs of {self._origin.owner}, on {self._rows.device}>"
 
     def save(self, path: PathLike) -> None:
-        """As a safetensors file. If the write fails, what was at `path` stays."""
+        """Write it as a safetensors file. If that fails, what was at `path` stays whole."""
         SNAPSHOT.save(path, *self._contents())
 
     @classmethod

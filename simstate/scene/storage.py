@@ -5,7 +5,7 @@ import os
 import secrets
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from simstate.scene.importing.files import PathLike
 
 Arrays = dict[str, np.ndarray]
+DRAFTS = f".{'[0-9a-f]' * 16}.partial"  # matches the hidden files that `write_file` fills first
 
 
 class DamagedFileError(ValueError):
@@ -59,14 +60,18 @@ class Format:
             migration(about)
         return about
 
-    def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], about: Any) -> None:
-        """A safetensors file, with `about` as JSON in its metadata."""
+    def to_bytes(self, arrays: Mapping[str, np.ndarray], about: Any) -> bytes:
+        """Return the content of a safetensors file that has `about` as JSON in its metadata."""
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        text = json.dumps(about)
+        text = json.dumps(about, allow_nan=False)
         sums = [zlib.crc32(text.encode()), {name: _checksum(a) for name, a in arrays.items()}]
         metadata = {**self.header, "about": text, "checksums": json.dumps(sums)}
-        with replacing(path) as draft:
-            draft.write_bytes(safetensors.numpy.save(arrays, metadata))
+        return safetensors.numpy.save(arrays, metadata)
+
+    def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], about: Any) -> None:
+        with writing(path):
+            content = self.to_bytes(arrays, about)
+        write_file(path, content)
 
     def load(
         self, path: PathLike, prefix: str = "", decode: Callable[[Any, Arrays], Any] | None = None
@@ -113,27 +118,57 @@ def check_destination(path: Path) -> None:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is a device or a pipe, and not a regular file")
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a hidden file to write, which takes the place of `path` if all goes well."""
+def write_file(
+    path: PathLike, content: bytes, before_replacing: Callable[[], None] = lambda: None
+) -> None:
+    """Write a file whole, or else leave what was at `path` as it is.
+
+    The content goes into a hidden draft, which then takes the file's place. `before_replacing` is
+    called between the two, when the draft is safely on disk, and can raise to call the write off.
+    """
     path = Path(path)
     check_destination(path)
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with writing(path):
+            draft.write_bytes(content)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+        before_replacing()
+        with writing(path):
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # it is gone, or a read-only disk refuses even to look for it
+            draft.unlink()
 
 
-def remove_drafts(folder: Path) -> None:
-    """Those that a killed `replacing` left."""
-    for draft in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
-        draft.unlink(missing_ok=True)
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Make an error in encoding or writing a file's content say which file, and what is left."""
+
+    def message(cause: object) -> str:
+        left = "The earlier file is whole" if os.path.isfile(path) else "No part of it was written"
+        return f"cannot write {path}: {cause}. {left}"
+
+    try:
+        yield
+    except OSError as error:
+        raise reworded(error, message(error.strerror or error)) from error
+    except TypeError as error:
+        raise TypeError(message(error)) from error
+    except (ValueError, SafetensorError) as error:
+        raise ValueError(message(error)) from error
+
+
+def reworded(error: OSError, message: str) -> OSError:
+    """Return an error with another message, and the same `errno` and built-in class."""
+    new = type(OSError(error.errno, ""))(message)
+    new.errno = error.errno
+    return new
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from simstate.repro.table import printable
 from simstate.train.curve import HASH, Curve
 from simstate.train.folder import Folder
 
@@ -31,7 +32,7 @@ def check(arguments: Sequence[str], out: Path | None) -> int:
 def first_difference(first: Curve, second: Curve) -> str | None:
     for one, other in zip(first.rows, second.rows, strict=True):
         if names := [name for name in one if one[name] != other.get(name)]:
-            lines = [f"  {name}: {one[name]} and {other.get(name)}" for name in names]
+            lines = [f"  {printable(name)}: {one[name]} and {other.get(name)}" for name in names]
             return "\n".join([f"the runs first differ at iteration {one['iteration']}:", *lines])
     return None
 

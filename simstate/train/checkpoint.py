@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from simstate.repro.encoding import decode, encode
 from simstate.scene.migrations.formats import CHECKPOINT
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays
-from simstate.train.curve import Curve
+from simstate.train.curve import HASH, Curve
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
 
@@ -31,22 +31,29 @@ class Checkpoint:
     learner: dict[str, Any]  # as rsl-rl saves it: networks, normalisers and optimiser
     ranks: list[dict[str, Any]]  # of `process_state`
 
-    def save(self, path: Path) -> None:
+    def continues(self, earlier: Checkpoint) -> bool:
+        """Whether this is `earlier`, or a later checkpoint of the same run."""
+        runs = [(each.plan.task, each.plan.seed) for each in (self, earlier)]
+        hashes = [[row[HASH] for row in each.curve.rows] for each in (self, earlier)]
+        return runs[0] == runs[1] and hashes[0][: len(hashes[1])] == hashes[1]
+
+    def to_bytes(self) -> bytes:
         arrays: Arrays = {"curve": np.frombuffer(self.curve.to_csv().encode(), np.uint8)}
         about = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
-        about |= {"plan": encode(asdict(self.plan)), "conditions": self.conditions}
-        CHECKPOINT.save(path, arrays, about | {"seconds": self.seconds})
+        about |= {"plan": encode(vars(self.plan)), "conditions": self.conditions}
+        return CHECKPOINT.to_bytes(arrays, about | {"seconds": self.seconds})
 
     @classmethod
     def load(cls, path: Path) -> Checkpoint:
-        arrays, about = CHECKPOINT.load(path, decode=_decode)
+        _, about = CHECKPOINT.load(path, decode=_decode)
         with CHECKPOINT.reading(path):
-            curve = Curve.from_csv(arrays["curve"].tobytes().decode())
+            curve = Curve.from_csv(about["curve"])
             return cls(**about | {"plan": Plan(**about["plan"]), "curve": curve})
 
 
 def _decode(about: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    return about | {name: decode(about[name], arrays) for name in ("plan", *_TREES)}
+    trees = {name: decode(about[name], arrays) for name in ("plan", *_TREES)}
+    return about | trees | {"curve": arrays["curve"].tobytes().decode()}
 
 
 def process_state(env: Any, ppo: Any) -> dict[str, Any]:

@@ -71,16 +71,18 @@ def _check_modes(flags: Namespace, ranks: Ranks) -> None:
 
 
 def _train(script: Script, flags: Namespace, ranks: Ranks) -> None:
+    folder = Folder(flags.out)
     plan = None if flags.resume else new_plan(script, flags, ranks)  # before the folder is made
     with ExitStack() as stack:
-        start = ranks.on_first(partial(_open, Folder(flags.out), flags, stack))
+        start = ranks.on_first(partial(_open, folder, flags, stack))
         if start is not None:
             if flags.device is None and not ranks.is_launched:
                 ranks = Ranks.find(start.plan.device_type)
             plan = resumed_plan(script, flags, ranks, start.plan)
             if plan.iterations < (done := len(start.curve)):
                 raise ValueError(f"--iterations counts them all, and the run has done {done}")
-        Training(script, plan or new_plan(script, flags, ranks), ranks, flags, start).finish()
+        plan = plan or new_plan(script, flags, ranks)
+        Training(script, plan, ranks, flags, folder, start).finish()
 
 
 def _open(folder: Folder, flags: Namespace, stack: ExitStack) -> Checkpoint | None:
@@ -89,7 +91,7 @@ def _open(folder: Folder, flags: Namespace, stack: ExitStack) -> Checkpoint | No
         raise FileNotFoundError(f"there is no run to resume: {folder.path} does not exist")
     stack.enter_context(folder.locked())
     if flags.resume:
-        return folder.load() if folder.has_run or flags.task is None else None
+        return folder.resume() if folder.has_run or flags.task is None else None
     if not flags.overwrite:
         folder.check_free()
     return None

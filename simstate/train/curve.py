@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from simstate.scene.storage import replacing
+from simstate.repro.table import printable
 
 HASH = "weights_sha256"
-_NOT_DRAWN = ("iteration", "env_steps", "episodes", HASH)
+_OWN = ("iteration", "env_steps", "episodes", HASH)  # the columns that are not drawn
+# The place before a text that a spreadsheet would evaluate, or whose apostrophe it would drop.
+_FORMULA = re.compile(r"\A(?=[\t\r\n']|\s*[-=+@])")
 
 
 @dataclass
@@ -43,17 +45,17 @@ class Curve:
         """`means` are of the episodes, and `numbers` the script's. A taken name gets a prefix."""
         row: dict[str, Any] = {"iteration": len(self) + 1, "env_steps": self.env_steps + steps}
         row["episodes"] = episodes
-        row |= {f"info/{k}" if k in row else k: x for k, x in means.items()}
-        row |= {f"script/{k}" if k in row else k: float(x) for k, x in numbers.items()}
+        row |= _renamed(means, "info/", taken=set(_OWN))
+        row |= _renamed(_floats(numbers), "script/", {*row, *_OWN})
         row[HASH] = weights
         self.rows.append({name: "" if x is None else str(x) for name, x in row.items()})
 
-    def to_csv(self) -> str:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows)
-        return text.getvalue() if self.rows else ""
+    def to_csv(self, for_spreadsheets: bool = False) -> str:
+        """`for_spreadsheets` puts an apostrophe before a name that would be taken for a formula."""
+        columns = self.columns
+        header = [_FORMULA.sub("'", name) for name in columns] if for_spreadsheets else columns
+        rows = ([row.get(name, "") for name in columns] for row in self.rows)
+        return "".join(map(_line, [header, *rows])) if self.rows else ""
 
     @classmethod
     def from_csv(cls, text: str) -> Curve:
@@ -63,10 +65,11 @@ class Curve:
         """NaN where a cell is empty."""
         return np.array([float(row.get(column) or "nan") for row in self.rows])
 
-    def draw(self, path: Path, title: str) -> None:
+    def draw(self, title: str) -> bytes:
+        """Return a PNG file's content, with a plot of each column."""
         from matplotlib.figure import Figure  # slow to load
 
-        names = [name for name in self.columns if name not in _NOT_DRAWN]
+        names = [name for name in self.columns if name not in _OWN]
         rows = -(-len(names) // 4)
         height = 0.7 + 2.5 * rows  # inches; a fixed layout draws twice as fast as a computed one
         figure = Figure(figsize=(13, height))
@@ -78,8 +81,37 @@ class Curve:
             known = ~np.isnan(values)
             axes = figure.add_subplot(rows, 4, i + 1)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 30 else "")
-            axes.set_title(name, parse_math=False)
+            axes.set_title(printable(name), parse_math=False)
             axes.set_xlabel("million env steps")
             axes.grid(alpha=0.3)
-        with replacing(path) as draft:
-            figure.savefig(draft, format="png", dpi=90)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=90)
+        return picture.getvalue()
+
+
+def _floats(numbers: Mapping[str, Any]) -> dict[str, float]:
+    floats = {}
+    for name, value in numbers.items():
+        try:
+            floats[str(name)] = float(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"iterate must return numbers, but {name!r} is {value!r}") from None
+    return floats
+
+
+def _renamed(values: Mapping[str, Any], prefix: str, taken: set[str]) -> dict[str, Any]:
+    """Give each name that is `taken` the prefix, as often as it takes to make a new name."""
+    renamed: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in taken:
+            while name in taken or name in values or name in renamed:
+                name = prefix + name
+        renamed[name] = value
+    return renamed
+
+
+def _line(cells: Iterable[str]) -> str:
+    """The writer quotes only the line breaks of its own line end, so that has both at first."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\r\n").writerow(cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"

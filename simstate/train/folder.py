@@ -1,27 +1,35 @@
 """A run's folder. The checkpoint is the run: every other file can be written again from it."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from simstate.scene.storage import remove_drafts, replacing
+from simstate.repro.lock import FolderGoneError, FolderLock
+from simstate.scene.storage import writing
 from simstate.train.checkpoint import Checkpoint, weights_hash
+from simstate.train.curve import HASH, Curve
 
 
 class Folder:
+    """Its path is resolved at once, so a later `chdir` or a changed link does not move the run.
+
+    Anyone may read it, but `save` and `draw` need it to be `locked`.
+    """
+
+    _lock: FolderLock
+
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
-        self.path = path
+        self.path = path = path.resolve()
         self.checkpoint, self.manifest = path / "checkpoint.safetensors", path / "manifest.json"
         self.curve, self.picture = path / "curve.csv", path / "curve.png"
         self.evaluation, self.video = path / "evaluation.json", path / "play.mp4"
         self._derived = (self.manifest, self.curve, self.picture, self.evaluation, self.video)
+        self.saved: int | None = None  # the iterations in this run's checkpoint, once it has one
 
     @property
     def has_run(self) -> bool:
@@ -34,37 +42,81 @@ class Folder:
                 "--overwrite, or give another --out"
             )
 
+    def check_holds(self, checkpoint: Checkpoint) -> None:
+        """Raise unless the folder holds the run of `checkpoint`, which may have gone on since."""
+        if not (self.checkpoint.exists() and self.load().continues(checkpoint)):
+            raise FolderGoneError(
+                f"the run in {self.path} was deleted or replaced meanwhile, so nothing more is "
+                "written there"
+            )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder. The lock ends with its process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        """Make the folder, and hold it. The lock ends with its process, however that ends."""
+        self._lock = FolderLock(self.path, "training")
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise BlockingIOError(f"another process is training in {self.path}") from None
-        with lock:
-            remove_drafts(self.path)
             yield
+        finally:
+            self._lock.release()
 
     def load(self) -> Checkpoint:
         return Checkpoint.load(self.checkpoint)
 
+    def resume(self) -> Checkpoint:
+        """Load the checkpoint, as that of the run which `save` will go on with."""
+        checkpoint = self.load()
+        self.saved = len(checkpoint.curve)
+        return checkpoint
+
     def save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
-        checkpoint.save(self.checkpoint)
-        if not checkpoint.curve:  # what is there is of the run that this one replaces
-            for file in self._derived:
-                file.unlink(missing_ok=True)
-        write_text(self.curve, checkpoint.curve.to_csv())
-        progress = {"iterations_done": len(checkpoint.curve), "seconds": checkpoint.seconds}
-        manifest = {**asdict(checkpoint.plan), **about, "conditions": checkpoint.conditions}
-        manifest |= {**progress, "weights_sha256": weights_hash(checkpoint.learner)}
-        write_json(self.manifest, manifest)
+        """Write the checkpoint, and then the curve and the manifest.
+
+        A run's first checkpoint replaces any other run. That one's files go when the new checkpoint
+        is on disk and before it takes its place, so the folder never holds files of both.
+        One Ctrl-C does not leave that half done.
+        """
+        try:
+            self._save(checkpoint, about)
+        except KeyboardInterrupt:
+            self._save(checkpoint, about)
+            raise
+
+    def _save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
+        with writing(self.checkpoint):
+            content = checkpoint.to_bytes()
+        others = self._derived if self.saved is None else ()
+        self._lock.write(self.checkpoint, content, lambda: _remove(others))
+        self.saved = len(checkpoint.curve)
+        self._write(self.curve, lambda: checkpoint.curve.to_csv(for_spreadsheets=True).encode())
+        progress = {"iterations_done": self.saved, "seconds": checkpoint.seconds}
+        manifest = {**vars(checkpoint.plan), **about, "conditions": checkpoint.conditions}
+        manifest |= {**progress, HASH: weights_hash(checkpoint.learner)}
+        self._write(self.manifest, lambda: to_json(manifest))
+
+    def draw(self, curve: Curve, title: str) -> None:
+        """Plot as much of the curve as the checkpoint holds."""
+        if self.saved:
+            self._write(self.picture, lambda: Curve(curve.rows[: self.saved]).draw(title))
+
+    def _write(self, path: Path, make: Callable[[], bytes]) -> None:
+        with writing(path):
+            content = make()
+        self._lock.write(path, content)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, default=str) + "\n")
+def to_json(value: Any) -> bytes:
+    """Return strict JSON, for people and their tools. What JSON lacks, such as NaN, is a string."""
+    return f"{json.dumps(_plain(value), indent=1, default=str, allow_nan=False)}\n".encode()
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(text.encode())
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _remove(files: tuple[Path, ...]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)

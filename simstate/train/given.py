@@ -28,11 +28,18 @@ def options(flags: Namespace) -> dict[str, Any]:
     for name, value in flags.options:
         if name in _TAKEN:
             raise ValueError(f"--option cannot set {name}: {_TAKEN[name]}")
-        try:
-            encode(value)
-        except TypeError as error:
-            raise TypeError(f"a checkpoint cannot keep --option {name}: {error}") from None
+        check_storable(f"--option {name}", value)
     return {"episode_length" if k == "max_episode_steps" else k: x for k, x in flags.options}
+
+
+def check_storable(what: str, value: Any) -> None:
+    try:
+        encode(value)
+    except TypeError as error:
+        raise TypeError(
+            f"a checkpoint cannot keep {what}: {error}. Give numbers, strings, paths or arrays, "
+            "or lists, tuples and dicts of them"
+        ) from None
 
 
 def settings(flags: Namespace, known: Settings, defaults: Settings) -> dict[str, Any]:

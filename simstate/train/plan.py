@@ -1,6 +1,7 @@
 """Settles a run's options from its flags, its checkpoint and its task's defaults."""
 
 import os
+import shlex
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -57,6 +58,7 @@ def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
         checkpoint_every=CHECKPOINT_EVERY,
         **batch,
     )
+    _check_settings(plan)
     return _checked(replace(plan, **given.numbers(flags)))
 
 
@@ -74,6 +76,7 @@ def resumed_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) ->
     pairs += [("--device", saved.device_type, ranks.device.type)]
     pairs += [("the number of processes", saved.world_size, ranks.size)]
     _refuse_changes(flags, pairs)
+    _check_settings(saved)
     return saved
 
 
@@ -102,7 +105,7 @@ def _with_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
     if flags.task is None and saved.module and saved.task not in registered_tasks([]):
         raise ValueError(
             f"the run is of a task of your own, and a file never causes an import; give "
-            f"--task {saved.module}:{saved.task} again"
+            f"--task {shlex.quote(f'{saved.module}:{saved.task}')} again"
         )
     if (task := find_task(flags.task or saved.task)) != saved.task:
         raise ValueError(f"the run in {flags.out} is of {saved.task}, not {task}")
@@ -116,6 +119,11 @@ def _with_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
 def _refuse_changes(flags: Namespace, pairs: list[tuple[str, Any, Any]]) -> None:
     if changed := [f"{name} was {then}, and is {now}" for name, then, now in pairs if then != now]:
         raise ValueError(f"the run in {flags.out} keeps its options: {'; '.join(changed)}")
+
+
+def _check_settings(plan: Plan) -> None:
+    for name, value in plan.settings.items():
+        given.check_storable(f"the setting {name}", value)
 
 
 def _is_file(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from tqdm import trange
 
 from simstate.cli.film import Film
 from simstate.repro.table import format_table
+from simstate.scene.storage import write_file
 from simstate.train.arguments import VIDEO_STEPS
 from simstate.train.checkpoint import weights_hash
-from simstate.train.folder import Folder, write_json
+from simstate.train.folder import Folder, to_json
 from simstate.train.learner import build_learner
 from simstate.train.plan import play_plan
 from simstate.train.ranks import Ranks
@@ -39,14 +41,16 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     digest, iterations = weights_hash(checkpoint.learner), len(checkpoint.curve)
     about = {"seed": plan.seed, "episodes": plan.num_envs, "options": plan.options}
     about |= {"iterations_done": iterations, "weights_sha256": digest}
-    write_json(folder.evaluation, about | scores)
-    film.write()
-    env.close()
-
     print(f"task: {plan.task} after {iterations} iterations")
     print(f"means of {plan.num_envs} episodes of seed {plan.seed}:")
     rows = [[name, *(f"{x[name]:.5g}" for x in scores.values())] for name in scores["policy"]]
     print(format_table([["", *scores], *rows]))
+
+    # Playing takes no lock, so that it can go on beside training.
+    check_run = partial(folder.check_holds, checkpoint)
+    write_file(folder.evaluation, to_json(about | scores), check_run)
+    film.write(check_run)
+    env.close()
     print(f"weights sha256: {digest}")
 
 

@@ -71,8 +71,9 @@ class Ranks:
         if self.is_first:
             try:
                 outcome[0] = work()
-            except (ValueError, OSError) as error:
-                outcome[1] = str(error)
+            except Exception as error:
+                distributed.broadcast_object_list([None, str(error)])
+                raise
         distributed.broadcast_object_list(outcome)
         if outcome[1] is not None:
             raise RuntimeError(outcome[1])

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from simstate.repro.conditions import changes, conditions_of, source_hash
+from simstate.repro.lock import FolderGoneError
 from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
 from simstate.train.curve import HASH, Curve
 from simstate.train.folder import Folder
@@ -26,12 +27,20 @@ class Training:
     """Building it changes no file, so a run that cannot start loses nothing."""
 
     def __init__(
-        self, script: Script, plan: Plan, ranks: Ranks, flags: Namespace, start: Checkpoint | None
+        self,
+        script: Script,
+        plan: Plan,
+        ranks: Ranks,
+        flags: Namespace,
+        folder: Folder,
+        start: Checkpoint | None,
     ) -> None:
-        self._script, self._plan, self._ranks, self._folder = script, plan, ranks, Folder(flags.out)
+        self._script, self._plan, self._ranks, self._folder = script, plan, ranks, folder
         self._curve, self._seconds = (start.curve, start.seconds) if start else (Curve(), 0.0)
-        self._saved, self._drawn_at = len(self._curve), time.monotonic()
-        self._run, self._env, self._ppo = build_learner(script, plan, ranks, flags, self._saved)
+        self._replaces = start is None and ranks.on_first(lambda: folder.has_run)
+        self._drawn_at = time.monotonic()
+        built = build_learner(script, plan, ranks, flags, len(self._curve))
+        self._run, self._env, self._ppo = built
         self._tally = Tally(ranks)
         self._env._batch.listener = self._tally.add
         self._conditions = conditions_of(self._env._batch.core, ["rsl-rl-lib", "tensordict"])
@@ -44,23 +53,39 @@ class Training:
             warnings.warn(f"the weights may differ from an unbroken run's: {changed}", stacklevel=1)
 
     def finish(self) -> None:
-        self._save()
-        done, goal, hidden = len(self._curve), self._plan.iterations, not self._ranks.is_first
         try:
-            with tqdm(desc="training", initial=done, total=goal, disable=hidden) as bar:
-                for iteration in range(done + 1, goal + 1):
-                    if shown := self._iterate():
-                        bar.set_postfix(shown, refresh=False)
-                    bar.update()
-                    if iteration % self._plan.checkpoint_every == 0 or iteration == goal:
-                        self._save()
+            self._train()
+        except FolderGoneError:
+            raise
         except KeyboardInterrupt:
-            self._say(f"interrupted; --resume goes on after iteration {self._saved}", sys.stderr)
+            self._say(f"interrupted; {self._what_is_kept()}", sys.stderr)
             self._draw()
+            raise
+        except Exception:
+            self._say(f"stopped; {self._what_is_kept()}", sys.stderr)
             raise
         self._env.close()
         self._draw()
         self._report()
+
+    def _train(self) -> None:
+        """A run that replaces another writes nothing until every rank has done an iteration."""
+        if not self._replaces:
+            self._save()
+        done, goal, hidden = len(self._curve), self._plan.iterations, not self._ranks.is_first
+        also_saved = (goal, 1) if self._replaces else (goal,)
+        with tqdm(desc="training", initial=done, total=goal, disable=hidden) as bar:
+            for iteration in range(done + 1, goal + 1):
+                if shown := self._iterate():
+                    bar.set_postfix(shown, refresh=False)
+                bar.update()
+                if iteration % self._plan.checkpoint_every == 0 or iteration in also_saved:
+                    self._save()
+
+    def _what_is_kept(self) -> str:
+        if self._folder.saved is not None:
+            return f"--resume goes on after iteration {self._folder.saved}"
+        return "the earlier run was not replaced" if self._replaces else "nothing was saved"
 
     def _iterate(self) -> dict[str, Any]:
         """Returns what the progress bar shows."""
@@ -81,21 +106,23 @@ class Training:
         scene = self._env._batch.core.scene
         about = {"device": self._run.device, "backend": scene.backend}
         about |= {"guarantee": scene.guarantee.name, "python": sys.version.split()[0]}
-        self._ranks.on_first(lambda: self._folder.save(checkpoint, about))
-        self._saved = len(self._curve)
-        if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
-            self._draw()
+
+        def write() -> None:
+            self._folder.save(checkpoint, about)
+            if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
+                self._draw()
+
+        self._ranks.on_first(write)
 
     def _draw(self) -> None:
-        if self._ranks.is_first and self._saved:
-            title = f"{self._plan.task}, seed {self._plan.seed}"
-            Curve(self._curve.rows[: self._saved]).draw(self._folder.picture, title)
+        if self._ranks.is_first:
+            self._folder.draw(self._curve, f"{self._plan.task}, seed {self._plan.seed}")
         self._drawn_at = time.monotonic()
 
     def _report(self) -> None:
         done, steps, seconds = len(self._curve), self._curve.env_steps, self._seconds
         self._say(
-            f"task: {self._plan.task}, seed {self._plan.seed}, in {self._folder.path}\n"
+            f"task: {self._plan.task}, seed {self._plan.seed}, in {self._run.out}\n"
             f"trained: {done} iterations, {steps:,} env steps, {seconds:.1f} s\n"
             f"rate: {steps / seconds:,.0f} env steps a second\n"
             f"weights sha256: {self._curve.rows[-1][HASH]}"

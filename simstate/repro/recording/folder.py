@@ -2,18 +2,17 @@
 
 import json
 import secrets
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from simstate.repro.recording import chunks
+from simstate.repro.lock import LOCK_FILE, FolderGoneError, FolderLock
 from simstate.repro.recording.setup import Setup
 from simstate.scene.importing.files import PathLike
 from simstate.scene.migrations.formats import RECORDING
 from simstate.scene.origin import Origin
-from simstate.scene.storage import Arrays, DamagedFileError, replacing, under
+from simstate.scene.storage import DRAFTS, Arrays, reworded, writing
 
 _MANIFEST = "recording.json"
 
@@ -27,9 +26,12 @@ class Manifest:
     states: bool
     token: str  # each chunk repeats it
     chunks: int | None = None  # set when the recorder is closed
+    steps: int | None = None  # that the recorder had seen by then
 
 
 class FolderWriter:
+    """Begins a recording in a new or empty folder, which it holds until `release`."""
+
     def __init__(
         self,
         path: PathLike,
@@ -39,91 +41,75 @@ class FolderWriter:
         faults_only: bool,
         states: bool,
     ) -> None:
-        self._path, self._count = Path(path).absolute(), 0
-        if self._path.exists() and (not self._path.is_dir() or any(self._path.iterdir())):
-            raise FileExistsError(f"{path} already exists; record into a new or empty folder")
-        self._path.mkdir(parents=True, exist_ok=True)
         self._manifest = Manifest(origin, setup, envs, faults_only, states, secrets.token_hex(8))
-        self._write(self._manifest)
+        _check_empty(Path(path))  # so that no lock file is left in a folder of the user's
+        self._lock = FolderLock(Path(path), "recording")
+        try:
+            _check_empty(Path(path))  # another writer may have come and gone
+            self._write(self._manifest)
+        except BaseException:
+            self._lock.release()
+            raise
 
-    def add(self, chunk: Arrays) -> None:
-        about = _about(self._manifest, self._count)
-        RECORDING.save(_chunk_path(self._path, self._count), chunk, about)
-        self._count += 1
+    @property
+    def is_inherited(self) -> bool:
+        return self._lock.is_inherited
 
-    def finish(self) -> None:
-        self._write(replace(self._manifest, chunks=self._count))
+    def check(self) -> None:
+        """Raise unless the folder still holds the recording that this process began."""
+        self._lock.check()
+        path = self._lock.path / _MANIFEST
+        if not path.exists() or self._manifest.token.encode() not in path.read_bytes():
+            raise FolderGoneError(
+                f"the recording in {self._lock.path} was deleted or replaced, so nothing more is "
+                "written there"
+            )
+
+    def add(self, index: int, chunk: Arrays, times: range) -> None:
+        """Write the chunk of this number, which covers `times` of the recorder's step count."""
+        path = _chunk_path(self._lock.path, index)
+        about = _identity(self._manifest, index) | {"times": [times.start, times.stop]}
+        with writing(path):
+            content = RECORDING.to_bytes(chunk, about)
+        with self._going_on():
+            self._lock.write(path, content)
+
+    def finish(self, chunks: int, steps: int) -> None:
+        with self._going_on():
+            self._write(replace(self._manifest, chunks=chunks, steps=steps))
+        self._lock.remove_drafts()
+
+    def release(self) -> None:
+        """Let go of the folder. Its manifest keeps other writers out, so the lock file goes."""
+        self._lock.release()
+        with suppress(OSError):
+            self.check()
+            (self._lock.path / LOCK_FILE).unlink()
 
     def _write(self, manifest: Manifest) -> None:
-        with replacing(self._path / _MANIFEST) as draft:
-            draft.write_text(json.dumps(RECORDING.header | asdict(manifest), indent=1), "utf-8")
+        text = json.dumps(RECORDING.header | asdict(manifest), indent=1, allow_nan=False)
+        self._lock.write(self._lock.path / _MANIFEST, text.encode())
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except FolderGoneError:
+            raise
+        except OSError as error:
+            advice = "The earlier chunks are whole, and another flush() or close() writes the rest"
+            raise reworded(error, f"{error}. {advice}") from error
 
 
-class Recording:
-    """Opening it reads the manifest and each chunk's runs. It imports and runs nothing."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        self.manifest = _read_manifest(self.path)
-        count = self.manifest.chunks
-        if count is None:
-            count = len(list(self.path.glob("chunk-*.safetensors")))
-        self._runs: list[Arrays] = []
-        for index in range(count):
-            try:
-                self._runs.append(under("runs/", self._load(index, "runs/")))
-            except DamagedFileError as error:
-                if self.manifest.chunks is not None or index < count - 1:
-                    raise
-                warnings.warn(f"{error}. The recording is read up to that chunk.", stacklevel=2)
-
-    def takes(self) -> Arrays:
-        """The columns of `runs`, with one row for each take, ordered by env and time."""
-        if not self._runs:
-            return {}
-        runs = {name: np.concatenate([x[name] for x in self._runs]) for name in self._runs[0]}
-        order = np.lexsort((runs["take"], runs["env"]))
-        runs = {name: column[order] for name, column in runs.items()}
-        first = np.flatnonzero(np.diff(runs["env"], prepend=-1) | np.diff(runs["take"], prepend=-1))
-        last = np.append(first[1:], len(order)) - 1
-        takes = {name: column[last] for name, column in runs.items()}
-        sums = {name: np.add.reduceat(runs[name], first) for name in ("length", "reward")}
-        return takes | sums | {"step": runs["step"][first]}
-
-    def read(self, env: int, take: int) -> Arrays:
-        masks = ((runs["env"] == env) & (runs["take"] == take) for runs in self._runs)
-        return chunks.join(
-            [chunks.select(self._load(i), mask) for i, mask in enumerate(masks) if mask.any()]
-        )
-
-    def _load(self, index: int, prefix: str = "") -> Arrays:
-        path = _chunk_path(self.path, index)
-        if not path.exists():
-            raise FileNotFoundError(f"the recording is incomplete: {path} is missing")
-        arrays, about = RECORDING.load(path, prefix)
-        if about != _about(self.manifest, index):
-            raise ValueError(
-                f"{path} belongs to another recording, or to another place in this one"
-            )
-        return arrays
-
-
-def _about(manifest: Manifest, index: int) -> dict[str, object]:
-    return {"recording": manifest.token, "chunk": index}
-
-
-def _chunk_path(folder: Path, index: int) -> Path:
-    return folder / f"chunk-{index:06d}.safetensors"
-
-
-def _read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest:
     path = folder / _MANIFEST
     if not path.is_file():
         raise FileNotFoundError(
             f"{folder} is no recording: give a Recorder's folder, which holds {_MANIFEST}"
         )
     with RECORDING.reading(path):
-        fields = json.loads(path.read_text("utf-8"))
+        fields = json.loads(path.read_bytes())
         RECORDING.check(path, fields)
         RECORDING.migrate(fields, fields)
         fields = {name: value for name, value in fields.items() if name not in RECORDING.header}
@@ -131,3 +117,39 @@ def _read_manifest(folder: Path) -> Manifest:
         manifest = Manifest(origin, setup, **fields)
         manifest.setup.env_options()
         return manifest
+
+
+def count_chunks(folder: Path, manifest: Manifest) -> int:
+    """Return how many were written, which without a close is told by the highest number."""
+    if manifest.chunks is not None:
+        return manifest.chunks
+    numbers = (path.stem.removeprefix("chunk-") for path in folder.glob("chunk-*.safetensors"))
+    return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
+
+
+def read_chunk(folder: Path, manifest: Manifest, index: int) -> tuple[Arrays, range | None]:
+    """Return a chunk, and the times that it covers if the file says so."""
+    path = _chunk_path(folder, index)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing")
+    arrays, about = RECORDING.load(path)
+    times = about.pop("times", None)
+    if about != _identity(manifest, index):
+        raise ValueError(f"{path} belongs to another recording, or to another place in this one")
+    return arrays, None if times is None else range(*times)
+
+
+def _check_empty(path: Path) -> None:
+    """The lock file and drafts of a writer that never got to its manifest do not count."""
+    if path.exists() and (
+        not path.is_dir() or set(path.iterdir()) - {path / LOCK_FILE, *path.glob(DRAFTS)}
+    ):
+        raise FileExistsError(f"{path} already exists; record into a new or empty folder")
+
+
+def _identity(manifest: Manifest, index: int) -> dict[str, object]:
+    return {"recording": manifest.token, "chunk": index}
+
+
+def _chunk_path(folder: Path, index: int) -> Path:
+    return folder / f"chunk-{index:06d}.safetensors"

@@ -106,7 +106,8 @@ def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> list[str]:
     """Takes a step again with more room, if it overflows where the recorded run had grown."""
     before, room = env.snapshot(), env.scene._engine.overflows.room
     env.step(recorded["action"].reshape(env._actions.shape))
-    stretch = tape.take()
+    stretch = tape.read(tape.time - 1)
+    tape.clear()
     stretch.wait()
     now = stretch.after.layout.split(stretch.after.words.numpy()[0])
     env.scene._engine.grow()

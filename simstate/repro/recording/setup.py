@@ -53,7 +53,7 @@ def describe(env: TaskVectorEnv) -> Setup:
         if _holds_absolute_path(value) and repr(given.get(name)) == repr(value):
             del given[name]  # the user never gave it, and a replay gets it from the registry too
     for name, value in given.items():
-        with suppress(TypeError):
+        with suppress(TypeError, RecursionError):
             options[name] = encode(value)
     unrecorded = [name for name in given if name not in options]
     if lost := [name for name in unrecorded if spec is None or name not in spec.kwargs]:

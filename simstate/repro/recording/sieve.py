@@ -1,5 +1,6 @@
 """Keeps only the takes that have a fault."""
 
+import copy
 from collections import deque
 
 import numpy as np
@@ -15,6 +16,12 @@ class FaultSieve:
         self._window = window
         self._held: deque[tuple[int, Arrays]] = deque()  # each with the step count at its end
         self._kept_take = np.full(num_envs, -1)
+
+    def copy(self) -> "FaultSieve":
+        """Return a sieve that goes on from here alone. The two share the chunks that they hold."""
+        other = copy.copy(self)
+        other._held, other._kept_take = self._held.copy(), self._kept_take.copy()
+        return other
 
     def sift(self, chunk: Arrays, time: int) -> Arrays:
         """The faulty runs of a chunk that ends at `time`, after the earlier runs of their takes."""

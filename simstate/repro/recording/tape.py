@@ -50,6 +50,7 @@ class Stretch:
 class Tape:
     """An observer of `env`. It holds `most_steps`, or fewer if they would take over 64 MiB.
 
+    `time` counts all the steps that it has seen, and it holds those since the last `clear`.
     The state's hash covers the parts named in `hashed`, or else all.
     """
 
@@ -73,7 +74,8 @@ class Tape:
         shapes = [(len(envs), before.layout.width), (len(envs), after.layout.width)]
         shapes.append((1, shared.layout.width))
         step_bytes = 4 * sum(rows * width for rows, width in shapes)
-        self.capacity, self.length = max(min(most_steps, _MOST_BYTES // step_bytes), 1), 0
+        self.capacity = max(min(most_steps, _MOST_BYTES // step_bytes), 1)
+        self.time = self._cleared_at = 0
         self._buffers = [
             torch.zeros((self.capacity, *shape), dtype=torch.int32, device=device)
             for shape in shapes
@@ -88,6 +90,10 @@ class Tape:
         self._hashed = columns(before, hashed), columns(after, hashed), columns(after, observed)
         self._kept, self._kept_layout = columns(after, kept), after.layout.only(kept)
 
+    @property
+    def length(self) -> int:
+        return self.time - self._cleared_at
+
     def before_step(self) -> None:
         self._tables[0].read(self._envs, out=self._buffers[0][self.length])
         self._tables[2].read(out=self._buffers[2][self.length])
@@ -99,15 +105,18 @@ class Tape:
         for name, buffer in self._results.items():
             buffer.copy_(results[name])
         self._tables[1].read(self._envs, out=self._buffers[1][self.length])
-        self.length += 1
+        self.time += 1
 
-    def take(self) -> Stretch:
-        """Empties the tape. On a GPU it does not wait; on a CPU, use the result before a step."""
-        before, after, parameters = (buffer[: self.length] for buffer in self._buffers)
-        self.length = 0
+    def clear(self) -> None:
+        self._cleared_at = self.time
+
+    def read(self, since: int) -> Stretch:
+        """Copy the steps from the time `since` on to the host, without waiting for a GPU."""
+        steps = slice(since - self._cleared_at, self.length)
+        before, after, parameters = (buffer[steps] for buffer in self._buffers)
         hashes = torch.stack(list(map(hash_rows, (before, after, after), self._hashed)))
         before, after, parameters, hashes = (
-            tensor.to("cpu", non_blocking=True)
+            tensor.to("cpu", non_blocking=True, copy=True)
             for tensor in (before, after.index_select(2, self._kept), parameters, hashes)
         )
         on_gpu = self._device.type == "cuda"

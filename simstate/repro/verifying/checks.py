@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from simstate.compute.options import whole_number
 from simstate.engines.choice import resolve_engine
@@ -52,7 +53,7 @@ def verify(
     refuse_in_child()
     spec = gym.spec(find_task(cast(str, id)))
     num_envs, steps = _sizes(num_envs, steps, NUM_ENVS, STEPS)
-    options = copy.deepcopy(spec.kwargs) | env_options
+    options = _copied_defaults(spec) | env_options
     trial = Trial(spec.entry_point, num_envs, steps, resolve_seed(seed), options)  # type: ignore[arg-type]
     notes = []
     with torch_flags(on=False):
@@ -63,6 +64,20 @@ def verify(
             if length != env.episode_length:
                 notes.append(f"Episodes were cut to {length} steps; more steps reach further.")
         return _report(trial, notes)
+
+
+def _copied_defaults(spec: EnvSpec) -> dict[str, Any]:
+    """Copy the registered options, as `gym.make` does, so that no run changes the registry's."""
+    copies = {}
+    for name, value in spec.kwargs.items():
+        try:
+            copies[name] = copy.deepcopy(value)
+        except TypeError as error:
+            raise TypeError(
+                f"{spec.id} is registered with the option {name}, which cannot be copied: {error}. "
+                "Make it in the task's constructor instead"
+            ) from error
+    return copies
 
 
 def _sizes(

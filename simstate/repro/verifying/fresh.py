@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import cloudpickle
@@ -36,9 +36,14 @@ class FreshRuns:
         try:
             job = cloudpickle.dumps(trial)
         except Exception as error:  # pickling runs code of the task's
-            self._problem = f"the task cannot be sent to another process: {error}"
+            names = [name for name, value in trial.options.items() if not _can_pickle(value)]
+            what = f"the option {', '.join(names)}" if names else "the task"
+            self._problem = f"{what} cannot be sent to another process: {error}"
             return
-        self._runs = [stack.enter_context(_started(job, seed)) for seed in _hash_seeds(sets)]
+        try:
+            self._runs = [stack.enter_context(_started(job, seed)) for seed in _hash_seeds(sets)]
+        except OSError as error:
+            self._problem = f"cannot write temporary files, or start a process: {error}"
 
     def traces(self) -> Iterator[Trace]:
         if self._problem:
@@ -64,6 +69,13 @@ def serve(path: str) -> None:
     trace = trial.run(trial.make())
     arrays = {f"{step}/{name}": x for step, now in trace.items() for name, x in now.items()}
     _FORMAT.save(path, arrays, {step: list(now) for step, now in trace.items()})
+
+
+def _can_pickle(value: object) -> bool:
+    with suppress(Exception):
+        cloudpickle.dumps(value)
+        return True
+    return False
 
 
 @contextmanager

@@ -1,0 +1,52 @@
+"""What can befall a write: a full disk, and Ctrl-C at a chosen line."""
+
+import json
+import resource
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+
+@contextmanager
+def no_room_beyond(size):
+    """No file can grow past `size` bytes, as on a full disk. Python ignores the signal for it."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@contextmanager
+def at_each_line(files, action):
+    """Calls `action` with the place of each line that is about to run in these files."""
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(files):
+            return None
+        if event == "line":
+            action((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def ctrl_c_at(place):
+    """An action for `at_each_line`. Python ends the tracing when it raises, so it does so once."""
+
+    def action(now):
+        if now == place:
+            raise KeyboardInterrupt
+
+    return action
+
+
+def strict_json(path):
+    return json.loads(path.read_bytes(), parse_constant=lambda word: pytest.fail(f"a bare {word}"))
