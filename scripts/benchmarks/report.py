@@ -16,7 +16,7 @@ from benchmarks.results import Readings, Table
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
 from simstate.repro.conditions import _device_model
-from simstate.scene.storage import replacing
+from simstate.scene.storage import write_file
 
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
 
@@ -54,8 +54,7 @@ class Report:
     def _write(self) -> None:
         self.data["summary"] = asdict(self.summary())["rows"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path) as draft:
-            draft.write_text(json.dumps(self.data, indent=1, default=str), encoding="utf-8")
+        write_file(self.path, json.dumps(self.data, indent=1, default=str).encode())
 
 
 def _hardware(device: torch.device) -> dict[str, Any]:
