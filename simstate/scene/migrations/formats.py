@@ -1,5 +1,7 @@
 """The formats of stored files, each with a step from every released version to the next."""
 
+import csv
+import io
 from typing import Any
 
 from simstate.scene.storage import Format
@@ -19,6 +21,15 @@ def _checkpoint_to_2(about: dict[str, Any]) -> None:
     for rank in about["ranks"]:
         _snapshot_to_2(rank["about"])
     _drop_own_on_fault(about["plan"]["options"])
+    about["curve"] = _quote_carriage_returns(about["curve"])
+
+
+def _quote_carriage_returns(table: str) -> str:
+    """Rows of this CSV end in a line feed, and a carriage return in a name could lack quotes."""
+    escaped = table.replace("\\", "\\\\").replace("\r", "\\\r")
+    text = io.StringIO()
+    csv.writer(text).writerows(csv.reader(io.StringIO(escaped), escapechar="\\"))
+    return text.getvalue()
 
 
 def _drop_own_on_fault(options: dict[str, Any]) -> None:
