@@ -4,6 +4,8 @@ import json
 import resource
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,6 +19,11 @@ def no_room_beyond(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def full_disk(size):
+    """Applies `no_room_beyond` to our own writes alone, which spares Warp's and Python's caches."""
+    return mock.patch.object(Path, "write_bytes", no_room_beyond(size)(Path.write_bytes))
 
 
 @contextmanager

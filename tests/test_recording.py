@@ -329,11 +329,12 @@ def set_origin(**fields):
         (lambda f: cut(f, "recording.json"), "recording.json is truncated"),
         (lambda f: (f / "run/recording.json").unlink(), "is no recording"),
         (lambda f: edit_manifest(f, lambda m: m.update(format_version="99")), "newer format"),
+        (lambda f: edit_manifest(f, lambda m: m.update(chunks="2")), "number of chunks is '2'"),
         (lambda f: edit_manifest(f, lambda m: m.pop("setup")), "lacks 'setup'"),
         (set_origin(model={"body_mass": "0"}), "model has changed .* body_mass"),
         (set_origin(task_id="this:Task-v0"), "--task module:"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_recording_gets_one_line_that_says_why(record, replay, tmp_path, damage, message):
     run_and_close(record(YARD, 2, None, {"chunk_steps": 2}), 4)

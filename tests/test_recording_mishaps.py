@@ -20,7 +20,7 @@ from safetensors.numpy import load_file
 
 import simstate as ss
 from helpers import ROOT, assert_same_bits, make, play, random_actions
-from mishaps import at_each_line, ctrl_c_at, no_room_beyond, strict_json
+from mishaps import at_each_line, ctrl_c_at, full_disk, no_room_beyond, strict_json
 from simstate.cli.main import main
 from simstate.repro.recording.reader import Recording
 from simstate.repro.verifying.fresh import FreshRuns
@@ -86,7 +86,7 @@ def test_a_forgotten_recorder_leaves_the_next_recording_alone(tmp_path, clear):
     before = files(tmp_path / "run")
     with pytest.raises(FileNotFoundError, match="deleted, moved or replaced"):
         first.flush()
-    with pytest.warns(RuntimeWarning, match="Steps 1 to 3 of a Recorder that was never closed"):
+    with pytest.warns(RuntimeWarning, match="steps 1 to 3 of a recording are lost: .* moved"):
         del first
         gc.collect()
     assert files(tmp_path / "run") == before and lengths(tmp_path / "run") == [5]
@@ -197,12 +197,12 @@ def test_ctrl_c_while_a_step_hashes_its_chunk_loses_no_step(tmp_path, monkeypatc
 
 def test_a_full_disk_is_named_and_the_steps_wait_for_room(tmp_path):
     env = cartpoles()
-    with pytest.raises(OSError, match="recording.json: .* No part of it was"), no_room_beyond(100):
+    with pytest.raises(OSError, match="recording.json: .* No part of it was"), full_disk(100):
         ss.Recorder(env, tmp_path)
     env = record(tmp_path, 5, env, chunk_steps=3)
     before = files(tmp_path)
     message = r"chunk-000001\S*: File too large.* earlier chunks are whole, and another flush"
-    with pytest.raises(OSError, match=message) as raised, no_room_beyond(100):
+    with pytest.raises(OSError, match=message) as raised, full_disk(100):
         env.close()
     assert raised.value.errno == errno.EFBIG and files(tmp_path) == before
     env.close()
@@ -246,8 +246,10 @@ def test_options_that_json_or_pickle_cannot_hold(tmp_path):
 def test_verify_says_why_it_has_no_fresh_process():
     def problem(**options):
         trial = Trial(gym.spec("tests/Optioned-v0").entry_point, 1, 1, 0, options)
-        with ExitStack() as stack, pytest.raises(Skipped) as raised, no_room_beyond(10):
-            next(FreshRuns(trial, [], stack).traces())
+        with ExitStack() as stack, no_room_beyond(10):
+            runs = FreshRuns(trial, [], stack)
+        with pytest.raises(Skipped) as raised:
+            next(runs.traces())
         return str(raised.value)
 
     assert problem(size=1, guard=threading.Lock()).startswith("the option guard cannot be sent")

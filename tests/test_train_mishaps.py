@@ -18,7 +18,7 @@ from safetensors import safe_open
 import simstate as ss
 from helpers import ROOT
 from learning import SMALL, curve_of, files_of, hash_of, run_script, script
-from mishaps import at_each_line, ctrl_c_at, no_room_beyond, strict_json
+from mishaps import at_each_line, ctrl_c_at, full_disk, strict_json
 from simstate.scene.storage import Format
 from simstate.train.curve import Curve
 from simstate.train.folder import Folder
@@ -135,11 +135,11 @@ def test_overwrite_takes_over_after_one_iteration_and_never_mixes_two_runs(
 
 def test_a_full_disk_is_named_and_costs_no_file(folder, finished, capsys):
     for flags in (["--resume", "--iterations=3"], [*FLAGS, "--overwrite"]):
-        with no_room_beyond(4000):
+        with full_disk(4000):
             assert run_script(*flags, "--out", folder) == 1
         message = "checkpoint.safetensors: File too large. The earlier file is whole\n"
         assert capsys.readouterr().err.endswith(message)
-    with no_room_beyond(100):
+    with full_disk(100):
         assert run_script(*PLAY, "--out", folder) == 1
     out, err = capsys.readouterr()
     assert "zero actions" in out and "evaluation.json: File too large. The earlier file" in err

@@ -87,8 +87,10 @@ class FolderWriter:
             (self._lock.path / LOCK_FILE).unlink()
 
     def _write(self, manifest: Manifest) -> None:
-        text = json.dumps(RECORDING.header | asdict(manifest), indent=1, allow_nan=False)
-        self._lock.write(self._lock.path / _MANIFEST, text.encode())
+        path = self._lock.path / _MANIFEST
+        with writing(path):
+            text = json.dumps(RECORDING.header | asdict(manifest), indent=1, allow_nan=False)
+        self._lock.write(path, text.encode())
 
     @contextmanager
     def _going_on(self) -> Iterator[None]:
@@ -116,6 +118,8 @@ def read_manifest(folder: Path) -> Manifest:
         origin, setup = Origin(**fields.pop("origin")), Setup(**fields.pop("setup"))
         manifest = Manifest(origin, setup, **fields)
         manifest.setup.env_options()
+        if not isinstance(manifest.chunks, int | None):
+            raise TypeError(f"its number of chunks is {manifest.chunks!r}")
         return manifest
 
 

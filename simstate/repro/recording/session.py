@@ -111,9 +111,10 @@ class Session:
             self._folder.release()
             progress = self._progress
             first = progress.unwritten[0][1].start if progress.unwritten else progress.cutter.time
-            lost = f"Steps {first + 1} to {self._tape.time} of a Recorder that was never closed"
             if first < self._tape.time:
-                warnings.warn(f"{lost} are lost: {error}", RuntimeWarning, stacklevel=1)
+                lost = f"steps {first + 1} to {self._tape.time} of a recording are lost"
+                cause = error.__cause__ or error  # without the advice to try again
+                warnings.warn(f"{lost}: {cause}", RuntimeWarning, stacklevel=1)
 
     def _stop(self) -> None:
         """Tape no more steps. Those in memory can still be written if the folder comes back."""
