@@ -42,7 +42,7 @@ def run(
     engine, where = resolve_engine(engine, device)
 
     options: dict[str, Any] = {"device": where, "backend": backend, "engine": engine}
-    env = cast(TaskVectorEnv, gym.make_vec(task_id, num_envs, **options))
+    env = cast(TaskVectorEnv, gym.make_vec(task_id, num_envs, **options).unwrapped)
     rng = Random(seed, num_envs, device=where, backend=backend)
     env.reset(seed=seed)
     env.step(random_actions(rng, env.single_action_space))  # keeps compiling out of the rate

@@ -5,7 +5,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
 from simstate.buffers.selection import pick
 from simstate.compute.options import flag, whole_number
@@ -16,9 +16,10 @@ from simstate.repro.recording.setup import describe
 from simstate.repro.recording.tape import Tape
 from simstate.scene.importing.files import PathLike
 from simstate.vector.env import TaskVectorEnv
+from simstate.vector.wrapping import TaskWrapper
 
 
-class Recorder(VectorWrapper[Any, Any, Any, Any, Any]):
+class Recorder(TaskWrapper):
     """Records the envs at the positions `env_ids`, or all, into the new or empty folder `path`.
 
     `faults_only` keeps only the episodes that had a fault. `states` also stores the state after
@@ -82,9 +83,3 @@ class Recorder(VectorWrapper[Any, Any, Any, Any, Any]):
             self._session.finish()
             self._at_the_end.detach()
             self._at_worker_exit.cancel()
-
-    def __getattr__(self, name: str) -> Any:
-        """Passes on what Gymnasium's wrappers do not: `task`, `scene`, `snapshot` and the like."""
-        if name.startswith("_") or name == "env":
-            raise AttributeError(f"'Recorder' object has no attribute {name!r}")
-        return getattr(self.env, name)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from simstate.compute.torch_private import version_of
 from simstate.repro.verifying.syntax import Reader
 from simstate.vector.blame import Line, TaskCode
 
@@ -95,7 +96,7 @@ def _walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
     if value is None or isinstance(value, int | float | str | np.generic | itertools.count):
         yield path, repr(value)
     elif isinstance(value, torch.Tensor):
-        yield path, (id(value), 0 if value.is_inference() else value._version)
+        yield path, (id(value), 0 if value.is_inference() else version_of(value))
     elif isinstance(value, np.ndarray):
         yield path, zlib.crc32(value.tobytes())
     elif isinstance(value, np.random.Generator):

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from simstate.compute.torch_private import TorchDispatchMode, tree_leaves
 from simstate.repro.verifying.probes import Probe
 from simstate.vector.blame import Line, TaskCode
 

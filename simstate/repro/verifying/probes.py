@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from simstate.compute.torch_private import tree_leaves, tree_map_only
 
 _MOST_ROWS_ALONE = 41
 
