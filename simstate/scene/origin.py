@@ -58,10 +58,10 @@ def model_digests(model: mujoco.MjModel, declared: Declared, sensors: int) -> di
         [x for w in declared.contacts for x in (*w.own, -1, *w.others, -1)]
     )
     inputs |= {f"default_{name}": values for name, values in declared.start.items()}
-    return {name: _digest(values) for name, values in inputs.items()}
+    return {name: digest(values) for name, values in inputs.items()}
 
 
-def _digest(values: np.ndarray) -> str:
+def digest(values: np.ndarray) -> str:
     """Floats are rounded, so that another machine's compile gives the same."""
     if values.dtype.kind == "f":
         values = values.astype(np.float64).round(10).astype(np.float32) + np.float32(0)  # no -0
