@@ -1,6 +1,8 @@
 """Writes meshes of one block in each format, and a ROS package around the test URDF."""
 
+import base64
 import itertools
+import json
 import re
 import struct
 
@@ -59,7 +61,53 @@ def dae():
 <scene><instance_visual_scene url="#s"/></scene></COLLADA>""".encode()
 
 
-MESHES = {"block.stl": binary_stl(), "text.stl": text_stl(), "block.obj": obj(), "block.dae": dae()}
+def ply(form):
+    header = f"ply\nformat {form} 1.0\nelement vertex 8\n"
+    header += "".join(f"property float {axis}\n" for axis in "xyz")
+    header += "element face 6\nproperty list uchar int vertex_indices\nend_header\n"
+    if form == "ascii":
+        rows = [*map(words, CORNERS), *(f"4 {words(quad)}" for quad in QUADS)]
+        return (header + "\n".join([*rows, ""])).encode()
+    faces = b"".join(struct.pack("<B4i", 4, *quad) for quad in QUADS)
+    return header.encode() + CORNERS.astype("<f4").tobytes() + faces
+
+
+GLTF_BUFFER = (2 * CORNERS[np.ravel(FACES)]).astype("<f4").tobytes()
+
+
+def gltf(**buffer):
+    """Twice as large, and halved by its node."""
+    corners = {"bufferView": 0, "componentType": 5126, "count": 36, "type": "VEC3"}
+    document = {
+        "asset": {"version": "2.0"},
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0, "scale": [0.5] * 3}],
+        "meshes": [{"primitives": [{"attributes": {"POSITION": 0}}]}],
+        "accessors": [corners],
+        "bufferViews": [{"buffer": 0, "byteLength": len(GLTF_BUFFER)}],
+        "buffers": [{"byteLength": len(GLTF_BUFFER), **buffer}],
+    }
+    return json.dumps(document).encode()
+
+
+def glb():
+    chunks = {b"JSON": gltf().ljust(1024), b"BIN\0": GLTF_BUFFER}
+    body = b"".join(struct.pack("<I", len(data)) + kind + data for kind, data in chunks.items())
+    return b"glTF" + struct.pack("<II", 2, 12 + len(body)) + body
+
+
+MESHES = {
+    "block.stl": binary_stl(),
+    "text.stl": text_stl(),
+    "block.obj": obj(),
+    "block.dae": dae(),
+    "block.ply": ply("binary_little_endian"),
+    "text.ply": ply("ascii"),
+    "block.glb": glb(),
+    "block.gltf": gltf(
+        uri=f"data:application/octet-stream;base64,{base64.b64encode(GLTF_BUFFER).decode()}"
+    ),
+}
 
 
 def write_files(folder, files):

@@ -20,6 +20,7 @@ POST = '<body name="{name}" pos="{x} 1 0"><geom type="box" size="0.1 0.1 0.1"/><
 BOX = """<body name="box"><geom type="box" size="0.1 0.1 0.1" contype="{touch}" conaffinity="0"/>
   <body name="lid" pos="0 0 0.149"><joint name="j" type="slide"/><geom size="0.05" mass="{mass}"/>
   </body></body>"""
+MODELS = Path(__file__).parent / "models"
 
 
 def mjcf(bodies, more=""):
@@ -112,7 +113,7 @@ class Sunken(Corrected):
     def add_robot(self, builder):
         builder.add_ground()
         builder.add_sphere("ball", 0.1, mass=self.mass, pose=ss.Pose([1, 0, 0.1]))
-        urdf = Path(__file__).parent / "models" / "hopper.urdf"
+        urdf = MODELS / "hopper.urdf"
         return builder.add_articulation("robot", urdf, fixed_base=False)
 
 
@@ -142,6 +143,39 @@ class Attribute(Corrected):
     def act(self, action):
         self.last.set(action)
         self.robot.set_ctrl(self.gain.value * action)
+
+
+class Misread(Corrected):
+    """Its file has a tool frame, a plate, a quaternion, and joints that have no room to move."""
+
+    def add_robot(self, builder):
+        builder.add_sphere("ball", 0.1, mass=self.mass, pose=ss.Pose([5, 0, 0]))
+        robot = builder.add_articulation(
+            "robot", MODELS / "misread.urdf", pose=ss.Pose([0, 0, 1]), default_qpos={"stop": 0.3}
+        )
+        self.tool = robot.links_map["tool"]
+        builder.enable("force", self.tool)
+        return robot
+
+    def reset(self):
+        self.tool.set_force([0, 1, 0])
+        self.robot.set_qpos([0.1], joints="swing")
+
+    def act(self, action):
+        self.robot.set_ctrl(0.1 * action, actuators="swing")
+
+
+class Mended(Corrected):
+    """It was mended as today's errors ask.
+
+    In 0.1.0 it had no `package_dirs`, so its mesh was the tool package's. The limits of its joint
+    were the other way round.
+    """
+
+    def add_robot(self, builder):
+        builder.add_sphere("ball", 0.1, mass=self.mass, pose=ss.Pose([5, 0, 0]))
+        urdf = MODELS / "packages" / "tool" / "mended.urdf"
+        return builder.add_articulation("robot", urdf, package_dirs=MODELS / "packages" / "vendor")
 
 
 KINDS = [task.__name__ for task in Corrected.__subclasses__()]

@@ -15,7 +15,7 @@ from learning import curve_of, hash_of, run_script
 from simstate.cli.main import main
 from stored_corrections import KINDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* holds no last")
+pytestmark = pytest.mark.filterwarnings("ignore:.* holds no last", "ignore:.* was mended")
 STORED = Path(__file__).parent / "stored" / "corrected"
 CAUSES = {
     "Options": ["the options that a model file states"],
@@ -26,6 +26,11 @@ CAUSES = {
     "Pair": ["the options that a model file states", "is now the articulation's root"],
     "Slippery": ["that a low friction needs"],
     "Quaternion": ["scale a quaternion"],
+    "Misread": [
+        *("its leader together", "quat_xyzw", "a size of zero", "limits leave no room"),
+        "the centre of mass of a link",
+    ],
+    "Mended": ["from the package that it names", "limits leave no room"],
 }
 
 

@@ -8,11 +8,13 @@ import pytest
 import simstate as ss
 from helpers import MODELS, assert_close
 from model_files import (
+    GLTF_BUFFER,
     MESHES,
     SIDES,
     URDF,
     VOLUME,
     assert_same_model,
+    gltf,
     model_of,
     package,
     write_digger,
@@ -37,7 +39,7 @@ def upper_suffixes(text):
 
 def each_text(change):
     def apply(name, content):
-        is_text = name != "meshes/block.stl"
+        is_text = not name.endswith(("block.stl", "block.ply", "block.glb"))
         return name, change(
             content if isinstance(content, str) else content.decode()
         ) if is_text else content
@@ -49,6 +51,12 @@ VARIANTS = {
     "bom": each_text(lambda text: "\ufeff" + text),
     "crlf": each_text(lambda text: text.replace("\n", "\r\n")),
     "utf-16": lambda name, x: (name, x.encode("utf-16") if isinstance(x, str) else x),
+    "latin-1 in meshes": lambda name, x: (
+        name,
+        x.replace(b"block\n", b"gr\xf6\xdfe\n").replace(b"missing.mtl", b"gr\xf6\xdfe.mtl")
+        if isinstance(x, bytes)
+        else x,
+    ),
     "upper-case": lambda name, x: (
         upper_suffixes(name),
         upper_suffixes(x) if isinstance(x, str) else x,
@@ -80,7 +88,60 @@ def test_a_file_saved_another_way_gives_the_same_model(tmp_path, files, variant)
 
 
 def test_mjcf_takes_every_mesh_format(tmp_path):
-    assert_close(model_of(write_files(tmp_path, MJCF)).body("robot/body_4").mass, 1000 * VOLUME)
+    masses = model_of(write_files(tmp_path, MJCF)).body_mass
+    assert_close(masses[masses > 0], [1000 * VOLUME] * len(MESHES))
+
+
+@pytest.mark.parametrize("name", ["text.ply", "block.glb"])
+def test_a_urdf_takes_them_too(tmp_path, name):
+    model = model_of(write_digger(tmp_path, URDF.replace("block.stl", name)))
+    assert_close(sorted(2 * model.geom_size[1]), SIDES)
+
+
+def test_a_gltf_file_finds_its_buffer(tmp_path):
+    path = write_files(tmp_path, {"a.gltf": gltf(uri="a%20b.bin"), "a b.bin": GLTF_BUFFER})
+    builder = ss.SceneBuilder()
+    block = builder.add_mesh("block", path)
+    builder.build(1, device="cpu")
+    assert_close(block.mass, 1000 * VOLUME)
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "encoding"),
+    [
+        ("träger", "ISO-8859-1", "latin-1"),
+        ("cœur", "windows-1252", "cp1252"),
+        ("腕", "Shift_JIS", "shift_jis"),
+        ("träger", "UTF-8", "utf-16"),
+        ("träger", "utf-16", "utf-8"),
+        ("träger", "ISO-8859-1", "utf-8"),
+    ],
+)
+@pytest.mark.parametrize(
+    "model",
+    [
+        '<robot><link name="{}"/></robot>',
+        '<mujoco><worldbody><body name="{}"/></worldbody></mujoco>',
+    ],
+    ids=["urdf", "mjcf"],
+)
+def test_a_name_is_read_in_the_files_encoding(tmp_path, model, name, declared, encoding):
+    text = f'<?xml version="1.0" encoding="{declared}"?>\r\n{model.format(name)}'
+    path = write_files(tmp_path, {"model.xml": text.encode(encoding)})
+    assert list(ss.SceneBuilder().add_articulation("robot", path).links_map) == [name]
+
+
+def test_text_may_come_before_a_urdfs_declaration(tmp_path):
+    expected = model_of(write_digger(tmp_path))
+    assert_same_model(model_of(write_digger(tmp_path, f"done\n<!-- a --->\n{URDF}\0")), expected)
+
+
+def test_a_urdf_that_is_cut_off_anywhere_is_refused(tmp_path):
+    path = write_digger(tmp_path)
+    for end in range(0, len(URDF.rstrip()), 29):
+        path.write_text(URDF[:end])
+        with pytest.raises(ValueError, match="digger.urdf.*its XML is malformed"):
+            model_of(path)
 
 
 @pytest.mark.parametrize("name", MESHES)
@@ -114,10 +175,16 @@ def test_a_mesh_rests_on_every_engine(tmp_path, physics):
         ("a.obj", b"v 0 0 0\nf 1 2 3\n", "a.obj is not a valid OBJ mesh"),
         ("a.obj", MESHES["block.obj"].replace(b"-0.25", b"nan"), "not finite"),
         ("a.dae", MESHES["block.dae"][:500], "a.dae is not a valid DAE mesh"),
-        ("a.ply", b"ply", "a.ply is not an STL, OBJ or DAE"),
+        ("a.stl", (2 * MESHES["text.stl"])[:-40], "a.stl is not a valid STL mesh: it is cut off"),
+        ("a.ply", MESHES["text.ply"][:-20], "a.ply is not a valid PLY mesh: it is cut off"),
+        ("a.ply", MESHES["block.ply"][:-17], "a.ply is not a valid PLY mesh"),
+        ("a.glb", MESHES["block.glb"][:-36], "a.glb is not a valid GLB mesh"),
+        ("a.gltf", gltf(uri="gone.bin"), "its buffer 'gone.bin' is missing"),
+        ("a.gltf", gltf(extensions={"KHR_draco_mesh_compression": {}}), "it is compressed"),
+        ("a.fbx", b"fbx", "a.fbx is not an STL, OBJ, DAE, GLB, glTF or PLY"),
         ("a.obj", MESHES["block.obj"].replace(b"-0.25", b"0.25"), "'thing' is too small, flat"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_a_bad_mesh_is_named(tmp_path, name, content, cause):
     builder = ss.SceneBuilder()
@@ -132,7 +199,7 @@ def test_a_bad_mesh_is_named(tmp_path, name, content, cause):
     ("old", "new", "cause"),
     [
         (URDF, "", "malformed"),
-        ("</robot>", "", "malformed: no element found"),
+        ("</robot>", "", "malformed.*cut off"),
         ('<link name="boom">', "<link name=boom>", "malformed.*line 31"),
         ('<mass value="2"/>', '<mass value="-2"/>', "link 'cab' has a negative mass, -2"),
         ('<mass value="2"/>', '<mass value="2,5"/>', "link 'cab' has mass value='2,5'"),
@@ -150,9 +217,12 @@ def test_a_bad_mesh_is_named(tmp_path, name, content, cause):
         ("../meshes/block.obj", "../meshes/gone.obj", "gone.obj' of link 'cab' is missing"),
         ('xyz="0.5 0 0"', 'xyz="${reach} 0 0"', "xacro template.*`xacro '"),
         ('<link name="tool"/>', '<xacro:tool name="tool"/>', "xacro template"),
-        ("<robot ", '<!DOCTYPE r [<!ENTITY a "b">]><robot ', "entity 'a'"),
+        ('<link name="tool"/>', '</robot><robot><link name="tool"/>', "root's end, line 50"),
+        ('<link name="tool"/>', '<link name="tool" name="b"/>', "name= is repeated, line 50"),
+        ('<box size="0.1 0.1 0.1"/>', "<box/>", "link 'cab' has a box with no size"),
+        ("<robot ", '<!DOCTYPE r [<!ENTITY a "b">]><robot ', "declares an XML entity"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_bad_urdf_names_its_file_and_fault(tmp_path, old, new, cause):
     assert old in URDF
@@ -187,9 +257,10 @@ def mjcf(inside):
         ),
         ({"a.urdf.xacro": "<robot/>"}, "xacro template"),
         ({"a.stl": MESHES["block.stl"]}, "add_mesh"),
+        ({"a.xml": mjcf('<include file="b.xml"/>'), "b.xml": "<mujoco><a>"}, "b.xml.*cut off"),
         ({"a.sdf": "<sdf/>"}, "sdf"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_model_file_names_itself_and_its_fault(tmp_path, files, cause):
     with pytest.raises(ValueError, match=f"{next(iter(files))}.*{cause}"):

@@ -1,5 +1,6 @@
 """`simstate inspect`: what a model file holds, and the guarantee that it gets."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import mujoco
@@ -64,9 +65,10 @@ def _joints(robot: Articulation, imported: Imported) -> Rows:
         if name in imported.mimics:
             kind += f", mimics {imported.mimics[name].leader}"
         qpos = imported.rest.qpos.get(name, joint.qpos0)
-        note = " (outside its limits)" if is_outside_limits(model, name, qpos) else ""
+        note = " (outside its limits)" if is_outside_limits(imported, name, qpos) else ""
+        limits = imported.limits(name)
         yield (
-            *(name, kind, _limits(joint.limited[0], joint.range)),
+            *(name, kind, _limits(any(map(math.isfinite, limits)), limits)),
             _limits(model.jnt_actfrclimited[joint.id], model.jnt_actfrcrange[joint.id]),
             " ".join(f"{x:.4g}" for x in qpos) + note,
         )

@@ -1,7 +1,5 @@
 """Makes the handles of an imported model."""
 
-import math
-
 import mujoco
 import torch
 
@@ -25,7 +23,8 @@ def make_articulation(
         return [float(x) for each in joints for x in keyframe.qpos.get(each.name, each.qpos0)]
 
     parts = Parts(
-        joints={joint.name: _joint(model, joint.id) for joint in joints},
+        joints={joint.name: _joint(imported, joint.name) for joint in joints},
+        mimics=imported.mimics,
         ctrl_widths={
             model.actuator(i).name: int(model.actuator_ctrlnum[i]) for i in range(model.nactuator)
         },
@@ -67,7 +66,6 @@ def _is_free(model: mujoco.MjModel, joint: int) -> bool:
     return bool(model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE)
 
 
-def _joint(model: mujoco.MjModel, joint: int) -> Joint:
-    low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
-    widths = (4, 3) if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else (1, 1)
-    return Joint(*widths, limits=(float(low), float(high)))
+def _joint(imported: Imported, name: str) -> Joint:
+    is_ball = imported.model.joint(name).type[0] == mujoco.mjtJoint.mjJNT_BALL
+    return Joint(*((4, 3) if is_ball else (1, 1)), limits=imported.limits(name))

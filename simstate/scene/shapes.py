@@ -12,7 +12,7 @@ from simstate.compute.options import positive_number
 from simstate.compute.tensors import CPU, as_tensor
 from simstate.geometry.pose import Pose
 from simstate.scene.importing.files import PathLike, given_file
-from simstate.scene.importing.meshes import read_mesh
+from simstate.scene.importing.meshes import FORMATS, read_mesh
 
 Placement = tuple[np.ndarray, np.ndarray]  # a position, and a unit wxyz quaternion
 # Adds any asset that it needs to a spec, and returns the attributes of its geom.
@@ -64,7 +64,7 @@ def mesh_shape(name: str, source: PathLike, scale: Any) -> Shape:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be the path of a mesh file, got {source!r}")
     factors = _per_axis("scale", scale)
-    triangles = read_mesh(given_file(source, "mesh", "an STL, OBJ or DAE"))
+    triangles = read_mesh(given_file(source, "mesh", FORMATS))
 
     def add_to(spec: mujoco.MjSpec) -> dict[str, Any]:
         convex = mujoco.mjtMeshInertia.mjMESH_INERTIA_CONVEX

@@ -12,9 +12,9 @@ from simstate.engines.physics import servo_kind
 from simstate.scene.attach import motion
 from simstate.scene.importing.editing import quietly
 from simstate.scene.importing.keyframes import Keyframe, actuator_spans
-from simstate.scene.importing.mimics import with_coupled_joints
 from simstate.scene.importing.model import Imported
 from simstate.scene.shapes import as_numbers
+from simstate.structs.mimics import with_coupled_joints
 from simstate.structs.names import find, unknown_name
 
 FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # of MjData
@@ -30,9 +30,10 @@ def resolve_start(
     start = copy.deepcopy(imported.rest if keyframe is None else _key(owner, imported, keyframe))
     if qpos is not None:
         model = imported.model
-        given = with_coupled_joints(_joint_values(owner, model, qpos), imported.mimics)
+        start.given = _joint_values(owner, model, qpos)
+        given = with_coupled_joints(start.given, imported.mimics)
         start.qpos |= given
-        if outside := [name for name in given if is_outside_limits(model, name, given[name])]:
+        if outside := [name for name in given if is_outside_limits(imported, name, given[name])]:
             warnings.warn(
                 f"the default_qpos of {owner} is outside the limits of {', '.join(outside)}, "
                 "which will kick it; angles are in radians",
@@ -102,10 +103,9 @@ def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
     raise ValueError(f"{root!r} starts inside the ground, and no height clears it; give it a pose")
 
 
-def is_outside_limits(model: mujoco.MjModel, name: str, qpos: np.ndarray) -> bool:
-    joint = model.joint(name)
-    is_limited = joint.limited[0] and len(qpos) == 1
-    return bool(is_limited and not joint.range[0] - 1e-6 <= qpos[0] <= joint.range[1] + 1e-6)
+def is_outside_limits(imported: Imported, name: str, qpos: np.ndarray) -> bool:
+    low, high = imported.limits(name)
+    return len(qpos) == 1 and not low - 1e-6 <= qpos[0] <= high + 1e-6
 
 
 def _key(owner: str, imported: Imported, keyframe: str | int) -> Keyframe:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from simstate.buffers.view import View
 from simstate.geometry.pose import Pose
 from simstate.structs.base import not_built
 from simstate.structs.bodies import Actor, Link, Root, RootLink
+from simstate.structs.mimics import CoupledWrite, Mimic, coupled_to
 from simstate.structs.names import Columns, Names, Selection
 from simstate.structs.physics import Pushable
 from simstate.structs.sensors import Sensor, Site
@@ -30,6 +32,7 @@ class Parts:
     """All by name, in the model's order."""
 
     joints: Mapping[str, Joint]
+    mimics: Mapping[str, Mimic]
     ctrl_widths: Mapping[str, int]
     links: Mapping[str, Link]
     actors: Mapping[str, Actor]
@@ -61,6 +64,7 @@ class Articulation(Root, Pushable):
             "links": Columns(owner, "link", dict.fromkeys(parts.links, 1)),
         }
         self._parts = parts
+        self._coupled_writes: dict[View, CoupledWrite | None] = {}
         self._root_link = next((x for x in parts.links.values() if isinstance(x, RootLink)), None)
         self._mass_matrix: Callable[[], Tensor] | None = None
         self._place_constants(device)
@@ -86,6 +90,28 @@ class Articulation(Root, Pushable):
 
     def _select(self, part: str, columns: str, selection: Selection) -> View:
         return self._columns[columns].select(self._views[part], selection)
+
+    def _select_coupled(self, part: str, joints: Selection) -> View | CoupledWrite:
+        """What writes these joints' `qpos` or `qvel`, and that of the joints coupled to them."""
+        view = self._select(part, part, joints)
+        if joints is None or not self._parts.mimics:
+            return view
+        if view not in self._coupled_writes:
+            self._coupled_writes[view] = self._couple(part, view, self.find_joints(joints))
+        return self._coupled_writes[view] or view
+
+    def _couple(self, part: str, view: View, joints: list[str]) -> CoupledWrite | None:
+        if not (coupled := coupled_to(joints, self._parts.mimics)):
+            return None
+        widths = self._columns[part].widths
+        starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+        return CoupledWrite(
+            view,
+            leaders=self._views[part].subset([starts[x.leader] for x in coupled.values()]),
+            followers=self._select(part, part, list(coupled)),
+            offsets=[x.offset if part == "qpos" else 0.0 for x in coupled.values()],
+            multipliers=[x.multiplier for x in coupled.values()],
+        )
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
         """The rest of a fixed model's file moves with its root."""
@@ -204,13 +230,17 @@ class Articulation(Root, Pushable):
     def set_qpos(
         self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
     ) -> None:
-        """Writes the selected joints, in the order given, or all. Values are not clamped."""
-        self._select("qpos", "qpos", joints).write(value, mask, env_ids)
+        """Writes the selected joints, in the order given, or all. Values are not clamped.
+
+        A mimic joint and its leader move together, unless both are selected.
+        """
+        self._select_coupled("qpos", joints).write(value, mask, env_ids)
 
     def set_qvel(
         self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
     ) -> None:
-        self._select("qvel", "qvel", joints).write(value, mask, env_ids)
+        """As `set_qpos`, for the joints' velocities."""
+        self._select_coupled("qvel", joints).write(value, mask, env_ids)
 
     def set_ctrl(
         self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None

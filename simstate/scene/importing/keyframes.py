@@ -14,6 +14,7 @@ class Keyframe:
     poses: dict[str, np.ndarray] = field(default_factory=dict)  # of free and mocap bodies
     ctrl: dict[str, np.ndarray] = field(default_factory=dict)
     act: dict[str, np.ndarray] = field(default_factory=dict)
+    given: dict[str, np.ndarray] = field(default_factory=dict)  # what the caller chose of `qpos`
 
 
 def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyframe]:

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from simstate.scene.importing.editing import ensure_child
+from simstate.scene.importing.urdf_values import number
 
 _ENTRIES = {
     **{"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2)},
@@ -22,17 +23,17 @@ _MOST_NAMES = 8
 
 class Repairs:
     def __init__(self) -> None:
-        self._names: dict[str, list[str]] = defaultdict(list)
+        self._names: dict[str, dict[str, None]] = defaultdict(dict)  # as ordered sets
 
     def add(self, what: str, name: str) -> None:
-        self._names[what].append(name)
+        self._names[what][name] = None
 
     def __str__(self) -> str:
         def listed(names: list[str]) -> str:
             rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
             return ", ".join(names[:_MOST_NAMES]) + rest
 
-        return "; ".join(f"{what}: {listed(names)}" for what, names in self._names.items())
+        return "; ".join(f"{what}: {listed([*names])}" for what, names in self._names.items())
 
 
 def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
@@ -40,12 +41,12 @@ def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
     if (inertial := link.find("inertial")) is None:
         return
     mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
-    mass = _number(link, mass_element, "value")
+    mass = number(link, mass_element, "value")
     if mass < 0:
         raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
     inertia = np.zeros((3, 3))
     for key, (i, j) in _ENTRIES.items():
-        inertia[i, j] = inertia[j, i] = _number(link, element, key)
+        inertia[i, j] = inertia[j, i] = number(link, element, key)
 
     # An inertia is possible if the second moments of its mass, about each axis, are not negative.
     moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
@@ -89,6 +90,26 @@ def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
         repairs.add("a moving link with no inertia was given 1 g and some armature", body.name)
 
 
+def center_frames(spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool) -> tuple[str, ...]:
+    """Puts the centre of mass of each body without an inertia at its origin. Returns their names.
+
+    MuJoCo copies such a body's offset from its parent there. `model` has the bodies' masses, but
+    for mounts, which are left alone. In MJCF, so is a body to which `boundmass` gave a mass.
+    """
+    masses = {model.body(i).name: model.body_mass[i] for i in range(model.nbody)}
+    frames = [
+        body
+        for body in spec.bodies[1:]
+        if math.isnan(body.ipos[0])
+        and body.name in masses
+        and (masses[body.name] == 0 or is_urdf)
+        and not (is_urdf and _has_shape(body))
+    ]
+    for body in frames:
+        body.ipos = [0, 0, 0]
+    return tuple(body.name for body in frames)
+
+
 def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:
     """Links that start inside each other would be thrown apart, so they never collide."""
     model = spec.compile()
@@ -115,13 +136,3 @@ def _has_load(body: mujoco.MjsBody) -> bool:
 
 def _ball_inertia(mass: float) -> float:
     return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)
-
-
-def _number(link: ET.Element, element: ET.Element, key: str) -> float:
-    text = element.get(key, "0")
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise ValueError(f"link {link.get('name')!r} has {element.tag} {key}={text!r}, not a number")

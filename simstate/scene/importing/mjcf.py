@@ -1,7 +1,5 @@
 """Parses an MJCF file, having checked the files that it draws in."""
 
-import html
-import re
 from pathlib import Path
 
 import mujoco
@@ -9,29 +7,51 @@ import mujoco
 from simstate.scene.importing import files, meshes
 from simstate.scene.importing.editing import bake_stripped_paths
 
-_REFERENCE = re.compile(r"""<(include|model)\s[^>]*?\bfile\s*=\s*(["'])(.*?)\2""")
+# MuJoCo has decoders of its own for these, in place of its XML parser.
+_NOT_XML = (".mjz", ".zip", ".mjb", ".usd", ".usda", ".usdc", ".usdz", *meshes.SUFFIXES)
+
+
+def is_xml(path: Path) -> bool:
+    return path.suffix.lower() not in _NOT_XML
 
 
 def parse_mjcf(path: Path) -> mujoco.MjSpec:
-    texts: dict[Path, bytes] = {}
+    texts: dict[Path, bytes] = {}  # in UTF-8, which is all that MuJoCo reads
     models: list[Path] = []  # the folders of the models that it attaches
     _read_with_includes(path, path.parent, (), texts, models)
-    stand_ins = {
-        str(each): files.decode(text).encode()
-        for each, text in texts.items()
-        if files.is_utf16(text)
-    }
+    stand_ins = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
     name = str(path)
-    if path.suffix != ".xml" and files.decode(texts[path][:1024]).lstrip().startswith("<"):
+    if path.suffix != ".xml" and is_xml(path):
+        stand_ins.pop(name, None)
         name += ".xml"  # MuJoCo picks its parser by the suffix
-        stand_ins[name] = stand_ins.pop(str(path), texts[path])
+        stand_ins[name] = texts[path]
     spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
     bake_stripped_paths(spec)
     includes = [each.parent for each in texts]
     for mesh in (mesh for mesh in spec.meshes if mesh.file):
         folders = [path.parent] if mesh.compiler is spec.compiler else models
         _check_mesh(mesh, folders, includes)
+    for texture in (texture for texture in spec.textures if texture.file):
+        _check_case(texture.file, [path.parent / spec.compiler.texturedir / texture.file])
     return spec
+
+
+def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
+    """Describes the ranges that leave no room, which MuJoCo silently takes for no limit."""
+    ranges = [
+        *(("joint", x, "range", x.limited) for x in spec.joints),
+        *(("joint", x, "actfrcrange", x.actfrclimited) for x in spec.joints),
+        *(("tendon", x, "range", x.limited) for x in spec.tendons),
+        *(("actuator", x, "ctrlrange", x.ctrllimited) for x in spec.actuators),
+        *(("actuator", x, "forcerange", x.forcelimited) for x in spec.actuators),
+    ]
+    return [
+        f"the {key} of {kind} {part.name or part.id}"
+        for kind, part, key, limited in ranges
+        if limited == mujoco.mjtLimited.mjLIMITED_AUTO
+        and (bounds := getattr(part, key)).any()
+        and bounds[0] >= bounds[1]
+    ]
 
 
 def _read_with_includes(
@@ -41,19 +61,33 @@ def _read_with_includes(
     texts: dict[Path, bytes],
     models: list[Path],
 ) -> None:
-    """Finds cycles and oversized files. MuJoCo reports the missing ones."""
+    """Finds cycles, and oversized or broken files. MuJoCo reports the missing ones."""
     if any(path.samefile(parent) for parent in parents):
         cycle = " includes ".join(each.name for each in (*parents, path))
         raise ValueError(f"its includes form a cycle: {cycle}")
-    if path in texts:
+    files.check_size(path)
+    if path in texts or not is_xml(path):
         return
-    texts[path] = files.read_bytes(path)
-    for tag, _, name in _REFERENCE.findall(files.markup(files.decode(texts[path]))):
-        candidates = (base / html.unescape(name) for base in (folder, path.parent))
+    text = files.read_text(path)
+    texts[path] = text.encode()
+    try:
+        root = files.parse_xml(text)
+    except ValueError as error:
+        raise ValueError(f"in {path}, {error}") from None
+    for element in (*root.iter("include"), *root.iter("model")):
+        name = element.get("file", "").replace("\\", "/")
+        candidates = [base / name for base in (folder, path.parent)]
+        _check_case(name, candidates)
         if child := next((each for each in candidates if each.is_file()), None):
-            home = child.parent if tag == "model" else folder
-            models += [home] * (tag == "model")
+            home = child.parent if element.tag == "model" else folder
+            models += [home] * (element.tag == "model")
             _read_with_includes(child, home, (*parents, path), texts, models)
+
+
+def _check_case(name: str, candidates: list[Path]) -> None:
+    """Raises for a file that only Windows and macOS would find."""
+    if not any(each.exists() for each in candidates) and (advice := files.case_advice(candidates)):
+        raise ValueError(f"the file {name!r} is missing; {advice}")
 
 
 def _check_mesh(mesh: mujoco.MjsMesh, homes: list[Path], includes: list[Path]) -> None:
@@ -65,15 +99,17 @@ def _check_mesh(mesh: mujoco.MjsMesh, homes: list[Path], includes: list[Path]) -
     found: set[Path | None] = set()
     for name in names:
         found = found or {files.existing_file(folder / name) for folder in folders} - {None}
+    if not found:
+        _check_case(mesh.file, [folder / name for name in names for folder in folders])
     if len(found) != 1 or (path := found.pop()) is None:
         return
     files.check_size(path)
     mesh.name = mesh.name or file.stem
+    text = files.read_text(path).encode() if path.suffix.lower() == ".obj" else None
     if not meshes.mujoco_reads(path):
         meshes.read_mesh(path).fill(mesh)
-    elif path.suffix.lower() == ".obj" and files.has_byte_order_mark(path):  # it hides a vertex
-        content = {"mesh.obj": files.decode(path.read_bytes()).encode()}
-        decoded, mesh.file = mujoco.MjSpec.from_file("mesh.obj", include=content), ""
+    elif text is not None and text != path.read_bytes():  # MuJoCo would misread the file itself
+        decoded, mesh.file = mujoco.MjSpec.from_file("mesh.obj", include={"mesh.obj": text}), ""
         for part in ("vert", "normal", "texcoord", "face", "facenormal", "facetexcoord"):
             setattr(mesh, f"user{part}", list(getattr(decoded.meshes[0], f"user{part}")))
     elif path not in (folder / file for folder in folders):

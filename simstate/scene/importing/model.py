@@ -1,25 +1,38 @@
 """Loads an MJCF or URDF model, and prepares it to be attached to a scene."""
 
+import math
 import os
 import re
 import warnings
+import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import mujoco
+import numpy as np
 
-from simstate.scene.importing import editing, files, meshes, urdf
+from simstate.scene.importing import editing, files, meshes, mjcf
 from simstate.scene.importing.base import Base, is_actor, settle_base
 from simstate.scene.importing.files import PathLike
 from simstate.scene.importing.keyframes import Keyframe, read_keyframes
-from simstate.scene.importing.mending import Repairs, exclude_overlaps
-from simstate.scene.importing.mimics import Mimic, read_mimics, with_coupled_joints
-from simstate.scene.importing.mjcf import parse_mjcf
+from simstate.scene.importing.mending import Repairs, center_frames, exclude_overlaps
+from simstate.scene.importing.mimics import read_mimics
+from simstate.scene.importing.urdf import Urdf, is_xacro, parse_urdf
 from simstate.scene.options import Stated, stated_options
+from simstate.structs.mimics import Mimic, with_coupled_joints
 
 Source: TypeAlias = PathLike | mujoco.MjSpec
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The caller's options, as `SceneBuilder.add_articulation` describes them."""
+
+    fixed_base: bool | None
+    actuators: bool
+    self_collision: bool
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,21 @@ class Imported:
     options: Stated
     # The spec before its base was settled, if a floating root was picked among several bodies.
     as_written: mujoco.MjSpec | None
-    is_urdf: bool
+    frames: tuple[str, ...]  # the bodies with no inertia, whose centre of mass was set here
+    urdf: Urdf | None
+    choices: Choices
+
+    @property
+    def is_urdf(self) -> bool:
+        return self.urdf is not None
+
+    def limits(self, name: str) -> tuple[float, float]:
+        """A joint's limits: infinite if it has none, and equal if it is held in place."""
+        if self.urdf is not None and name in self.urdf.held:
+            return self.urdf.held[name], self.urdf.held[name]
+        joint = self.model.joint(name)
+        low, high = joint.range if joint.limited[0] else (-math.inf, math.inf)
+        return float(low), float(high)
 
     @property
     def links(self) -> list[str]:
@@ -59,35 +86,54 @@ def import_model(
         raise TypeError(
             f"source must be the path of an MJCF file or a URDF file, or an MjSpec, got {source!r}"
         )
-    folders, label, repairs = _folders(package_dirs), "the MjSpec", None
-    if not isinstance(source, mujoco.MjSpec):
-        label, source = str(source), files.given_file(source, "model", "an MJCF or URDF")
-        text = _read(source)
-        repairs = Repairs() if urdf.is_urdf(source, text) else None
+    folders, choices = _folders(package_dirs), Choices(fixed_base, actuators, self_collision)
+    label, repairs = "the MjSpec", Repairs()
+    if isinstance(source, mujoco.MjSpec):
+        imported = load(source, label, choices, repairs)
+    else:
+        label, path = str(source), files.given_file(source, "model", "an MJCF or URDF")
+        robot = _read_robot(path, label)
+        file = path if robot is None else Urdf(path, robot, folders)
+        imported = load(file, label, choices, repairs)
+    if str(repairs):
+        warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
+    if not imported.is_urdf and (ranges := mjcf.ignored_ranges(imported.spec)):
+        warnings.warn(
+            f"{label} has ranges that leave no room, and so limit nothing in MuJoCo: "
+            f"{', '.join(ranges)}; put each lower bound below its upper one",
+            stacklevel=3,
+        )
+    return imported
 
-    problem = f"{label} is not a valid {'MJCF' if repairs is None else 'URDF'} model; correct this"
+
+def load(
+    source: mujoco.MjSpec | Path | Urdf, label: str, choices: Choices, repairs: Repairs
+) -> Imported:
+    """Imports a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
+    urdf, problem = None, _invalid(label, isinstance(source, Urdf))
     try:
         with editing.quietly():
-            if isinstance(source, mujoco.MjSpec):
+            if isinstance(source, Urdf):
+                spec, urdf = parse_urdf(source, repairs)
+            elif isinstance(source, Path):
+                spec = mjcf.parse_mjcf(source)
+            else:
                 _compile(source)  # raises for an invalid spec, which can crash a copy
                 spec = source.copy()
-            elif repairs is None:
-                spec = parse_mjcf(source)
-            else:
-                spec = urdf.parse_urdf(source, text, folders, repairs)
             model = _compile(spec)
             problem = f"{label} cannot be used"
             if model.nflex:
                 raise ValueError("deformable bodies are not supported; remove its flex")
-            imported = _prepare(spec, fixed_base, actuators, self_collision, repairs)
+            return _prepare(spec, urdf, choices, repairs)
     except ValueError as error:
         message = " ".join(str(error).split())
-        if repairs is not None:  # its lines are not the file's
+        if isinstance(source, Urdf):  # its lines are not the file's
             message = re.sub(r", line \d+$", "", message)
         raise ValueError(f"{problem}: {message}") from None
-    if repairs is not None and str(repairs):
-        warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
-    return imported
+
+
+def _invalid(label: str, is_urdf: bool) -> str:
+    return f"{label} is not a valid {'URDF' if is_urdf else 'MJCF'} model; correct this"
 
 
 def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -95,16 +141,29 @@ def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
     folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
     for folder in folders:
         if not folder.is_dir():
-            raise FileNotFoundError(f"package_dirs names {folder}, which is not a folder")
+            problem = f"package_dirs names {folder}, which is not a folder"
+            raise FileNotFoundError("; ".join(filter(None, [problem, files.case_advice([folder])])))
     return folders
 
 
-def _read(path: Path) -> str:
-    if path.suffix.lower() in meshes.SUFFIXES:
+def _read_robot(path: Path, label: str) -> ET.Element | None:
+    """The root element of a URDF, or `None` for any other kind of model."""
+    suffix, robot = path.suffix.lower(), None
+    if suffix in meshes.SUFFIXES:
         raise ValueError(f"{path} is a mesh, not a model; builder.add_mesh makes an actor of it")
-    text = files.markup(files.decode(files.read_bytes(path)))
-    urdf.refuse_xacro(path, text)
-    return text
+    if suffix != ".xacro" and mjcf.is_xml(path):
+        text = files.read_text(path)
+        try:
+            root = files.parse_xml(text)
+        except ValueError as error:
+            raise ValueError(f"{_invalid(label, suffix == '.urdf')}: {error}") from None
+        robot = root if root.tag == "robot" else None
+    if suffix == ".xacro" or (robot is not None and is_xacro(robot)):
+        raise ValueError(
+            f"{path} is a xacro template. Expand it, and load the result: "
+            f"`pip install xacro`, then `xacro '{path}' -o robot.urdf`"
+        )
+    return robot
 
 
 def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
@@ -116,11 +175,7 @@ def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 def _prepare(
-    spec: mujoco.MjSpec,
-    fixed_base: bool | None,
-    actuators: bool,
-    self_collision: bool,
-    repairs: Repairs | None,  # a URDF has them
+    spec: mujoco.MjSpec, urdf: Urdf | None, choices: Choices, repairs: Repairs
 ) -> Imported:
     options = stated_options(spec)
     editing.name_everything(spec)
@@ -128,33 +183,38 @@ def _prepare(
     editing.bake_stripped_paths(spec)
     model = spec.compile()
     keyframes, mimics = read_keyframes(spec, model), read_mimics(model)
-    rest = Keyframe() if repairs is None else _urdf_rest(model, mimics)
+    rest = Keyframe() if urdf is None else _urdf_rest(model, mimics, urdf)
     spec.nkey = 0
     for key in spec.keys:  # their sizes would no longer fit
         spec.delete(key)
-    if not actuators:
+    if not choices.actuators:
         editing.delete(spec, spec.actuators)
         for keyframe in keyframes.values():
             keyframe.ctrl, keyframe.act = {}, {}
 
-    as_written = spec.copy() if fixed_base is None and len(spec.worldbody.bodies) > 1 else None
-    spec, base = settle_base(spec, model, fixed_base, repairs)
-    if repairs is not None:  # in a URDF, no link collides with its parent
+    is_picked = choices.fixed_base is None and len(spec.worldbody.bodies) > 1
+    as_written = spec.copy() if is_picked else None
+    spec, base = settle_base(spec, model, choices.fixed_base, None if urdf is None else repairs)
+    if urdf is not None:  # in a URDF, no link collides with its parent
         base = replace(base, welded=())
-    if not self_collision:
+    if not choices.self_collision:
         editing.exclude_self_collisions(spec, base.roots)
-    elif repairs is not None:
+    elif urdf is not None:
         exclude_overlaps(spec, rest.qpos, repairs)
     as_written = None if base.fixed else as_written
-    model, is_urdf = spec.compile(), repairs is not None
-    return Imported(spec, model, base, rest, keyframes, mimics, options, as_written, is_urdf)
+    frames = center_frames(spec, model, urdf is not None)
+    return Imported(
+        *(spec, spec.compile(), base, rest, keyframes, mimics, options, as_written),
+        *(frames, urdf, choices),
+    )
 
 
-def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic]) -> Keyframe:
+def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic], urdf: Urdf) -> Keyframe:
     """A URDF names no pose, and zero may lie outside a joint's limits."""
     qpos = {
         joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
         for joint in map(model.joint, range(model.njnt))
         if len(joint.qpos0) == 1 and joint.name not in mimics
     }
+    qpos |= {name: np.array([position]) for name, position in urdf.held.items()}
     return Keyframe(with_coupled_joints(qpos, mimics))

@@ -1,47 +1,65 @@
 """Parses a URDF file with MuJoCo's parser, having done what that leaves undone."""
 
+import copy
 import re
 import xml.etree.ElementTree as ET
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from xml.parsers import expat
 
 import mujoco
 
 from simstate.scene.importing.editing import ensure_child
 from simstate.scene.importing.mending import Repairs, mend_inertial, mend_massless
+from simstate.scene.importing.mesh_paths import MeshFinder
+from simstate.scene.importing.urdf_ignored import list_ignored
+from simstate.scene.importing.urdf_joints import constrain_joints, settle_joints
 from simstate.scene.importing.urdf_shapes import UrdfShapes
+from simstate.scene.importing.urdf_values import convert_quaternions
 
 _KEPT = ("link", "joint", "material", "mujoco")
-_XACRO = re.compile(r"<xacro:|\$\{|\$\((?:find|arg|eval|env|optenv)\b")
+_PLUGINS = ("gazebo", "ros2_control")  # an expanded file may keep substitutions in these
+_SUBSTITUTION = re.compile(r"\$\{|\$\((?:find|arg|eval|env|optenv)\b")
 
 
-def is_urdf(path: Path, text: str) -> bool:
-    root = re.search(r"<([\w:]+)", text)
-    return root[1] == "robot" if root else path.suffix.lower() == ".urdf"
+@dataclass(frozen=True)
+class Urdf:
+    """A URDF file as it is written. `parse_urdf` fills in the last two fields."""
+
+    path: Path
+    robot: ET.Element
+    package_dirs: Sequence[Path]
+    meshes: Mapping[str, Path] = field(default_factory=dict)  # by their names in the file
+    held: Mapping[str, float] = field(default_factory=dict)  # the joints with no room, and where
+
+    @property
+    def mesh_dir(self) -> str:
+        compiler = self.robot.find("mujoco/compiler")
+        return "" if compiler is None else compiler.get("meshdir", "")
 
 
-def refuse_xacro(path: Path, text: str) -> None:
-    """Plugin blocks are skipped: an expanded file may keep substitutions there."""
-    used = re.sub(r"<(gazebo|ros2_control)\b[^>]*(?<!/)>.*?</\1>", "", text, flags=re.S)
-    if path.suffix.lower() == ".xacro" or (is_urdf(path, text) and _XACRO.search(used)):
-        raise ValueError(
-            f"{path} is a xacro template. Expand it, and load the result: "
-            f"`pip install xacro`, then `xacro '{path}' -o robot.urdf`"
-        )
+def is_xacro(robot: ET.Element) -> bool:
+    used = (each for child in robot if child.tag not in _PLUGINS for each in child.iter())
+    return any(
+        x.tag.startswith("xacro:") or _SUBSTITUTION.search(" ".join(x.attrib.values()))
+        for x in used
+    )
 
 
-def parse_urdf(
-    path: Path, text: str, package_dirs: Sequence[Path], repairs: Repairs
-) -> mujoco.MjSpec:
-    robot = _parse_xml(text)
+def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
+    robot = copy.deepcopy(urdf.robot)
+    list_ignored(robot, repairs)
     robot[:] = [element for element in robot if element.tag in _KEPT]
-    _mend_joints(robot)
+    for element in robot.iter():  # no value is text, and `_to_spec` counts lines
+        element.text = None
     _check_tree(robot)
+    held = settle_joints(robot, repairs)
     _choose_world(robot)
-    mesh_dir = _set_compiler(robot)
-    shapes = UrdfShapes(path, mesh_dir, package_dirs, repairs)
+    _set_compiler(robot)
+    for element in robot:
+        convert_quaternions(element)
+    shapes = UrdfShapes(MeshFinder(urdf.path, urdf.mesh_dir, urdf.package_dirs, repairs), repairs)
     for link in robot.findall("link"):
         mend_inertial(link, repairs)
         shapes.prepare(link)
@@ -49,25 +67,8 @@ def parse_urdf(
     spec = _to_spec(robot)
     shapes.finish(spec)
     mend_massless(spec, repairs)
-    for mimic in spec.equalities:  # a gear is stiffer than MuJoCo's default constraint
-        mimic.solref, mimic.solimp[:2] = [0.005, 1], [0.99, 0.999]
-    return spec
-
-
-def _parse_xml(text: str) -> ET.Element:
-    """Without namespaces, since files use prefixes that they never declare."""
-
-    def refuse_entity(name: str, *_: object) -> None:
-        raise ValueError(f"it declares the XML entity {name!r}, and entities are not supported")
-
-    tree, parser = ET.TreeBuilder(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
-    parser.EntityDeclHandler = refuse_entity
-    try:
-        parser.Parse(text.rstrip("\0"), True)
-    except expat.ExpatError as error:
-        raise ValueError(f"its XML is malformed: {error}") from None
-    return tree.close()
+    constrain_joints(spec, held)
+    return spec, replace(urdf, meshes=shapes.paths, held=held)
 
 
 def _check_tree(robot: ET.Element) -> None:
@@ -79,31 +80,18 @@ def _check_tree(robot: ET.Element) -> None:
         for name, count in Counter(each.get("name") for each in robot.findall(tag)).items():
             if count > 1:
                 raise ValueError(f"the name of {tag} {name!r} is repeated")
-    joints = {joint.get("name"): joint for joint in robot.findall("joint")}
     parents: dict[str, str] = {}
-    for name, joint in joints.items():
+    for joint in robot.findall("joint"):
         parent, child = (_end_of(joint, end, links) for end in ("parent", "child"))
         if child in parents:
             raise ValueError(f"link {child!r} is the child of two joints, but links form a tree")
         parents[child] = parent
-        if (mimic := joint.find("mimic")) is not None and mimic.get("joint") not in joints:
-            raise ValueError(f"joint {name!r} mimics the unknown joint {mimic.get('joint')!r}")
     for link in parents:
         ancestors = [link]
         while ancestors[-1] in parents and len(ancestors) <= len(parents) + 1:
             ancestors.append(parents[ancestors[-1]])
         if ancestors[-1] in parents:
             raise ValueError(f"the joints above link {link!r} form a loop, but links form a tree")
-
-
-def _mend_joints(robot: ET.Element) -> None:
-    """Settles what MuJoCo's parser would refuse or misread."""
-    for joint in robot.findall("joint"):
-        if joint.get("type") == "fixed":
-            joint[:] = [element for element in joint if element.tag != "mimic"]
-        for limit in joint.findall("limit"):
-            if {"lower", "upper"} & limit.attrib.keys():  # the other defaults to zero
-                limit.attrib = {"lower": "0", "upper": "0", **limit.attrib}
 
 
 def _choose_world(robot: ET.Element) -> None:
@@ -132,11 +120,11 @@ def _end_of(joint: ET.Element, end: str, links: list[str | None]) -> str:
     return link
 
 
-def _set_compiler(robot: ET.Element) -> str:
-    """Keeps visuals and fixed links. Returns the file's own `meshdir`."""
+def _set_compiler(robot: ET.Element) -> None:
+    """Keeps visuals and fixed links. The meshes are found here, so MuJoCo gets no `meshdir`."""
     compiler = ensure_child(ensure_child(robot, "mujoco"), "compiler")
     compiler.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
-    return compiler.attrib.pop("meshdir", "")
+    compiler.attrib.pop("meshdir", "")
 
 
 def _to_spec(robot: ET.Element) -> mujoco.MjSpec:

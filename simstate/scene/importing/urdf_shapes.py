@@ -1,34 +1,40 @@
 """The visual and collision shapes of a URDF, and the meshes that they name."""
 
-import os
-import re
 import xml.etree.ElementTree as ET
-from collections.abc import Sequence
 from pathlib import Path
 
 import mujoco
 
 from simstate.scene.importing import files
 from simstate.scene.importing.mending import Repairs
+from simstate.scene.importing.mesh_paths import MeshFinder
 from simstate.scene.importing.meshes import Triangles, read_mesh
+from simstate.scene.importing.urdf_values import numbers
 
+_THINNEST = 1e-3  # m
+# The attributes that give each shape's size, and how many numbers each holds.
+_SIZES = {
+    "box": {"size": 3},
+    "sphere": {"radius": 1},
+    "cylinder": {"radius": 1, "length": 1},
+    "capsule": {"radius": 1, "length": 1},
+}
 _HIDDEN_GROUP = 3
 
 
 class UrdfShapes:
     """MuJoCo's parser sees a stand-in name for each mesh, and the spec then gets its triangles."""
 
-    def __init__(
-        self, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path], repairs: Repairs
-    ) -> None:
-        self._places, self._repairs = (urdf, mesh_dir, package_dirs), repairs
+    def __init__(self, finder: MeshFinder, repairs: Repairs) -> None:
+        self._finder, self._repairs = finder, repairs
+        self.paths: dict[str, Path] = {}  # the file of each mesh, by its name in the URDF
         self._stand_ins: dict[Path, str] = {}
         self._triangles: dict[str, Triangles] = {}
 
     def prepare(self, link: ET.Element) -> None:
         for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
             holder.set("name", f"{holder.tag} {index} of {link.get('name')}")  # for errors
-            if _is_empty(holder) or not self._read_mesh(link, holder):
+            if not (self._settle_size(link, holder) and self._read_mesh(link, holder)):
                 link.remove(holder)
 
     def finish(self, spec: mujoco.MjSpec) -> None:
@@ -43,11 +49,37 @@ class UrdfShapes:
                 for geom in body.geoms:
                     geom.group = _HIDDEN_GROUP if geom.contype else geom.group
 
+    def _settle_size(self, link: ET.Element, holder: ET.Element) -> bool:
+        """False for a shape of no size at all, which is a common way to say that there is none."""
+
+        def report(what: str) -> None:
+            if holder.tag == "collision":
+                self._repairs.add(what, link.get("name", ""))
+
+        shapes = holder.findall("geometry/*")
+        if sum(shape.tag in (*_SIZES, "mesh") for shape in shapes) > 1:
+            report("of several shapes in one <geometry>, only one collides")
+        sizes = {shape: sizes_of(link, shape) for shape in shapes if shape.tag in _SIZES}
+        if not shapes or any(not any(map(any, each.values())) for each in sizes.values()):
+            report("a collision shape of no size was left out")
+            return False
+        for shape, size in sizes.items():
+            if shape.tag == "capsule" and size["length"] == [0]:
+                shape.tag = "sphere"
+                continue
+            for key in (key for key, values in size.items() if 0 in values):
+                least = _THINNEST / 2 if key == "radius" else _THINNEST
+                shape.set(key, " ".join(repr(value or least) for value in size[key]))
+                report("a collision shape of no thickness was made 1 mm thick")
+        return True
+
     def _read_mesh(self, link: ET.Element, holder: ET.Element) -> bool:
         """False for a visual that is there but cannot be read: physics can do without it."""
         if (mesh := holder.find("geometry/mesh")) is None:
             return True
-        path = _find_mesh(mesh.get("filename", ""), link, *self._places)
+        if (name := mesh.get("filename", "")) not in self.paths:
+            self.paths[name] = self._finder.find(name, link.get("name", ""))
+        path = self.paths[name]
         if path not in self._stand_ins:
             files.check_size(path)
             try:
@@ -64,32 +96,9 @@ class UrdfShapes:
         return True
 
 
-def _is_empty(holder: ET.Element) -> bool:
-    """A shape of no size is a common way to say that there is none."""
-    shapes = holder.findall("geometry/*")
-    sizes = [shape.get(key, "") for shape in shapes for key in ("size", "radius", "length")]
-    return not shapes or any(re.fullmatch(r"0\.?0*", word) for word in " ".join(sizes).split())
-
-
-def _find_mesh(
-    name: str, link: ET.Element, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path]
-) -> Path:
-    scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
-    folders = [*package_dirs, *Path(os.path.normpath(urdf)).parents, *urdf.resolve().parents]
-    if scheme in ("package", "model"):
-        package, _, inside = rest.partition("/")
-        # The package's folder, by its name; failing that, a folder that stands for it.
-        candidates = [each / (inside if each.name == package else rest) for each in package_dirs]
-        candidates += [folder / rest for folder in folders]
-        candidates += [folder / inside for folder in folders]
-        advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
-    else:
-        candidates = [folder / rest for folder in (urdf.parent / mesh_dir, urdf.parent, *folders)]
-        advice = f"there is no file at {os.path.normpath(candidates[0])}"
-    if mesh_dir:
-        candidates.append(urdf.parent / mesh_dir / Path(rest).name)
-    for found in filter(None, map(files.existing_file, candidates)):
-        return found
-    raise FileNotFoundError(
-        f"{urdf}: the mesh {name!r} of link {link.get('name')!r} is missing; {advice}"
-    )
+def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
+    """The numbers of a shape's size, by attribute. A mesh has none."""
+    counts = _SIZES.get(shape.tag, {})
+    for key in (key for key in counts if key not in shape.attrib):
+        raise ValueError(f"link {link.get('name')!r} has a {shape.tag} with no {key}")
+    return {key: numbers(link, shape, key, count) for key, count in counts.items()}

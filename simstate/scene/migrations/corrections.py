@@ -7,10 +7,11 @@ with it, so that a change by the user is still refused, and its names say where 
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 
 import mujoco
 import numpy as np
@@ -20,24 +21,43 @@ from simstate.geometry.rotations import UNIT_TOLERANCE
 from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.importing.base import fix_base
 from simstate.scene.importing.editing import quietly
+from simstate.scene.importing.urdf import Urdf
+from simstate.scene.migrations import urdf
 from simstate.scene.origin import Origin, model_digests, some
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays, under
 
 _OF_BODIES = ("mass", "center_of_mass", "friction", "force", "torque")
+# These alone do not show that a run may differ: `_loads_frames` decides.
+_OF_FRAMES = ("body_ipos", "body_iquat")
 
 
 @dataclass(frozen=True)
 class Correction:
-    """`undo` is for a correction of the model, and `may_show` for an effect outside the model."""
+    """One change to how a scene's code is read or run.
+
+    `rewrite` takes it back in a URDF's text, and `undo` in a model that is already imported.
+    `may_show` is for an effect that the model does not show.
+    """
 
     description: str
+    rewrite: Callable[[urdf.Draft], bool] = lambda draft: False
     undo: Callable[[Blueprint], Blueprint] = lambda blueprint: blueprint
     may_show: Callable[[Blueprint, Arrays], bool] = lambda blueprint, parts: False
 
 
 def _each_robot(undo: Callable[[Robot], Robot]) -> Callable[[Blueprint], Blueprint]:
     return lambda blueprint: blueprint.variant(robots=map(undo, blueprint.robots.values()))
+
+
+def _with_frames_off_center(robot: Robot) -> Robot:
+    if not robot.imported.frames:
+        return robot
+    spec = robot.imported.spec.copy()
+    for name in robot.imported.frames:
+        spec.body(name).ipos = [math.nan, 0, 0]
+    with quietly():
+        return replace(robot, imported=replace(robot.imported, spec=spec, model=spec.compile()))
 
 
 def _without_base_contacts(robot: Robot) -> Robot:
@@ -59,6 +79,28 @@ def _has_actors_on_a_fixed_base(blueprint: Blueprint, _: Arrays) -> bool:
     return any(x.fixed_base and x.actors_map for x in blueprint.contents.articulations.values())
 
 
+def _loads_frames(blueprint: Blueprint, parts: Arrays) -> bool:
+    """Whether a force, a mass or a sensor may be at the centre of a link with no inertia."""
+    is_loaded = bool(parts.keys() & {"physics/force", "physics/mass"})
+    return any(
+        (is_loaded and model.body(name).pos.any())
+        or model.body(name).mass[0] > 0
+        or any(_is_on(sensor, name) for sensor in robot.imported.spec.sensors)
+        for robot in blueprint.robots.values()
+        for model in [robot.imported.model]
+        for name in robot.imported.frames
+    )
+
+
+def _is_on(sensor: mujoco.MjsSensor, body: str) -> bool:
+    ends = ((sensor.objtype, sensor.objname), (sensor.reftype, sensor.refname))
+    return (mujoco.mjtObj.mjOBJ_BODY, body) in ends
+
+
+def _has_moved_mimics(blueprint: Blueprint, _: Arrays) -> bool:
+    return any(any(x._coupled_writes.values()) for x in blueprint.contents.articulations.values())
+
+
 def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
     squares = (np.square(rows[:, 3:7]).sum(axis=1) for rows in under("bodies/", parts).values())
     return any((abs(square - 1) > UNIT_TOLERANCE).any() for square in squares)
@@ -66,6 +108,29 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
+    "mimic setters": Correction(
+        "set_qpos and set_qvel now move a mimic joint and its leader together",
+        may_show=_has_moved_mimics,
+    ),
+    "packages": Correction(
+        "a URDF's mesh now comes from the package that it names", rewrite=urdf.take_first_meshes
+    ),
+    "quat_xyzw": Correction(
+        "the quat_xyzw of a URDF's origin now applies", rewrite=urdf.drop_quaternions
+    ),
+    "flat shapes": Correction(
+        "a URDF's shape with a size of zero along some axis now collides",
+        rewrite=urdf.drop_flat_shapes,
+    ),
+    "held joints": Correction(
+        "a URDF's joint is no longer free if its limits leave no room or it mimics a fixed joint",
+        rewrite=urdf.free_held_joints,
+    ),
+    "frames": Correction(
+        "the centre of mass of a link with no inertia is now its origin",
+        undo=_each_robot(_with_frames_off_center),
+        may_show=_loads_frames,
+    ),
     "options": Correction(
         "the options that a model file states, or that a low friction needs, now apply",
         undo=lambda blueprint: blueprint.variant(option=blueprint.option.without_files()),
@@ -108,24 +173,20 @@ class Corrector:
 
     def __init__(self, blueprint: Blueprint, engine: str) -> None:
         self._blueprint, self._engine = blueprint, engine
-        self._reading = cache(self._undo)
+        self._readings: dict[Hashable, _Reading] = {}
 
     def check_model(self, origin: Origin, saved: Origin, what: str) -> None:
         """Raises if the user has changed the model. `origin` is the scene's."""
-        if lacking := _lacking(saved):
-            # The user has had to assign the options on which files disagree.
-            disputed = self._blueprint.option.disputed() if "options" in lacking else ()
-            forced, digests = {f"opt.{x.field}" for x in disputed}, self._reading(lacking).digests
-            origin = replace(origin, model={k: x for k, x in digests.items() if k not in forced})
+        if _lacking(saved):
+            origin = replace(origin, model=self._compared(self._then(saved), saved))
         origin.check_model(saved, what)
 
     def causes(self, saved: Origin, parts: Arrays) -> list[str]:
         """The corrections that may keep a run from repeating. `parts` are some of its states."""
-        lacking = _lacking(saved)
         return [
             f"simstate was corrected since: {CORRECTIONS[name].description}"
-            for name in lacking
-            if name in self._reading(lacking).undone
+            for name in _lacking(saved)
+            if name in self._then(saved).undone
             or CORRECTIONS[name].may_show(self._blueprint, parts)
         ]
 
@@ -142,10 +203,15 @@ class Corrector:
 
     def parts(self, saved: Origin, parts: Arrays) -> Arrays:
         """Moves each value to where today's model has it."""
-        lacking = _lacking(saved)
-        if not lacking or "floating" not in (then := self._reading(lacking)).undone:
+        if not _lacking(saved):
             return parts
-        now, parts = self._reading(()), dict(parts)
+        then, now, parts = self._then(saved), self._now, dict(parts)
+        # A held joint is a new equality. The C engine stores which are active, which never changes.
+        if then.model.neq != now.model.neq and saved.engine == "mujoco" and "engine/qpos" in parts:
+            active = now.model.eq_active0.astype(np.float64)
+            parts["engine/eq_active"] = np.tile(active, (len(parts["engine/qpos"]), 1))
+        if "floating" not in then.undone:
+            return parts
         for name, robot in now.blueprint.robots.items():
             if robot.imported.as_written is not None:
                 parts |= _rows_of_floating(robot, then, parts.pop(f"bodies/{name}"))
@@ -176,17 +242,58 @@ class Corrector:
                 f"{what} holds no {some(list(fields))}, so that is at its default", stacklevel=5
             )
 
-    def _undo(self, names: tuple[str, ...]) -> _Reading:
-        before = self._reading(names[:-1]) if names else None
-        blueprint = CORRECTIONS[names[-1]].undo(before.blueprint) if before else self._blueprint
-        if before and blueprint is before.blueprint:
-            return before
+    @cached_property
+    def _now(self) -> _Reading:
+        return self._compile(self._blueprint, ())
+
+    def _then(self, saved: Origin) -> _Reading:
+        """The reading that a file was made with, or the nearest if the user changed the model."""
+        key = (_lacking(saved), *saved.model.items())
+        if key not in self._readings:
+            robots = self._blueprint.robots.items()
+            urdfs = {name: robot.imported.urdf for name, robot in robots if robot.imported.urdf}
+            by_changes: dict[int, _Reading] = {}
+            for guess in urdf.before_mending(urdfs, self._now.model, saved.model):
+                reading = self._undo(_lacking(saved), guess)
+                digests = self._compared(reading, saved).items()
+                by_changes.setdefault(sum(saved.model.get(k, x) != x for k, x in digests), reading)
+                if 0 in by_changes:
+                    break
+            self._readings[key] = by_changes[min(by_changes)]
+        return self._readings[key]
+
+    def _compared(self, reading: _Reading, saved: Origin) -> dict[str, str]:
+        """Its digests, but for the options that the user has had to assign as files disagree."""
+        disputed = self._blueprint.option.disputed() if "options" in _lacking(saved) else ()
+        forced = {f"opt.{key.field}" for key in disputed}
+        return {name: x for name, x in reading.digests.items() if name not in forced}
+
+    def _undo(self, names: tuple[str, ...], urdfs: Mapping[str, Urdf]) -> _Reading:
+        """All the rewrites come first, since they import a robot anew."""
+        reading, robots, undone = self._now, [], tuple[str, ...]()
+        for robot, file in urdfs.items():
+            draft = urdf.Draft(self._blueprint.robots[robot], file)
+            if rewritten := tuple(name for name in names if CORRECTIONS[name].rewrite(draft)):
+                robots.append(draft.to_robot())
+                undone += rewritten
+        if robots:
+            reading = self._compile(self._blueprint.variant(robots=robots), undone)
+        for name in names:
+            if (blueprint := CORRECTIONS[name].undo(reading.blueprint)) is not reading.blueprint:
+                before, reading = reading, self._compile(blueprint, reading.undone)
+                if _differ(before, reading):
+                    reading = replace(reading, undone=(*reading.undone, name))
+        return reading
+
+    def _compile(self, blueprint: Blueprint, undone: tuple[str, ...]) -> _Reading:
         model, declared = blueprint.compile(self._engine)
         digests = model_digests(model, declared, len(blueprint.contents.sensors))
-        if before is None:
-            return _Reading(blueprint, model, digests, ())
-        differs = digests != before.digests or _roots(blueprint) != _roots(before.blueprint)
-        return _Reading(blueprint, model, digests, before.undone + names[-1:] * differs)
+        return _Reading(blueprint, model, digests, undone)
+
+
+def _differ(first: _Reading, second: _Reading) -> bool:
+    changed = {name for name, x in first.digests.items() if second.digests[name] != x}
+    return bool(changed - {*_OF_FRAMES}) or _roots(first.blueprint) != _roots(second.blueprint)
 
 
 def _lacking(saved: Origin) -> tuple[str, ...]:

@@ -1,0 +1,121 @@
+"""Finds the files behind a URDF's mesh paths, and the ROS packages that they name, without ROS."""
+
+import filecmp
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from simstate.scene.importing import files
+from simstate.scene.importing.mending import Repairs
+
+
+class MeshFinder:
+    """Looks around the file `urdf`, and in `package_dirs`. `mesh_dir` is the file's `meshdir`."""
+
+    def __init__(
+        self, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path], repairs: Repairs
+    ) -> None:
+        self._urdf, self._mesh_dir, self._package_dirs = urdf, mesh_dir, package_dirs
+        self._parents, self._repairs = parent_folders(urdf), repairs
+        self._name_of, self._folders_of = cache(_package_name), cache(self._package_folders)
+        self._tried: list[Path] = []
+
+    def find(self, name: str, link: str) -> Path:
+        """Raises if there is no such file, or if there are two that differ."""
+        scheme, rest = split_uri(name)
+        in_package, self._tried = scheme in ("package", "model"), []
+        search = self._in_package if in_package else self._by_path
+        what = f"the mesh {name!r} of link {link!r}"
+        for spelling in dict.fromkeys([rest, unquote(rest) if scheme else rest]):
+            for first, *others in filter(None, search(spelling)):
+                for other in (x for x in others if not filecmp.cmp(first, x, shallow=False)):
+                    raise ValueError(
+                        f"{what} could be {first} or {other}; pass package_dirs= with only the "
+                        "right package's folder, or give the mesh's path from the URDF's folder"
+                    )
+                return first
+        if self._mesh_dir:
+            for found in self._holding([self._urdf.parent / self._mesh_dir], Path(rest).name):
+                return found
+        advice = files.case_advice(self._tried)
+        if not advice and in_package:
+            advice = self._package_advice(unquote(rest))
+        advice = advice or f"there is no file at {os.path.normpath(self._tried[0])}"
+        raise FileNotFoundError(f"{self._urdf}: {what} is missing; {advice}")
+
+    def _by_path(self, path: str) -> Iterator[list[Path]]:
+        """Yields groups of files that have an equal claim, the likeliest group first."""
+        yield self._holding([self._urdf.parent / self._mesh_dir, self._urdf.parent], path)[:1]
+        yield self._holding(self._package_dirs, path) + self._holding(self._parents, path)[:1]
+
+    def _in_package(self, path: str) -> Iterator[list[Path]]:
+        """As `_by_path`, for a path that starts with the name of a package."""
+        if os.path.isabs(path):
+            yield self._holding([self._urdf.parent], path)
+        package, _, inside = path.lstrip("/").partition("/")
+        groups = self._folders_of(package)
+        for group in groups:
+            yield self._holding([x for x in group if self._name_of(x) in (package, None)], inside)
+        if any(self._name_of(folder) == package for group in groups for folder in group):
+            return
+        # Some packages are installed under another name than that in their package.xml.
+        for group in groups:
+            yield self._holding(group, inside)
+        # A folder that names no package may be this one, renamed or copied in part.
+        yield self._holding([x for x in self._package_dirs if not self._name_of(x)], inside)
+        for folder in (x for x in self._parents if not self._name_of(x)):
+            if (found := self._holding([folder], inside)) and package not in folder.name:
+                what = "a folder was taken for a package that was not found in package_dirs"
+                self._repairs.add(what, f"{folder} for {package}")
+            yield found
+
+    def _package_folders(self, package: str) -> list[list[Path]]:
+        """The folders that have this name or declare it, in groups from the nearest on."""
+
+        def is_it(folder: Path) -> bool:
+            return package in (folder.name, self._name_of(folder))
+
+        def within(folder: Path) -> list[Path]:
+            declaring = [x for x in files.entries(folder) if self._name_of(x) == package]
+            return [folder / package, *declaring]
+
+        given = self._package_dirs
+        groups = [[*filter(is_it, given), *(x for folder in given for x in within(folder))]]
+        for folder in self._parents:
+            groups += [[folder] * is_it(folder), within(folder)]
+        return groups
+
+    def _package_advice(self, path: str) -> str:
+        package, _, inside = path.lstrip("/").partition("/")
+        for group in self._folders_of(package):
+            for folder in (x for x in group if self._name_of(x) == package):
+                return f"the package {package!r} is {folder}, which has no {inside}"
+        return f"pass package_dirs= with the folder of the package {package!r}, or its parent"
+
+    def _holding(self, folders: Iterable[Path], path: str) -> list[Path]:
+        """The file at `path` in each folder that has one."""
+        candidates = [folder / path for folder in folders]
+        self._tried += candidates
+        return [*filter(None, map(files.existing_file, candidates))]
+
+
+def split_uri(name: str) -> tuple[str, str]:
+    """Returns the scheme, which a plain path lacks, and the rest with forward slashes."""
+    scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
+    return scheme, rest.removeprefix("localhost") if rest.startswith("localhost/") else rest
+
+
+def parent_folders(path: Path) -> list[Path]:
+    """From the nearest on, as the path is written and then through its symbolic links."""
+    return [*dict.fromkeys([*Path(os.path.normpath(path)).parents, *path.resolve().parents])]
+
+
+def _package_name(folder: Path) -> str | None:
+    """The name in a folder's package.xml, if it has one that can be read."""
+    try:
+        manifest = files.parse_xml(files.read_text(folder / "package.xml"))
+    except (OSError, ValueError):
+        return None
+    return manifest.findtext("name", "").strip() or None

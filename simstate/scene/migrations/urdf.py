@@ -1,0 +1,154 @@
+"""Rewrites a URDF so that today's import gives the model that version 0.1.0 made of it.
+
+Each rewrite changes a `Draft`, and returns whether that makes a difference.
+"""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import mujoco
+
+from simstate.scene.blueprint import Robot
+from simstate.scene.importing.editing import quietly
+from simstate.scene.importing.files import existing_file
+from simstate.scene.importing.mending import Repairs
+from simstate.scene.importing.mesh_paths import parent_folders, split_uri
+from simstate.scene.importing.model import load
+from simstate.scene.importing.urdf import Urdf
+from simstate.scene.importing.urdf_joints import bounds
+from simstate.scene.importing.urdf_shapes import sizes_of
+from simstate.scene.origin import digest
+from simstate.scene.start import resolve_start
+
+_FAR = 1e30  # a limit that is never reached
+_MOST_GUESSES = 20_000  # of the joints whose limits were swapped; any three of 48 are fewer
+
+
+class Draft:
+    """A copy of a robot's URDF to rewrite. It has no visuals, since no digest covers those."""
+
+    def __init__(self, robot: Robot, urdf: Urdf) -> None:
+        self._robot, self.urdf = robot, replace(urdf, robot=copy.deepcopy(urdf.robot))
+        self.tree = self.urdf.robot
+        self.unused_ranges: dict[str, tuple[float, float]] = {}  # of joints that had no limit
+        for link in self.tree.findall("link"):
+            link[:] = [element for element in link if element.tag != "visual"]
+
+    def to_robot(self) -> Robot:
+        robot = self._robot
+        imported = load(self.urdf, str(self.urdf.path), robot.imported.choices, Repairs())
+        for spec in filter(None, (imported.spec, imported.as_written)):
+            for name, pair in self.unused_ranges.items():
+                joint = spec.joint(name)
+                joint.limited, joint.range = mujoco.mjtLimited.mjLIMITED_FALSE, pair
+        with quietly(), warnings.catch_warnings(action="ignore"):
+            imported = replace(imported, model=imported.spec.compile())
+            start = resolve_start(robot.name, imported, None, robot.start.given)
+        return replace(robot, imported=imported, start=start)
+
+
+def take_first_meshes(draft: Draft) -> bool:
+    """A mesh was the first file that fitted its path, in whichever package that lay."""
+    differs = False
+    for mesh in draft.tree.findall("link/collision/geometry/mesh"):
+        if now := draft.urdf.meshes.get(name := mesh.get("filename", "")):
+            then = _first_mesh(name, draft.urdf) or now
+            mesh.set("filename", str(then))
+            differs |= then.resolve() != now.resolve()
+    return differs
+
+
+def drop_quaternions(draft: Draft) -> bool:
+    origins = draft.tree.findall(".//origin[@quat_xyzw]")
+    for origin in origins:
+        del origin.attrib["quat_xyzw"]
+    return any("rpy" not in origin.attrib for origin in origins)
+
+
+def drop_flat_shapes(draft: Draft) -> bool:
+    differs = False
+    for link in draft.tree.findall("link"):
+        for collision in link.findall("collision"):
+            sizes = (sizes_of(link, shape).values() for shape in collision.findall("geometry/*"))
+            numbers = [number for size in sizes for values in size for number in values]
+            if any(numbers) and not all(numbers):
+                link.remove(collision)
+                differs = True
+    return differs
+
+
+def free_held_joints(draft: Draft) -> bool:
+    """Limits that left no room were ignored, and so was a mimic of a fixed joint."""
+    fixed = {joint.get("name") for joint in draft.tree.findall("joint[@type='fixed']")}
+    for joint in draft.tree.findall("joint"):
+        name, pair = joint.get("name", ""), bounds(joint)
+        joint[:] = [x for x in joint if x.tag != "mimic" or x.get("joint") not in fixed]
+        if pair and (pair[0] > pair[1] or (pair[0] == pair[1] and name in draft.urdf.held)):
+            draft.unused_ranges[name] = pair
+            joint.findall("limit")[0].attrib.update(lower=repr(-_FAR), upper=repr(_FAR))
+    return bool(draft.urdf.held or draft.unused_ranges)
+
+
+def before_mending(
+    urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
+) -> Iterator[Mapping[str, Urdf]]:
+    """Guesses at the robots' URDFs before the user did what one of today's errors asks for.
+
+    Those are to swap reversed limits, and to pass `package_dirs`. The first guess is that nothing
+    was mended. `model` is the scene's, and `stored` has the digests of an older file.
+    """
+    yield urdfs
+    if (swapped := _with_swapped_limits(urdfs, model, stored)) is not urdfs:
+        yield swapped
+    # Folders were added at the end, to one robot's or to those of all.
+    counts = {name: len(urdf.package_dirs) for name, urdf in urdfs.items() if urdf.package_dirs}
+    groups = [[name] for name in counts] + [list(counts)] * (len(counts) > 1)
+    for names in groups:
+        for count in range(max(counts[name] for name in names)):
+            fewer = {
+                x: replace(swapped[x], package_dirs=urdfs[x].package_dirs[:count]) for x in names
+            }
+            yield {**swapped, **fewer}
+
+
+def _with_swapped_limits(
+    urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
+) -> Mapping[str, Urdf]:
+    """Finds the fewest joints whose limits, reversed, give the stored digest of all limits."""
+    ranges, candidates = model.jnt_range.copy(), {}
+    for robot, urdf in urdfs.items():
+        for index, joint in enumerate(urdf.robot.findall("joint")):
+            if pair := bounds(joint):
+                row = model.joint(f"{robot}/{joint.get('name')}").id
+                ranges[row], candidates[row] = pair, (robot, index)
+
+    def fits(rows: tuple[int, ...]) -> bool:
+        guess = ranges.copy()
+        guess[list(rows)] = ranges[list(rows), ::-1]
+        return digest(guess) == stored.get("jnt_range")
+
+    subsets = (x for n in range(len(candidates) + 1) for x in itertools.combinations(candidates, n))
+    if not (rows := next(filter(fits, itertools.islice(subsets, _MOST_GUESSES)), ())):
+        return urdfs
+    swapped = {name: replace(urdf, robot=copy.deepcopy(urdf.robot)) for name, urdf in urdfs.items()}
+    for row in rows:
+        (robot, index), (lower, upper) = candidates[row], ranges[row].tolist()
+        limit = swapped[robot].robot.findall("joint")[index].findall("limit")[0]
+        limit.attrib.update(lower=repr(upper), upper=repr(lower))
+    return swapped
+
+
+def _first_mesh(name: str, urdf: Urdf) -> Path | None:
+    (scheme, rest), home = split_uri(name), urdf.path.parent
+    folders = [*urdf.package_dirs, *parent_folders(urdf.path)]
+    if scheme in ("package", "model"):
+        package, _, inside = rest.partition("/")
+        paths = [each / (inside if each.name == package else rest) for each in urdf.package_dirs]
+        paths += [folder / tail for tail in (rest, inside) for folder in folders]
+    else:
+        paths = [folder / rest for folder in (home / urdf.mesh_dir, home, *folders)]
+    return next(filter(None, map(existing_file, paths)), None)
