@@ -65,7 +65,7 @@ def test_a_folder_that_is_taken_for_the_package_is_named(tmp_path):
     ("packages", "dirs", "name", "cause"),
     [
         ([TOOL, ("far/arm", "arm", 2)], [], PATH, "missing; pass package_dirs= .*'arm'"),
-        ([TOOL], ["src/home"], PATH, "missing; pass package_dirs="),
+        ([TOOL], ["src/home"], PATH, "home has such a file, but its package.xml names .tool"),
         ([("src/home", None, 1), ("src/x", "arm", 0)], [], PATH, "src/x, which has no meshes/"),
         ([("src/a", "arm", 1), ("src/b", "arm", 2)], [], PATH, "could be .*src/a/.* or .*src/b/"),
         ([("a/arm", None, 1), ("b/x", "arm", 2)], ["a", "b"], PATH, "could be .*a/arm.* or .*b/x"),

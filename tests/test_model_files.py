@@ -181,10 +181,11 @@ def test_a_mesh_rests_on_every_engine(tmp_path, physics):
         ("a.glb", MESHES["block.glb"][:-36], "a.glb is not a valid GLB mesh"),
         ("a.gltf", gltf(uri="gone.bin"), "its buffer 'gone.bin' is missing"),
         ("a.gltf", gltf(extensions={"KHR_draco_mesh_compression": {}}), "it is compressed"),
+        ("a.gltf", gltf()[:-1], "a.gltf is not a valid GLTF mesh: Expecting .* line 1"),
         ("a.fbx", b"fbx", "a.fbx is not an STL, OBJ, DAE, GLB, glTF or PLY"),
         ("a.obj", MESHES["block.obj"].replace(b"-0.25", b"0.25"), "'thing' is too small, flat"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_mesh_is_named(tmp_path, name, content, cause):
     builder = ss.SceneBuilder()

@@ -9,6 +9,7 @@ import pytest
 import simstate as ss
 from helpers import assert_close
 from model_files import model_of, write_files
+from simstate.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("error")
 INERTIAL = '<inertial><mass value="1"/><inertia ixx="0.5" iyy="0.5" izz="0.5"/></inertial>'
@@ -92,6 +93,27 @@ def test_joints_with_no_room_are_held(urdf):
     robot.set_qvel([2.0] * 7)
     scene.step(100)
     assert_close(robot.qpos, [0.3, -0.1, 0, 0, 0.6, 0.2, 2 * 0.5], atol=1e-3)
+
+
+def test_a_joint_on_the_world_is_held_too_and_inspect_shows_it(urdf, capsys):
+    stop = limb("a", joint='<limit lower="0.3" upper="0.3"/>', parent="world")
+    source = urdf('<link name="world"/>', stop)
+    robot, scene = build(source)
+    robot.set_qvel([2])
+    scene.step(20)
+    assert_close(robot.qpos, 0.3, atol=1e-3)
+    assert main(["inspect", str(source)]) == 0 and "0.3 to 0.3" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_a_joint_is_held_on_a_gpu(urdf):
+    builder = ss.SceneBuilder()
+    robot = builder.add_articulation("r", urdf(limb("a", joint='<limit lower="1" upper="1"/>')))
+    scene = builder.build(2, device="cuda")
+    robot.set_qvel([2])
+    scene.step(20)
+    assert_close(robot.qpos, 1, atol=1e-3)
+    assert scene.guarantee is ss.Guarantee.BATCH_INVARIANT
 
 
 def test_a_follower_with_no_room_does_not_lock_its_leader(urdf):

@@ -90,7 +90,9 @@ def parse_xml(text: str) -> ET.Element:
 
     if not result:
         cause = result.description().lower()
-        if result.offset >= len(text.rstrip().encode()) - 1:
+        if not text.strip():
+            cause = "the file is empty"
+        elif result.offset >= len(text.rstrip().encode()) - 1:
             cause += " at its end, as if it were cut off"
         raise malformed(cause, result.offset)
     top = ET.Element("document")

@@ -19,7 +19,7 @@ class MeshFinder:
     ) -> None:
         self._urdf, self._mesh_dir, self._package_dirs = urdf, mesh_dir, package_dirs
         self._parents, self._repairs = parent_folders(urdf), repairs
-        self._name_of, self._folders_of = cache(_package_name), cache(self._package_folders)
+        self._name_of = cache(_package_name)
         self._tried: list[Path] = []
 
     def find(self, name: str, link: str) -> Path:
@@ -55,8 +55,9 @@ class MeshFinder:
         if os.path.isabs(path):
             yield self._holding([self._urdf.parent], path)
         package, _, inside = path.lstrip("/").partition("/")
-        groups = self._folders_of(package)
-        for group in groups:
+        groups = []
+        for group in self._package_folders(package):
+            groups.append(group)
             yield self._holding([x for x in group if self._name_of(x) in (package, None)], inside)
         if any(self._name_of(folder) == package for group in groups for folder in group):
             return
@@ -71,7 +72,7 @@ class MeshFinder:
                 self._repairs.add(what, f"{folder} for {package}")
             yield found
 
-    def _package_folders(self, package: str) -> list[list[Path]]:
+    def _package_folders(self, package: str) -> Iterator[list[Path]]:
         """The folders that have this name or declare it, in groups from the nearest on."""
 
         def is_it(folder: Path) -> bool:
@@ -82,21 +83,25 @@ class MeshFinder:
             return [folder / package, *declaring]
 
         given = self._package_dirs
-        groups = [[*filter(is_it, given), *(x for folder in given for x in within(folder))]]
+        yield [*filter(is_it, given), *(x for folder in given for x in within(folder))]
         for folder in self._parents:
-            groups += [[folder] * is_it(folder), within(folder)]
-        return groups
+            yield [folder] * is_it(folder)
+            yield within(folder)
 
     def _package_advice(self, path: str) -> str:
         package, _, inside = path.lstrip("/").partition("/")
-        for group in self._folders_of(package):
+        for group in self._package_folders(package):
             for folder in (x for x in group if self._name_of(x) == package):
                 return f"the package {package!r} is {folder}, which has no {inside}"
-        return f"pass package_dirs= with the folder of the package {package!r}, or its parent"
+        advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
+        for folder in (*self._package_dirs, *self._parents):
+            if (other := self._name_of(folder)) and self._holding([folder], inside):
+                return f"{advice}. {folder} has such a file, but its package.xml names {other!r}"
+        return advice
 
     def _holding(self, folders: Iterable[Path], path: str) -> list[Path]:
         """The file at `path` in each folder that has one."""
-        candidates = [folder / path for folder in folders]
+        candidates = [folder / path for folder in dict.fromkeys(folders)]
         self._tried += candidates
         return [*filter(None, map(files.existing_file, candidates))]
 

@@ -89,6 +89,7 @@ def _load(path: Path) -> Any:
     if kind in ("glb", "gltf") and any(name in content for name in _GLTF_COMPRESSIONS):
         raise ValueError("it is compressed; export it without Draco or meshopt compression")
     buffers: Any = _Buffers(path.parent)
+    buffers["model.gltf"] = content  # or trimesh reports broken JSON as this file missing
     scene = trimesh.load_scene(
         io.BytesIO(content), file_type=kind, resolver=buffers, process=False, skip_materials=True
     )
