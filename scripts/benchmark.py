@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import (
+    building,
+    checks,
     debugging,
     guarantee,
     gymnasium_ant,
@@ -44,6 +46,8 @@ SPEED: dict[str, Part] = {
 }
 PARTS: dict[str, Part] = SPEED | {
     "debugging": debugging.measure,
+    "checks": checks.measure,
+    "building": building.measure,
     "verify": debugging.measure_verify,
     "training": training.measure,
     "memory": memory.measure,

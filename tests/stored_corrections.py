@@ -21,6 +21,7 @@ BOX = """<body name="box"><geom type="box" size="0.1 0.1 0.1" contype="{touch}" 
   <body name="lid" pos="0 0 0.149"><joint name="j" type="slide"/><geom size="0.05" mass="{mass}"/>
   </body></body>"""
 MODELS = Path(__file__).parent / "models"
+SPOILER = ss.Random(99, 2, device="cpu").uniform("action", -1, 1, shape=(4, 1))[1, 2, 0]
 
 
 def mjcf(bodies, more=""):
@@ -176,6 +177,30 @@ class Mended(Corrected):
         builder.add_sphere("ball", 0.1, mass=self.mass, pose=ss.Pose([5, 0, 0]))
         urdf = MODELS / "packages" / "tool" / "mended.urdf"
         return builder.add_articulation("robot", urdf, package_dirs=MODELS / "packages" / "vendor")
+
+
+class Stairs(Corrected):
+    """A ball rests on a static body, and a servo has a delay."""
+
+    def add_robot(self, builder):
+        builder.add_ground()
+        servo = '<actuator><position joint="j" kp="9" delay="0.01" nsample="2"/></actuator>'
+        builder.add_articulation("late", mjcf(BOX.format(mass=1, touch=0), servo))
+        builder.add_articulation("stairs", mjcf(POST.format(name="step", x=0)))
+        ball = builder.add_sphere("ball", 0.1, pose=ss.Pose([0, 1, 0.199]))
+        builder.add_contact("floor", ball, against="ground")
+        return builder.add_articulation("robot", mjcf(ROBOT.format(mass=self.mass)))
+
+
+class Unsound(Corrected):
+    """An observation is NaN after env 1's third action in the recording, and after no other."""
+
+    def add_robot(self, builder):
+        return builder.add_articulation("robot", mjcf(ROBOT.format(mass=self.mass)))
+
+    def observe(self):
+        is_due = self.robot.ctrl[:, 0] == 0.1 * SPOILER
+        return torch.where(is_due[:, None], torch.nan, super().observe())
 
 
 KINDS = [task.__name__ for task in Corrected.__subclasses__()]

@@ -30,6 +30,8 @@ CAUSES = {
         *("its leader together", "quat_xyzw", "a size of zero", "limits leave no room"),
         "the centre of mass of a link",
     ],
+    "Stairs": ["delay or filter now starts", "all the bodies that are fixed to the world"],
+    "Unsound": ["a NaN in a reward, an observation or a field"],
     "Mended": ["from the package that it names", "limits leave no room"],
 }
 

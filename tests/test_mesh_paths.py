@@ -43,17 +43,21 @@ TOOL = ("src/home", "tool", 1)
         ([TOOL, ("far/arm-main", "arm", 2)], ["src/home", "far/arm-main"]),
         ([TOOL, ("far/arm", None, 2)], ["far"]),
         ([TOOL, ("far/renamed", None, 2)], ["far/renamed"]),
-        ([TOOL, ("far/arm", "installed_as_arm", 2)], ["far"]),
         ([("src/home", None, 1), ("src/arm-main", "arm", 2)], []),
         ([("src/home", "arm", 2), ("src/backup", "arm", 1)], []),
         ([("src/home", "arm", 1), ("far/arm", "arm", 2)], ["far"]),
         ([("far/arm", "other", 1), ("far/arm-main", "arm", 2)], ["far"]),
         ([("far/arm", "arm", 2), ("far/copy", "arm", 2)], ["far"]),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_package_is_found_by_its_folders_name_or_its_manifest(tmp_path, packages, dirs):
     assert_close(sorted(load(tmp_path, packages, dirs).geom_size[0]), SIDES)
+
+
+def test_a_file_may_call_its_own_package_by_its_folders_name(tmp_path):
+    model = load(tmp_path, [("src/home", "tool", 2)], name="package://home/meshes/link.obj")
+    assert_close(sorted(model.geom_size[0]), SIDES)
 
 
 def test_a_folder_that_is_taken_for_the_package_is_named(tmp_path):
@@ -65,6 +69,7 @@ def test_a_folder_that_is_taken_for_the_package_is_named(tmp_path):
     ("packages", "dirs", "name", "cause"),
     [
         ([TOOL, ("far/arm", "arm", 2)], [], PATH, "missing; pass package_dirs= .*'arm'"),
+        ([TOOL, ("far/arm", "leg", 2)], ["far"], PATH, "far/arm has such a file, .* names .leg"),
         ([TOOL], ["src/home"], PATH, "home has such a file, but its package.xml names .tool"),
         ([("src/home", None, 1), ("src/x", "arm", 0)], [], PATH, "src/x, which has no meshes/"),
         ([("src/a", "arm", 1), ("src/b", "arm", 2)], [], PATH, "could be .*src/a/.* or .*src/b/"),
@@ -74,7 +79,7 @@ def test_a_folder_that_is_taken_for_the_package_is_named(tmp_path):
         ([TOOL], [], "../Meshes/link.obj", "home/meshes/link.obj, whose letter case"),
         ([TOOL], ["SRC"], PATH, "not a folder; there is .*src, whose letter case"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_mesh_that_is_missing_or_ambiguous_is_refused(tmp_path, packages, dirs, name, cause):
     with pytest.raises((FileNotFoundError, ValueError), match=cause):

@@ -13,6 +13,7 @@ from simstate.repro.lookup import find_task, make_quiet, registered_tasks
 from simstate.repro.recording.folder import Manifest
 from simstate.repro.recording.reader import Recording
 from simstate.repro.recording.replay import first_start, play_back, replay
+from simstate.scene.migrations.corrections import NEW_FAULTS
 from simstate.scene.origin import some
 from simstate.scene.pictures.video import check_video_path
 from simstate.scene.storage import Arrays, under
@@ -147,8 +148,9 @@ def _replay(
         print(f"matched up to step {first.step}, which overflowed in the batch and has room here")
         return True
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
+    new_faults = {NEW_FAULTS: np.array(first.new_faults & NOT_FINITE)}
     for states in (under("starts/", take), under("steps/state/", take)):
-        causes += env._state.corrector.causes(manifest.origin, states)
+        causes += env._state.corrector.causes(manifest.origin, states | new_faults)
     if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in dict.fromkeys(causes):

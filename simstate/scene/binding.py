@@ -64,8 +64,9 @@ class Binder:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, declared: Declared, context: WriteContext
     ) -> None:
-        self._model, self._buffers, self._declared = model, buffers, declared
+        self._model, self._buffers = model, buffers
         self._context, self._num_envs = context, len(buffers.bodies)
+        self._enabled = {quantity: set(ids) for quantity, ids in declared.physics.items()}
 
     def bind(self, contents: Contents, engine: Callable[[], Engine]) -> None:
         model, buffers, context = self._model, self._buffers, self._context
@@ -84,11 +85,11 @@ class Binder:
                     if part == "qpos" and balls
                     else View(context, name, block)
                 )
+        roots = {x: name for name, each in reversed(contents.handles.items()) for x in each}
         for articulation in contents.articulations.values():
             articulation._place_constants(context.device)
             self._bind_joints(articulation)
-            root = next(name for name, each in contents.handles.items() if articulation in each)
-            self._bind_links(articulation, model.body(root).id, engine)
+            self._bind_links(articulation, model.body(roots[articulation]).id, engine)
         self._bind_senses(contents)
         for field in contents.fields.values():
             field._bind(context, self._num_envs)
@@ -104,7 +105,7 @@ class Binder:
         row_shape: tuple[int, ...] | None = None,
     ) -> Setting:
         """Of the bodies, dofs or actuators `ids`. `owners` names what to enable for each."""
-        width, enabled = 3 if quantity in _VECTORS else 1, self._declared.physics.get(quantity, ())
+        width, enabled = 3 if quantity in _VECTORS else 1, self._enabled.get(quantity, ())
         columns = [width * i + k for i in ids for k in range(width)]
         refusals = [
             None if i in enabled else self._refusal(name, quantity, i, owner)

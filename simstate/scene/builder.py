@@ -98,7 +98,10 @@ class SceneBuilder:
         scale: float | Sequence[float] = 1.0,
         **options: Unpack[ShapeOptions],
     ) -> Actor:
-        """From an STL, OBJ or DAE file, whose origin is the actor's. Its convex hull collides."""
+        """From an STL, OBJ, DAE, GLB, glTF or PLY file, whose origin is the actor's.
+
+        Its convex hull collides.
+        """
         self._check_name(name)
         return self._add_shape(name, shapes.mesh_shape(name, source, scale), options)
 

@@ -8,34 +8,42 @@ from __future__ import annotations
 
 import xml.etree.ElementTree as ET
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import mujoco
 
-BODIES, DOFS, GEOMS = "bodies", "degrees of freedom", "geoms"
-COPIES = "elements made by <replicate>"
-LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, COPIES: 20_000}
+BODIES, DOFS, GEOMS, SITES = "bodies", "degrees of freedom", "geoms", "sites"
+COPIES = "copies in a <replicate>"
+LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, SITES: 20_000, COPIES: 20_000}
 Size = Counter[str]
 
 _JOINT_DOFS = {mujoco.mjtJoint.mjJNT_FREE: 6, mujoco.mjtJoint.mjJNT_BALL: 3}
 _TAGS = {"body": BODIES, "link": BODIES, "geom": GEOMS, "collision": GEOMS, "visual": GEOMS}
+_TAGS["site"] = SITES
+_WITHOUT_PARTS = ("default", "equality", "tendon", "transmission", "gazebo", "ros2_control")
 _TYPE_DOFS = {"free": 6, "floating": 6, "ball": 3, "planar": 3, "fixed": 0}
+
+
+class TooLargeError(ValueError):
+    """A model or scene is valid, but over a limit."""
 
 
 def check_size(size: Size, what: str) -> None:
     """Raises if a count is over its limit. `what` starts the sentence, as in "it has"."""
     for kind, limit in LIMITS.items():
         if size[kind] > limit:
-            raise ValueError(
+            raise TooLargeError(
                 f"{what} more than {limit:,} {kind}, which is the limit for one env. Envs are "
                 "copies of a scene, so describe one and pass num_envs"
             )
 
 
 def size_of_model(model: mujoco.MjModel) -> Size:
-    return Counter({BODIES: model.nbody - 1, DOFS: model.nv, GEOMS: model.ngeom})
+    return Counter(
+        {BODIES: model.nbody - 1, DOFS: model.nv, GEOMS: model.ngeom, SITES: model.nsite}
+    )
 
 
 def check_spec(spec: mujoco.MjSpec) -> None:
@@ -57,13 +65,14 @@ def check_spec(spec: mujoco.MjSpec) -> None:
         size[BODIES] += len(bodies)
         size[DOFS] += sum(_JOINT_DOFS.get(joint.type, 1) for joint in body.joints)
         size[GEOMS] += len(children(body.first_geom, body.next_geom, GEOMS))
+        size[SITES] += len(children(body.first_site, body.next_site, SITES))
         check_size(size, "it has")
 
 
-def check_xml(root: ET.Element, linked: Callable[[ET.Element], ET.Element | None]) -> None:
+def check_xml(root: ET.Element, linked: Mapping[ET.Element, ET.Element]) -> None:
     """Checks an MJCF or URDF document, with its `<replicate>` elements multiplied out.
 
-    `linked` gives the document that an `<include>` or `<attach>` stands for, and else `None`.
+    `linked` has the root of the document that each `<include>` or `<attach>` stands for.
     """
     size, pending = Size(), [(root, 1)]
     while pending:
@@ -75,8 +84,7 @@ def check_xml(root: ET.Element, linked: Callable[[ET.Element], ET.Element | None
             size[DOFS] += copies * _TYPE_DOFS.get(kind, 1)
         elif element.tag == "replicate" and (count := element.get("count", "").strip()).isdecimal():
             copies *= int(count)
-        size[COPIES] += copies * (copies > 1)
+            size[COPIES] = copies
         check_size(size, "it has")
-        if element.tag not in ("default", "equality", "tendon", "transmission", "gazebo"):
-            other = linked(element)
-            pending += ((child, copies) for child in (element if other is None else other))
+        if element.tag not in _WITHOUT_PARTS:
+            pending += ((child, copies) for child in linked.get(element, element))

@@ -25,12 +25,14 @@ class Frame:
 
     It is `lost` where a fault or a same-step reset has already replaced that state. It is
     `overflowed` where the recorded step was ended by a capacity, which may be larger here.
+    `new_faults` has the bits of those faults of the step that the recorded one lacks.
     """
 
     step: int
     differs: list[str]
     lost: bool = False
     overflowed: bool = False
+    new_faults: int = 0
 
 
 def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
@@ -47,9 +49,10 @@ def replay(env: TaskVectorEnv, origin: Origin, take: Arrays) -> Iterator[Frame]:
                     env.scene.parameters[name].set(value)
             if i == first:
                 yield Frame(_number(take, i) - 1, [])
-            differs = _step(env, tape, chunks.row(take, "steps", i))
+            differs, fault = _step(env, tape, chunks.row(take, "steps", i))
             overflowed = take["steps/terminated"][i] and take["steps/fault"][i] & GROWING
-            yield Frame(_number(take, i), differs, _is_lost(env, take, i), bool(overflowed))
+            flags = _is_lost(env, take, i), bool(overflowed), fault & ~int(take["steps/fault"][i])
+            yield Frame(_number(take, i), differs, *flags)
     finally:
         env._observers.remove(tape)
 
@@ -102,8 +105,11 @@ def _is_lost(env: TaskVectorEnv, take: Arrays, i: int) -> bool:
     return bool(is_reset or (take["steps/terminated"][i] and take["steps/fault"][i]))
 
 
-def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> list[str]:
-    """Takes a step again with more room, if it overflows where the recorded run had grown."""
+def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> tuple[list[str], int]:
+    """Gives what differs from the recorded step, and the step's fault.
+
+    It takes the step again with more room, if it overflows where the recorded run had grown.
+    """
     before, room = env.snapshot(), env.scene._engine.overflows.room
     env.step(recorded["action"].reshape(env._actions.shape))
     stretch = tape.read(tape.time - 1)
@@ -125,4 +131,4 @@ def _step(env: TaskVectorEnv, tape: Tape, recorded: Arrays) -> list[str]:
     for name in RESULTS:
         if now[name].tobytes() != recorded[name].tobytes():
             differs.append(f"{name} ({now[name][0]}, recorded as {recorded[name][0]})")
-    return differs
+    return differs, int(now["fault"][0])

@@ -61,9 +61,8 @@ class MeshFinder:
             yield self._holding([x for x in group if self._name_of(x) in (package, None)], inside)
         if any(self._name_of(folder) == package for group in groups for folder in group):
             return
-        # Some packages are installed under another name than that in their package.xml.
-        for group in groups:
-            yield self._holding(group, inside)
+        # A URDF may call its own package by its folder's name, whatever its package.xml says.
+        yield self._holding([x for x in self._parents if x.name == package], inside)[:1]
         # A folder that names no package may be this one, renamed or copied in part.
         yield self._holding([x for x in self._package_dirs if not self._name_of(x)], inside)
         for folder in (x for x in self._parents if not self._name_of(x)):
@@ -94,7 +93,8 @@ class MeshFinder:
             for folder in (x for x in group if self._name_of(x) == package):
                 return f"the package {package!r} is {folder}, which has no {inside}"
         advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
-        for folder in (*self._package_dirs, *self._parents):
+        namesakes = [x for group in self._package_folders(package) for x in group]
+        for folder in (*namesakes, *self._package_dirs, *self._parents):
             if (other := self._name_of(folder)) and self._holding([folder], inside):
                 return f"{advice}. {folder} has such a file, but its package.xml names {other!r}"
         return advice

@@ -1,9 +1,12 @@
 """Parses an MJCF file, having checked the files that it draws in."""
 
+import xml.etree.ElementTree as ET
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import mujoco
 
+from simstate.scene import limits
 from simstate.scene.importing import files, meshes
 from simstate.scene.importing.editing import bake_stripped_paths
 
@@ -15,10 +18,22 @@ def is_xml(path: Path) -> bool:
     return path.suffix.lower() not in _NOT_XML
 
 
+@dataclass
+class _Documents:
+    """An MJCF file, and those that it includes or attaches."""
+
+    texts: dict[Path, bytes] = field(default_factory=dict)  # in UTF-8, as MuJoCo needs them
+    roots: dict[Path, ET.Element] = field(default_factory=dict)
+    linked: dict[ET.Element, ET.Element] = field(default_factory=dict)  # what each element names
+    models: list[Path] = field(default_factory=list)  # the folders of the attached models
+
+
 def parse_mjcf(path: Path) -> mujoco.MjSpec:
-    texts: dict[Path, bytes] = {}  # in UTF-8, which is all that MuJoCo reads
-    models: list[Path] = []  # the folders of the models that it attaches
-    _read_with_includes(path, path.parent, (), texts, models)
+    found = _Documents()
+    _read_with_includes(path, path.parent, (), found)
+    texts, models = found.texts, found.models
+    if path in found.roots:
+        limits.check_xml(found.roots[path], _with_attachments(found))
     stand_ins = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
     name = str(path)
     if path.suffix != ".xml" and is_xml(path):
@@ -55,23 +70,19 @@ def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
 
 
 def _read_with_includes(
-    path: Path,
-    folder: Path,
-    parents: tuple[Path, ...],
-    texts: dict[Path, bytes],
-    models: list[Path],
+    path: Path, folder: Path, parents: tuple[Path, ...], found: _Documents
 ) -> None:
     """Finds cycles, and oversized or broken files. MuJoCo reports the missing ones."""
     if any(path.samefile(parent) for parent in parents):
         cycle = " includes ".join(each.name for each in (*parents, path))
         raise ValueError(f"its includes form a cycle: {cycle}")
     files.check_size(path)
-    if path in texts or not is_xml(path):
+    if path in found.texts or not is_xml(path):
         return
     text = files.read_text(path)
-    texts[path] = text.encode()
+    found.texts[path] = text.encode()
     try:
-        root = files.parse_xml(text)
+        root = found.roots[path] = files.parse_xml(text)
     except ValueError as error:
         raise ValueError(f"in {path}, {error}") from None
     for element in (*root.iter("include"), *root.iter("model")):
@@ -80,8 +91,22 @@ def _read_with_includes(
         _check_case(name, candidates)
         if child := next((each for each in candidates if each.is_file()), None):
             home = child.parent if element.tag == "model" else folder
-            models += [home] * (element.tag == "model")
-            _read_with_includes(child, home, (*parents, path), texts, models)
+            found.models += [home] * (element.tag == "model")
+            _read_with_includes(child, home, (*parents, path), found)
+            if child in found.roots:
+                found.linked[element] = found.roots[child]
+
+
+def _with_attachments(found: _Documents) -> dict[ET.Element, ET.Element]:
+    """A `<model>` adds nothing where it is declared, but at each `<attach>` that names it."""
+    linked = {x: root for x, root in found.linked.items() if x.tag == "include"}
+    models = {
+        x.get("name") or root.get("model"): root
+        for x, root in found.linked.items()
+        if x.tag == "model"
+    }
+    attachments = (x for root in found.roots.values() for x in root.iter("attach"))
+    return linked | {x: models[x.get("model")] for x in attachments if x.get("model") in models}
 
 
 def _check_case(name: str, candidates: list[Path]) -> None:

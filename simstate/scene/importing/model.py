@@ -13,6 +13,7 @@ from typing import TypeAlias
 import mujoco
 import numpy as np
 
+from simstate.scene import limits
 from simstate.scene.importing import editing, files, meshes, mjcf
 from simstate.scene.importing.base import Base, is_actor, settle_base
 from simstate.scene.importing.files import PathLike
@@ -118,6 +119,7 @@ def load(
             elif isinstance(source, Path):
                 spec = mjcf.parse_mjcf(source)
             else:
+                limits.check_spec(source)
                 _compile(source)  # raises for an invalid spec, which can crash a copy
                 spec = source.copy()
             model = _compile(spec)
@@ -125,6 +127,8 @@ def load(
             if model.nflex:
                 raise ValueError("deformable bodies are not supported; remove its flex")
             return _prepare(spec, urdf, choices, repairs)
+    except limits.TooLargeError as error:
+        raise ValueError(f"{label} is too large: {error}") from None
     except ValueError as error:
         message = " ".join(str(error).split())
         if isinstance(source, Urdf):  # its lines are not the file's

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mujoco
 
+from simstate.scene import limits
 from simstate.scene.importing.editing import ensure_child
 from simstate.scene.importing.mending import Repairs, mend_inertial, mend_massless
 from simstate.scene.importing.mesh_paths import MeshFinder
@@ -48,6 +49,7 @@ def is_xacro(robot: ET.Element) -> bool:
 
 
 def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
+    limits.check_xml(urdf.robot, {})
     robot = copy.deepcopy(urdf.robot)
     list_ignored(robot, repairs)
     robot[:] = [element for element in robot if element.tag in _KEPT]
@@ -73,7 +75,7 @@ def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
 
 def _check_tree(robot: ET.Element) -> None:
     """MuJoCo's own errors for these name no link or joint."""
-    links = [link.get("name") for link in robot.findall("link")]
+    links = {link.get("name") for link in robot.findall("link")}
     if not links:
         raise ValueError("it has no link")
     for tag in ("link", "joint"):
@@ -112,7 +114,7 @@ def _rename_link(robot: ET.Element, old: str | None, new: str) -> None:
             element.set(key, new)
 
 
-def _end_of(joint: ET.Element, end: str, links: list[str | None]) -> str:
+def _end_of(joint: ET.Element, end: str, links: set[str | None]) -> str:
     element = joint.find(end)
     link = None if element is None else element.get("link")
     if link is None or link not in links:

@@ -16,6 +16,7 @@ from functools import cached_property
 import mujoco
 import numpy as np
 
+from simstate.engines.controls import remembers_controls
 from simstate.geometry.pose import Pose
 from simstate.geometry.rotations import UNIT_TOLERANCE
 from simstate.scene.blueprint import Blueprint, Robot
@@ -27,6 +28,8 @@ from simstate.scene.origin import Origin, model_digests, some
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.storage import Arrays, under
 
+# Among the parts that `Corrector.causes` takes: faults of a replay that its recording lacks.
+NEW_FAULTS = "replay/new_faults"
 _OF_BODIES = ("mass", "center_of_mass", "friction", "force", "torque")
 # These alone do not show that a run may differ: `_loads_frames` decides.
 _OF_FRAMES = ("body_ipos", "body_iquat")
@@ -58,6 +61,14 @@ def _with_frames_off_center(robot: Robot) -> Robot:
         spec.body(name).ipos = [math.nan, 0, 0]
     with quietly():
         return replace(robot, imported=replace(robot.imported, spec=spec, model=spec.compile()))
+
+
+def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
+    if not blueprint.contents.contacts:
+        return blueprint
+    return blueprint.variant(
+        robots=(replace(x, is_ground=False) for x in blueprint.robots.values())
+    )
 
 
 def _without_base_contacts(robot: Robot) -> Robot:
@@ -108,6 +119,20 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
+    "task faults": Correction(
+        "a NaN in a reward, an observation or a field, or a huge control, now ends the episode",
+        may_show=lambda _, parts: bool(np.any(parts.get(NEW_FAULTS, 0))),
+    ),
+    "control memory": Correction(
+        "an actuator's delay or filter now starts from the control that a reset leaves",
+        may_show=lambda blueprint, _: any(
+            remembers_controls(robot.imported.model) for robot in blueprint.robots.values()
+        ),
+    ),
+    "static ground": Correction(
+        'a contact\'s "ground" now has all the bodies that are fixed to the world',
+        undo=_with_bare_ground,
+    ),
     "mimic setters": Correction(
         "set_qpos and set_qvel now move a mimic joint and its leader together",
         may_show=_has_moved_mimics,
@@ -210,6 +235,12 @@ class Corrector:
         if then.model.neq != now.model.neq and saved.engine == "mujoco" and "engine/qpos" in parts:
             active = now.model.eq_active0.astype(np.float64)
             parts["engine/eq_active"] = np.tile(active, (len(parts["engine/qpos"]), 1))
+        # After the model's own sensors, the C engine has some for each pair of a contact's bodies.
+        if then.model.nsensordata != now.model.nsensordata and "engine/qpos" in parts:
+            own = now.model.sensor_dim[: len(now.blueprint.contents.sensors)].sum()
+            sensors = np.zeros((len(parts["engine/qpos"]), now.model.nsensordata), np.float32)
+            sensors[:, :own] = parts.pop("readings/sensors", sensors)[:, :own]
+            parts |= {"readings/sensors": sensors} if sensors.size else {}
         if "floating" not in then.undone:
             return parts
         for name, robot in now.blueprint.robots.items():
@@ -220,11 +251,6 @@ class Corrector:
         for name in parts.keys() & {f"physics/{quantity}" for quantity in _OF_BODIES}:
             rows = parts[name].reshape(len(parts[name]), then.model.nbody, -1)
             parts[name] = rows[:, bodies].reshape(len(rows), -1)
-        # After the model's own sensors, the C engine has some for each link of a contact.
-        if "readings/sensors" in parts and then.model.nsensordata != now.model.nsensordata:
-            own = now.model.sensor_dim[: len(now.blueprint.contents.sensors)].sum()
-            padding = ((0, 0), (0, now.model.nsensordata - own))
-            parts["readings/sensors"] = np.pad(parts["readings/sensors"][:, :own], padding)
         return parts
 
     def _add_former_attributes(
