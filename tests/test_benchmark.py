@@ -47,7 +47,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     peer.chmod(0o755)
     command = [sys.executable, ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
     command += ["--tasks", ANT, "--sizes", "1", "4", "--start-repeats=1", f"--mjlab-python={peer}"]
-    command += ["--parts", "speed", "debugging", "training", "memory"]
+    command += ["--parts", "speed", "debugging", "checks", "training", "memory"]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     path = tmp_path / "runs" / "benchmark" / f"{device}.json"
@@ -56,7 +56,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     assert report["hardware"]["cpu"] and bool(report["hardware"]["gpu"]) == (device == "cuda")
     assert report["versions"]["mujoco-warp"] and report["options"]["num_envs"] == 4
     counts = {"set_state": 6, "steps": 2, "start": 1, "scaling": 3, "debugging": 4, "training": 5}
-    counts["launches"] = int(device == "cuda")
+    counts |= {"launches": int(device == "cuda"), "checks": 2}
     assert {part: len(rows_of(report, part)) for part in counts} == counts
     staggered, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2

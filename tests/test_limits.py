@@ -19,10 +19,10 @@ def copies(count, inside):
     return f'<replicate count="{count}" offset="1 0 0">{inside}</replicate>'
 
 
-def links(count):
-    joint = '<joint name="j{0}" type="fixed"><parent link="l"/><child link="l{0}"/></joint>'
-    inside = "".join(f'<link name="l{i}"/>{joint.format(i)}' for i in range(count))
-    return f'<robot><link name="l"/>{inside}</robot>'
+def chain(count):
+    joint = '<joint name="j{1}" type="fixed"><parent link="l{0}"/><child link="l{1}"/></joint>'
+    inside = "".join(f'<link name="l{i}"/>{joint.format(i - 1, i)}' for i in range(1, count))
+    return f'<robot><link name="l0"/>{inside}</robot>'
 
 
 ATTACHED = world(
@@ -42,7 +42,9 @@ TOO_LARGE = {
         "8,000 degrees of freedom",
     ),
     "attach": ({"a.xml": ATTACHED, "b.xml": world(BALL)}, "8,000 degrees of freedom"),
-    "urdf": ({"a.urdf": links(5000)}, "5,000 bodies"),
+    "written out": ({"a.xml": world(BALL * 2000)}, "8,000 degrees of freedom"),
+    "urdf": ({"a.urdf": chain(5001)}, "5,000 bodies"),
+    "chain": ({"a.urdf": chain(501)}, "500 bodies in one chain"),
 }
 
 

@@ -80,8 +80,9 @@ def compile_scene(
         draft = spec.compile()
         _merge_floors(spec, draft)
         finish(draft)
-        # Attaching drops a file's <size memory>.
-        spec.memory = max([draft.narena, *(each.model.narena for each in models)])
+        # Attaching drops a file's <size memory>. The default has no room to list pairs of bodies.
+        least = draft.narena + 8 * draft.nbody**2
+        spec.memory = max([least, *(each.model.narena for each in models)])
         return spec.compile()
 
 

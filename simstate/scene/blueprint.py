@@ -100,13 +100,14 @@ class Blueprint:
             raise ValueError(
                 f"{actor.name!r} is too small, flat or light to simulate: {error}"
             ) from None
-        self._make_room(actor.name, model)
+        self._make_room(actor.name, limits.size_of_model(model))
         self._parts.append(add_to)
         self.contents.add_actor(actor, name)
         self._choose_cone(repr(actor.name), attributes)
 
     def add_robot(self, articulation: Articulation, robot: Robot) -> None:
-        self._make_room(robot.name, robot.imported.model)
+        mounts = limits.Size({limits.BODIES: len(robot.imported.base.mounts)})  # not the user's
+        self._make_room(robot.name, limits.size_of_model(robot.imported.model) - mounts)
         self.robots[robot.name] = robot
         self._parts.append(robot.name)
         self.declarations.links[robot.name] = robot.links
@@ -147,8 +148,8 @@ class Blueprint:
         spec = self._assemble()
         return compile_scene(spec, (), partial(self.look.dress, spec))
 
-    def _make_room(self, name: str, model: mujoco.MjModel) -> None:
-        size = self._size + limits.size_of_model(model)
+    def _make_room(self, name: str, added: limits.Size) -> None:
+        size = self._size + added
         limits.check_size(size, f"with {name!r}, the scene would have")
         self._size = size
 

@@ -15,8 +15,8 @@ from typing import Any
 import mujoco
 
 BODIES, DOFS, GEOMS, SITES = "bodies", "degrees of freedom", "geoms", "sites"
-COPIES = "copies in a <replicate>"
-LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, SITES: 20_000, COPIES: 20_000}
+COPIES, DEPTH = "copies in a <replicate>", "bodies in one chain"
+LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, SITES: 20_000, COPIES: 20_000, DEPTH: 500}
 Size = Counter[str]
 
 _JOINT_DOFS = {mujoco.mjtJoint.mjJNT_FREE: 6, mujoco.mjtJoint.mjJNT_BALL: 3}
@@ -58,15 +58,24 @@ def check_spec(spec: mujoco.MjSpec) -> None:
 
         return list(islice(each(), LIMITS[kind] + 1))
 
-    size, pending = Size(), [spec.worldbody]
+    size, pending = Size(), [(spec.worldbody, 0)]
     while pending:
-        body = pending.pop()
-        pending += (bodies := children(body.first_body, body.next_body, BODIES))
+        body, size[DEPTH] = pending.pop()
+        bodies = children(body.first_body, body.next_body, BODIES)
+        pending += ((child, size[DEPTH] + 1) for child in bodies)
         size[BODIES] += len(bodies)
         size[DOFS] += sum(_JOINT_DOFS.get(joint.type, 1) for joint in body.joints)
         size[GEOMS] += len(children(body.first_geom, body.next_geom, GEOMS))
         size[SITES] += len(children(body.first_site, body.next_site, SITES))
         check_size(size, "it has")
+
+
+def check_tags(count: Callable[[str], int]) -> None:
+    """A first check of a large file, from `count`, which gives how often a tag occurs in it."""
+    size = Size({DOFS: 6 * count("freejoint")})
+    for tag, kind in _TAGS.items():
+        size[kind] += count(tag)
+    check_size(size, "it has")
 
 
 def check_xml(root: ET.Element, linked: Mapping[ET.Element, ET.Element]) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import xml.etree.ElementTree as ET
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from bs4.dammit import UnicodeDammit
 from pugixml import pugi
+
+from simstate.scene.limits import check_tags
 
 PathLike: TypeAlias = str | os.PathLike[str]
 # For each file. The largest robot meshes in public packages are about 30 MiB.
@@ -95,11 +97,12 @@ def parse_xml(text: str) -> ET.Element:
         elif result.offset >= len(text.rstrip().encode()) - 1:
             cause += " at its end, as if it were cut off"
         raise malformed(cause, result.offset)
+    check_tags(lambda tag: int(pugi.XPathQuery(f"count(//{tag})").evaluate_number(document)))
     top = ET.Element("document")
     pending = [(document.root(), top)]
     while pending:
         parent, element = pending.pop()
-        for node in parent.children():
+        for node in _from(parent.first_child(), pugi.XMLNode.next_sibling):
             if node.type() == pugi.NODE_DOCTYPE and "<!ENTITY" in node.value():
                 raise ValueError("it declares an XML entity, and entities are not supported")
             if node.type() != pugi.NODE_ELEMENT:
@@ -108,12 +111,19 @@ def parse_xml(text: str) -> ET.Element:
                 raise malformed(f"<{node.name()}> follows the root's end", node.offset_debug())
             child = ET.SubElement(element, node.name())
             child.text = node.child_value()
-            for attribute in node.attributes():
+            for attribute in _from(node.first_attribute(), pugi.XMLAttribute.next_attribute):
                 if attribute.name() in child.attrib:
                     raise malformed(f"{attribute.name()}= is repeated", node.offset_debug())
                 child.set(attribute.name(), attribute.value())
             pending.append((node, child))
     return top[0]
+
+
+def _from(item: Any, after: Callable[[Any], Any]) -> Iterator[Any]:
+    """Walks a list of pugixml's, whose own iterators take a C++ exception to end."""
+    while item:
+        yield item
+        item = after(item)
 
 
 def _in_any_case(path: Path) -> list[Path]:

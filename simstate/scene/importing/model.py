@@ -159,6 +159,8 @@ def _read_robot(path: Path, label: str) -> ET.Element | None:
         text = files.read_text(path)
         try:
             root = files.parse_xml(text)
+        except limits.TooLargeError as error:
+            raise ValueError(f"{label} is too large: {error}") from None
         except ValueError as error:
             raise ValueError(f"{_invalid(label, suffix == '.urdf')}: {error}") from None
         robot = root if root.tag == "robot" else None

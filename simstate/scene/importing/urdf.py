@@ -89,11 +89,14 @@ def _check_tree(robot: ET.Element) -> None:
             raise ValueError(f"link {child!r} is the child of two joints, but links form a tree")
         parents[child] = parent
     for link in parents:
-        ancestors = [link]
-        while ancestors[-1] in parents and len(ancestors) <= len(parents) + 1:
-            ancestors.append(parents[ancestors[-1]])
-        if ancestors[-1] in parents:
-            raise ValueError(f"the joints above link {link!r} form a loop, but links form a tree")
+        ancestors, top = {link}, link
+        while top in parents:
+            if (top := parents[top]) in ancestors:
+                raise ValueError(
+                    f"the joints above link {link!r} form a loop, but links form a tree"
+                )
+            ancestors.add(top)
+        limits.check_size(limits.Size({limits.DEPTH: len(ancestors)}), "it has")
 
 
 def _choose_world(robot: ET.Element) -> None:
