@@ -52,6 +52,11 @@ def _conclude(
     env, lane = wp.tid()
     awaited = step_in[env] == wp.int64(0)  # it has just been reset, so the step is of no episode
     reward = wp.where(awaited, 0.0, reward_in[env])
+    # These loads come first, so that they overlap with those of the screen.
+    limit = wp.where(episode_in[env] == wp.int64(0), first_limit_in[env], later_limit)
+    is_over = terminated_in[env]
+    is_cut = truncated_in[env]
+    is_late = step_in[env] >= limit
     flags = screen(
         env, lane, reward, observation_in, state_in, limits_in, episode_in, flags_out, masks_out,
         reports_out,
@@ -61,9 +66,8 @@ def _conclude(
     fault = wp.where(awaited, 0, flags)
     failed = fault != 0
     live = not awaited and not failed
-    limit = wp.where(episode_in[env] == wp.int64(0), first_limit_in[env], later_limit)
-    terminated = failed or (live and terminated_in[env])
-    truncated = live and (truncated_in[env] or step_in[env] >= limit)
+    terminated = failed or (live and is_over)
+    truncated = live and (is_cut or is_late)
     done = terminated or truncated
     resets = awaited or (resets_at_once != 0 and done)
 

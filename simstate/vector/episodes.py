@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from simstate.buffers.defaults import Defaults
+from simstate.compute.streams import is_capturing
 from simstate.random.cursor import COUNTER_LIMIT, resolve_seed, signed
 from simstate.vector.alarm import Alarm
 from simstate.vector.ending import Ending
@@ -130,7 +131,9 @@ class Episodes:
         info, final = copy_rows(info, self.faults.void) | {"fault": fault}, {}
         if self._mode is AutoresetMode.SAME_STEP:
             final = {"final_obs": observation, "_final_obs": resets}
-            final |= with_masks({"final_info": map_tensors(torch.clone, info)}, resets)
+            # A graph's results are copied key by key anyway.
+            final_info = info if is_capturing(resets.device) else map_tensors(torch.clone, info)
+            final |= with_masks({"final_info": final_info}, resets)
             self._autoreset(resets)
             observation = self.observe(started=resets)
         return observation, reward, terminated, truncated, with_masks(info, others) | final
