@@ -101,7 +101,7 @@ def test_forces_with_friction_equal_mujocos(physics, cone):
 @pytest.mark.parametrize(
     ("bodies", "against", "error", "message"),
     [
-        ("crate", None, ValueError, "no body name 'crate'.*ground, crane/base"),
+        ("crate", None, ValueError, "no body name 'crate'.*ground, crane, crane/base"),
         ("box", "floor", ValueError, "no body name 'floor'"),
         ([], None, ValueError, "empty list"),
         ("box", [], ValueError, "empty list"),
