@@ -133,7 +133,7 @@ def test_a_spec_of_a_local_class_travels_by_pickle_and_says_why_not_by_json():
     class Local(Yard):
         pass
 
-    ss.register("tests/Local-v0", Local, device="cpu")
+    ss.register("tests/Local-v0", Local, device="cpu", guarantee=ss.Guarantee.NONE)
     spec = gym.spec("tests/Local-v0")
     text, pickled = spec.to_json(), cloudpickle.dumps(spec)
     del registration._entry_points[spec.entry_point]  # as in a new process

@@ -58,6 +58,21 @@ def test_a_file_is_refused_before_mujoco_parses_it(tmp_path, monkeypatch, case):
         builder.add_articulation("a", write_files(tmp_path, files))
 
 
+def test_only_the_attached_part_of_a_library_counts(tmp_path):
+    library = world("".join(BALL.replace("<body", f'<body name="b{i}"') for i in range(40)))
+    parts = "".join(f'<attach model="parts" body="b{i}" prefix="p{i}"/>' for i in range(40))
+    scene = world(parts, '<asset><model name="parts" file="b.xml"/></asset>')
+    path = write_files(tmp_path, {"a.xml": scene, "b.xml": library})
+    assert len(ss.SceneBuilder().add_articulation("a", path).actors_map) == 40
+
+
+def test_a_large_flex_is_refused_before_mujoco_expands_it(tmp_path, monkeypatch):
+    path = write_files(tmp_path, {"a.xml": world('<flexcomp name="f" count="60 60 60" dim="3"/>')})
+    monkeypatch.setattr(mujoco.MjSpec, "from_file", None)
+    with pytest.raises(ValueError, match="deformable bodies are not supported"):
+        ss.SceneBuilder().add_articulation("a", path)
+
+
 def test_a_spec_is_refused_before_mujoco_compiles_it():
     spec = mujoco.MjSpec()
     for _ in range(1400):

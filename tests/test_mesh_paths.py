@@ -60,7 +60,16 @@ def test_a_file_may_call_its_own_package_by_its_folders_name(tmp_path):
     assert_close(sorted(model.geom_size[0]), SIDES)
 
 
+def test_a_meshdir_in_another_package_does_not_stand_in(tmp_path):
+    compiler = '<mujoco><compiler meshdir="../meshes"/></mujoco></robot>'
+    files = {"tool/urdf/r.urdf": urdf(PATH).replace("</robot>", compiler)}
+    with pytest.raises(FileNotFoundError, match="pass package_dirs= .*names 'tool'"):
+        model_of(write_files(tmp_path, files | package("tool", "tool", 1)))
+
+
 def test_a_folder_that_is_taken_for_the_package_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="taken for a package.*home for ho$"):
+        load(tmp_path / "a", [("src/home", None, 2)], name="package://ho/meshes/link.obj")
     with pytest.warns(UserWarning, match="taken for a package.*home for arm$"):
         assert_close(sorted(load(tmp_path, [("src/home", None, 2)]).geom_size[0]), SIDES)
 

@@ -82,9 +82,10 @@ def test_a_write_from_a_second_thread_is_not_masked_by_the_first_ones_scope():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_an_inherited_env_says_to_spawn_and_lets_the_child_end():
+def test_an_inherited_env_says_to_spawn_and_the_child_can_make_its_own():
     env, yard = make(Yard, 4, device="cpu"), build_yard(4, device="cpu")
     env.reset(seed=0)
+    torch.ones(2**20).sin()  # starts torch's threads
     if not (child := os.fork()):
         try:
             signal.alarm(30)
@@ -95,6 +96,8 @@ def test_an_inherited_env_says_to_spawn_and_lets_the_child_end():
             env.close()
             env = yard = uses = use = None
             gc.collect()
+            make(Yard, 2, device="cpu").reset()
+            assert torch.ones(2**20).sin().all()
             os._exit(0)
         finally:
             os._exit(1)

@@ -10,8 +10,9 @@ import torch
 from gymnasium.wrappers import vector
 
 import simstate as ss
-from helpers import MODES, assert_same_bits, leaves, no_host_sync, random_actions
+from helpers import MODES, assert_same_bits, leaves, no_host_sync, play, random_actions
 from simstate import wrappers
+from simstate.rl.statistics import Totals
 from simstate_envs import Cartpole
 
 CARTPOLE, YARD = "simstate/Cartpole-v0", "tests/Yard-v0"
@@ -119,6 +120,18 @@ def test_a_dict_its_final_observations_and_partial_resets_are_normalized(device)
     assert_same_bits(restored, observation)
 
 
+@pytest.mark.parametrize("before", [3, 5])
+def test_an_episode_counts_from_a_restore(device, before):
+    env = gym.make_vec(CARTPOLE, 2, episode_length=5, device=device)
+    env = wrappers.RecordEpisodeStatistics(wrappers.NormalizeReward(env))
+    env.reset(seed=0)
+    start = env.snapshot()
+    play(env, torch.zeros(before, 2, 1))
+    env.restore(start[[0]], env_ids=[0])
+    lengths = [info["episode"]["l"] for *_, info in play(env, torch.zeros(6, 2, 1))]
+    assert lengths[4][0] == 5 and sum(lengths).tolist() == [5, 5]
+
+
 def test_an_infinity_stays_out_of_the_statistics():
     class Ranger(Cartpole):
         def observe(self):
@@ -132,7 +145,8 @@ def test_an_infinity_stays_out_of_the_statistics():
 @pytest.mark.parametrize("name", wrappers.__all__)
 def test_a_wrapper_on_the_wrong_form_says_which_to_use(name):
     env, as_numpy = both_forms(CARTPOLE, 2, device="cpu")
-    for inner in (env, vector.ClipAction(env), wrappers.NormalizeReward(env)):
+    clipped = vector.ClipReward(vector.ClipAction(env), -1, 1)
+    for inner in (env, clipped, wrappers.NormalizeReward(env)):
         with pytest.raises(TypeError, match=f"Use simstate.wrappers.{name}, or .*output='numpy'"):
             getattr(vector, name)(inner).reset(seed=0)
     with pytest.raises(TypeError, match=f"use gymnasium.wrappers.vector.{name}"):
@@ -152,3 +166,17 @@ def test_a_bad_output_is_refused_and_a_tasks_own_is_passed_on():
         gym.make_vec(CARTPOLE, 2, output="jax")
     with pytest.raises(TypeError, match="output='torch' needs num_envs"):
         gym.make(CARTPOLE, output="torch")
+
+
+def test_no_entry_of_info_is_lost_to_another_of_its_name():
+    one, two, three, four = torch.arange(1.0, 5.0)[:, None]
+    info = {
+        "return": one,
+        "info": {"return": two},
+        "a": {"b": three},
+        "a/b": four,
+        "fault": 0 * one,
+    }
+    figures = Totals(1, one.device).add(0 * one, one < 0, one < 0, info)
+    names = ("return", "info/info/return", "info/return", "a/b", "a/b_")
+    assert [figures[name].item() for name in names] == [0, 1, 2, 3, 4]

@@ -13,6 +13,18 @@ if hasattr(os, "register_at_fork"):  # or a child could inherit it held, by a th
     os.register_at_fork(
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
+_builders: list[int] = []  # the processes that have built a scene, this one and its ancestors
+
+
+def note_build() -> None:
+    """Gives torch one thread in a process that was forked from one which had built a scene.
+
+    Torch's pool of threads does not survive a fork, and the child would hang at its first large op.
+    """
+    if os.getpid() not in _builders:
+        if _builders:
+            torch.set_num_threads(1)
+        _builders.append(os.getpid())
 
 
 class SceneLock:

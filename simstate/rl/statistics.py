@@ -23,7 +23,7 @@ class Totals:
         """
         entries = {name: x for name, x in named_leaves(info).items() if x.ndim == 1}
         fault = entries.pop("fault") != 0
-        entries = {f"info/{name}" if name in _OWN else name: x for name, x in entries.items()}
+        entries = {_free_name(name, entries): x for name, x in entries.items()}
         floats = {name: x for name, x in entries.items() if x.is_floating_point()}
 
         sums = {
@@ -37,3 +37,11 @@ class Totals:
 
     def clear(self, mask: Tensor) -> None:
         self.sums = {name: torch.where(mask, 0, total) for name, total in self.sums.items()}
+
+
+def _free_name(name: str, entries: Statistics) -> str:
+    """An entry of `info` that is named as one of our own figures gets a prefix."""
+    if name in _OWN:
+        while name in entries:
+            name = f"info/{name}"
+    return name

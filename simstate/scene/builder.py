@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch
 
 from simstate.buffers.context import WriteContext
+from simstate.compute.locking import note_build
 from simstate.compute.memory import check_fit, making_room
 from simstate.compute.options import (
     DeviceLike,
@@ -42,6 +43,7 @@ class SceneBuilder:
     """Each `add_*` returns a handle, which has names and sizes at once, and state after `build`."""
 
     def __init__(self, *, timestep: float | None = None) -> None:
+        note_build()
         self._blueprint = Blueprint()
         if timestep is not None:
             self._blueprint.option.timestep = positive_number("timestep", timestep)

@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -30,6 +31,9 @@ def register(id: str, task: type[Task], **defaults: Any) -> None:
         raise TypeError(f"register takes a subclass of simstate.Task, not called; got {task!r}")
     if "max_episode_steps" in defaults:
         raise TypeError("register takes episode_length, not max_episode_steps")
+    for name, value in defaults.items():
+        if name in ("autoreset_mode", "guarantee") and isinstance(value, Enum):
+            defaults[name] = value.value  # which JSON can hold
     entry_point = EntryPoint(task, id)
     gym.register(
         id,

@@ -25,11 +25,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """What nested dicts hold, under its keys joined by "/"."""
+    """What nested dicts hold, under its keys joined by "/". A name that is taken gets a "_"."""
     leaves: dict[str, Any] = {}
     for key, item in tree.items():
         name = f"{prefix}{key}"
-        leaves |= named_leaves(item, f"{name}/") if isinstance(item, Mapping) else {name: item}
+        found = named_leaves(item, f"{name}/") if isinstance(item, Mapping) else {name: item}
+        for name, leaf in found.items():
+            while name in leaves:
+                name += "_"
+            leaves[name] = leaf
     return leaves
 
 

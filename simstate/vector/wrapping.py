@@ -4,7 +4,12 @@ from types import FrameType
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorActionWrapper, VectorWrapper
+from gymnasium.vector import (
+    VectorActionWrapper,
+    VectorObservationWrapper,
+    VectorRewardWrapper,
+    VectorWrapper,
+)
 from gymnasium.wrappers import vector
 
 from simstate.vector.results import Info, map_tensors
@@ -40,23 +45,28 @@ class NumpyOutput(TaskWrapper, gym.Env[Any, Any]):  # type: ignore[misc, overrid
         return _as_numpy(super().restore(*arguments, **options))
 
 
+_PASS_FLAGS_ON = (TaskWrapper, VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper)
+
+
 def refuse_numpy_wrappers(caller: FrameType | None) -> None:
     """Raises if the frame that called `reset` is of a wrapper that would crash on tensors.
 
     A wrapper never tells the env that it wraps, so only the stack shows it. The search goes out
-    through the wrappers that are known to pass tensors on.
+    through the wrappers that are known to leave `terminated` a tensor.
     """
+    suspects: tuple[type, ...] = _FOR_NUMPY
     while caller is not None and caller.f_code.co_name == "reset":
         wrapper = caller.f_locals.get("self")
-        if type(wrapper) in _FOR_NUMPY:
+        if type(wrapper) in suspects:
             name = type(wrapper).__name__
             raise TypeError(
                 f"Gymnasium's {name} needs NumPy arrays, and this env gives tensors. Use "
                 f"simstate.wrappers.{name}, or make the env with output='numpy'"
             )
-        passes_tensors = isinstance(wrapper, TaskWrapper | VectorActionWrapper)
-        if isinstance(wrapper, NumpyOutput) or not passes_tensors:
+        if isinstance(wrapper, NumpyOutput) or not isinstance(wrapper, _PASS_FLAGS_ON):
             return
+        if isinstance(wrapper, VectorObservationWrapper):  # which may give arrays
+            suspects = (vector.NormalizeReward, vector.RecordEpisodeStatistics)
         caller = caller.f_back
 
 

@@ -30,8 +30,20 @@ class TensorWrapper(TaskWrapper):
                 )
             inner = inner.env
         super().__init__(env)
-        self.device = core.device
+        self.device, self._core = core.device, core
         self._resets_at_once = core.autoreset_mode is AutoresetMode.SAME_STEP
+
+    def restore(
+        self, snapshot: Any, *, mask: Any = None, env_ids: Any = None, **options: Any
+    ) -> Any:
+        """Restores the env. A snapshot holds no wrapper's sums, so those envs' start from zero."""
+        observation = super().restore(snapshot, mask=mask, env_ids=env_ids, **options)
+        restored = self._core.scene._select("restore", mask, env_ids)
+        self._start(restored, restored & self._core._episodes._awaits_reset)
+        return observation
+
+    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
+        """Forgets the episodes of the envs in `mask`. Some of them may await a reset."""
 
     def _zeros(self, dtype: torch.dtype = torch.float64) -> Tensor:
         return torch.zeros(self.num_envs, dtype=dtype, device=self.device)

@@ -62,9 +62,7 @@ class RecordEpisodeStatistics(TensorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         result = self.env.reset(seed=seed, options=options)
-        mask = self._reset_mask(options)
-        self._restart(mask)
-        self._awaits_reset = self._awaits_reset & ~mask
+        self._start(self._reset_mask(options), self._zeros(torch.bool))
         return result
 
     def step(self, actions: Any) -> Transition:
@@ -86,6 +84,10 @@ class RecordEpisodeStatistics(TensorWrapper):
         ended = {"r": figures[_RETURN], "l": figures[_LENGTH].long(), "t": figures[_TIME]}
         info = info | {self._key: ended, f"_{self._key}": done.clone()}
         return observation, reward, terminated, truncated, info
+
+    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
+        self._restart(mask)
+        self._awaits_reset = torch.where(mask, awaits_reset, self._awaits_reset)
 
     def _restart(self, mask: Tensor) -> None:
         self.episode_returns = self.episode_returns.masked_fill(mask, 0)

@@ -132,5 +132,9 @@ class NormalizeReward(TensorWrapper):
         reward = reward / (self.return_rms.var + self.epsilon).sqrt()
         return observation, reward, terminated, truncated, info
 
+    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
+        self.accumulated_reward = self.accumulated_reward.masked_fill(mask, 0)
+        self._live = torch.where(mask, ~awaits_reset, self._live)
+
     def _forget_returns(self) -> None:
         self.accumulated_reward, self._live = self._zeros(), ~self._zeros(torch.bool)

@@ -38,12 +38,18 @@ class MeshFinder:
                 return first
         if self._mesh_dir:
             for found in self._holding([self._urdf.parent / self._mesh_dir], Path(rest).name):
-                return found
+                if not in_package or self._may_be_of(found, rest.lstrip("/").partition("/")[0]):
+                    return found
         advice = files.case_advice(self._tried)
         if not advice and in_package:
             advice = self._package_advice(unquote(rest))
         advice = advice or f"there is no file at {os.path.normpath(self._tried[0])}"
         raise FileNotFoundError(f"{self._urdf}: {what} is missing; {advice}")
+
+    def _may_be_of(self, file: Path, package: str) -> bool:
+        """Whether no package.xml above a file gives it to another package."""
+        owner = next(filter(self._name_of, parent_folders(file)), None)
+        return owner is None or package in (owner.name, self._name_of(owner))
 
     def _by_path(self, path: str) -> Iterator[list[Path]]:
         """Yields groups of files that have an equal claim, the likeliest group first."""
@@ -66,7 +72,8 @@ class MeshFinder:
         # A folder that names no package may be this one, renamed or copied in part.
         yield self._holding([x for x in self._package_dirs if not self._name_of(x)], inside)
         for folder in (x for x in self._parents if not self._name_of(x)):
-            if (found := self._holding([folder], inside)) and package not in folder.name:
+            is_namesake = f"{folder.name}-".startswith(f"{package}-")  # as an archive unpacks
+            if (found := self._holding([folder], inside)) and not is_namesake:
                 what = "a folder was taken for a package that was not found in package_dirs"
                 self._repairs.add(what, f"{folder} for {package}")
             yield found

@@ -1,6 +1,7 @@
 """Parses an MJCF file, having checked the files that it draws in."""
 
 import xml.etree.ElementTree as ET
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from simstate.scene.importing.editing import bake_stripped_paths
 
 # MuJoCo has decoders of its own for these, in place of its XML parser.
 _NOT_XML = (".mjz", ".zip", ".mjb", ".usd", ".usda", ".usdc", ".usdz", *meshes.SUFFIXES)
+NO_FLEX = "deformable bodies are not supported; remove its flex"
 
 
 def is_xml(path: Path) -> bool:
@@ -32,6 +34,8 @@ def parse_mjcf(path: Path) -> mujoco.MjSpec:
     found = _Documents()
     _read_with_includes(path, path.parent, (), found)
     texts, models = found.texts, found.models
+    if any(root.find(".//flexcomp") is not None for root in found.roots.values()):
+        raise ValueError(NO_FLEX)  # before MuJoCo spends minutes on a large one
     if path in found.roots:
         limits.check_xml(found.roots[path], _with_attachments(found))
     stand_ins = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
@@ -98,15 +102,29 @@ def _read_with_includes(
 
 
 def _with_attachments(found: _Documents) -> dict[ET.Element, ET.Element]:
-    """A `<model>` adds nothing where it is declared, but at each `<attach>` that names it."""
+    """A `<model>` adds nothing where it is declared, and each `<attach>` adds the part named."""
     linked = {x: root for x, root in found.linked.items() if x.tag == "include"}
     models = {
         x.get("name") or root.get("model"): root
         for x, root in found.linked.items()
         if x.tag == "model"
     }
-    attachments = (x for root in found.roots.values() for x in root.iter("attach"))
-    return linked | {x: models[x.get("model")] for x in attachments if x.get("model") in models}
+    for attach in (x for root in found.roots.values() for x in root.iter("attach")):
+        if (root := models.get(attach.get("model"))) is None:
+            continue
+        tag = next((tag for tag in ("body", "frame") if attach.get(tag)), None)
+        linked[attach] = taken = ET.Element("attached")
+        taken.extend([root] if tag is None else _named(root, tag, attach.get(tag), linked))
+    return linked
+
+
+def _named(
+    root: ET.Element, tag: str, name: str | None, linked: dict[ET.Element, ET.Element]
+) -> Iterator[ET.Element]:
+    """Finds the elements of this tag and name in a document, and in those that it includes."""
+    yield from (x for x in root.iter(tag) if x.get("name") == name)
+    for include in (x for x in root.iter("include") if x in linked):
+        yield from _named(linked[include], tag, name, linked)
 
 
 def _check_case(name: str, candidates: list[Path]) -> None:

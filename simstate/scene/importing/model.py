@@ -125,7 +125,7 @@ def load(
             model = _compile(spec)
             problem = f"{label} cannot be used"
             if model.nflex:
-                raise ValueError("deformable bodies are not supported; remove its flex")
+                raise ValueError(mjcf.NO_FLEX)
             return _prepare(spec, urdf, choices, repairs)
     except limits.TooLargeError as error:
         raise ValueError(f"{label} is too large: {error}") from None
