@@ -35,7 +35,8 @@ def test_a_pose_rotates_under_vmap_and_tracers(device, monkeypatch):
     def rotate(v):
         return pose.rotate(v)
 
-    for made in (torch.vmap(rotate), torch.jit.trace(rotate, -vectors), make_fx(rotate)(-vectors)):
+    scripted = [torch.jit.trace(rotate, -vectors)] if hasattr(torch.jit, "trace") else []
+    for made in (torch.vmap(rotate), make_fx(rotate)(-vectors), *scripted):
         assert_close(made(vectors), rotate(vectors))  # TorchScript fuses multiply-adds
 
 
