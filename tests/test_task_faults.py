@@ -132,6 +132,19 @@ def test_a_nan_at_a_reset_gives_zeros_and_ends_the_first_step(device, mode, sour
         finish(env)
 
 
+def test_a_first_observation_of_one_tensor_is_zeros_only_where_it_failed(device):
+    class Flat(Spoiled):
+        def observe(self):
+            grid = torch.arange(100.0, device=self.device).expand(4, -1).view(4, 2, 50)
+            return self.spoil(None, grid, 0).transpose(1, 2)
+
+    env = make(Flat, 4, on_fault="ignore", device=device)
+    expected = torch.arange(100.0).view(2, 50).T * torch.tensor([1, 1, 0, 1]).view(4, 1, 1)
+    assert_same_bits(env.reset(seed=0)[0], expected)
+    assert_same_bits(env.reset(options={"reset_mask": [True, False, False, False]})[0], expected)
+    assert env.step(torch.zeros(4, 1))[4]["fault"].tolist() == [0, 0, ss.Fault.TASK, 0]
+
+
 def test_a_nan_state_that_evaluate_writes_is_a_fault_of_the_state_at_once(device):
     class Late(Spoiled):
         def evaluate(self):

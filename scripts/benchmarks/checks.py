@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks.options import Options, random_actions, short_name
@@ -10,6 +11,7 @@ from benchmarks.processes import apart, wait_for_turn
 from benchmarks.results import Row, Table, microseconds_each
 from benchmarks.timing import seconds_over, take_turns, wait
 from simstate.vector import screening
+from simstate.vector.results import copy_rows
 
 
 def measure(options: Options) -> Iterator[Table]:
@@ -24,11 +26,11 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     with (
         patch.object(screening, "_ScreenedField", lambda field, *_: field._views["value"]),
         patch.object(screening.Screen, "columns", return_value=None),
-        patch.object(screening.Screen, "first_observation"),
+        patch.object(screening.Screen, "first_observation", _copy_unchecked),
     ):
         plain = make()
     screen = plain._episodes._screen  # for an eager step, which calls these anew
-    screen.columns = screen.first_observation = lambda *_: None
+    screen.columns, screen.first_observation = lambda _: None, partial(_copy_unchecked, screen)
     actions = random_actions(checked, options.steps)
     wait(options.device)
     wait_for_turn()
@@ -43,3 +45,7 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     row: Row = {"task": short_name(task), "resets": mode, **times}
     row["share"] = times["checked"].over(times["unchecked"], ".1%")
     return Table("Looking for NaN, µs a step", [row])
+
+
+def _copy_unchecked(screen: screening.Screen, observation: Any, _: Any) -> Any:
+    return copy_rows(observation, screen._failed)

@@ -141,9 +141,9 @@ class Episodes:
     def observe(self, started: Tensor | None = None) -> Any:
         """A copy of the observation. A NaN in it is a fault of the envs in the mask `started`."""
         observation = self._read_observation()
-        if started is not None:
-            self._screen.first_observation(observation, started)
-        return copy_rows(observation, self.faults.failed)
+        if started is None:
+            return copy_rows(observation, self.faults.failed)
+        return self._screen.first_observation(observation, started)
 
     def resume(self) -> Any:
         """The observation after `parts` were written from outside."""

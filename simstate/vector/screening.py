@@ -1,7 +1,7 @@
 """Makes a NaN that a task puts into a field, a reward or an observation a fault of that env.
 
-No check here has a launch of its own in a usual step. A field's is part of its write, and the
-reward's and observation's are part of the launch that concludes the step.
+The checks share other launches. A field's is part of its write, the reward's and observation's are
+part of the launch that concludes the step, and a first observation's is part of its copy.
 """
 
 import math
@@ -20,6 +20,7 @@ from simstate.compute.launch import MODULE, Launcher, in_both_precisions
 from simstate.structs.fields import Field
 from simstate.vector.causes import REWARD, Causes, of_column
 from simstate.vector.faults import FAILED, Fault, Faults, report
+from simstate.vector.results import copy_rows
 
 wp.set_module_options(MODULE)
 
@@ -100,6 +101,7 @@ def screen(
 def _screen_first_observation(
     mask_in: wp.array[wp.bool],
     observation_in: wp.array2d[float],
+    copy_out: wp.array2d[float],
     state_in: wp.array2d[wp.int64],
     limits_in: wp.array2d[int],
     episode_in: wp.array[wp.int64],
@@ -107,12 +109,18 @@ def _screen_first_observation(
     masks_out: wp.array2d[wp.bool],
     reports_out: wp.array[wp.int64],
 ) -> None:
+    """Unless `copy_out` is null, it gets the observation, with zeros for the failed envs."""
     env, lane = wp.tid()
+    flags = int(masks_out[FAILED, env])
     if mask_in[env]:
-        screen(
+        flags = screen(
             env, lane, 0.0, observation_in, state_in, limits_in, episode_in, flags_out, masks_out,
             reports_out,
         )  # fmt: skip
+    has_failed = lanes.bitwise_or(flags) != 0
+    if copy_out:
+        for column in range(lane, copy_out.shape[1], lanes.count()):
+            copy_out[env, column] = wp.where(has_failed, 0.0, observation_in[env, column])
 
 
 class _ScreenedField(View):
@@ -152,7 +160,7 @@ class Screen:
         for field in fields:
             if field.dtype.is_floating_point and not field._default.isnan().any():
                 field._views["value"] = _ScreenedField(field, faults, causes)
-        self._causes, self._dim = causes, faults.dim
+        self._causes, self._dim, self._failed = causes, faults.dim, faults.failed
         # The last arguments of `screen`.
         self.arguments = (*faults.checked, faults.episode, faults.flags, faults.masks)
         self.arguments += (faults.reports,)
@@ -165,9 +173,15 @@ class Screen:
         blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in tensors.values()]
         return torch.cat(blocks, dim=1) if blocks[1:] else next(iter(blocks), None)
 
-    def first_observation(self, observation: Any, mask: Tensor) -> None:
-        """Checks the rows of the envs in `mask`, which have just been reset."""
-        self._launch(self._dim, mask, self.columns(observation))
+    def first_observation(self, observation: Any, mask: Tensor) -> Any:
+        """Checks the envs in `mask`, which have just been reset, and then does as `copy_rows`."""
+        columns = self.columns(observation)
+        if isinstance(observation, Tensor) and columns is not None:  # one launch does both
+            copy = observation.new_empty(observation.shape)
+            self._launch(self._dim, mask, columns, copy.view(columns.shape))
+            return copy
+        self._launch(self._dim, mask, columns, None)
+        return copy_rows(observation, self._failed)
 
 
 def _float_tensors(tree: Any, path: str) -> Iterator[tuple[str, Tensor]]:
