@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The release that the tests run on. The package itself accepts torch 2.11 and later.
 TORCH ?= torch==2.13.0
-VENV ?= .venv
+VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo train test test-torch lint benchmark

@@ -53,7 +53,7 @@ class Alarm:
         reports, self._reports[envs] = arrived[envs], 0
         if self.on_fault == "ignore":
             return
-        found = {key: text for key, text in self._describe(envs, reports) if key not in self._muted}
+        found = dict(self._describe(envs, reports))
         if self.on_fault == "raise" or any(kind & ~(NOT_FINITE | GROWING) for kind, _ in found):
             raise RuntimeError("; ".join(found.values()))
         for (kind, place), cause in found.items():
@@ -71,7 +71,7 @@ class Alarm:
     def _describe(
         self, envs: np.ndarray, reports: np.ndarray
     ) -> Iterator[tuple[tuple[Fault, str], str]]:
-        """Gives a sentence for each kind of fault, and for each place of a `Fault.TASK`."""
+        """Gives a sentence for each kind of fault, and each place of a `Fault.TASK`, not muted."""
 
         def named(hit: np.ndarray) -> str:
             pairs = zip(envs[hit].tolist(), (reports[hit] >> EPISODE_SHIFT).tolist(), strict=True)
@@ -80,15 +80,15 @@ class Alarm:
         for kind in Fault(int(np.bitwise_or.reduce(reports)) % 2**CAUSE_SHIFT):
             hit = reports & int(kind) != 0
             if kind is Fault.TASK:
-                numbers, described = reports % 2**EPISODE_SHIFT >> CAUSE_SHIFT, set()
+                numbers, said = reports % 2**EPISODE_SHIFT >> CAUSE_SHIFT, set(self._muted)
                 for number in np.unique(numbers[hit]).tolist():
                     place, index = self.causes.describe(number)
-                    if place not in described:
-                        described.add(place)
+                    if (kind, place) not in said:
+                        said.add((kind, place))
                         where = named(hit & (numbers == number))
                         yield (kind, place), f"{place}{index} in {where}, which ended the episode"
-            elif kind in _CAUSES:
-                yield (kind, ""), _CAUSES[kind].format(envs=named(hit))
-            else:
+            elif kind not in _CAUSES:
                 where = f"{named(hit)}, which ended the episode"
                 yield (kind, ""), self._overflows.describe(str(kind.name).lower(), where)
+            elif (kind, "") not in self._muted:
+                yield (kind, ""), _CAUSES[kind].format(envs=named(hit))
