@@ -1,5 +1,8 @@
 """Each env's figures for the episode that it is in. Nothing here waits for the device."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +26,7 @@ class Totals:
         """
         entries = {name: x for name, x in named_leaves(info).items() if x.ndim == 1}
         fault = entries.pop("fault") != 0
-        entries = {_free_name(name, entries): x for name, x in entries.items()}
+        entries = renamed(entries, "info/", taken=set(_OWN))
         floats = {name: x for name, x in entries.items() if x.is_floating_point()}
 
         sums = {
@@ -39,9 +42,12 @@ class Totals:
         self.sums = {name: torch.where(mask, 0, total) for name, total in self.sums.items()}
 
 
-def _free_name(name: str, entries: Statistics) -> str:
-    """An entry of `info` that is named as one of our own figures gets a prefix."""
-    if name in _OWN:
-        while name in entries:
-            name = f"info/{name}"
-    return name
+def renamed(values: Mapping[str, Any], prefix: str, taken: set[str]) -> dict[str, Any]:
+    """Give each name that is `taken` the prefix, as often as it takes to make a new name."""
+    result: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in taken:
+            while name in taken or name in values or name in result:
+                name = prefix + name
+        result[name] = value
+    return result

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from simstate.repro.table import printable
+from simstate.rl.statistics import renamed
 
 HASH = "weights_sha256"
 _OWN = ("iteration", "env_steps", "episodes", HASH)  # the columns that are not drawn
@@ -45,8 +46,8 @@ class Curve:
         """`means` are of the episodes, and `numbers` the script's. A taken name gets a prefix."""
         row: dict[str, Any] = {"iteration": len(self) + 1, "env_steps": self.env_steps + steps}
         row["episodes"] = episodes
-        row |= _renamed(means, "info/", taken=set(_OWN))
-        row |= _renamed(_floats(numbers), "script/", {*row, *_OWN})
+        row |= renamed(means, "info/", taken=set(_OWN))
+        row |= renamed(_floats(numbers), "script/", {*row, *_OWN})
         row[HASH] = weights
         self.rows.append({name: "" if x is None else str(x) for name, x in row.items()})
 
@@ -97,17 +98,6 @@ def _floats(numbers: Mapping[str, Any]) -> dict[str, float]:
         except (TypeError, ValueError):
             raise TypeError(f"iterate must return numbers, but {name!r} is {value!r}") from None
     return floats
-
-
-def _renamed(values: Mapping[str, Any], prefix: str, taken: set[str]) -> dict[str, Any]:
-    """Give each name that is `taken` the prefix, as often as it takes to make a new name."""
-    renamed: dict[str, Any] = {}
-    for name, value in values.items():
-        if name in taken:
-            while name in taken or name in values or name in renamed:
-                name = prefix + name
-        renamed[name] = value
-    return renamed
 
 
 def _line(cells: Iterable[str]) -> str:
