@@ -21,19 +21,28 @@ def is_xml(path: Path) -> bool:
 
 
 @dataclass
-class _Documents:
-    """An MJCF file, and those that it includes or attaches."""
+class Mjcf:
+    """An MJCF file, and those that it includes or attaches, which `parse_mjcf` adds."""
 
+    path: Path
     texts: dict[Path, bytes] = field(default_factory=dict)  # in UTF-8, as MuJoCo needs them
     roots: dict[Path, ET.Element] = field(default_factory=dict)
     linked: dict[ET.Element, ET.Element] = field(default_factory=dict)  # what each element names
     models: list[Path] = field(default_factory=list)  # the folders of the attached models
 
+    def read(self, path: Path) -> ET.Element:
+        """Adds an XML file, and returns its root element."""
+        text = files.read_text(path)
+        self.texts[path], self.roots[path] = text.encode(), files.parse_xml(text)
+        return self.roots[path]
 
-def parse_mjcf(path: Path) -> mujoco.MjSpec:
-    found = _Documents()
-    _read_with_includes(path, path.parent, (), found)
-    texts, models = found.texts, found.models
+
+def parse_mjcf(found: Mjcf) -> mujoco.MjSpec:
+    """The model's own file must have been read, if it is XML."""
+    path, texts, models = found.path, found.texts, found.models
+    files.check_size(path)
+    if path in found.roots:
+        _read_includes(path, path.parent, (), found)
     if any(root.find(".//flexcomp") is not None for root in found.roots.values()):
         raise ValueError(NO_FLEX)  # before MuJoCo spends minutes on a large one
     if path in found.roots:
@@ -73,22 +82,9 @@ def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
     ]
 
 
-def _read_with_includes(
-    path: Path, folder: Path, parents: tuple[Path, ...], found: _Documents
-) -> None:
-    """Finds cycles, and oversized or broken files. MuJoCo reports the missing ones."""
-    if any(path.samefile(parent) for parent in parents):
-        cycle = " includes ".join(each.name for each in (*parents, path))
-        raise ValueError(f"its includes form a cycle: {cycle}")
-    files.check_size(path)
-    if path in found.texts or not is_xml(path):
-        return
-    text = files.read_text(path)
-    found.texts[path] = text.encode()
-    try:
-        root = found.roots[path] = files.parse_xml(text)
-    except ValueError as error:
-        raise ValueError(f"in {path}, {error}") from None
+def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+    """Reads the files that an already read one names. MuJoCo reports the missing ones."""
+    root = found.roots[path]
     for element in (*root.iter("include"), *root.iter("model")):
         name = element.get("file", "").replace("\\", "/")
         candidates = [base / name for base in (folder, path.parent)]
@@ -101,7 +97,22 @@ def _read_with_includes(
                 found.linked[element] = found.roots[child]
 
 
-def _with_attachments(found: _Documents) -> dict[ET.Element, ET.Element]:
+def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+    """Finds cycles, and oversized or broken files."""
+    if any(path.samefile(parent) for parent in parents):
+        cycle = " includes ".join(each.name for each in (*parents, path))
+        raise ValueError(f"its includes form a cycle: {cycle}")
+    files.check_size(path)
+    if path in found.roots or not is_xml(path):
+        return
+    try:
+        found.read(path)
+    except ValueError as error:
+        raise ValueError(f"in {path}, {error}") from None
+    _read_includes(path, folder, parents, found)
+
+
+def _with_attachments(found: Mjcf) -> dict[ET.Element, ET.Element]:
     """A `<model>` adds nothing where it is declared, and each `<attach>` adds the part named."""
     linked = {x: root for x, root in found.linked.items() if x.tag == "include"}
     models = {

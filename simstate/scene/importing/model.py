@@ -4,7 +4,6 @@ import math
 import os
 import re
 import warnings
-import xml.etree.ElementTree as ET
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -93,9 +92,7 @@ def import_model(
         imported = load(source, label, choices, repairs)
     else:
         label, path = str(source), files.given_file(source, "model", "an MJCF or URDF")
-        robot = _read_robot(path, label)
-        file = path if robot is None else Urdf(path, robot, folders)
-        imported = load(file, label, choices, repairs)
+        imported = load(_read_file(path, label, folders), label, choices, repairs)
     if str(repairs):
         warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
     if not imported.is_urdf and (ranges := mjcf.ignored_ranges(imported.spec)):
@@ -108,7 +105,7 @@ def import_model(
 
 
 def load(
-    source: mujoco.MjSpec | Path | Urdf, label: str, choices: Choices, repairs: Repairs
+    source: mujoco.MjSpec | mjcf.Mjcf | Urdf, label: str, choices: Choices, repairs: Repairs
 ) -> Imported:
     """Imports a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
     urdf, problem = None, _invalid(label, isinstance(source, Urdf))
@@ -116,7 +113,7 @@ def load(
         with editing.quietly():
             if isinstance(source, Urdf):
                 spec, urdf = parse_urdf(source, repairs)
-            elif isinstance(source, Path):
+            elif isinstance(source, mjcf.Mjcf):
                 spec = mjcf.parse_mjcf(source)
             else:
                 limits.check_spec(source)
@@ -150,15 +147,15 @@ def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
     return folders
 
 
-def _read_robot(path: Path, label: str) -> ET.Element | None:
-    """The root element of a URDF, or `None` for any other kind of model."""
-    suffix, robot = path.suffix.lower(), None
+def _read_file(path: Path, label: str, package_dirs: Sequence[Path]) -> mjcf.Mjcf | Urdf:
+    """Reads a model's own file, whose root element tells its kind."""
+    suffix, robot, file = path.suffix.lower(), None, mjcf.Mjcf(path)
     if suffix in meshes.SUFFIXES:
         raise ValueError(f"{path} is a mesh, not a model; builder.add_mesh makes an actor of it")
     if suffix != ".xacro" and mjcf.is_xml(path):
-        text = files.read_text(path)
+        files.check_size(path)
         try:
-            root = files.parse_xml(text)
+            root = file.read(path)
         except limits.TooLargeError as error:
             raise ValueError(f"{label} is too large: {error}") from None
         except ValueError as error:
@@ -169,7 +166,7 @@ def _read_robot(path: Path, label: str) -> ET.Element | None:
             f"{path} is a xacro template. Expand it, and load the result: "
             f"`pip install xacro`, then `xacro '{path}' -o robot.urdf`"
         )
-    return robot
+    return file if robot is None else Urdf(path, robot, package_dirs)
 
 
 def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
