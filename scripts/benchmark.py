@@ -87,7 +87,8 @@ def main(command: list[str] | None = None) -> int:
 
 def _run(name: str, options: Options, report: Report) -> bool:
     """Whether the part succeeded. Each of its results is in the JSON as soon as it is known."""
-    began, tables = time.perf_counter(), []
+    began = time.perf_counter()
+    tables = []
     for table in _results(PARTS[name], options):
         tables.append(table)
         report.keep(name, merged(tables), time.perf_counter() - began)

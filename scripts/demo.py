@@ -11,7 +11,8 @@ import simstate as ss
 import simstate_envs
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
-SEED, STEPS = 7, 250
+SEED = 7
+STEPS = 250
 
 
 def play(env: Any, first_id: int, watched: int) -> torch.Tensor:

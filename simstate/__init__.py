@@ -8,7 +8,7 @@ from simstate.compute.installation import mujoco_clash, require_mujoco
 from simstate.engines.guarantee import Guarantee
 from simstate.geometry.pose import Pose
 from simstate.random.generator import Random, philox4x32
-from simstate.repro.seeding import seed_everything
+from simstate.random.seeding import seed_everything
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
 from simstate.structs.fields import Field, Parameter
@@ -16,14 +16,14 @@ from simstate.structs.foreign import RigidBodyBuffer
 from simstate.structs.sensors import Contact, Sensor, Site
 
 if TYPE_CHECKING:
-    from simstate.repro.recording.recorder import Recorder
-    from simstate.repro.verifying.checks import verify
+    from simstate.recording.recorder import Recorder
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
     from simstate.scene.snapshot import Snapshot
     from simstate.vector.faults import Fault
     from simstate.vector.registration import register
     from simstate.vector.task import Outcome, Task
+    from simstate.verification.checks import verify
 
 __all__ = [
     "Actor",
@@ -55,13 +55,13 @@ __all__ = [
 _ON_FIRST_USE = {
     "Fault": "simstate.vector.faults",
     "Outcome": "simstate.vector.task",
-    "Recorder": "simstate.repro.recording.recorder",
+    "Recorder": "simstate.recording.recorder",
     "Scene": "simstate.scene.scene",
     "SceneBuilder": "simstate.scene.builder",
     "Snapshot": "simstate.scene.snapshot",
     "Task": "simstate.vector.task",
     "register": "simstate.vector.registration",
-    "verify": "simstate.repro.verifying.checks",
+    "verify": "simstate.verification.checks",
 }
 
 if _clash := mujoco_clash():  # the program's own `import mujoco` may be the next to fail

@@ -235,3 +235,8 @@ def no_host_sync():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def flat(results):
+    """`(num_envs, n)`, on the CPU."""
+    return torch.cat([x.reshape(len(x), -1).float() for x in leaves(results)], dim=1).cpu()

@@ -15,7 +15,8 @@ INTEGRATORS = {
 }
 RESET_NOISE = 0.1
 CONTROL_COST = 0.5
-MIN_HEIGHT, MAX_HEIGHT = 0.2, 1.0  # m
+MIN_HEIGHT = 0.2  # m
+MAX_HEIGHT = 1.0  # m
 
 
 class Ant(ss.Task):
@@ -25,9 +26,12 @@ class Ant(ss.Task):
     Ant-v5 integrates with "rk4", which solves for the contacts four times in each substep.
     """
 
-    timestep, substeps, episode_length = 0.01, 5, 1000
+    timestep = 0.01
+    substeps = 5
+    episode_length = 1000
     action_space = gym.spaces.Box(-1, 1, (8,))
-    nconmax, njmax = 16, 112  # njmax fits every geom on the floor and every joint at its limit
+    nconmax = 16
+    njmax = 112  # fits every geom on the floor and every joint at its limit
 
     def __init__(self, integrator: str = "implicitfast") -> None:
         if integrator not in INTEGRATORS:
@@ -38,7 +42,9 @@ class Ant(ss.Task):
         model = mujoco.MjSpec.from_file(str(MODEL))  # it brings its own floor
         builder.option.integrator = model.option.integrator = self.integrator
         floor = model.geom("floor")  # in pictures it is 80 m long, and a good ant runs off that
-        floor.size, floor.material, floor.rgba = (0, 0, 1), "", (0.88, 0.89, 0.91, 1)
+        floor.size = (0, 0, 1)
+        floor.material = ""
+        floor.rgba = (0.88, 0.89, 0.91, 1)
         self.ant = builder.add_articulation("ant", model)
         self.x_before = builder.add_field("x_before")
         builder.set_camera([0.7, -3.0, 1.3], [0, 0, -0.25], follow=self.ant)

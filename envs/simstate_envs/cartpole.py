@@ -19,9 +19,12 @@ class Cartpole(ss.Task):
     The observation is the cart's position, the pole's angle, and their velocities.
     """
 
-    timestep, substeps, episode_length = 0.01, 2, 500
+    timestep = 0.01
+    substeps = 2
+    episode_length = 500
     action_space = gym.spaces.Box(-1, 1, (1,))
-    nconmax, njmax = 1, 4
+    nconmax = 1
+    njmax = 4
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()

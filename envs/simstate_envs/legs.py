@@ -10,7 +10,8 @@ import torch
 import simstate as ss
 
 KNEE_BEND = -1.5  # rad, for a knee whose limits do not say which way it bends
-HEIGHT_STEP, TALLEST = 0.002, 2.0  # m
+HEIGHT_STEP = 0.002  # m
+TALLEST = 2.0  # m
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def measure(source: str | os.PathLike[str], stance: Any, **options: Any) -> Body
     builder.add_ground()
     with warnings.catch_warnings(action="ignore"):  # the task's own scene repeats them
         robot = add_robot(builder, source, default_qpos=stance, pose=ss.Pose(), **options)
-        legs, ground = find_legs(robot), builder.add_contact("floor", robot, against="ground")
+        legs = find_legs(robot)
+        ground = builder.add_contact("floor", robot, against="ground")
         scene = builder.build(round(TALLEST / HEIGHT_STEP), engine="mujoco")
     if stance is None:
         _take_stance(robot, legs)

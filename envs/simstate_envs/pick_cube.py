@@ -45,9 +45,12 @@ class PickCube(ss.Task):
     cube to goal (3 each), and whether the cube is grasped (1).
     """
 
-    timestep, substeps, episode_length = 0.005, 4, 200
+    timestep = 0.005
+    substeps = 4
+    episode_length = 200
     action_space = gym.spaces.Box(-1, 1, (8,))
-    nconmax, njmax = 24, 192
+    nconmax = 24
+    njmax = 192
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
@@ -68,7 +71,8 @@ class PickCube(ss.Task):
         builder.set_camera(*push_cube.CAMERA)
 
     def reset(self) -> None:
-        rng, cube = self.rng, self.cube
+        rng = self.rng
+        cube = self.cube
         qpos = rng.normal("arm", mean=HOME, std=0.02)
         self.arm.set_qpos(qpos, joints=self.joints)
         self.arm.set_ctrl(qpos, actuators=self.joints)
@@ -84,7 +88,8 @@ class PickCube(ss.Task):
         self.arm.set_ctrl(torch.cat([target, (opening + 1) * (OPEN / 2)], dim=1))
 
     def evaluate(self) -> ss.Outcome:
-        cube, hand = self.cube.pose.p, self.hand.pose
+        cube = self.cube.pose.p
+        hand = self.hand.pose
         to_cube = (cube - hand.p).norm(dim=1)
         to_goal = (self.goal.value - cube).norm(dim=1)
         grasped = self._is_grasped(hand)
@@ -100,7 +105,9 @@ class PickCube(ss.Task):
         return ss.Outcome(reward, success, info={"success": success, "grasped": grasped})
 
     def observe(self) -> torch.Tensor:
-        cube, hand, goal = self.cube.pose, self.hand.pose, self.goal.value
+        cube = self.cube.pose
+        hand = self.hand.pose
+        goal = self.goal.value
         arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, hand.raw_pose]
         task = [cube.raw_pose, goal, cube.p - hand.p, goal - cube.p]
         return torch.cat([*arm, *task, self._is_grasped(hand).float()[:, None]], dim=1)

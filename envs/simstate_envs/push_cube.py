@@ -34,9 +34,12 @@ class PushCube(ss.Task):
     goal (3).
     """
 
-    timestep, substeps, episode_length = 0.005, 4, 200
+    timestep = 0.005
+    substeps = 4
+    episode_length = 200
     action_space = gym.spaces.Box(-1, 1, (7,))
-    nconmax, njmax = 16, 128
+    nconmax = 16
+    njmax = 128
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()

@@ -15,11 +15,14 @@ GRAVITY = 9.81  # m/s²
 ACTION_SCALE = 0.5  # rad
 MAX_COMMAND = (1.0, 0.5, 1.0)  # m/s forward, m/s to the left, rad/s to the left
 COMMAND_STEPS = 250
-PUSH_EVERY, PUSH_STEPS, MAX_PUSH = 200, 5, 0.3  # the last as a share of its weight, on each axis
+PUSH_EVERY = 200
+PUSH_STEPS = 5
+MAX_PUSH = 0.3  # as a share of its weight, on each axis
 TRUNK_MASS = (0.8, 1.3)  # as shares of its own
 FRICTION = (0.4, 1.2)
 STRIDE = 0.25  # s in the air: a longer step earns, and a shorter one costs
-MIN_UPRIGHT, MIN_HEIGHT = 0.5, 0.4  # the cosine of its tilt; a share of its standing height
+MIN_UPRIGHT = 0.5  # the cosine of its tilt
+MIN_HEIGHT = 0.4  # as a share of its standing height
 CAMERA = ((2.6, -3.2, 1.3), (0, 0, -0.4))  # its position and target, in standing heights
 NOISE = (0.1,) * 3 + (0.2,) * 3 + (0.05,) * 3 + (0.01,) * 12 + (1.0,) * 12
 
@@ -40,7 +43,9 @@ class Quadruped(ss.Task):
     leg. Its servos' gains follow from its weight and height. `stance` is its `default_qpos`.
     """
 
-    timestep, substeps, episode_length = 0.005, 4, 1000
+    timestep = 0.005
+    substeps = 4
+    episode_length = 1000
     action_space = gym.spaces.Box(-1, 1, (12,))
 
     def __init__(
@@ -49,13 +54,16 @@ class Quadruped(ss.Task):
         stance: Mapping[str, float] | Sequence[float] | None = None,
         package_dirs: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        self.source, self.package_dirs = MODEL if robot is None else robot, package_dirs
+        self.source = MODEL if robot is None else robot
+        self.package_dirs = package_dirs
         self.body = legs.measure(self.source, stance, package_dirs=package_dirs)
         if robot is None:
-            self.nconmax, self.njmax = 16, 112  # njmax fits every geom down, every joint at a limit
+            self.nconmax = 16
+            self.njmax = 112  # fits every geom down, every joint at a limit
 
     def build(self, builder: ss.SceneBuilder) -> None:
-        body, start = self.body, ss.Pose([0, 0, self.body.height])
+        body = self.body
+        start = ss.Pose([0, 0, self.body.height])
         builder.add_ground()
         self.robot = robot = legs.add_robot(
             builder,
@@ -73,8 +81,10 @@ class Quadruped(ss.Task):
 
         shins = legs.find_legs(robot)
         self.feet = builder.add_contact("feet", shins, against="ground")
-        feet, trunk = [link for shin in shins for link in shin], legs.find_trunk(robot)
-        self.foot_links, self.trunk_links = legs.names(feet), legs.names(trunk)
+        feet = [link for shin in shins for link in shin]
+        trunk = legs.find_trunk(robot)
+        self.foot_links = legs.names(feet)
+        self.trunk_links = legs.names(trunk)
         self.trunk_masses = torch.tensor(body.trunk_masses, dtype=torch.float32, device=self.device)
         builder.enable("friction", feet)
         builder.enable("mass", trunk)
@@ -87,7 +97,8 @@ class Quadruped(ss.Task):
         self.push_phase = builder.add_field("push_phase", dtype=int)
 
     def reset(self) -> None:
-        robot, rng = self.robot, self.rng
+        robot = self.robot
+        rng = self.rng
         robot.set_pose(ss.Pose([0, 0, 1.05 * self.body.height], rng.yaw("yaw")))
         robot.set_qpos(self.stance + rng.uniform("qpos", -0.05, 0.05, shape=12))
         masses = self.trunk_masses * rng.uniform("mass", *TRUNK_MASS, shape=1)
@@ -110,8 +121,10 @@ class Quadruped(ss.Task):
         self.robot.set_force([0, 0, 0], mask=phase == PUSH_STEPS)
 
     def evaluate(self) -> ss.Outcome:
-        robot, command = self.robot, self.command.value
-        velocity, spin = robot.local_linear_velocity, robot.local_angular_velocity
+        robot = self.robot
+        command = self.command.value
+        velocity = robot.local_linear_velocity
+        spin = robot.local_angular_velocity
         down = robot.projected_gravity
         speed_error = (velocity[:, :2] - command[:, :2]).square().sum(dim=1)
         turn_error = (spin[:, 2] - command[:, 2]).square()
@@ -141,7 +154,8 @@ class Quadruped(ss.Task):
 
     def _stride_reward(self, command: torch.Tensor) -> torch.Tensor:
         """Paid as a foot lands, unless the command is to stand. Also keeps the air times."""
-        touching, air_time = self.feet.touching, self.air_time.value
+        touching = self.feet.touching
+        air_time = self.air_time.value
         self.air_time.set((air_time + self.dt) * ~touching)
         landed = touching & (air_time > 0)
         moving = command.square().sum(dim=1) > 0.01

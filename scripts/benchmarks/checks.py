@@ -10,7 +10,7 @@ from benchmarks.options import Options, random_actions, short_name
 from benchmarks.processes import apart, wait_for_turn
 from benchmarks.results import Row, Table, microseconds_each
 from benchmarks.timing import seconds_over, take_turns, wait
-from simstate.vector import screening
+from simstate.vector import nan_checks
 from simstate.vector.results import copy_rows
 
 
@@ -24,13 +24,14 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     make = partial(options.make, task, autoreset_mode=mode, stagger=True)
     checked = make()
     with (
-        patch.object(screening, "_ScreenedField", lambda field, *_: field._views["value"]),
-        patch.object(screening.Screen, "columns", return_value=None),
-        patch.object(screening.Screen, "first_observation", _copy_unchecked),
+        patch.object(nan_checks, "_ScreenedField", lambda field, *_: field._views["value"]),
+        patch.object(nan_checks.Screen, "columns", return_value=None),
+        patch.object(nan_checks.Screen, "first_observation", _copy_unchecked),
     ):
         plain = make()
     screen = plain._episodes._screen  # for an eager step, which calls these anew
-    screen.columns, screen.first_observation = lambda _: None, partial(_copy_unchecked, screen)
+    screen.columns = lambda _: None
+    screen.first_observation = partial(_copy_unchecked, screen)
     actions = random_actions(checked, options.steps)
     wait(options.device)
     wait_for_turn()
@@ -47,5 +48,5 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     return Table("Looking for NaN, µs a step", [row])
 
 
-def _copy_unchecked(screen: screening.Screen, observation: Any, _: Any) -> Any:
+def _copy_unchecked(screen: nan_checks.Screen, observation: Any, _: Any) -> Any:
     return copy_rows(observation, screen._failed)

@@ -22,8 +22,11 @@ def measure(options: Options) -> Iterator[Table]:
 
 def debugging_aids(options: Options) -> Table:
     """The variants take turns, and both kinds of step play the same steps."""
-    env, device, steps = options.make(ANT, stagger=True), options.device, options.steps
-    actions, recorded = random_actions(env, 2 * steps), min(RECORDED, options.num_envs)
+    env = options.make(ANT, stagger=True)
+    device = options.device
+    steps = options.steps
+    actions = random_actions(env, 2 * steps)
+    recorded = min(RECORDED, options.num_envs)
 
     def step(each: Any, last: Any = None) -> float:
         each.reset(seed=0)

@@ -14,12 +14,12 @@ from benchmarks.processes import output_of
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.scenes import SCENES
 from benchmarks.timing import take_turns, wall_seconds
-from simstate.repro.verifying.model import HELD, ModelTrial
 from simstate.scene.scene import Scene
+from simstate.verification.model import HELD, ModelTrial
 
 _FIRST_STEP = """
 import sys
-from simstate.repro.verifying.model import ModelTrial
+from simstate.verification.model import ModelTrial
 options = dict(device=sys.argv[2], engine="mujoco_warp")
 ModelTrial(sys.argv[1], int(sys.argv[3]), 1, 0, options).run(range(int(sys.argv[3])))
 """
@@ -39,7 +39,8 @@ def measure_compiling(options: Options) -> Iterator[Table]:
     for model in options.models:
         command = [sys.executable, "-P", "-c", _FIRST_STEP, model]
         with tempfile.TemporaryDirectory() as cache:
-            began, variables = time.perf_counter(), {**os.environ, "WARP_CACHE_PATH": cache}
+            began = time.perf_counter()
+            variables = {**os.environ, "WARP_CACHE_PATH": cache}
             output_of([*command, str(options.device), str(options.num_envs)], env=variables)
             seconds = Readings([time.perf_counter() - began], ".0f")
         yield Table("A first start, s", [{"model": model, "to the first step": seconds}])
@@ -65,7 +66,8 @@ def _compare(name: str, source: Any, options: Options) -> Table:
 
 def _seconds(trial: ModelTrial, scene: Scene, steps: int) -> float:
     """Drawing the controls is not counted."""
-    seconds, everyone = 0.0, range(scene.num_envs)
+    seconds = 0.0
+    everyone = range(scene.num_envs)
     scene.reset()
     trial.start(scene, everyone)
     for step in range(0, steps, HELD):

@@ -18,7 +18,9 @@ from benchmarks.results import Readings, Table, rates
 from benchmarks.timing import seconds_over, take_turns
 
 TITLE = "Ant with RK4, env steps a second"
-OURS, SYNC, ASYNC = "simstate", "Ant-v5, `SyncVectorEnv`", "Ant-v5, `AsyncVectorEnv`"
+OURS = "simstate"
+SYNC = "Ant-v5, `SyncVectorEnv`"
+ASYNC = "Ant-v5, `AsyncVectorEnv`"
 TURN = 2  # steps
 # Our Ant has no contact terms.
 _make_ant = partial(
@@ -37,7 +39,8 @@ def measure(options: Options) -> Iterator[Table]:
 
 def ants(options: Options) -> Table:
     """Each runs on from one reset, with the same actions. Their draws and states differ."""
-    makers, envs = [_make_ant] * options.num_envs, dict[str, Any]()
+    makers = [_make_ant] * options.num_envs
+    envs = dict[str, Any]()
     with ExitStack() as stack:
         obstacle = _obstacle_to_processes(options.num_envs)
         if not obstacle:  # first, so that they fork from a small process without threads

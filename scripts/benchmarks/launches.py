@@ -15,8 +15,13 @@ from benchmarks.processes import apart, wait_for_turn
 from benchmarks.results import Readings, Row, Table
 from benchmarks.timing import wait
 
-PHYSICS, CONSTANTS, KINEMATICS = "physics", "constants", "kinematics for reads"
-HAND_OVER, BOOKS, SETTERS, TORCH = "hand-over", "bookkeeping", "setters, draws, frames", "torch ops"
+PHYSICS = "physics"
+CONSTANTS = "constants"
+KINEMATICS = "kinematics for reads"
+HAND_OVER = "hand-over"
+BOOKS = "bookkeeping"
+SETTERS = "setters, draws, frames"
+TORCH = "torch ops"
 GROUPS = (PHYSICS, TORCH, SETTERS, KINEMATICS, CONSTANTS, HAND_OVER, BOOKS)
 _NAMED = {"_push": HAND_OVER, "_pull": HAND_OVER, "_sum_forces": HAND_OVER}
 _NAMED |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), BOOKS)
@@ -59,7 +64,9 @@ def task_launches(task: str, options: Options) -> Table:
 
 def group_launches(names: Sequence[str]) -> list[str]:
     """All from a push, or from kinematics that needed none, to the next pull is the engine's."""
-    kernels, groups, pushed = [_kernel(name) for name in names], list[str](), None
+    kernels = [_kernel(name) for name in names]
+    groups = list[str]()
+    pushed = None
     for i, kernel in enumerate(kernels):
         groups.append(_NAMED.get(kernel, TORCH if kernel == names[i] else SETTERS))
         if (kernel == "_push" or kernel.startswith("_kinematics")) and pushed is None:

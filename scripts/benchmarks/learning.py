@@ -63,7 +63,8 @@ def draw(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(2.6 * len(curves), 2.5), layout="tight")
     for i, (task, curve) in enumerate(curves.items()):
         name = SCORES.get(task, ["return"])[0]
-        steps, values = curve.values("env_steps") / 1e6, curve.values(name)
+        steps = curve.values("env_steps") / 1e6
+        values = curve.values(name)
         axes = figure.add_subplot(1, len(curves), i + 1)
         axes.plot(steps[~np.isnan(values)], values[~np.isnan(values)])
         axes.set(title=task.rpartition("/")[2], xlabel="million env steps", ylabel=name)

@@ -25,7 +25,8 @@ def measure(options: Options) -> Iterator[Table]:
 
 
 def task_memory(task: str, options: Options) -> Table:
-    env, device = options.make(task), options.device
+    env = options.make(task)
+    device = options.device
     _run(env, 100)
     start = used_bytes(device)
     _run(env, options.long_steps)

@@ -52,7 +52,8 @@ def describe_model(model: Any) -> dict[str, Any]:
 def _build(num_envs: int, device: str) -> Any:
     """Episodes are staggered, as rsl-rl's runner does it."""
     config = import_module("mjlab.tasks.registry").load_env_cfg(TASK)
-    config.scene.num_envs, config.seed = num_envs, 0
+    config.scene.num_envs = num_envs
+    config.seed = 0
     env = import_module("mjlab.envs").ManagerBasedRlEnv(config, device=device)
     env.reset()
     env.episode_length_buf.random_(env.max_episode_length)

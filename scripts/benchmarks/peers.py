@@ -14,7 +14,8 @@ from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns
 from simstate.vector.task import describe as run_build_hook
 
-TITLE, TASK = "Go1 on flat ground, beside mjlab", "simstate/Quadruped-v0"
+TITLE = "Go1 on flat ground, beside mjlab"
+TASK = "simstate/Quadruped-v0"
 _SAME = ("num_envs", "timestep", "substeps", "dofs")
 _SHOWN = ("colliding_geoms", "contact_dimensions", "sensors", "nconmax", "njmax", "graph")
 
@@ -79,5 +80,6 @@ def _describe(env: Any) -> dict[str, Any]:
 def _model(env: Any) -> Any:
     """Compiled anew, because a scene keeps no `MjModel`."""
     task = type(env.task)(robot=env.task.source)
-    task.device, task.num_envs = env.device, env.num_envs
+    task.device = env.device
+    task.num_envs = env.num_envs
     return run_build_hook(task)._blueprint.compile(env.scene.engine)[0]

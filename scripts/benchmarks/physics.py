@@ -16,7 +16,8 @@ class Physics:
 
     def __init__(self, env: Any, settle: torch.Tensor, timed: torch.Tensor) -> None:
         self._env = env
-        engine, step = env.scene._engine, env.scene._engine.step
+        engine = env.scene._engine
+        step = env.scene._engine.step
         self._state, self._step = _bare_engine(env)
         self._starts: list[list[torch.Tensor]] = []
         self._physics = env.scene._buffers.physics.matrix
@@ -73,7 +74,8 @@ def _load(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 def _bare_engine(env: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
     """The engine's own state arrays, and one env step of nothing but its physics."""
-    engine, substeps = env.scene._engine, env.task.substeps
+    engine = env.scene._engine
+    substeps = env.task.substeps
     if env.scene.engine == "mujoco":
         return [torch.from_numpy(engine._batch.state)], lambda: engine._batch.step(nstep=substeps)
     import mujoco_warp

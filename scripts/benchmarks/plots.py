@@ -10,7 +10,8 @@ from benchmarks.scaling import MEMORY, RATE, TITLE
 def draw_scaling(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure  # comes with the extra for rsl-rl
 
-    rows, hardware = scaling_rows(report), report["hardware"]
+    rows = scaling_rows(report)
+    hardware = report["hardware"]
     memory = f"{'device' if hardware['gpu'] else 'host'} memory of the process, MiB"
     figure = Figure(figsize=(9, 3.8), layout="tight")
     figure.suptitle(hardware["gpu"] or f"{hardware['cores']} cores of {hardware['cpu']}")

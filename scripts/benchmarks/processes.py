@@ -99,7 +99,8 @@ def _context() -> Any:
 
 def _work(job: Callable[[], Table], name: str, parent: Connection) -> None:
     global _parent
-    _parent, wp.config.log_level = parent, wp.LOG_WARNING
+    _parent = parent
+    wp.config.log_level = wp.LOG_WARNING
     try:
         table = job()
     except Exception:

@@ -10,7 +10,8 @@ NUM_ENVS = {"cuda": 4096, "cpu": 256}
 STATE_ENVS = 1_000_000
 _STEP_SHARES = {"Ant": 0.92, "PushCube": 0.92, "PickCube": 0.92, "Cartpole": 0.8, "Quadruped": 0.8}
 _STEEPEST = 1.05  # 1 is in proportion to the number of envs; the rest allows for noise
-_TIMES, _SHARE = "{:.2f} times as fast", "{:.1%} of its rate"
+_TIMES = "{:.2f} times as fast"
+_SHARE = "{:.1%} of its rate"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Target:
 
 
 def summarise(measured: Mapping[str, Readings | str], options: Options) -> Table:
-    title, stated = "Summary", NUM_ENVS[options.device.type]
+    title = "Summary"
+    stated = NUM_ENVS[options.device.type]
     if (options.num_envs, options.state_envs) != (stated, STATE_ENVS):
         title += f" (the targets are for {stated:,} envs, and {STATE_ENVS:,} for `set_state`)"
     return Table(title, [each.row(measured.get(each.key, "")) for each in targets(options)])
@@ -48,7 +50,8 @@ def targets(options: Options) -> list[Target]:
 
 
 def _writes() -> list[Target]:
-    eager, indexed = "eager `set_pose`, 5% of the envs", "the indexed write"
+    eager = "eager `set_pose`, 5% of the envs"
+    indexed = "the indexed write"
     return [
         Target("set_pose", eager, indexed, 5, _TIMES),
         Target("set_pose deterministic", f"{eager}, deterministic flag", indexed, 15, _TIMES),
@@ -60,7 +63,8 @@ def _writes() -> list[Target]:
 
 
 def _gpu_steps(tasks: list[str]) -> list[Target]:
-    found, physics = [], "its captured physics"
+    found = []
+    physics = "its captured physics"
     for task in tasks:
         name = short_name(task)
         if name in _STEP_SHARES:
@@ -86,6 +90,7 @@ def _start_and_scaling(task: str, seconds: float) -> list[Target]:
     name = short_name(task)
     found = [Target(f"start {task}", f"a second start of {name}", "", seconds, "{} s", True)]
     for quantity in ("time", "memory"):
-        key, what = f"{quantity} growth {task}", f"the steepest growth of {name}'s {quantity}"
+        key = f"{quantity} growth {task}"
+        what = f"the steepest growth of {name}'s {quantity}"
         found.append(Target(key, what, "the number of envs", _STEEPEST, "an exponent of {}", True))
     return found

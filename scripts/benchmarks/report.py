@@ -15,15 +15,16 @@ from benchmarks.reach import summarise
 from benchmarks.results import Readings, Table
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
-from simstate.repro.conditions import _device_model
-from simstate.scene.storage import write_file
+from simstate.recording.setup import _device_model
+from simstate.storage.files import write_file
 
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
 
 
 class Report:
     def __init__(self, path: Path, options: Options) -> None:
-        self.path, self._options = path, options
+        self.path = path
+        self._options = options
         self._measured: dict[str, Readings | str] = {}
         versions = {package: version(package) for package in _PACKAGES}
         self.data: dict[str, Any] = {

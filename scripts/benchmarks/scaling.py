@@ -17,7 +17,9 @@ from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns, wait
 
 TITLE = "Scaling"
-RATE, TIME, MEMORY = "env steps a second", "µs a step", "MiB"
+RATE = "env steps a second"
+TIME = "µs a step"
+MEMORY = "MiB"
 
 
 def measure(options: Options) -> Iterator[Table]:

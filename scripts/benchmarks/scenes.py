@@ -14,8 +14,11 @@ def table(boxes: int, option: str = "", extra: str = "") -> mujoco.MjSpec:
     """A sweeper with three joints among loose boxes, of which every fourth lies on another."""
     bodies = ""
     for i in range(boxes):
-        column, is_on_top = i - (i + 1) // 4, i % 4 == 3
-        x, y, z = 0.08 * (column // 4), 0.08 * (column % 4) - 0.12, 0.031 + 0.061 * is_on_top
+        column = i - (i + 1) // 4
+        is_on_top = i % 4 == 3
+        x = 0.08 * (column // 4)
+        y = 0.08 * (column % 4) - 0.12
+        z = 0.031 + 0.061 * is_on_top
         bodies += (
             f'<body pos="{x} {y} {z}"><freejoint/><geom type="box" size=".03 .03 .03"/></body>'
         )
@@ -41,12 +44,14 @@ def hand(ball: bool = True) -> mujoco.MjSpec:
     """Five fingers of four joints. A spatial tendon bends each, and a fixed one straightens it."""
     fingers = tendons = actuators = ""
     for f in range(5):
-        links, joints = "", range(4)
+        links = ""
+        joints = range(4)
         for j in reversed(joints):
             links = f"""<body pos="0 0 {0.028 if j else 0}"><joint name="f{f}j{j}"/>
               <geom fromto="0 0 0 0 0 .028"/><site name="f{f}s{j}" pos="-.009 0 .014"/>{links}
             </body>"""
-        x, y = 0.05 * math.cos(0.4 * math.pi * f), 0.05 * math.sin(0.4 * math.pi * f)
+        x = 0.05 * math.cos(0.4 * math.pi * f)
+        y = 0.05 * math.sin(0.4 * math.pi * f)
         fingers += f"""<frame pos="{x} {y} .015" euler="0 0 {72 * f}">
           <site name="f{f}" pos="-.009 0 -.012"/>{links}</frame>"""
         path = "".join(f'<site site="f{f}s{j}"/>' for j in joints)

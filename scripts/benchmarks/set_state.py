@@ -14,7 +14,8 @@ from benchmarks.timing import check_equal, seconds_over, take_turns, wait
 
 BODIES = (1, 4)  # an env; with several, an actor's rows lie apart
 # Sets of tensors, and calls on each in a turn. Together they are far larger than any cache.
-GPU_SETS_AND_ROUNDS, CPU_SETS_AND_ROUNDS = (16, 8), (2, 1)
+GPU_SETS_AND_ROUNDS = (16, 8)
+CPU_SETS_AND_ROUNDS = (2, 1)
 
 
 class _Batch:
@@ -28,7 +29,8 @@ class _Batch:
         self.states = torch.rand(num_envs, 13, device=device, generator=generator)
         self.few = torch.rand(num_envs, device=device, generator=generator) < SELECTED
         self.all = torch.ones_like(self.few)
-        self.selected, self.packed = self.states[self.few], self.buffer[:num_envs]
+        self.selected = self.states[self.few]
+        self.packed = self.buffer[:num_envs]
 
     def copy(self) -> None:
         self.packed.copy_(self.states)

@@ -22,10 +22,14 @@ BODIES = 8
 INPUT_SETS = 16
 SELECTED = 0.05
 TURNS = 5  # of each variant in a repeat
-WRITES_IN_A_GRAPH, REPLAYS = 256, 4
+WRITES_IN_A_GRAPH = 256
+REPLAYS = 4
 IDENTITY = (0, 0, 0, 1, 0, 0, 0)
-INDEXED, NEWTON = "`buffer[rows[mask], :7] = pose`", "Newton's `set_root_transforms`"
-WARP, TORCH, EMPTY = "`set_pose`, warp", "`set_pose`, torch", "an empty Warp kernel"
+INDEXED = "`buffer[rows[mask], :7] = pose`"
+NEWTON = "Newton's `set_root_transforms`"
+WARP = "`set_pose`, warp"
+TORCH = "`set_pose`, torch"
+EMPTY = "an empty Warp kernel"
 Inputs = list[tuple[torch.Tensor, torch.Tensor]]  # a pose for each env, and a mask
 
 
@@ -50,10 +54,12 @@ def measure(options: Options) -> Iterator[Table]:
 
 def eager_writes(options: Options) -> Table:
     """Each call gets other tensors than the last."""
-    inputs, table = _inputs(options), Table("An eager pose write to 5% of the envs, µs")
+    inputs = _inputs(options)
+    table = Table("An eager pose write to 5% of the envs, µs")
     writers = {INDEXED: _indexed(inputs), **_setters(inputs, options)}
     if find_spec("newton"):
-        writers[NEWTON], table.details["newton"] = _newton(inputs), version("newton")
+        writers[NEWTON] = _newton(inputs)
+        table.details["newton"] = version("newton")
     for writer in writers.values():
         writer.write_all()
     _check(writers, options.device)
@@ -81,8 +87,10 @@ def eager_writes(options: Options) -> Table:
 
 def captured_writes(options: Options) -> Table:
     """A graph holds many writes, each with other tensors than the last."""
-    inputs, device = _inputs(options), options.device
-    setters, indexed = _setters(inputs, options), _indexed(inputs)
+    inputs = _inputs(options)
+    device = options.device
+    setters = _setters(inputs, options)
+    indexed = _indexed(inputs)
     empty = Writer(lambda _: wp.launch(_nothing, options.num_envs), inputs, indexed.read)
     graphs = {name: _capture(each, device) for name, each in {**setters, EMPTY: empty}.items()}
     indexed.write_all()
@@ -112,7 +120,8 @@ def _time_eagerly(writers: dict[str, Writer], options: Options) -> list[dict[str
 
     flags = (False, True)
     clocks = {(name, flag): partial(clock, name, flag) for flag in flags for name in writers}
-    seconds, calls = take_turns(clocks, options.repeats, TURNS), rounds * INPUT_SETS * TURNS
+    seconds = take_turns(clocks, options.repeats, TURNS)
+    calls = rounds * INPUT_SETS * TURNS
     torch.use_deterministic_algorithms(False)
     return [{x: microseconds_each(calls, seconds[x, flag]) for x in writers} for flag in flags]
 
@@ -173,12 +182,15 @@ def _setters(inputs: Inputs, options: Options) -> dict[str, Writer]:
 
 def _newton(inputs: Inputs) -> Writer:
     """It gets Warp arrays. It copies bits, so its quaternions' order does not matter."""
-    newton, start = import_module("newton"), _identities(inputs)
-    ball, worlds = newton.ModelBuilder(), newton.ModelBuilder()
+    newton = import_module("newton")
+    start = _identities(inputs)
+    ball = newton.ModelBuilder()
+    worlds = newton.ModelBuilder()
     ball.add_body(mass=1.0, inertia=wp.diag(wp.vec3(1.0)))
     worlds.replicate(ball, len(start))
     model = worlds.finalize(device=str(start.device))
-    state, view = model.state(), newton.selection.ArticulationView(model, "*")
+    state = model.state()
+    view = newton.selection.ArticulationView(model, "*")
     wait(start.device)  # Newton works on Warp's own stream
     poses = wp.to_torch(state.joint_q).view(-1, 7).copy_(start)
     wait(start.device)

@@ -15,7 +15,9 @@ from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.timing import seconds_over, wait
 
 TITLE = "Env steps a second"
-ENV, PHYSICS, UNSORTED = "`env.step`", "physics alone", "with `Guarantee.NONE`"
+ENV = "`env.step`"
+PHYSICS = "physics alone"
+UNSORTED = "with `Guarantee.NONE`"
 SHARE = "share of its rate"
 CPU_TURN = 5  # steps: a CPU's speed drifts, so the variants take short turns
 

@@ -23,7 +23,8 @@ def measure(options: Options) -> Iterator[Table]:
 def adapter(options: Options) -> Table:
     """The variants take turns. The last two play the very same steps."""
     make = partial(options.make, ANT, stagger=True)
-    default, same_step = make(), make(autoreset_mode="SameStep")
+    default = make()
+    same_step = make(autoreset_mode="SameStep")
     actions = random_actions(default, 2 * options.steps)
 
     def plain(env: Any) -> float:

@@ -46,7 +46,9 @@ class WriteContext:
     def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
         """Runs a task's hook, with its writes confined to `scope`."""
         outer = self.scope
-        self.hook, self.scope, self._hook_scope = hook, scope, scope
+        self.hook = hook
+        self.scope = scope
+        self._hook_scope = scope
         try:
             yield
         finally:
@@ -55,7 +57,9 @@ class WriteContext:
                     kept = scope.view(-1, *[1] * (buffer.ndim - 1))
                     torch.where(kept, buffer, before, out=buffer)
             self._lent.clear()
-            self.hook, self.scope, self._hook_scope = None, outer, None
+            self.hook = None
+            self.scope = outer
+            self._hook_scope = None
             self.current.clear()
 
     def lend(self, buffer: torch.Tensor) -> torch.Tensor:

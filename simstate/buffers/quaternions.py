@@ -19,7 +19,10 @@ from simstate.geometry.pose import Pose
 
 wp.set_module_options(EXACT_MODULE)
 
-_UNIT, _SCALED, _ZERO = 0, 1, 2  # what a quaternion is, from best to worst
+# What a quaternion is, from best to worst.
+_UNIT = 0
+_SCALED = 1
+_ZERO = 2
 
 
 @wp.func
@@ -123,7 +126,8 @@ class QuaternionView(View):
         columns: Sequence[int] | None = None,
     ) -> None:
         super().__init__(context, name, matrix, columns=columns)
-        self._starts, self._is_on_gpu = starts, matrix.is_cuda
+        self._starts = starts
+        self._is_on_gpu = matrix.is_cuda
         self._problem = f"{name} needs a quaternion that is not zero, and got zeros for env "
 
     def subset(self, columns: Sequence[int]) -> View:
@@ -150,7 +154,9 @@ class QuaternionView(View):
 
     def _make_writer(self) -> Callable[..., None]:
         """With the torch backend, the kernel leaves the rows that it would only copy to torch."""
-        matrix, refusals, on_host = self.matrix, self.context.refusals, not self._is_on_gpu
+        matrix = self.matrix
+        refusals = self.context.refusals
+        on_host = not self._is_on_gpu
         is_warp = self.context.backend == "warp"
         with torch.inference_mode(False):
             plain = None if is_warp else matrix.new_empty(self.num_envs, dtype=torch.bool)

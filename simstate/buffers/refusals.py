@@ -42,7 +42,8 @@ class Refusals:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._errors = device, list[tuple[type[Exception], str, str]]()
+        self._device = device
+        self._errors = list[tuple[type[Exception], str, str]]()
         with torch.inference_mode(False):
             self.mailbox = host_mailbox(1, device)
         self._word = self.mailbox.numpy().data

@@ -76,11 +76,14 @@ class Setting(View):
         row_shape: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(context, name, matrix, columns=columns, row_shape=row_shape)
-        self._places, self._rule, self._refusals = columns, rule, refusals
+        self._places = columns
+        self._rule = rule
+        self._refusals = refusals
         self._refusal = next(filter(None, refusals), None)
 
     def subset(self, columns: Sequence[int]) -> "Setting":
-        places, refusals = [self._places[i] for i in columns], [self._refusals[i] for i in columns]
+        places = [self._places[i] for i in columns]
+        refusals = [self._refusals[i] for i in columns]
         return Setting(self.context, self.name, self.matrix, places, self._rule, refusals)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
@@ -107,7 +110,8 @@ class Setting(View):
 
     def _make_writer(self) -> Callable[..., None]:
         """It drops and reports the bad rows, which the host may not have seen."""
-        write, device = super()._make_writer(), self.matrix.device
+        write = super()._make_writer()
+        device = self.matrix.device
         if self._rule.wanted is None:
             return write
         refusals = self.context.refusals
@@ -115,7 +119,8 @@ class Setting(View):
             ValueError, f"{self.name} must be {self._rule.wanted}, and is not for env "
         )
         fixed = (self.matrix, self._columns, self._rule.least, code, refusals.mailbox)
-        screen, num_envs = Launcher(_screen, device, fixed), self.num_envs
+        screen = Launcher(_screen, device, fixed)
+        num_envs = self.num_envs
 
         def screen_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
             good = torch.empty(num_envs, dtype=torch.bool, device=device)

@@ -3,18 +3,93 @@
 Kernels find each word through a table of addresses, so the tensors must never be rebound.
 """
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.layout import Layout, Part
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 
 wp.set_module_options(MODULE)
+
+
+class Part(NamedTuple):
+    """An element of 8 bytes takes two words, and any other one."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]  # of one row
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) * (2 if self.dtype.itemsize == 8 else 1)
+
+    @property
+    def stored_as(self) -> np.dtype:
+        return self.dtype if self.dtype.itemsize >= 4 else np.dtype(np.int32)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parts are sorted by name, so the same parts always have the same layout."""
+
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, np.ndarray]) -> Layout:
+        return cls(tuple(Part(k, arrays[k].dtype, arrays[k].shape[1:]) for k in sorted(arrays)))
+
+    @cached_property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    @cached_property
+    def spans(self) -> dict[str, range]:
+        spans = {}
+        start = 0
+        for part in self.parts:
+            spans[part.name] = range(start, start + part.width)
+            start += part.width
+        return spans
+
+    def columns(self, keep: Callable[[str], bool]) -> list[int]:
+        """The words of the parts whose names pass `keep`."""
+        return [word for name, span in self.spans.items() if keep(name) for word in span]
+
+    def only(self, names: Container[str]) -> Layout:
+        return Layout(tuple(part for part in self.parts if part.name in names))
+
+    def split(self, rows: np.ndarray, names: Container[str] | None = None) -> dict[str, np.ndarray]:
+        """Copies of the parts `names`, or of all, from int32 `rows`, `(..., width)`."""
+        arrays = {}
+        for part in self.parts if names is None else self.only(names).parts:
+            span = self.spans[part.name]
+            words = rows[..., span.start : span.stop].copy()
+            values = words.view(part.stored_as).astype(part.dtype, copy=False)
+            arrays[part.name] = values.reshape(*rows.shape[:-1], *part.shape)
+        return arrays
+
+    def join(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        """int32 rows, `(n, width)`."""
+        blocks = []
+        for part in self.parts:
+            values = np.ascontiguousarray(arrays[part.name], part.stored_as)
+            blocks.append(values.reshape(len(values), math.prod(part.shape)).view(np.int32))
+        return np.concatenate(blocks, axis=1)
+
+    def differences(self, other: Layout) -> list[str]:
+        """The names of the parts that only one of the two has, or that differ in form."""
+        return sorted({part.name for part in set(self.parts) ^ set(other.parts)})
+
 
 # What is known of a word: where env 0 has it, the bytes to the next env's, whether it is one byte
 # in memory, and its column in a row.
@@ -98,7 +173,8 @@ class Table:
 
     def __init__(self, tensors: Mapping[str, Tensor], num_envs: int, device: torch.device) -> None:
         self.tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
-        self.num_envs, self.device = num_envs, device
+        self.num_envs = num_envs
+        self.device = device
         parts = (_part(name, self.tensors[name]) for name in sorted(self.tensors))
         self.layout = Layout(tuple(parts))
         self._words = np.zeros((self.layout.width, 4), np.int64)
@@ -139,7 +215,8 @@ def _part(name: str, tensor: Tensor) -> Part:
 
 def _locate(tensor: Tensor) -> np.ndarray:
     """`ADDRESS`, `STRIDE` and `IS_BYTE` of each word of a row."""
-    size, addresses = tensor.element_size(), np.array(tensor.data_ptr(), np.int64)
+    size = tensor.element_size()
+    addresses = np.array(tensor.data_ptr(), np.int64)
     for length, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True):
         addresses = np.add.outer(addresses, size * stride * np.arange(length))
     addresses = np.add.outer(addresses, np.arange(0, size, 4)).ravel()

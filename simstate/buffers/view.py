@@ -33,14 +33,18 @@ class View:
         columns: Sequence[int] | None = None,
         row_shape: tuple[int, ...] | None = None,
     ) -> None:
-        self.context, self.name = context, name
+        self.context = context
+        self.name = name
         self.shape_hint = ""  # ends the error for a value of the wrong shape
-        self.matrix, self._rows, self._dtype = matrix, rows, matrix.dtype
+        self.matrix = matrix
+        self._rows = rows
+        self._dtype = matrix.dtype
         self._columns = None if columns is None else as_tensor(columns, matrix.device, torch.int64)
         self.num_envs = len(matrix if rows is None else rows)
         self._width = matrix.shape[1] if columns is None else len(columns)
         self.row_shape = (self._width,) if row_shape is None else row_shape
-        self._mask_shape, is_matrix = (self.num_envs,), len(self.row_shape) == 1 and self._width
+        self._mask_shape = (self.num_envs,)
+        is_matrix = len(self.row_shape) == 1 and self._width
         self._usual_shape = (self.num_envs, self._width) if is_matrix else None
         self._backend: Any = write_warp if context.backend == "warp" else write_torch
         storage = matrix.untyped_storage()
@@ -97,7 +101,8 @@ class View:
             )
         if isinstance(value, Pose):
             value = value._raw
-        device, source = context.device, None
+        device = context.device
+        source = None
         if mask is not None and not is_ready(mask, device, torch.bool, self._mask_shape):
             mask = as_mask(mask, self._mask_shape, device)
         is_usual = env_ids is None and is_ready(value, device, self._dtype, self._usual_shape)
@@ -136,7 +141,8 @@ class View:
             count = int(mask.sum())  # the one form that waits for the device
             meaning = f"one per true entry of the mask, or {self.num_envs} for one per env"
             values = self._as_rows(value, count, meaning)
-            source, mask = torch.where(mask, mask.cumsum(0) - 1, -1), None
+            source = torch.where(mask, mask.cumsum(0) - 1, -1)
+            mask = None
         else:
             values = self._as_rows(value, count, "one per env")
         return values, mask, source
@@ -164,7 +170,8 @@ class View:
         """`value` as `(count, width)`, in memory that the write does not change."""
         if value.data_ptr() in self._addresses:
             value = value.clone()
-        shape, row = value.shape, self.row_shape
+        shape = value.shape
+        row = self.row_shape
         if shape == (count, *row):
             return value if len(row) == 1 else value.reshape(count, self._width)
         if shape in (row, (1, *row)):

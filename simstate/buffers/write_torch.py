@@ -13,7 +13,8 @@ class Writer:
     def __init__(
         self, matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
     ) -> None:
-        self._matrix, self._rows = matrix, rows
+        self._matrix = matrix
+        self._rows = rows
         self._spread: tuple[torch.Tensor, torch.Tensor] | None = None
         if columns is not None:
             match = columns[:, None] == torch.arange(matrix.shape[1], device=matrix.device)
@@ -28,13 +29,15 @@ class Writer:
         scope: torch.Tensor | None,
     ) -> None:
         if source is not None:
-            mask, values = source >= 0, values.index_select(0, source.clamp(min=0))
+            mask = source >= 0
+            values = values.index_select(0, source.clamp(min=0))
         selected = _both(mask, scope)
         if selected is not None:
             selected = selected[:, None]
         if self._spread is not None:
             written, origin = self._spread
-            selected, values = _both(selected, written), values.index_select(1, origin)
+            selected = _both(selected, written)
+            values = values.index_select(1, origin)
 
         if self._rows is not None:
             if selected is not None:

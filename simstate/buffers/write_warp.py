@@ -128,7 +128,8 @@ def make_writer(
     """A function of the values, and of a mask, source and scope that may each be `None`."""
     num_envs = matrix.shape[0] if rows is None else len(rows)
     width = matrix.shape[1] if columns is None else len(columns)
-    size, fixed = matrix.element_size(), (rows, columns, matrix)
+    size = matrix.element_size()
+    fixed = (rows, columns, matrix)
     if size != 4 or (matrix.is_cuda and num_envs < _MANY):
         return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
     count = lanes.lanes(matrix.device)

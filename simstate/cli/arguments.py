@@ -5,13 +5,13 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from simstate.cli.flags import add_compute, add_options, add_traceback
 from simstate.cli.inspect import inspect_model
 from simstate.cli.replay import replay_command
 from simstate.cli.run import run
 from simstate.cli.tasks import list_tasks
 from simstate.cli.verify import verify_command
-from simstate.repro.verifying import checks, model
+from simstate.console.flags import add_compute, add_options, add_traceback
+from simstate.verification import checks, model
 
 Parser = argparse.ArgumentParser
 _TASK = "a listed task, or module:Id for your own"

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import mujoco
 
+from simstate.assets.keyframes import actuator_spans
+from simstate.assets.model import Imported
+from simstate.console.text import format_table
 from simstate.engines.choice import ENGINES, guarantee_for
 from simstate.engines.physics import servo_kind
-from simstate.repro.table import format_table
 from simstate.scene.builder import SceneBuilder
-from simstate.scene.importing.keyframes import actuator_spans
-from simstate.scene.importing.model import Imported
 from simstate.scene.start import is_outside_limits
 from simstate.structs.articulation import Articulation
 
@@ -80,7 +80,8 @@ def _actuators(model: mujoco.MjModel) -> Rows:
         on_joint = transmission.startswith("joint")
         target = model.joint(model.actuator_trnid[i, 0]).name if on_joint else f"a {transmission}"
         gain = mujoco.mjtGain(model.actuator_gaintype[i]).name.removeprefix("mjGAIN_").lower()
-        servo, ctrl = servo_kind(model, i), actuator_spans(model, i)[0]
+        servo = servo_kind(model, i)
+        ctrl = actuator_spans(model, i)[0]
         limits = zip(model.actuator_ctrllimited[ctrl], model.actuator_ctrlrange[ctrl], strict=True)
         yield (
             model.actuator(i).name,

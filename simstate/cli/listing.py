@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from simstate.repro.recording.reader import Recording
-from simstate.repro.table import format_table, printable
-from simstate.scene.storage import Arrays
+from simstate.console.text import format_table, printable
+from simstate.recording.reader import Recording
+from simstate.storage.files import Arrays
 from simstate.vector.faults import Fault
 
 _MOST_ROWS = 200
@@ -12,7 +12,8 @@ _MOST_ROWS = 200
 
 def print_contents(recording: Recording, takes: Arrays, everything: bool) -> None:
     """Unless `everything`, a long list is cut down to its faults and its first episodes."""
-    manifest, setup = recording.manifest, recording.manifest.setup
+    manifest = recording.manifest
+    setup = recording.manifest.setup
     notes = {
         "only episodes with a fault": manifest.faults_only,
         "with states for --playback": manifest.states,
@@ -20,7 +21,7 @@ def print_contents(recording: Recording, takes: Arrays, everything: bool) -> Non
         "damaged, so some steps are lost": bool(recording.losses),
     }
     held = [f"{len(manifest.envs)} of {setup.num_envs} envs", *filter(notes.get, notes)]
-    print(printable(f"{recording.path}: {manifest.origin.owner}; {'; '.join(held)}"))
+    print(printable(f"{recording.path}: {manifest.provenance.owner}; {'; '.join(held)}"))
     print(f"options: {', '.join(f'{k}={v!r}' for k, v in setup.env_options().items())}")
     print(f"made with: {'; '.join(f'{k}: {v}' for k, v in setup.conditions.items())}\n")
     count = len(takes.get("env", ()))
@@ -44,7 +45,8 @@ def describe_end(takes: Arrays, i: int) -> str:
 
 
 def _row(takes: Arrays, i: int) -> list[str]:
-    first, length = takes["step"][i], takes["length"][i]
+    first = takes["step"][i]
+    length = takes["length"][i]
     return [
         *(str(takes[name][i]) for name in ("env", "episode", "global_id")),
         f"{first + 1} to {first + length}" if first else str(length),

@@ -7,16 +7,16 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from simstate.cli.film import Film
 from simstate.cli.listing import describe_end, print_contents
-from simstate.repro.lookup import find_task, make_quiet, registered_tasks
-from simstate.repro.recording.folder import Manifest
-from simstate.repro.recording.reader import Recording
-from simstate.repro.recording.replay import first_start, play_back, replay
+from simstate.console.video import VideoClip
+from simstate.recording.folder import Manifest
+from simstate.recording.reader import Recording
+from simstate.recording.replay import first_start, play_back, replay
+from simstate.rendering.video import check_video_path
 from simstate.scene.migrations.corrections import NEW_FAULTS
-from simstate.scene.origin import some
-from simstate.scene.pictures.video import check_video_path
-from simstate.scene.storage import Arrays, under
+from simstate.storage.files import Arrays, under
+from simstate.structs.names import list_briefly
+from simstate.vector.discovery import find_task, make_quiet, registered_tasks
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import NOT_FINITE
 
@@ -41,10 +41,11 @@ def replay_command(
     manifest = recording.manifest
     _check_video(manifest, video, playback)
     alone = _make(manifest, _find_task(manifest, task), playback, device, dict(options))
-    matched, count = True, len(takes["env"])
+    matched = True
+    count = len(takes["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
         take = recording.read(takes["env"][i], takes["take"][i], takes["piece"][i])
-        film = Film(alone, video if i == count - 1 else None)
+        film = VideoClip(alone, video if i == count - 1 else None)
         label = f"env {takes['env'][i]}, episode {episode}"
         label += f", take {i + 1} of {count}" if count > 1 else ""
         print(f"{label}: {takes['length'][i]} steps, {describe_end(takes, i)}")
@@ -65,10 +66,10 @@ def _choose(recording: Recording, env: int | None, episode: int | None) -> Array
     positions, ids = (takes.get(name, np.zeros(0, int)) for name in ("env", "global_id"))
     chosen = positions == env if env in recording.manifest.envs else ids == env
     if not chosen.any():
-        known = some([str(x) for x in np.unique(positions)], 12) or "none"
+        known = list_briefly([str(x) for x in np.unique(positions)], 12) or "none"
         raise ValueError(f"{recording.path} holds no episode of env {env}; its envs are: {known}")
     if episode is not None:
-        known = some([str(x) for x in np.unique(takes["episode"][chosen])], 12)
+        known = list_briefly([str(x) for x in np.unique(takes["episode"][chosen])], 12)
         if not (chosen := chosen & (takes["episode"] == episode)).any():
             raise ValueError(f"env {env} has no recorded episode {episode}; it has: {known}")
     return {name: column[chosen] for name, column in takes.items()}
@@ -85,11 +86,11 @@ def _check_video(manifest: Manifest, video: str | None, playback: bool) -> None:
 
 def _find_task(manifest: Manifest, given: str | None) -> str:
     """The recorded id is only ever looked up among the tasks that are registered anyway."""
-    recorded = manifest.origin.task_id
+    recorded = manifest.provenance.task_id
     if given is None and recorded not in registered_tasks([]):
         reference = shlex.quote(f"module:{recorded or 'Id'}")
         raise ValueError(
-            f"the recording is of {manifest.origin.owner}, which does not ship with simstate; "
+            f"the recording is of {manifest.provenance.owner}, which does not ship with simstate; "
             f"name the module that registers it, with --task {reference}"
         )
     task_id = str(recorded) if given is None else find_task(given)
@@ -102,7 +103,8 @@ def _make(
     manifest: Manifest, task_id: str, playback: bool, device: str | None, changes: dict[str, Any]
 ) -> TaskVectorEnv:
     """Without a graph, so that a print or a breakpoint in a hook runs at each step."""
-    spec, options = gym.spec(task_id), manifest.setup.env_options()
+    spec = gym.spec(task_id)
+    options = manifest.setup.env_options()
     if playback:
         options |= {"engine": None, "guarantee": "none", "device": device}
     else:
@@ -111,8 +113,8 @@ def _make(
     return make_quiet(spec.entry_point, 1, spec.kwargs | options | {"graph": False} | changes)
 
 
-def _play_back(env: TaskVectorEnv, manifest: Manifest, take: Arrays, film: Film) -> None:
-    for frame in play_back(env, manifest.origin, take):
+def _play_back(env: TaskVectorEnv, manifest: Manifest, take: Arrays, film: VideoClip) -> None:
+    for frame in play_back(env, manifest.provenance, take):
         if not frame.lost:
             film.add_frame()
     print("playback of the recorded states: nothing was simulated or compared")
@@ -123,11 +125,11 @@ def _replay(
     manifest: Manifest,
     take: Arrays,
     is_cut: bool,
-    film: Film,
+    film: VideoClip,
     changes: dict[str, Any],
 ) -> bool:
     first = None
-    for frame in replay(env, manifest.origin, take):
+    for frame in replay(env, manifest.provenance, take):
         first = first or (frame if frame.differs else None)
         if not frame.lost:
             film.add_frame()
@@ -150,7 +152,7 @@ def _replay(
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
     new_faults = {NEW_FAULTS: np.array(first.new_faults & NOT_FINITE)}
     for states in (under("starts/", take), under("steps/state/", take)):
-        causes += env._state.corrector.causes(manifest.origin, states | new_faults)
+        causes += env._state.corrector.causes(manifest.provenance, states | new_faults)
     if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in dict.fromkeys(causes):

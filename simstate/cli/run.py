@@ -8,14 +8,14 @@ import gymnasium as gym
 import torch
 from tqdm import trange
 
-from simstate.cli.film import Film
 from simstate.compute.options import whole_number
+from simstate.console.video import VideoClip
 from simstate.engines.choice import resolve_engine
-from simstate.random.cursor import resolve_seed
+from simstate.random.counters import resolve_seed
 from simstate.random.generator import Random
-from simstate.repro.lookup import find_task
-from simstate.scene.pictures.video import check_video_path
+from simstate.rendering.video import check_video_path
 from simstate.scene.scene import Scene
+from simstate.vector.discovery import find_task
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import map_tensors
 from simstate.vector.spaces import random_actions
@@ -48,7 +48,7 @@ def run(
     env.step(random_actions(rng, env.single_action_space))  # keeps compiling out of the rate
 
     env.reset(seed=seed)
-    film = Film(env, video, video_envs)
+    film = VideoClip(env, video, video_envs)
     film.add_frame()
     returns = torch.zeros(num_envs, dtype=torch.float32, device=where)
     start = time.perf_counter()
@@ -75,7 +75,8 @@ def run(
 
 
 def _describe_overflows(scene: Scene) -> str:
-    describe, overflows = scene._engine.overflows.describe, scene.overflows().items()
+    describe = scene._engine.overflows.describe
+    overflows = scene.overflows().items()
     found = (describe(name, f"{len(envs)} envs, first {envs[0]}") for name, envs in overflows)
     return "; ".join(found) or "none"
 

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Sequence
 
-from simstate.repro.lookup import registered_tasks
-from simstate.repro.table import format_table
+from simstate.console.text import format_table
+from simstate.vector.discovery import registered_tasks
 
 
 def list_tasks(modules: Sequence[str]) -> None:

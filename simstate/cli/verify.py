@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from simstate.repro.verifying.checks import verify
+from simstate.verification.checks import verify
 
 
 def verify_command(task_id: str, options: list[tuple[str, Any]], **arguments: Any) -> int:

@@ -41,7 +41,8 @@ class Copier:
     """Of contiguous tensors on one device, each at the start of its memory."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._launches = tensors, []
+        self._tensors = tensors
+        self._launches = []
         for first in range(0, len(tensors), _PER_LAUNCH):
             group = slice(first, first + _PER_LAUNCH)
             pieces = [

@@ -59,7 +59,8 @@ class Launcher:
             if 0 in dim:
                 return
             self._launch.set_dim(dim)
-            self._dim, self._start = dim, self._native_call()
+            self._dim = dim
+            self._start = self._native_call()
         self._bind(arguments, 0)
         if self._gpu is not None:
             self._stream.value = current_raw_stream(self._gpu)
@@ -68,7 +69,8 @@ class Launcher:
 
     def _native_call(self) -> Callable[[], int]:
         """What `wp.Launch.launch` ends in."""
-        launch, hooks = self._launch, self._launch.hooks
+        launch = self._launch
+        hooks = self._launch.hooks
         if self._gpu is None:
             return partial(hooks.forward, ctypes.byref(launch.bounds), ctypes.byref(self._block))
         return partial(
@@ -80,7 +82,8 @@ class Launcher:
         )
 
     def _bind(self, arguments: Sequence[Argument], start: int) -> None:
-        params, layouts = self._params, self._layouts
+        params = self._params
+        layouts = self._layouts
         for index, argument in enumerate(arguments, start):
             param = params[index]
             if argument is None:

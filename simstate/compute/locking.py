@@ -36,7 +36,8 @@ class SceneLock:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._process = device, os.getpid()
+        self._device = device
+        self._process = os.getpid()
         self._stream: torch.cuda.Stream | None = None
         self._raw_stream: int | None = None
 
@@ -69,4 +70,5 @@ class SceneLock:
             stream = torch.cuda.current_stream(self._device)
             if self._stream is not None:
                 stream.wait_stream(self._stream)
-            self._stream, self._raw_stream = stream, raw_stream
+            self._stream = stream
+            self._raw_stream = raw_stream

@@ -20,7 +20,8 @@ class BatchTooLargeError(torch.OutOfMemoryError, MemoryError):
 
 def check_fit(bytes_per_env: Mapping[str, int], num_envs: int, device: torch.device) -> None:
     """Refuses what cannot fit even an idle device. Linux would grant it, and kill the process."""
-    needed, total = num_envs * sum(bytes_per_env.values()), _total_bytes(device)
+    needed = num_envs * sum(bytes_per_env.values())
+    total = _total_bytes(device)
     if total is not None and needed > total:
         parts = sorted(bytes_per_env.items(), key=lambda part: -part[1])
         listed = ", ".join(f"{_size(num_envs * size)} for {name}" for name, size in parts if size)

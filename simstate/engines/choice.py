@@ -9,10 +9,10 @@ from simstate.buffers.context import WriteContext
 from simstate.compute.options import DeviceLike, one_of, resolve_device
 from simstate.compute.streams import warp_scope
 from simstate.compute.tensors import CPU
-from simstate.engines.contacts_c import add_contact_sensors
+from simstate.engines.contacts import add_contact_sensors
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.protocol import Buffers, Engine, Settings
-from simstate.engines.readings import Watch
+from simstate.engines.sensing import Watch
 
 ENGINES = ("mujoco", "mujoco_warp")
 

@@ -84,7 +84,8 @@ def _history_columns(model: mujoco.MjModel) -> tuple[list[int], list[int]]:
     samples: list[int] = []
     sources: list[int] = []
     for actuator in np.flatnonzero(model.actuator_historyadr >= 0):
-        count, first = model.actuator_history[actuator, 0], model.actuator_ctrladr[actuator]
+        count = model.actuator_history[actuator, 0]
+        first = model.actuator_ctrladr[actuator]
         controls = list(range(first, first + model.actuator_ctrlnum[actuator])) * count
         start = model.actuator_historyadr[actuator] + 2 + count  # after a header, and the times
         samples += range(start, start + len(controls))

@@ -25,7 +25,9 @@ class Dynamics:
         engine: Callable[[], Engine],
         device: torch.device,
     ) -> None:
-        self._engine, self._device, self._dofs = engine, device, list(dofs)
+        self._engine = engine
+        self._device = device
+        self._dofs = list(dofs)
         self._model = model
         self._still: dict[int, Tensor] = {}  # for a body, the columns that do not move it
 
@@ -48,10 +50,12 @@ class Dynamics:
     @cached_property
     def _matrix_layout(self) -> tuple[Tensor, Tensor]:
         """Where `M` has each entry, and which are zero. It has the lower triangle, row by row."""
-        model, count = self._model, len(self._dofs)
+        model = self._model
+        count = len(self._dofs)
         own = np.full(model.nv, -1)
         own[self._dofs] = range(count)
-        rows, columns = own[np.repeat(np.arange(model.nv), model.M_rownnz)], own[model.M_colind]
+        rows = own[np.repeat(np.arange(model.nv), model.M_rownnz)]
+        columns = own[model.M_colind]
         (entries,) = np.nonzero((rows >= 0) & (columns >= 0))
         places = np.full((count, count), -1)
         places[rows[entries], columns[entries]] = places[columns[entries], rows[entries]] = entries
@@ -68,7 +72,8 @@ class Dynamics:
 
 def chain(model: mujoco.MjModel, body: int) -> list[int]:
     """The degrees of freedom that move a body."""
-    weld, dofs = model.body_weldid[body], []
+    weld = model.body_weldid[body]
+    dofs = []
     dof = model.body_dofadr[weld] + model.body_dofnum[weld] - 1 if model.body_dofnum[weld] else -1
     while dof >= 0:
         dofs.append(int(dof))

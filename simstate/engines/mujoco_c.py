@@ -13,7 +13,7 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.compute.compiling import usable_cores
-from simstate.engines.contacts_c import ContactSums
+from simstate.engines.contacts import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
@@ -54,7 +54,8 @@ class MujocoEngine:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
     ) -> None:
-        num_envs, declared = len(buffers.bodies), settings.declared
+        num_envs = len(buffers.bodies)
+        declared = settings.declared
         model = copy.copy(model)
         # MuJoCo must restart an env that diverges, or it may crash. `step` then makes that env NaN.
         model.opt.disableflags &= ~mujoco.mjtDisableBit.mjDSBL_AUTORESET.value
@@ -81,13 +82,15 @@ class MujocoEngine:
         self._derived_bits = self._physics_bits.copy()
         self._inertial_width = buffers.physics.inertial_width
 
-        self._readings, self._contact_sums = buffers.readings, ContactSums(model, declared.contacts)
+        self._readings = buffers.readings
+        self._contact_sums = ContactSums(model, declared.contacts)
         self._outputs = self._array("actuator_force"), self._array("sensordata")
 
     def step(self, substeps: int, dead: Tensor | None = None) -> None:
         self.take_over(dead)
         self._refreshed_bits = None
-        sound, time = self._sound_envs(), self._batch.bind("time")
+        sound = self._sound_envs()
+        time = self._batch.bind("time")
         later = time + substeps * self._batch.model.opt.timestep
         all_are_sound = sound.all()
         self._batch.step(None if all_are_sound else sound, nstep=substeps)
@@ -160,7 +163,8 @@ class MujocoEngine:
     def _array(self, name: str) -> Tensor:
         """Bound on first use, since every later call of the batch copies it."""
         if name not in self._bound:
-            self._bound[name], self._refreshed_bits = _share(self._batch.bind(name)), None
+            self._bound[name] = _share(self._batch.bind(name))
+            self._refreshed_bits = None
         return self._bound[name]
 
     def _per_env(self, name: str) -> Tensor:

@@ -33,8 +33,10 @@ class Overflows:
         diverged: int = 0,
         room: Mapping[str, int] | None = None,
     ) -> None:
-        self.recent, self.earlier = recent, torch.zeros_like(recent)
-        self.bits, self.diverged = {name: int(x) for name, x in bits.items()}, int(diverged)
+        self.recent = recent
+        self.earlier = torch.zeros_like(recent)
+        self.bits = {name: int(x) for name, x in bits.items()}
+        self.diverged = int(diverged)
         self.room = room or {}
         self.demand = recent.new_zeros(len(self.room))
 

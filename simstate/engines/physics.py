@@ -37,7 +37,8 @@ class PhysicsBuffer:
         row = np.zeros(0)
         for name in self.defaults:
             if name in enabled:
-                self.starts[name], row = len(row), np.append(row, self.defaults[name])
+                self.starts[name] = len(row)
+                row = np.append(row, self.defaults[name])
         # `INERTIAL` comes first.
         self.inertial_width = sum(len(self.defaults[name]) for name in INERTIAL if name in enabled)
 

@@ -81,10 +81,13 @@ class PhysicsExchange:
 
     def bind(self, per_env: Callable[[str], Tensor]) -> None:
         """`per_env` gives a live `(num_envs, ...)` view of a field, which holds its default."""
-        places, numbers, matrix = [], [], self._buffer.matrix
+        places = []
+        numbers = []
+        matrix = self._buffer.matrix
         for name, items in self._items.items():
             field = per_env(name).view(len(matrix), -1)
-            defaults, stride = field[0].tolist(), field.stride(0) * field.element_size()
+            defaults = field[0].tolist()
+            stride = field.stride(0) * field.element_size()
             places += [(*x.sources, field[0, x.target].data_ptr(), stride) for x in items]
             numbers += [(defaults[x.target], x.factor, x.least) for x in items]
             self._targets.append(field)

@@ -10,7 +10,7 @@ from torch import Tensor
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsBuffer
-from simstate.engines.readings import Readings, Watch
+from simstate.engines.sensing import Readings, Watch
 
 
 @dataclass(frozen=True)

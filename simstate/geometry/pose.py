@@ -92,7 +92,8 @@ class Pose:
     def rotate(self, v: Any) -> Tensor:
         """Turns vectors `(..., 3)` from this pose's axes into its parent's. `p` plays no part."""
         device = device_of(self._raw, v)
-        q, v = as_tensor(self.q, device), _vectors("v", v, 3, device)
+        q = as_tensor(self.q, device)
+        v = _vectors("v", v, 3, device)
         _common_batch(q, v)
         return fused.rotate(q, v)
 

@@ -46,7 +46,10 @@ def conjugate(q: Tensor) -> Tensor:
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
-    aw, av, bw, bv = a[..., :1], a[..., 1:], b[..., :1], b[..., 1:]
+    aw = a[..., :1]
+    av = a[..., 1:]
+    bw = b[..., :1]
+    bv = b[..., 1:]
     return torch.cat([aw * bw - dot(av, bv), aw * bv + bw * av + cross(av, bv)], dim=-1)
 
 
@@ -77,7 +80,8 @@ def from_matrix(matrix: Tensor) -> Tensor:
         (xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy),
         (yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz),
     )
-    q, largest = torch.stack(rows[0], dim=-1), rows[0][0]
+    q = torch.stack(rows[0], dim=-1)
+    largest = rows[0][0]
     for i in (1, 2, 3):
         q = torch.where((rows[i][i] > largest)[..., None], torch.stack(rows[i], dim=-1), q)
         largest = torch.maximum(largest, rows[i][i])
@@ -87,19 +91,27 @@ def from_matrix(matrix: Tensor) -> Tensor:
 def from_euler(angles: Tensor) -> Tensor:
     """From roll, pitch and yaw `(..., 3)`: turns about the fixed x, y and z axes, in that order."""
     half = (angles * 0.5).contiguous()
-    (cr, cp, cy), (sr, sp, sy) = half.cos().unbind(-1), half.sin().unbind(-1)
-    w, x = cr * cp * cy + sr * sp * sy, sr * cp * cy - cr * sp * sy
-    y, z = cr * sp * cy + sr * cp * sy, cr * cp * sy - sr * sp * cy
+    (cr, cp, cy) = half.cos().unbind(-1)
+    (sr, sp, sy) = half.sin().unbind(-1)
+    w = cr * cp * cy + sr * sp * sy
+    x = sr * cp * cy - cr * sp * sy
+    y = cr * sp * cy + sr * cp * sy
+    z = cr * cp * sy - sr * sp * cy
     return torch.stack([w, x, y, z], dim=-1)
 
 
 def to_euler(q: Tensor) -> Tensor:
     """The inverse of `from_euler`. It stays accurate at a pitch of a quarter turn."""
     w, x, y, z = q.double().unbind(-1)
-    a, b, c, d = w - y, z + x, w + y, z - x
-    half_sum, half_difference = _atan2(b, a), _atan2(d, c)  # of yaw and roll
+    a = w - y
+    b = z + x
+    c = w + y
+    d = z - x
+    half_sum = _atan2(b, a)
+    half_difference = _atan2(d, c)  # of yaw and roll
     pitch = 2 * _atan2((c * c + d * d).sqrt(), (a * a + b * b).sqrt()) - math.pi / 2
-    roll, yaw = _wrap(half_sum - half_difference), _wrap(half_sum + half_difference)
+    roll = _wrap(half_sum - half_difference)
+    yaw = _wrap(half_sum + half_difference)
     return torch.stack([roll, pitch, yaw], dim=-1).to(q.dtype)
 
 

@@ -46,7 +46,10 @@ class Arguments:
         num_envs: int,
         device: torch.device,
     ) -> None:
-        self._name, self._values, self._dtype, self._device = name, values, dtype, device
+        self._name = name
+        self._values = values
+        self._dtype = dtype
+        self._device = device
         self._tensors = {key: as_tensor(value, what=key) for key, value in values.items()}
         self.shape = self._common_shape() if shape is None else resolve_shape(shape)
         self.full_shape = (num_envs, *self.shape)

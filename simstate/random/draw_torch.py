@@ -8,21 +8,21 @@ from torch import Tensor
 
 from simstate.geometry.rotations import normalize, sqrt
 from simstate.random import definitions as d
-from simstate.random.cursor import Cursor
+from simstate.random.counters import Counters
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
     return torch.stack(_philox(*counter.unbind(-1), *key.unbind(-1)), dim=-1)
 
 
-def uniform(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def uniform(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """`low`, `high` and the result are `(num_envs, width)`."""
     unit = (_words(cursor, stream, low.shape[1]) >> 8).float() * d.PER_24_BITS
     value = low + (high - low) * unit
     return torch.where(value == high, low, value)  # rounding must not reach the open end
 
 
-def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+def normal(cursor: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
     """Box and Muller's method: two words give two elements."""
     width = mean.shape[1]
     words = _words(cursor, stream, width + width % 2)
@@ -33,14 +33,14 @@ def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tenso
     return mean + std * standard
 
 
-def integers(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def integers(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """Two words give 63 bits."""
     words = _words(cursor, stream, 2 * low.shape[1])
     bits = ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
     return low + bits % (high - low).clamp(min=1)
 
 
-def rotations(cursor: Cursor, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+def rotations(cursor: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
     """Quaternions `(num_envs, count, 4)`: the directions of two normal draws each, or of four."""
     shape = (len(cursor.table), count, 2 if about_z else 4)
     mean = cursor.table.new_zeros(shape, dtype=torch.float32).flatten(1)
@@ -57,14 +57,18 @@ def _philox(
 ) -> tuple[Tensor, ...]:
     mask = d.WORD_MASK
     for _ in range(d.ROUNDS):
-        p0, p1 = c0 * d.MULTIPLIERS[0], c2 * d.MULTIPLIERS[1]  # wrap, and so keep all 64 bits
-        c0, c2 = ((p1 >> 32) ^ c1 ^ k0) & mask, ((p0 >> 32) ^ c3 ^ k1) & mask
-        c1, c3 = p1, p0
-        k0, k1 = k0 + d.KEY_STEPS[0], k1 + d.KEY_STEPS[1]
+        p0 = c0 * d.MULTIPLIERS[0]
+        p1 = c2 * d.MULTIPLIERS[1]  # wrap, and so keep all 64 bits
+        c0 = ((p1 >> 32) ^ c1 ^ k0) & mask
+        c2 = ((p0 >> 32) ^ c3 ^ k1) & mask
+        c1 = p1
+        c3 = p0
+        k0 = k0 + d.KEY_STEPS[0]
+        k1 = k1 + d.KEY_STEPS[1]
     return c0, c1 & mask, c2, c3 & mask
 
 
-def _words(cursor: Cursor, stream: d.Stream, count: int) -> Tensor:
+def _words(cursor: Counters, stream: d.Stream, count: int) -> Tensor:
     """The first `count` words of each env's stream."""
     key = (cursor.seed ^ stream.salt)[:, None]
     block = torch.arange((count + 3) // 4, device=key.device).expand(len(key), -1)
@@ -85,7 +89,9 @@ def _circle(ticks: Tensor) -> tuple[Tensor, Tensor]:
     """The cosine and sine of an angle given in 2**24ths of a turn."""
     quadrant = (ticks + 2**21) >> 22
     x = (ticks - quadrant * 2**22).float() * d.RADIANS_PER_TICK
-    cos, sin = d.cos_series(x), d.sin_series(x)
-    quarter_turn, half_turn = (quadrant & 1) != 0, (quadrant & 2) != 0
+    cos = d.cos_series(x)
+    sin = d.sin_series(x)
+    quarter_turn = (quadrant & 1) != 0
+    half_turn = (quadrant & 2) != 0
     cos, sin = torch.where(quarter_turn, -sin, cos), torch.where(quarter_turn, cos, sin)
     return torch.where(half_turn, -cos, cos), torch.where(half_turn, -sin, sin)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from simstate.compute.launch import EXACT_MODULE, shared_launcher
 from simstate.random import definitions as d
-from simstate.random.cursor import Cursor
+from simstate.random.counters import Counters
 
 wp.set_module_options(EXACT_MODULE)
 
@@ -164,25 +164,25 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
     return words
 
 
-def uniform(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def uniform(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """`low`, `high` and the result are `(num_envs, width)`."""
     return _fill(low.new_empty(low.shape), _uniform_kernel, cursor, stream, low, high)
 
 
-def normal(cursor: Cursor, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+def normal(cursor: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
     return _fill(mean.new_empty(mean.shape), _normal_kernel, cursor, stream, mean, std)
 
 
-def integers(cursor: Cursor, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def integers(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     return _fill(low.new_empty(low.shape), _integers_kernel, cursor, stream, low, high)
 
 
-def rotations(cursor: Cursor, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+def rotations(cursor: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
     values = cursor.table.new_empty((len(cursor.table), count, 4), dtype=torch.float32)
     return _fill(values, _rotation_kernel, cursor, stream, int(about_z))
 
 
-def _fill(values: Tensor, kernel: Any, cursor: Cursor, stream: d.Stream, *inputs: Any) -> Tensor:
+def _fill(values: Tensor, kernel: Any, cursor: Counters, stream: d.Stream, *inputs: Any) -> Tensor:
     launch = shared_launcher(kernel, values.device)
     launch(values.shape[:2], cursor.table, *stream, *inputs, values)
     return values

@@ -21,7 +21,7 @@ from simstate.compute.tensors import as_tensor, device_of, is_integer
 from simstate.geometry import rotations
 from simstate.random import draw_torch, draw_warp
 from simstate.random.arguments import Arguments, require
-from simstate.random.cursor import Cursor, as_counter, resolve_seed
+from simstate.random.counters import Counters, as_counter, resolve_seed
 
 
 def _implementation(backend: str) -> Any:
@@ -31,7 +31,8 @@ def _implementation(backend: str) -> Any:
 def philox4x32(counter: Any, key: Any, *, backend: str | None = None) -> Tensor:
     """Philox4x32-10 on int64 tensors of 32-bit words: `(n, 4)` and `(n, 2)` give `(n, 4)`."""
     device = resolve_device(device_of(counter, key))
-    counter, key = as_tensor(counter, device, what="counter"), as_tensor(key, device, what="key")
+    counter = as_tensor(counter, device, what="counter")
+    key = as_tensor(key, device, what="key")
     if not (is_integer(counter) and is_integer(key)):
         raise TypeError(f"counter and key must be integers, got {counter.dtype} and {key.dtype}")
     if counter.ndim != 2 or counter.shape[1] != 4 or key.shape != (len(counter), 2):
@@ -66,7 +67,7 @@ class Random:
         self.device = resolve_device(device)
         self.backend = resolve_backend(backend)
         self._draw = _implementation(self.backend)
-        self._cursor = Cursor(resolve_seed(seed), self.num_envs, env_offset, self.device)
+        self._cursor = Counters(resolve_seed(seed), self.num_envs, env_offset, self.device)
         context = WriteContext(self.device, self.backend)
         self._episode = View.over(context, "episode", self._cursor.episode)
         self._step = View.over(context, "step", self._cursor.step)
@@ -192,7 +193,8 @@ class Random:
         """
         mean = as_tensor(mean, self.device, torch.float32, what="mean")
         scale = as_tensor(scale_tril, self.device, torch.float32, what="scale_tril")
-        n, d = self.num_envs, mean.shape[-1] if mean.ndim else 0
+        n = self.num_envs
+        d = mean.shape[-1] if mean.ndim else 0
         if not d or mean.shape not in ((d,), (n, d)) or scale.shape not in ((d, d), (n, d, d)):
             raise ValueError(
                 f"draw {name!r}: mean must have shape (d,) or ({n}, d), and scale_tril (d, d) or "

@@ -46,7 +46,8 @@ class Batch:
                 f"{adapter} needs an env that resets in the same step, as from {how}; this one "
                 f"has autoreset_mode={core.autoreset_mode.value!r}"
             )
-        self.env, self.core = env, core
+        self.env = env
+        self.core = core
         self.action_space, self._first_choice = _from_zero(env.single_action_space, core.device)
         self.listener: Callable[[Step], None] | None = None
         self.restart(seed)
@@ -58,7 +59,8 @@ class Batch:
             raise TypeError(
                 "an adapter needs the env's own tensors; leave out ArrayConversion and output="
             )
-        self.observation, self.totals = observation, Totals(self.core.num_envs, device)
+        self.observation = observation
+        self.totals = Totals(self.core.num_envs, device)
         self._unclaimed = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
 
     def reset(self, mask: Tensor | None = None) -> Any:
@@ -81,11 +83,13 @@ class Batch:
         before = self.observation
         self.observation, reward, terminated, truncated, extras = self.env.step(actions)
         self._unclaimed = extras["_final_obs"]
-        done, info = terminated | truncated, without_masks(extras["final_info"])
+        done = terminated | truncated
+        info = without_masks(extras["final_info"])
         episode = self.totals.add(reward, terminated, done, info)
         # A terminal state is worth 0, so where rewards are costs a fault would pay.
         failed = episode["fault"]
-        final, terminated = _last_good(failed, before, extras["final_obs"]), terminated & ~failed
+        final = _last_good(failed, before, extras["final_obs"])
+        terminated = terminated & ~failed
         ends = (terminated, done ^ terminated, done)
         step = Step(self.observation, final, reward, *ends, info, episode)
         if self.listener is not None:
@@ -98,7 +102,8 @@ class Batch:
         _, reward, terminated, _, extras = self.core._runner.step()
         self.core.restore(before)
         self.core._alarm.forget()
-        info, totals = without_masks(extras["final_info"]), Totals(len(reward), reward.device)
+        info = without_masks(extras["final_info"])
+        totals = Totals(len(reward), reward.device)
         return info, totals.add(reward, terminated, terminated, info)
 
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:

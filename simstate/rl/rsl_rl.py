@@ -11,7 +11,7 @@ from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 from torch import Tensor
 
-from simstate.random.cursor import as_counter
+from simstate.random.counters import as_counter
 from simstate.rl.batch import Batch, Env, Step
 from simstate.vector.results import named_leaves
 
@@ -35,9 +35,12 @@ class RslRlEnv(VecEnv):
         self._batch = Batch(env, seed, "RslRlEnv")
         check_action_space(env.single_action_space)
         self._action_shape = env.single_action_space.shape or ()
-        self.env, core = env, self._batch.core
-        self.num_envs, self.num_actions = core.num_envs, math.prod(self._action_shape)
-        self.device, self.step_dt = core.device, core.task.dt
+        self.env = env
+        core = self._batch.core
+        self.num_envs = core.num_envs
+        self.num_actions = math.prod(self._action_shape)
+        self.device = core.device
+        self.step_dt = core.task.dt
         self.max_episode_length = core.episode_length or _NO_LIMIT
         self.cfg = {"task": core._task_id, "num_envs": core.num_envs, "seed": core.task.rng.seed}
 
@@ -91,7 +94,8 @@ class _EndedEpisodes(Mapping[str, Tensor]):
     """
 
     def __init__(self, step: Step) -> None:
-        self._done, self._episode = step.done, step.episode
+        self._done = step.done
+        self._episode = step.episode
 
     @cached_property
     def _picked(self) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 from torch import Tensor
 
-from simstate.random.cursor import resolve_seed
+from simstate.random.counters import resolve_seed
 from simstate.rl.batch import Batch, Env, Step
 from simstate.vector.results import map_tensors, named_leaves
 from simstate.vector.spaces import infer_space
@@ -28,7 +28,8 @@ class Sb3Env(VecEnv):
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
         self._batch = Batch(env, seed, "Sb3Env")
         self._seed: int | None = None  # for the next reset
-        self._actions, self._start = np.empty(0), time.time()
+        self._actions = np.empty(0)
+        self._start = time.time()
         observations = infer_space(_features(self._batch.observation))
         super().__init__(env.num_envs, observations, self._batch.action_space)
         self.metadata["render_fps"] = env.metadata["render_fps"]

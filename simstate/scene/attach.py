@@ -6,9 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from simstate.scene.importing.editing import quietly
-from simstate.scene.importing.model import Imported
-from simstate.scene.shapes import Placement
+from simstate.assets.editing import quietly
+from simstate.assets.model import Imported
+from simstate.assets.shapes import Placement
 
 GROUND = "/ground"
 
@@ -18,7 +18,8 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
 
     The rest of a fixed model's file moves with its root, planes excepted: a floor stays a floor.
     """
-    model, child = imported.model, imported.spec.copy()  # attaching uses it up
+    model = imported.model
+    child = imported.spec.copy()  # attaching uses it up
     roots = [child.body(root) for root in imported.base.roots]
     planes = [
         (geom, (model.geom_pos[original.id], model.geom_quat[original.id]))
@@ -58,7 +59,9 @@ def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
         if first is not geom:
             first.contype |= geom.contype
             first.conaffinity |= geom.conaffinity
-            geom.contype, geom.conaffinity, geom.rgba = 0, 0, [0, 0, 0, 0]
+            geom.contype = 0
+            geom.conaffinity = 0
+            geom.rgba = [0, 0, 0, 0]
             if geom.name and geom.id not in (*model.pair_geom1, *model.pair_geom2):
                 first.name = first.name or f"/floor {first.id}"
                 _redirect_sensors(spec, geom.name, first.name)
@@ -95,7 +98,8 @@ def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Seque
     filter_parent = mujoco.mjtDisableBit.mjDSBL_FILTERPARENT.value
     if not welded or model.opt.disableflags & filter_parent:
         return
-    contype, conaffinity = model.body_contype, model.body_conaffinity
+    contype = model.body_contype
+    conaffinity = model.body_conaffinity
     weld = model.body_weldid
     parent_weld = weld[model.body_parentid[weld]]
     bases = {model.body(name).id for name in welded}
@@ -114,7 +118,10 @@ def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Seque
 
 def motion(start: Placement, end: Placement) -> Placement:
     """The rigid motion that takes `start` to `end`."""
-    back_p, back_q, p, q = np.zeros(3), np.zeros(4), np.zeros(3), np.zeros(4)
+    back_p = np.zeros(3)
+    back_q = np.zeros(4)
+    p = np.zeros(3)
+    q = np.zeros(4)
     mujoco.mju_negPose(back_p, back_q, *start)
     mujoco.mju_mulPose(p, q, *end, back_p, back_q)
     return p, q

@@ -16,7 +16,7 @@ from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import INERTIAL, SERVOS_WITH, PhysicsBuffer, servo_kind
 from simstate.engines.protocol import Buffers, Declared, Engine
-from simstate.engines.readings import Readings, is_current
+from simstate.engines.sensing import Readings, is_current
 from simstate.scene.contents import Contents, joint_dofs
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
@@ -64,12 +64,16 @@ class Binder:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, declared: Declared, context: WriteContext
     ) -> None:
-        self._model, self._buffers = model, buffers
-        self._context, self._num_envs = context, len(buffers.bodies)
+        self._model = model
+        self._buffers = buffers
+        self._context = context
+        self._num_envs = len(buffers.bodies)
         self._enabled = {quantity: set(ids) for quantity, ids in declared.physics.items()}
 
     def bind(self, contents: Contents, engine: Callable[[], Engine]) -> None:
-        model, buffers, context = self._model, self._buffers, self._context
+        model = self._model
+        buffers = self._buffers
+        context = self._context
         for name, handles in contents.handles.items():
             for handle in handles:
                 handle._bind(context, buffers.bodies[:, buffers.body_rows[model.body(name).id]])
@@ -79,7 +83,8 @@ class Binder:
             articulations = contents.articulations.values()
             blocks = getattr(buffers, part).split([a._width(part) for a in articulations], dim=1)
             for articulation, block in zip(articulations, blocks, strict=True):
-                name, balls = f"{articulation.name}.{part}", articulation._ball_starts()
+                name = f"{articulation.name}.{part}"
+                balls = articulation._ball_starts()
                 articulation._views[part] = (
                     QuaternionView(context, name, block, balls)
                     if part == "qpos" and balls
@@ -105,7 +110,8 @@ class Binder:
         row_shape: tuple[int, ...] | None = None,
     ) -> Setting:
         """Of the bodies, dofs or actuators `ids`. `owners` names what to enable for each."""
-        width, enabled = 3 if quantity in _VECTORS else 1, self._enabled.get(quantity, ())
+        width = 3 if quantity in _VECTORS else 1
+        enabled = self._enabled.get(quantity, ())
         columns = [width * i + k for i in ids for k in range(width)]
         refusals = [
             None if i in enabled else self._refusal(name, quantity, i, owner)
@@ -129,23 +135,28 @@ class Binder:
 
     def _bind_solid(self, solid: Actor | Link, body: int) -> None:
         for quantity in ("mass", "friction", "center_of_mass", "force", "torque"):
-            name, shape = f"{solid.name}.{quantity}", (3,) if quantity in _VECTORS else ()
+            name = f"{solid.name}.{quantity}"
+            shape = (3,) if quantity in _VECTORS else ()
             solid._views[quantity] = self.setting(name, quantity, [body], [solid.name], shape)
-        model, axes = self._model, np.zeros((3, 3))
+        model = self._model
+        axes = np.zeros((3, 3))
         mujoco.mju_quat2Mat(axes.reshape(9), model.body_iquat[body])
         per_kg = axes * model.body_inertia[body] @ axes.T / (model.body_mass[body] or 1)
         rows = self._tensor((per_kg + per_kg.T).ravel() / 2).expand(self._num_envs, -1)
         solid._views["inertia"] = View(self._context, solid.name, rows, row_shape=(3, 3))
 
     def _bind_joints(self, articulation: Articulation) -> None:
-        model, views, name = self._model, articulation._views, articulation.name
+        model = self._model
+        views = articulation._views
+        name = articulation.name
         dofs = joint_dofs(model, articulation)
         for key in ("damping", "armature"):
             views[key] = self.setting(f"{name}.{key}", key, dofs, [name] * len(dofs))
         listed = ", ".join(articulation.actuator_names) or "none; add_position_servos adds some"
         views["ctrl"].shape_hint = f". Its actuators are: {listed}"
         actuators = [model.actuator(f"{name}/{each}") for each in articulation.actuator_names]
-        ids, names = [each.id for each in actuators], [each.name for each in actuators]
+        ids = [each.id for each in actuators]
+        names = [each.name for each in actuators]
         for key in SERVOS_WITH:
             views[key] = self.setting(f"{name}.{key}", key, ids, names)
         outputs = [
@@ -157,7 +168,9 @@ class Binder:
     def _bind_links(
         self, articulation: Articulation, root: int, engine: Callable[[], Engine]
     ) -> None:
-        model, views, name = self._model, articulation._views, articulation.name
+        model = self._model
+        views = articulation._views
+        name = articulation.name
         links = {model.body(link.name).id: link for link in articulation.links_map.values()}
         names = [link.name for link in links.values()]
         for key, quantity in (("link_masses", "mass"), ("link_frictions", "friction")):
@@ -172,7 +185,9 @@ class Binder:
             link._jacobian_at = partial(_jacobian, self._context, dynamics, body)
 
     def _bind_senses(self, contents: Contents) -> None:
-        model, context, readings = self._model, self._context, self._buffers.readings
+        model = self._model
+        context = self._context
+        readings = self._buffers.readings
         for name, site in contents.sites.items():
             offset = contents.site_offsets.get(name) or (
                 model.site(name).pos,

@@ -10,20 +10,21 @@ from typing import Any
 
 import mujoco
 
+from simstate.assets import limits
+from simstate.assets.editing import quietly
+from simstate.assets.keyframes import Keyframe
+from simstate.assets.model import Imported
+from simstate.assets.options import ELLIPTIC_CONES, Options
+from simstate.assets.shapes import Placement, Shape
 from simstate.engines.choice import prepare_spec
 from simstate.engines.physics import LEAST_FRICTION
 from simstate.engines.protocol import Declared
-from simstate.scene import limits, start
+from simstate.rendering.appearance import Appearance
+from simstate.scene import start
 from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
 from simstate.scene.contents import Contents
 from simstate.scene.declarations import Declarations
-from simstate.scene.importing.editing import quietly
-from simstate.scene.importing.keyframes import Keyframe
-from simstate.scene.importing.model import Imported
-from simstate.scene.options import ELLIPTIC_CONES, Options
-from simstate.scene.pictures.look import Look
 from simstate.scene.servos import Servo
-from simstate.scene.shapes import Placement, Shape
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 
@@ -56,7 +57,8 @@ class Robot:
 
     def write_start(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
         """Into the data of the scene's `model`. A placement goes before the keyframe's root."""
-        roots, key = self.imported.base.roots, self.start
+        roots = self.imported.base.roots
+        key = self.start
         if self.placement is not None:
             key = replace(key, poses={k: x for k, x in key.poses.items() if k not in roots})
         start.write_start(self.name, key, self.imported.model, model, data)
@@ -72,7 +74,7 @@ class Blueprint:
         self.contents = Contents()
         self.declarations = Declarations(self.contents)
         self.robots: dict[str, Robot] = {}
-        self.look = Look()
+        self.appearance = Appearance()
         self._size = limits.Size()
         self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
 
@@ -84,7 +86,8 @@ class Blueprint:
     def add_actor(
         self, actor: Actor, shape: Shape, attributes: dict[str, Any], placement: Placement
     ) -> None:
-        name, (p, q) = f"/{actor.name}", placement
+        name = f"/{actor.name}"
+        (p, q) = placement
 
         def add_to(spec: mujoco.MjSpec) -> mujoco.MjSpec:
             body = spec.worldbody.add_body(name=name, pos=p, quat=q, mocap=actor.kinematic)
@@ -124,7 +127,8 @@ class Blueprint:
         return other
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
-        spec, declarations = self._assemble(), self.declarations
+        spec = self._assemble()
+        declarations = self.declarations
         robots = self.robots.values()
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
         anchors = [name for robot in robots for name in robot.anchors]
@@ -146,7 +150,7 @@ class Blueprint:
 
     def compile_for_pictures(self) -> mujoco.MjModel:
         spec = self._assemble()
-        return compile_scene(spec, (), partial(self.look.dress, spec))
+        return compile_scene(spec, (), partial(self.appearance.dress, spec))
 
     def _make_room(self, name: str, added: limits.Size) -> None:
         size = self._size + added

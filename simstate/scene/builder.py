@@ -5,6 +5,10 @@ from typing import Any, Unpack
 
 import torch
 
+from simstate.assets import shapes
+from simstate.assets.model import Source, import_model
+from simstate.assets.options import Options
+from simstate.assets.shapes import ShapeOptions
 from simstate.buffers.context import WriteContext
 from simstate.compute.locking import note_build
 from simstate.compute.memory import check_fit, making_room
@@ -20,18 +24,14 @@ from simstate.compute.tensors import CPU
 from simstate.engines.choice import least_bytes, resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
-from simstate.scene import shapes
+from simstate.rendering.appearance import make_marker
+from simstate.rendering.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
 from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.handles import make_articulation
-from simstate.scene.importing.files import PathLike
-from simstate.scene.importing.model import Source, import_model
-from simstate.scene.options import Options
-from simstate.scene.pictures.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
-from simstate.scene.pictures.look import make_marker
 from simstate.scene.scene import Scene
 from simstate.scene.servos import make_servos
-from simstate.scene.shapes import ShapeOptions
 from simstate.scene.start import has_no_height, resolve_start
+from simstate.storage.files import PathLike
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.fields import DtypeLike, Field, Parameter
@@ -181,7 +181,8 @@ class SceneBuilder:
     def add_site(self, name: str, body: Any, *, pose: Any = None) -> Site:
         """A frame at `pose` in the frame of an actor, a link or an articulation's root."""
         self._check_name(name)
-        handle, offset = self._contents.find(body), shapes.resolve_placement(pose)
+        handle = self._contents.find(body)
+        offset = shapes.resolve_placement(pose)
         if isinstance(handle, Articulation):  # a link has a Jacobian, and a file's origin none
             handle = handle._root_link or handle
         site = self._contents.sites[name] = Site(name, handle)
@@ -252,7 +253,7 @@ class SceneBuilder:
             raise ValueError("pass follow or attach, not both")
         body = self._contents.find_frame(attach if follow is None else follow)
         turns = attach is not None
-        self._blueprint.look.camera = make_camera(position, target, body, turns, fov, size)
+        self._blueprint.appearance.camera = make_camera(position, target, body, turns, fov, size)
 
     def add_marker(
         self, field: Field, *, radius: float = 0.02, color: Sequence[float] = (0.1, 0.75, 0.3)
@@ -261,7 +262,7 @@ class SceneBuilder:
         self._check_open()
         if not any(field is each for each in self._contents.fields.values()):
             raise TypeError(f"a marker needs a field from this builder's add_field, got {field!r}")
-        self._blueprint.look.markers.append(make_marker(field, radius, color))
+        self._blueprint.appearance.markers.append(make_marker(field, radius, color))
 
     def build(
         self,

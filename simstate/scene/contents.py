@@ -5,7 +5,7 @@ from typing import Any
 
 import mujoco
 
-from simstate.scene.shapes import Placement
+from simstate.assets.shapes import Placement
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Body, Link
 from simstate.structs.fields import Field, Parameter
@@ -40,7 +40,8 @@ class Contents:
 
     def add_actor(self, actor: Actor, body_name: str) -> None:
         self.actors[actor.name] = self._named[actor.name] = actor
-        self.handles[body_name], self.solids[actor] = [actor], body_name
+        self.handles[body_name] = [actor]
+        self.solids[actor] = body_name
 
     def add_articulation(self, articulation: Articulation, roots: Sequence[str]) -> None:
         self.articulations[articulation.name] = self._named[articulation.name] = articulation

@@ -15,7 +15,7 @@ from simstate.engines.physics import (
     colliding_geoms,
     servo_kind,
 )
-from simstate.engines.readings import Watch
+from simstate.engines.sensing import Watch
 from simstate.scene.contents import WORLD, Bodies, Contents, joint_dofs
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Root
@@ -131,17 +131,21 @@ class Declarations:
 def _prepare_friction(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: list[str]) -> None:
     """Gives each body one friction, which applies in all its contacts."""
     # Between equal priorities the larger friction wins, so a low one would do nothing.
-    priority, colliding = int(model.geom_priority.max(initial=0)) + 1, colliding_geoms(model)
-    frictions, enabled = body_frictions(model).clip(min=LEAST_FRICTION), np.zeros(model.nbody)
+    priority = int(model.geom_priority.max(initial=0)) + 1
+    colliding = colliding_geoms(model)
+    frictions = body_frictions(model).clip(min=LEAST_FRICTION)
+    enabled = np.zeros(model.nbody)
     for body in map(spec.body, bodies):
         enabled[body.id] = frictions[body.id]
         for geom in (geom for geom in body.geoms if colliding[geom.id]):
-            geom.priority, geom.condim = priority, max(geom.condim, 3)
+            geom.priority = priority
+            geom.condim = max(geom.condim, 3)
             geom.friction[0] = frictions[body.id]
     for pair in spec.pairs:
         geoms = [model.pair_geom1[pair.id], model.pair_geom2[pair.id]]
         if friction := enabled[model.geom_bodyid[geoms]].max():
-            pair.friction[:2], pair.condim = friction, max(pair.condim, 3)
+            pair.friction[:2] = friction
+            pair.condim = max(pair.condim, 3)
 
 
 def _add_joint_ids(

@@ -14,7 +14,7 @@ from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import host_mailbox
 from simstate.engines.overflows import Overflows
-from simstate.scene.origin import some
+from simstate.structs.names import list_briefly
 
 wp.set_module_options(MODULE)
 
@@ -55,7 +55,8 @@ class Guard:
         self, overflows: Overflows, motion: Sequence[Tensor], ctrl: Tensor, may_be_huge: np.ndarray
     ) -> None:
         self._overflows = overflows
-        num_envs, device = len(overflows.recent), overflows.recent.device
+        num_envs = len(overflows.recent)
+        device = overflows.recent.device
         words = Table({str(i): x for i, x in enumerate(motion)}, num_envs, device).words()
         words[:, VALUE] = bits_of(np.nan)
         controls = Table({"ctrl": ctrl}, num_envs, device).words()
@@ -65,7 +66,8 @@ class Guard:
         flags = (sum(overflows.bits.values()), overflows.diverged)
         inputs = (controls, torch.from_numpy(limits).to(device), words, *flags)
         fixed = (*inputs, overflows.recent, overflows.earlier, reports)
-        self._launch, self._dim = Launcher(_spoil, device, fixed), (num_envs, lanes.lanes(device))
+        self._launch = Launcher(_spoil, device, fixed)
+        self._dim = (num_envs, lanes.lanes(device))
         self._reports = reports.numpy()
 
     def check(self, grow: Callable[[], None], has_stepped: bool = False) -> None:
@@ -79,10 +81,11 @@ class Guard:
         if not self._reports.any():
             return
         grow()  # waits, so that the steps still queued have reported too
-        reports, self._reports[:] = self._reports.copy(), 0
+        reports = self._reports.copy()
+        self._reports[:] = 0
         hit = {name: np.flatnonzero(reports & bits) for name, bits in self._overflows.bits.items()}
         causes = (
-            self._overflows.describe(name, some([f"env {env}" for env in envs]))
+            self._overflows.describe(name, list_briefly([f"env {env}" for env in envs]))
             for name, envs in hit.items()
             if len(envs)
         )

@@ -3,10 +3,10 @@
 import mujoco
 import torch
 
-from simstate.engines.readings import sensor_kind
-from simstate.scene.importing.base import left_on_the_world
-from simstate.scene.importing.keyframes import Keyframe
-from simstate.scene.importing.model import Imported
+from simstate.assets.base import left_on_the_world
+from simstate.assets.keyframes import Keyframe
+from simstate.assets.model import Imported
+from simstate.engines.sensing import sensor_kind
 from simstate.structs.articulation import Articulation, Joint, Parts
 from simstate.structs.bodies import Actor, Link, RootLink
 from simstate.structs.sensors import Sensor, Site
@@ -46,7 +46,9 @@ def make_articulation(
 
 
 def _bodies(name: str, imported: Imported) -> dict[int, Link | Actor]:
-    model, base, links = imported.model, imported.base, set(imported.links)
+    model = imported.model
+    base = imported.base
+    links = set(imported.links)
     handles: dict[int, Link | Actor] = {}
     for body in map(model.body, range(1, model.nbody)):
         if body.name in base.mounts:

@@ -22,14 +22,14 @@ from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.controls import ControlMemory, may_be_huge
 from simstate.engines.protocol import Engine, Settings
-from simstate.engines.readings import needs_constraints
+from simstate.engines.sensing import needs_constraints
+from simstate.rendering.camera import resolve_size
+from simstate.rendering.renderer import FramePoses, Renderer
 from simstate.scene.binding import Binder, allocate
 from simstate.scene.blueprint import Blueprint
 from simstate.scene.guard import Guard
 from simstate.scene.migrations.corrections import CORRECTIONS, Corrector
-from simstate.scene.origin import Origin, model_digests
-from simstate.scene.pictures.camera import resolve_size
-from simstate.scene.pictures.painter import Moment, Painter
+from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.state import State, buffer_parts
 from simstate.structs.articulation import Articulation
@@ -51,15 +51,17 @@ class Scene:
         engine: str,
         settings: Settings,
     ) -> None:
-        self.num_envs, self.engine = num_envs, engine
-        self.device, self.backend = context.device, context.backend
+        self.num_envs = num_envs
+        self.engine = engine
+        self.device = context.device
+        self.backend = context.backend
         self.timestep = float(model.opt.timestep)
         self._context = context
         self._contents = contents = blueprint.contents
         self._state: State | None = None
         declared = settings.declared
         digests = model_digests(model, declared, len(contents.sensors))
-        self._origin = Origin(engine, digests, list(CORRECTIONS))
+        self._provenance = Provenance(engine, digests, list(CORRECTIONS))
         self._corrector = Corrector(blueprint, engine)
         self._buffers, self.body_names = allocate(model, contents, declared, num_envs, self.device)
         self.num_bodies = len(self.body_names)
@@ -68,7 +70,8 @@ class Scene:
         with making_room(f"the data of the engine {engine!r}", num_envs, self.device):
             physics = make_engine(engine, model, buffers, context, settings)
         self._open_engine: Engine | None = physics
-        self.guarantee, self.guarantee_reason = physics.guarantee, physics.guarantee_reason
+        self.guarantee = physics.guarantee
+        self.guarantee_reason = physics.guarantee_reason
         context.batch_sizes.add(num_envs)
         context.gravity = buffers.physics.blocks["gravity"]
         context.refreshers = {
@@ -95,8 +98,8 @@ class Scene:
         self._reads_collide = needs_constraints(model)
         self._check_reads(partial(guard.check, physics.grow))
         self._gravity = binder.setting("scene.gravity", "gravity", [0], [""])
-        self._painter = Painter(
-            blueprint.look, blueprint.compile_for_pictures, buffers.body_rows, context
+        self._renderer = Renderer(
+            blueprint.appearance, blueprint.compile_for_pictures, buffers.body_rows, context
         )
 
         self.actors: Mapping[str, Actor] = Names("the scene", "actor", contents.actors)
@@ -189,7 +192,7 @@ class Scene:
         `size` is the width and height of each env's picture.
         """
         size = None if size is None else resolve_size(size)
-        return self._painter.draw_grid(self._capture(env_ids), size)
+        return self._renderer.draw_grid(self._capture(env_ids), size)
 
     def only(self, mask: Any) -> AbstractContextManager[None]:
         """Confines the writes inside a `with` block to the envs where `mask` is true. Nests."""
@@ -249,23 +252,23 @@ class Scene:
         carried = {f"engine/{name}": part for name, part in self._engine.carried.items()}
         return buffer_parts(self._buffers, self._contents) | carried
 
-    def _make_state(self, more: Mapping[str, Tensor], origin: Origin) -> State:
+    def _make_state(self, more: Mapping[str, Tensor], provenance: Provenance) -> State:
         table = Table(self._parts() | dict(more), self.num_envs, self.device)
-        return State(table, self.parameters, origin, self._corrector, self._context)
+        return State(table, self.parameters, provenance, self._corrector, self._context)
 
     def _own_state(self, method: str) -> State:
         self._refuse_in_hook(method)
-        self._state = self._state or self._make_state({}, self._origin)
+        self._state = self._state or self._make_state({}, self._provenance)
         return self._state
 
-    def _capture(self, env_ids: Any) -> Moment:
+    def _capture(self, env_ids: Any) -> FramePoses:
         with self._context.lock:
             self._refuse_in_hook("render")
             envs = pick(env_ids, self.num_envs, CPU)
             if not len(envs):
                 raise ValueError("a picture needs at least one env, but env_ids is empty")
             self._context.make_current("poses")
-            return self._painter.capture(self._buffers.bodies, envs)
+            return self._renderer.capture(self._buffers.bodies, envs)
 
     def _select(self, method: str, mask: Any, env_ids: Any) -> Tensor:
         selected = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)

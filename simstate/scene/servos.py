@@ -7,10 +7,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.assets.editing import claim_name
+from simstate.assets.model import Imported
+from simstate.assets.shapes import as_numbers
 from simstate.compute.options import positive_number
-from simstate.scene.importing.editing import claim_name
-from simstate.scene.importing.model import Imported
-from simstate.scene.shapes import as_numbers
 from simstate.structs.articulation import Articulation
 from simstate.structs.names import Selection, as_patterns
 
@@ -40,7 +40,8 @@ class Servo:
         if self.force_limit is None:
             actuator.forcerange = joint.actfrcrange if is_limited else [0, 0]
             return
-        limit, (low, high) = min(self.force_limit, mujoco.mjMAXVAL), joint.actfrcrange
+        limit = min(self.force_limit, mujoco.mjMAXVAL)
+        (low, high) = joint.actfrcrange
         actuator.forcerange = [-limit, limit] if math.isfinite(self.force_limit) else [0, 0]
         if is_limited and low < high:  # or the joint's own limit would silently cap a larger one
             joint.actfrcrange = [min(low, -limit), max(high, limit)]
@@ -57,7 +58,8 @@ def make_servos(
     """`values` has `Servo`'s numbers, each as one value or one per joint."""
     names = _drivable_joints(articulation, imported, joints)
     columns = {key: _per_joint(kind, key, value, len(names)) for key, value in values.items()}
-    taken, servos = set(articulation.actuator_names), []
+    taken = set(articulation.actuator_names)
+    servos = []
     for i, joint in enumerate(names):
         if any(servo.joint == joint and servo.kind == kind for servo in existing):
             raise ValueError(f"joint {joint!r} of {articulation!r} already has a {kind} servo")

@@ -8,12 +8,12 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.assets.editing import quietly
+from simstate.assets.keyframes import Keyframe, actuator_spans
+from simstate.assets.model import Imported
+from simstate.assets.shapes import as_numbers
 from simstate.engines.physics import servo_kind
 from simstate.scene.attach import motion
-from simstate.scene.importing.editing import quietly
-from simstate.scene.importing.keyframes import Keyframe, actuator_spans
-from simstate.scene.importing.model import Imported
-from simstate.scene.shapes import as_numbers
 from simstate.structs.mimics import with_coupled_joints
 from simstate.structs.names import find, unknown_name
 
@@ -52,12 +52,15 @@ def write_start(
     for joint, value in start.qpos.items():
         data.joint(f"{name}/{joint}").qpos = value
     for body_name, pose in start.poses.items():
-        before, body = alone.body(body_name), model.body(f"{name}/{body_name}")
-        p, q = np.zeros(3), np.zeros(4)
+        before = alone.body(body_name)
+        body = model.body(f"{name}/{body_name}")
+        p = np.zeros(3)
+        q = np.zeros(4)
         moved = motion((before.pos, before.quat), (body.pos, body.quat))
         mujoco.mju_mulPose(p, q, *moved, pose[:3], pose[3:])
         if body.mocapid[0] >= 0:
-            data.mocap_pos[body.mocapid[0]], data.mocap_quat[body.mocapid[0]] = p, q
+            data.mocap_pos[body.mocapid[0]] = p
+            data.mocap_quat[body.mocapid[0]] = q
         else:
             data.joint(body.jntadr[0]).qpos = np.append(p, q)
 
@@ -77,7 +80,8 @@ def write_start(
 
 def has_no_height(imported: Imported, start: Keyframe) -> bool:
     """Whether the root floats, and its file relates it to no ground. A URDF never does."""
-    model, root = imported.model, imported.base.roots[0]
+    model = imported.model
+    root = imported.base.roots[0]
     is_placed = root in start.poses or (model.body(root).pos[2] != 0 and not imported.is_urdf)
     return not (imported.base.fixed or is_placed or (model.geom_bodyid == 0).any())
 
@@ -123,7 +127,8 @@ def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.
     by_pattern = qpos if isinstance(qpos, Mapping) else {None: qpos}
     found: dict[str, np.ndarray] = {}
     for pattern, value in by_pattern.items():
-        names, values = find(owner, "joint", pattern, widths), as_numbers("default_qpos", value)
+        names = find(owner, "joint", pattern, widths)
+        values = as_numbers("default_qpos", value)
         edges = np.cumsum([0, *(widths[name] for name in names)])
         if values.shape not in ((), (edges[-1],)) or not np.isfinite(values).all():
             raise ValueError(
@@ -149,7 +154,8 @@ def _servo_joint(model: mujoco.MjModel, actuator: int) -> str:
 
 def _hold(model: mujoco.MjModel, data: mujoco.MjData, actuator: int, position: float) -> None:
     """Gives a position servo the target at which it exerts no force."""
-    bias, gear = model.actuator_biasprm[actuator], model.actuator_gear[actuator, 0]
+    bias = model.actuator_biasprm[actuator]
+    gear = model.actuator_gear[actuator, 0]
     target = -(bias[0] + bias[1] * gear * position) / model.actuator_gainprm[actuator, 0]
     ctrl, act = actuator_spans(model, actuator)
     data.act[act] = target

@@ -16,14 +16,17 @@ from simstate.buffers.view import View
 from simstate.engines.protocol import Buffers
 from simstate.scene.contents import Contents
 from simstate.scene.migrations.corrections import Corrector
-from simstate.scene.origin import Origin, some
+from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import Snapshot
 from simstate.structs.fields import Parameter
+from simstate.structs.names import list_briefly
 
 
 def buffer_parts(buffers: Buffers, contents: Contents) -> dict[str, Tensor]:
     """All but the engine's own. Link rows and current sensors follow from these."""
-    physics, readings, robots = buffers.physics, buffers.readings, contents.articulations
+    physics = buffers.physics
+    readings = buffers.readings
+    robots = contents.articulations
     roots = {**robots, **contents.actors}
     parts = {f"fields/{name}": field._storage for name, field in contents.fields.items()}
     parts |= {f"physics/{name}": physics.blocks[name] for name in physics.starts}
@@ -40,17 +43,20 @@ class State:
         self,
         table: Table,
         parameters: Mapping[str, Parameter],
-        origin: Origin,
+        provenance: Provenance,
         corrector: Corrector,
         context: WriteContext,
     ) -> None:
-        self.table, self.origin, self.corrector = table, origin, corrector
-        self._parameters, self._context = parameters, context
+        self.table = table
+        self.provenance = provenance
+        self.corrector = corrector
+        self._parameters = parameters
+        self._context = context
         self._writers: dict[tuple[str, ...], Callable[[Tensor], None]] = {}
 
     def snapshot(self) -> Snapshot:
         parameters = {name: parameter.value for name, parameter in self._parameters.items()}
-        return Snapshot(self.table.read(), self.table.layout, parameters, self.origin)
+        return Snapshot(self.table.read(), self.table.layout, parameters, self.provenance)
 
     def restore(self, snapshot: Any, mask: Any, env_ids: Any, keep: tuple[str, ...] = ()) -> None:
         """Leaves the parts in `keep` as they are. All is checked before anything is written.
@@ -75,17 +81,18 @@ class State:
                 f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
                 "Snapshot.load reads a file"
             )
-        if (saved := snapshot._origin) != self.origin:
-            self.origin.check_task(saved, what)
-            self.origin.check_engine(saved, what)
-            self.corrector.check_model(self.origin, saved, what)
-            snapshot = self.corrector.snapshot(snapshot, self.origin, what)
+        if (saved := snapshot._provenance) != self.provenance:
+            self.provenance.check_task(saved, what)
+            self.provenance.check_engine(saved, what)
+            self.corrector.check_model(self.provenance, saved, what)
+            snapshot = self.corrector.snapshot(snapshot, self.provenance, what)
         layout = self.table.layout
         changed = [] if snapshot._layout == layout else layout.differences(snapshot._layout)
         parameters = _forms(self._parameters) ^ _forms(snapshot._parameters)
         if changed := changed + sorted({f"parameters/{name}" for name, *_ in parameters}):
             raise ValueError(
-                f"the scene has changed since {what} was made: it differs in {some(changed)}"
+                f"the scene has changed since {what} was made: "
+                f"it differs in {list_briefly(changed)}"
             )
         return snapshot
 

@@ -51,7 +51,8 @@ class Articulation(Root, Pushable):
 
     def __init__(self, name: str, parts: Parts, *, fixed_base: bool, device: torch.device) -> None:
         super().__init__(name, kinematic=fixed_base)
-        owner, joints = repr(self), parts.joints
+        owner = repr(self)
+        joints = parts.joints
         self.links_map: Mapping[str, Link] = Names(owner, "link", parts.links)
         self.actors_map: Mapping[str, Actor] = Names(owner, "actor", parts.actors)
         self.sites_map: Mapping[str, Site] = Names(owner, "site", parts.sites)
@@ -129,7 +130,8 @@ class Articulation(Root, Pushable):
             self._carry_actors(before, self.pose)
 
     def _carry_actors(self, before: Pose, after: Pose) -> None:
-        moved, motion = (after.raw_pose != before.raw_pose).any(dim=1), after * before.inv()
+        moved = (after.raw_pose != before.raw_pose).any(dim=1)
+        motion = after * before.inv()
         for actor in self.actors_map.values():
             actor.set_pose(motion * actor.pose, mask=moved)
             if not actor.kinematic:

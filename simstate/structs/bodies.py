@@ -30,7 +30,8 @@ class Body(Frame):
         """Its setters copy bits, as the other simulator's own writes do."""
         for part, span in PARTS.items():
             columns = _COLUMNS_OF_XYZW[: span.stop] if xyzw and span.start == 0 else None
-            name, block = f"{self.name}.{part}", matrix[:, span]
+            name = f"{self.name}.{part}"
+            block = matrix[:, span]
             self._views[part] = View(context, name, block, rows=rows, columns=columns)
 
     def _peek(self, part: str = "state") -> Tensor:

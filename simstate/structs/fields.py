@@ -71,7 +71,8 @@ class Parameter(Struct):
         self._context: WriteContext | None = None
 
     def _bind(self, context: WriteContext) -> None:
-        self._storage, self._context = self._storage.to(context.device, copy=True), context
+        self._storage = self._storage.to(context.device, copy=True)
+        self._context = context
 
     @property
     def value(self) -> Tensor:

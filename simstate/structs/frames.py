@@ -60,7 +60,8 @@ class Frame(Struct):
     def projected_gravity(self) -> Tensor:
         """`(num_envs, 3)`: the unit direction of gravity in this frame's own axes; zero if none."""
         with LOCK:
-            state, gravity = self._peek(), self._views["state"].context.gravity
+            state = self._peek()
+            gravity = self._views["state"].context.gravity
             if gravity is None:
                 gravity = as_tensor([0, 0, -1], state.device, state.dtype).expand(len(state), 3)
             return to_own_axes(state, gravity, unit=True)

@@ -61,7 +61,9 @@ class CoupledWrite:
         offsets: Sequence[float],
         multipliers: Sequence[float],
     ) -> None:
-        self._written, self._leaders, self._followers = written, leaders, followers
+        self._written = written
+        self._leaders = leaders
+        self._followers = followers
         self._offsets, self._multipliers = (
             as_tensor(each, written.context.device, torch.float32)
             for each in (offsets, multipliers)

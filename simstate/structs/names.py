@@ -15,12 +15,19 @@ def unknown_name(owner: str, kind: str, name: object, known: Iterable[str]) -> s
     return f"{owner} has no {kind} {name!r}; its {kind}s are: {', '.join(known) or 'none'}"
 
 
+def list_briefly(names: Sequence[str], most: int = 4) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 class Names(dict[str, T]):
     """A dict whose `KeyError` lists what it does hold."""
 
     def __init__(self, owner: str, kind: str, items: Mapping[str, T]) -> None:
         super().__init__(items)
-        self._owner, self._kind = owner, kind
+        self._owner = owner
+        self._kind = kind
 
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(unknown_name(self._owner, self._kind, name, self))
@@ -67,7 +74,9 @@ class Columns:
     """Named spans of a view's columns, side by side."""
 
     def __init__(self, owner: str, kind: str, widths: Mapping[str, int]) -> None:
-        self._owner, self._kind, self.widths = owner, kind, dict(widths)
+        self._owner = owner
+        self._kind = kind
+        self.widths = dict(widths)
         self._subsets: dict[tuple[View, tuple[str, ...]], View] = {}
 
     @property

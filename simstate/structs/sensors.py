@@ -44,7 +44,8 @@ class Sensor(Struct):
 
     def __init__(self, name: str, kind: str, size: int) -> None:
         super().__init__(name)
-        self.kind, self.size = kind, size
+        self.kind = kind
+        self.size = size
         self._is_current = False
 
     @property

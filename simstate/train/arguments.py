@@ -3,10 +3,12 @@
 import argparse
 from pathlib import Path
 
-from simstate.cli.flags import add_assignments, add_compute, add_options, add_traceback
+from simstate.console.flags import add_assignments, add_compute, add_options, add_traceback
 from simstate.train.run import BATCH, Settings
 
-CHECKPOINT_EVERY, VIDEO_STEPS, PLAY_SEED_OFFSET = 50, 300, 1_000_000
+CHECKPOINT_EVERY = 50
+VIDEO_STEPS = 300
+PLAY_SEED_OFFSET = 1_000_000
 
 
 def make_parser(defaults: Settings) -> argparse.ArgumentParser:

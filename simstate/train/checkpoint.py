@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from simstate.repro.encoding import decode, encode
-from simstate.scene.migrations.formats import CHECKPOINT
 from simstate.scene.snapshot import Snapshot
-from simstate.scene.storage import Arrays
+from simstate.storage.encoding import decode, encode
+from simstate.storage.files import Arrays
+from simstate.storage.formats import CHECKPOINT
 from simstate.train.curve import HASH, Curve
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 
-from simstate.cli.errors import exit_code_of
 from simstate.compute.options import whole_number
+from simstate.console.errors import exit_code_of
 from simstate.rl.extras import needs_extra
 from simstate.train.arguments import make_parser
 from simstate.train.check import check
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
-from simstate.train.given import flag_of
+from simstate.train.overrides import flag_of
 from simstate.train.plan import new_plan, resumed_plan
 from simstate.train.play import play
 from simstate.train.ranks import Ranks
@@ -36,7 +36,8 @@ def main(
     ppo)` runs one iteration, and returns numbers for the curve. `defaults` has "num_envs",
     "iterations" and the script's own settings. `tuned` overrides them by task id.
     """
-    script, parser = Script(build, iterate, defaults, tuned or {}), make_parser(defaults)
+    script = Script(build, iterate, defaults, tuned or {})
+    parser = make_parser(defaults)
     arguments = sys.argv[1:] if argv is None else list(argv)
     flags = parser.parse_args(arguments)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from simstate.repro.table import printable
+from simstate.console.text import printable
 from simstate.rl.statistics import renamed
 
 HASH = "weights_sha256"

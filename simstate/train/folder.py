@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from simstate.repro.lock import FolderGoneError, FolderLock
-from simstate.scene.storage import writing
+from simstate.storage.files import writing
+from simstate.storage.lock import FolderGoneError, FolderLock
 from simstate.train.checkpoint import Checkpoint, weights_hash
 from simstate.train.curve import HASH, Curve
 
@@ -25,9 +25,12 @@ class Folder:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
         self.path = path = path.resolve()
-        self.checkpoint, self.manifest = path / "checkpoint.safetensors", path / "manifest.json"
-        self.curve, self.picture = path / "curve.csv", path / "curve.png"
-        self.evaluation, self.video = path / "evaluation.json", path / "play.mp4"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.manifest = path / "manifest.json"
+        self.curve = path / "curve.csv"
+        self.picture = path / "curve.png"
+        self.evaluation = path / "evaluation.json"
+        self.video = path / "play.mp4"
         self._derived = (self.manifest, self.curve, self.picture, self.evaluation, self.video)
         self.saved: int | None = None  # the iterations in this run's checkpoint, once it has one
 

@@ -12,12 +12,12 @@ import torch
 
 from simstate.compute.options import whole_number
 from simstate.engines.choice import resolve_engine
-from simstate.random.cursor import COUNTER_LIMIT, resolve_seed
-from simstate.repro.lookup import find_task, registered_tasks
-from simstate.train import given
+from simstate.random.counters import COUNTER_LIMIT, resolve_seed
+from simstate.train import overrides
 from simstate.train.arguments import CHECKPOINT_EVERY, PLAY_SEED_OFFSET
 from simstate.train.ranks import Ranks
 from simstate.train.run import Script
+from simstate.vector.discovery import find_task, registered_tasks
 
 _FREE = ("iterations", "checkpoint_every")  # no weight depends on these
 
@@ -43,7 +43,8 @@ class Plan:
 def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
     if flags.task is None:
         raise ValueError("give --task; `simstate list` shows the tasks")
-    task, options = find_task(flags.task), given.options(flags)
+    task = find_task(flags.task)
+    options = overrides.options(flags)
     batch, settings = script.defaults_for(task)
     plan = Plan(
         task=task,
@@ -54,24 +55,24 @@ def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
         engine=resolve_engine(flags.engine, ranks.device)[0],
         threads=torch.get_num_threads(),
         options={"stagger": _has_time_limit(task, options), **options},
-        settings=settings | given.settings(flags, settings, settings),
+        settings=settings | overrides.settings(flags, settings, settings),
         checkpoint_every=CHECKPOINT_EVERY,
         **batch,
     )
     _check_settings(plan)
-    return _checked(replace(plan, **given.numbers(flags)))
+    return _checked(replace(plan, **overrides.numbers(flags)))
 
 
 def resumed_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Plan:
     """Flags may repeat the run's options. A file may have moved, since the model is checked."""
     saved = _with_script(script, flags, saved)
-    fixed = {"engine": flags.engine or saved.engine, **given.numbers(flags)}
+    fixed = {"engine": flags.engine or saved.engine, **overrides.numbers(flags)}
     free = {name: fixed.pop(name) for name in _FREE if name in fixed}
-    options = given.options(flags)
+    options = overrides.options(flags)
     moved = {k: x for k, x in options.items() if k in saved.options and _is_file(x)}
     saved = replace(saved, options=saved.options | moved, **free)
 
-    pairs = [(given.flag_of(k), getattr(saved, k), x) for k, x in fixed.items()]
+    pairs = [(overrides.flag_of(k), getattr(saved, k), x) for k, x in fixed.items()]
     pairs += [(f"--option {k}", saved.options.get(k), x) for k, x in options.items()]
     pairs += [("--device", saved.device_type, ranks.device.type)]
     pairs += [("the number of processes", saved.world_size, ranks.size)]
@@ -82,7 +83,8 @@ def resumed_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) ->
 
 def play_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Plan:
     """Whole episodes of another seed. The batch, the device and the task's options may differ."""
-    saved, numbers = _with_script(script, flags, saved), given.numbers(flags)
+    saved = _with_script(script, flags, saved)
+    numbers = overrides.numbers(flags)
     if numbers.pop("seed", saved.seed) != saved.seed:
         raise ValueError(f"the run has --seed {saved.seed}; to play another, use --play-seed")
     seed = (saved.seed + PLAY_SEED_OFFSET) % 2**64 if flags.play_seed is None else flags.play_seed
@@ -94,7 +96,7 @@ def play_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Pl
         seed=seed,
         world_size=1,
         engine=resolve_engine(engine, ranks.device)[0],
-        options={**saved.options, **given.options(flags), "stagger": False},
+        options={**saved.options, **overrides.options(flags), "stagger": False},
         **{"threads": torch.get_num_threads(), **numbers},
     )
     return _checked(plan)
@@ -110,7 +112,7 @@ def _with_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
     if (task := find_task(flags.task or saved.task)) != saved.task:
         raise ValueError(f"the run in {flags.out} is of {saved.task}, not {task}")
     _, defaults = script.defaults_for(task)
-    asked = given.settings(flags, defaults | saved.settings, defaults)
+    asked = overrides.settings(flags, defaults | saved.settings, defaults)
     settings = defaults | asked | saved.settings
     _refuse_changes(flags, [(f"--set {name}", settings[name], x) for name, x in asked.items()])
     return replace(saved, settings=settings)
@@ -123,7 +125,7 @@ def _refuse_changes(flags: Namespace, pairs: list[tuple[str, Any, Any]]) -> None
 
 def _check_settings(plan: Plan) -> None:
     for name, value in plan.settings.items():
-        given.check_storable(f"the setting {name}", value)
+        overrides.check_storable(f"the setting {name}", value)
 
 
 def _is_file(value: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from tqdm import trange
 
-from simstate.cli.film import Film
-from simstate.repro.table import format_table
-from simstate.scene.storage import write_file
+from simstate.console.text import format_table
+from simstate.console.video import VideoClip
+from simstate.storage.files import write_file
 from simstate.train.arguments import VIDEO_STEPS
 from simstate.train.checkpoint import weights_hash
 from simstate.train.folder import Folder, to_json
@@ -31,14 +31,15 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     algorithm.eval_mode()
 
     filmed = VIDEO_STEPS if flags.video_steps is None else flags.video_steps
-    film = Film(env._batch.core, str(folder.video) if filmed else None, flags.video_envs or 1)
+    film = VideoClip(env._batch.core, str(folder.video) if filmed else None, flags.video_envs or 1)
     nothing = torch.zeros(env.num_envs, env.num_actions, device=env.device)
     with torch.inference_mode():
         scores = {
             "policy": _score(env, plan.seed, algorithm.get_policy(), film, filmed),
             "zero actions": _score(env, plan.seed, lambda _: nothing, film, 0),
         }
-    digest, iterations = weights_hash(checkpoint.learner), len(checkpoint.curve)
+    digest = weights_hash(checkpoint.learner)
+    iterations = len(checkpoint.curve)
     about = {"seed": plan.seed, "episodes": plan.num_envs, "options": plan.options}
     about |= {"iterations_done": iterations, "weights_sha256": digest}
     print(f"task: {plan.task} after {iterations} iterations")
@@ -55,7 +56,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
 
 
 def _score(
-    env: Any, seed: int, policy: Callable[[Any], torch.Tensor], film: Film, filmed: int
+    env: Any, seed: int, policy: Callable[[Any], torch.Tensor], film: VideoClip, filmed: int
 ) -> dict[str, float]:
     """The means of the statistics of each env's first episode. It films the first steps."""
     batch = env._batch

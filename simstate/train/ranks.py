@@ -27,7 +27,8 @@ class Ranks:
         found = resolve_device(device)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return cls(0, 1, found, False)
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
         if found.type == "cuda":
             local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             if device not in (None, "cuda"):

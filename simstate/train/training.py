@@ -9,16 +9,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from simstate.repro.conditions import changes, conditions_of, source_hash
-from simstate.repro.lock import FolderGoneError
+from simstate.recording.setup import changes, conditions_of, source_hash
+from simstate.storage.lock import FolderGoneError
 from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
 from simstate.train.curve import HASH, Curve
+from simstate.train.episode_totals import EpisodeTotals
 from simstate.train.folder import Folder
 from simstate.train.learner import build_learner
 from simstate.train.plan import Plan
 from simstate.train.ranks import Ranks
 from simstate.train.run import Script
-from simstate.train.tally import Tally
 
 _REDRAW_SECONDS = 60  # a picture takes about one
 
@@ -35,13 +35,16 @@ class Training:
         folder: Folder,
         start: Checkpoint | None,
     ) -> None:
-        self._script, self._plan, self._ranks, self._folder = script, plan, ranks, folder
+        self._script = script
+        self._plan = plan
+        self._ranks = ranks
+        self._folder = folder
         self._curve, self._seconds = (start.curve, start.seconds) if start else (Curve(), 0.0)
         self._replaces = start is None and ranks.on_first(lambda: folder.has_run)
         self._drawn_at = time.monotonic()
         built = build_learner(script, plan, ranks, flags, len(self._curve))
         self._run, self._env, self._ppo = built
-        self._tally = Tally(ranks)
+        self._tally = EpisodeTotals(ranks)
         self._env._batch.listener = self._tally.add
         self._conditions = conditions_of(self._env._batch.core, ["rsl-rl-lib", "tensordict"])
         self._conditions["the hash of the script"] = source_hash([script.build, script.iterate])
@@ -72,7 +75,9 @@ class Training:
         """A run that replaces another writes nothing until every rank has done an iteration."""
         if not self._replaces:
             self._save()
-        done, goal, hidden = len(self._curve), self._plan.iterations, not self._ranks.is_first
+        done = len(self._curve)
+        goal = self._plan.iterations
+        hidden = not self._ranks.is_first
         also_saved = (goal, 1) if self._replaces else (goal,)
         with tqdm(desc="training", initial=done, total=goal, disable=hidden) as bar:
             for iteration in range(done + 1, goal + 1):
@@ -89,7 +94,8 @@ class Training:
 
     def _iterate(self) -> dict[str, Any]:
         """Returns what the progress bar shows."""
-        start, done = time.perf_counter(), len(self._curve)
+        start = time.perf_counter()
+        done = len(self._curve)
         numbers = self._script.iterate(replace(self._run, iteration=done), self._env, self._ppo)
         steps, episodes, means = self._tally.take()
         self._curve.add(steps, episodes, means, numbers, weights_hash(self._ppo.save()))
@@ -120,7 +126,9 @@ class Training:
         self._drawn_at = time.monotonic()
 
     def _report(self) -> None:
-        done, steps, seconds = len(self._curve), self._curve.env_steps, self._seconds
+        done = len(self._curve)
+        steps = self._curve.env_steps
+        seconds = self._seconds
         self._say(
             f"task: {self._plan.task}, seed {self._plan.seed}, in {self._run.out}\n"
             f"trained: {done} iterations, {steps:,} env steps, {seconds:.1f} s\n"

@@ -77,7 +77,8 @@ def _frozen(value: Any, path: str, inside: frozenset[int] = frozenset()) -> Any:
     else:
         items = [_frozen(x, f"{path}[{i}]", inside) for i, x in enumerate(value)]
     frozen = _FROZEN[type(value)](items)
-    frozen.path, frozen.original = path, value
+    frozen.path = path
+    frozen.original = value
     return frozen
 
 

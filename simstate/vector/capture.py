@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from simstate.compute.streams import CudaGraph
-from simstate.vector.blame import TaskCode
 from simstate.vector.results import Transition
+from simstate.vector.task_code import TaskCode
 
 
 def capture_step(
@@ -21,7 +21,7 @@ def capture_step(
             step()
         return CudaGraph(device, step)
     except RuntimeError as error:
-        problem = f"the step cannot be captured as a CUDA graph: {code.blame(error)}"
+        problem = f"the step cannot be captured as a CUDA graph: {code.locate(error)}"
         if required:
             raise RuntimeError(f"{problem}\nChange that line, or pass graph=False.") from error
     warnings.warn(

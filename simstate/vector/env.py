@@ -23,23 +23,23 @@ from simstate.compute.options import (
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.random.generator import Random
-from simstate.scene.pictures.painter import Frames
+from simstate.rendering.renderer import Frames
 from simstate.scene.snapshot import Snapshot
 from simstate.scene.state import State
 from simstate.vector import spaces
-from simstate.vector.alarm import Alarm
-from simstate.vector.attributes import freeze
-from simstate.vector.episodes import Episodes
-from simstate.vector.frames import FrameLists
-from simstate.vector.options import (
+from simstate.vector.arguments import (
     RENDER_MODES,
     Default,
+    parse_reset,
     refuse_own_on_fault,
     resolve_length,
     resolve_mode,
     resolve_render_mode,
 )
-from simstate.vector.reset_request import parse_reset
+from simstate.vector.attributes import freeze
+from simstate.vector.episodes import Episodes
+from simstate.vector.fault_reports import FaultReporter
+from simstate.vector.frames import FrameLists
 from simstate.vector.results import Info, Transition
 from simstate.vector.runner import Runner, hook_settings
 from simstate.vector.task import Task, describe
@@ -102,7 +102,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         room = making_room("the task's tensors and a step's scratch", self.num_envs, self.device)
         with torch.inference_mode(False), hook_settings(self.device), room:
             self.task = task = task_class(**task_options)
-            task.device, task.num_envs = self.device, self.num_envs
+            task.device = self.device
+            task.num_envs = self.num_envs
             builder = describe(task)
             self._episode_length = resolve_length(episode_length, task, stagger)
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
@@ -115,11 +116,14 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 nconmax=task.nconmax if nconmax is None else nconmax,
                 njmax=task.njmax if njmax is None else njmax,
             )
-            self._alarm = Alarm(on_fault, self.scene._engine.overflows, self.num_envs, self.device)
+            self._alarm = FaultReporter(
+                on_fault, self.scene._engine.overflows, self.num_envs, self.device
+            )
             rng = Random(
                 0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
             )
-            task._rng, task._scene = rng, self.scene  # the second freezes the task
+            task._rng = rng
+            task._scene = self.scene  # the second freezes the task
             freeze(task)
             self._actions = spaces.make_action_buffer(
                 self.single_action_space, self.num_envs, self.device
@@ -130,7 +134,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._alarm.forget()
         self._runner.serve_observe(task)
         if self.render_mode is not None:
-            self.scene._painter.prepare()
+            self.scene._renderer.prepare()
         self.single_observation_space = self._runner.observation_space
         self.metadata = {
             "autoreset_mode": self.autoreset_mode,
@@ -237,7 +241,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if self._frame_lists is None:
             frames = self._frames()
         else:
-            frames, self._frame_lists = self._frame_lists, FrameLists(self.num_envs)
+            frames = self._frame_lists
+            self._frame_lists = FrameLists(self.num_envs)
         return tuple(frames) if len(frames) <= _DRAWN_AT_ONCE else frames
 
     def close(self, **kwargs: Any) -> None:
@@ -258,11 +263,11 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
     @cached_property
     def _state(self) -> State:
         name = type(self.task).__name__
-        origin = replace(self.scene._origin, task_class=name, task_id=self._task_id)
-        return self.scene._make_state(self._episodes.parts(), origin)
+        provenance = replace(self.scene._provenance, task_class=name, task_id=self._task_id)
+        return self.scene._make_state(self._episodes.parts(), provenance)
 
     def _frames(self) -> Frames:
-        return Frames(self.scene._painter, self.scene._capture(slice(None)))
+        return Frames(self.scene._renderer, self.scene._capture(slice(None)))
 
     def _check_started(self, method: str) -> None:
         self._check_usable(method)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from simstate.buffers.defaults import Defaults
 from simstate.compute.streams import is_capturing
-from simstate.random.cursor import COUNTER_LIMIT, resolve_seed, signed
-from simstate.vector.alarm import Alarm
-from simstate.vector.ending import Ending
+from simstate.random.counters import COUNTER_LIMIT, resolve_seed, signed
+from simstate.vector.arguments import ResetRequest
+from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.faults import Faults
-from simstate.vector.reset_request import ResetRequest
+from simstate.vector.nan_checks import Screen
 from simstate.vector.results import (
     Transition,
     check_rows,
@@ -24,8 +24,8 @@ from simstate.vector.results import (
     read_outcome,
     with_masks,
 )
-from simstate.vector.screening import Screen
 from simstate.vector.task import Task
+from simstate.vector.termination import Ending
 
 
 class Episodes:
@@ -38,13 +38,17 @@ class Episodes:
         length: int | None,
         stagger: bool,
         actions: Tensor,
-        alarm: Alarm,
+        alarm: FaultReporter,
     ) -> None:
-        self._task, self._scene, self._cursor = task, task.scene, task.rng._cursor
+        self._task = task
+        self._scene = task.scene
+        self._cursor = task.rng._cursor
         self._cursor.is_moved_by_env = True
-        self._mode, self._observe = mode, task.observe
+        self._mode = mode
+        self._observe = task.observe
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
-        self._awaits_reset, self._actions = ~self._all, actions
+        self._awaits_reset = ~self._all
+        self._actions = actions
         awaits_reset = self._awaits_reset if mode is AutoresetMode.NEXT_STEP else None
         self.faults = Faults(self._scene, actions, self._cursor, awaits_reset, alarm.reports)
         self._screen = Screen(list(self._scene.fields.values()), self.faults, alarm.causes)
@@ -84,11 +88,15 @@ class Episodes:
 
     def reset(self, request: ResetRequest) -> Any:
         """Starts episodes as asked, and returns every env's observation."""
-        cursor, mask, seeded = self._cursor, request.mask, request.seeded
+        cursor = self._cursor
+        mask = request.mask
+        seeded = request.seeded
         episode = torch.where(seeded, 0, cursor.episode + 1)
         if request.episode is not None:
-            episode, good = request.episode, self._screen_episodes(request.episode, mask)
-            mask, seeded = mask & good, seeded & good
+            episode = request.episode
+            good = self._screen_episodes(request.episode, mask)
+            mask = mask & good
+            seeded = seeded & good
         cursor.episode.copy_(torch.where(mask, episode, cursor.episode))
         cursor.seed.copy_(torch.where(seeded, request.seed, cursor.seed))
         cursor.global_id.copy_(torch.where(seeded, request.global_id, cursor.global_id))
@@ -100,7 +108,8 @@ class Episodes:
 
     def run_hooks(self) -> None:
         """Those of a step, without its physics."""
-        task, substeps = self._task, range(self._task.substeps)
+        task = self._task
+        substeps = range(self._task.substeps)
         with self._hook("act", self._all):
             task.act(self._actions)
         for i, name in product(substeps, ("before_substep", "after_substep")):
@@ -128,7 +137,8 @@ class Episodes:
         observation = self._read_observation()  # before the verdict, since it may be at fault
         reward, terminated, truncated, fault, resets, others = self._ending(observation, *outcome)
         observation = copy_rows(observation, self.faults.failed)
-        info, final = copy_rows(info, self.faults.void) | {"fault": fault}, {}
+        info = copy_rows(info, self.faults.void) | {"fault": fault}
+        final = {}
         if self._mode is AutoresetMode.SAME_STEP:
             final = {"final_obs": observation, "_final_obs": resets}
             # A graph's results are copied key by key anyway.
@@ -158,13 +168,16 @@ class Episodes:
 
     def _screen_episodes(self, episode: Tensor, mask: Tensor) -> Tensor:
         """Finds the numbers that are in range. The host has not seen those in a CUDA tensor."""
-        good, refusals = (episode >= 0) & (episode < COUNTER_LIMIT), self._scene._context.refusals
+        good = (episode >= 0) & (episode < COUNTER_LIMIT)
+        refusals = self._scene._context.refusals
         problem = "episode must be at least 0 and below 2**32, and is not for env "
         refusals.post(refusals.code(ValueError, problem), mask & ~good)
         return good
 
     def _run_substeps(self, live: Tensor) -> None:
-        task, context, engine = self._task, self._scene._context, self._scene._engine
+        task = self._task
+        context = self._scene._context
+        engine = self._scene._engine
         try:
             for i in range(task.substeps):
                 with self._hook(f"before_substep[{i}]", live):

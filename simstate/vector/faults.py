@@ -17,7 +17,7 @@ from torch import Tensor
 from simstate.buffers.table import Table, bits_of, fill, scan
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
-from simstate.random.cursor import Cursor
+from simstate.random.counters import Counters
 from simstate.scene.scene import Scene
 
 wp.set_module_options(MODULE)
@@ -50,8 +50,10 @@ NOT_FINITE = int(Fault.STATE | Fault.ACTION | Fault.TASK)
 GROWING = int(Fault.NCONMAX | Fault.NJMAX)
 FAILED, LIVE, VOID = range(3)  # the rows of the masks
 # From its lowest bit, a report has an env's new faults, the cause of a TASK, and the episode.
-CAUSE_SHIFT, EPISODE_SHIFT = 9, 31
-_LAST_CAUSE, _TASK = 2 ** (EPISODE_SHIFT - CAUSE_SHIFT) - 2, int(Fault.TASK)
+CAUSE_SHIFT = 9
+EPISODE_SHIFT = 31
+_LAST_CAUSE = 2 ** (EPISODE_SHIFT - CAUSE_SHIFT) - 2
+_TASK = int(Fault.TASK)
 
 # By the start of a part's name: the size from which a value is bad, and the fault that it is.
 # MuJoCo gives up on positions, velocities and controls from `mjMAXVAL`.
@@ -134,11 +136,12 @@ class Faults:
         self,
         scene: Scene,
         actions: Tensor,
-        cursor: Cursor,
+        cursor: Counters,
         awaits_reset: Tensor | None,
         reports: Tensor,
     ) -> None:
-        device, overflows = scene.device, scene._engine.overflows
+        device = scene.device
+        overflows = scene._engine.overflows
         parts = {k: part for k, part in scene._parts().items() if not k.startswith("fields/")}
         parts |= {f"handed/{name}": part for name, part in scene._engine.handed.items()}
         for i, is_unclamped in enumerate(scene._huge_controls):
@@ -149,7 +152,9 @@ class Faults:
         self.flags = torch.zeros_like(overflows.recent)
         self.masks = masks = torch.zeros((3, scene.num_envs), dtype=torch.bool, device=device)
         self.failed, self.live, self.void = masks
-        self.episode, self.reports, self.checked = cursor.episode, reports, _checked_words(table)
+        self.episode = cursor.episode
+        self.reports = reports
+        self.checked = _checked_words(table)
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
         capacities.append((overflows.diverged, Fault.STATE))

@@ -6,7 +6,7 @@ from typing import Any, overload
 import numpy as np
 from torch import Tensor
 
-from simstate.scene.pictures.painter import Frames
+from simstate.rendering.renderer import Frames
 
 
 class FrameLists(Sequence[list[np.ndarray]]):

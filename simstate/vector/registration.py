@@ -57,7 +57,8 @@ class EntryPoint(str):
     def __new__(cls, task: type[Task], id: str) -> EntryPoint:
         words = (quote(word) for word in (id, task.__module__, task.__qualname__))
         entry_point = super().__new__(cls, f"{__name__}:{' '.join(words)}")
-        entry_point.task, entry_point.id = task, id
+        entry_point.task = task
+        entry_point.id = id
         _entry_points[entry_point] = entry_point
         return entry_point
 
@@ -72,7 +73,8 @@ class EntryPoint(str):
         """What Gymnasium calls. Without `num_envs` it makes a single env."""
         if "max_episode_steps" in options:
             options["episode_length"] = options.pop("max_episode_steps")
-        time_limit, output = _time_limit_of(sys._getframe(1)), self._output(options)
+        time_limit = _time_limit_of(sys._getframe(1))
+        output = self._output(options)
         if num_envs is None:
             if time_limit is not None:  # or a shorter limit of the task's would cut it off
                 options["episode_length"] = time_limit
@@ -95,7 +97,8 @@ class EntryPoint(str):
         if self._output(options) is not None:
             del options["output"]
         env = TaskVectorEnv(self.task, num_envs, **options)
-        env._task_id, env._options = self.id, options
+        env._task_id = self.id
+        env._options = options
         return env
 
     def _output(self, options: Mapping[str, Any]) -> str | None:
@@ -107,7 +110,8 @@ class EntryPoint(str):
 
 def __getattr__(name: str) -> Any:
     """Serves an `EntryPoint`'s attribute. For a spec from another process, it imports the class."""
-    text, words = f"{__name__}:{name}", [unquote(word) for word in name.split(" ")]
+    text = f"{__name__}:{name}"
+    words = [unquote(word) for word in name.split(" ")]
     if len(words) != 3:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if text in _entry_points:

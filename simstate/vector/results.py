@@ -56,7 +56,8 @@ def copy_rows(tree: Any, blank: Tensor) -> Any:
     """A copy of what `check_rows` gave, with zeros for the envs in the mask `blank`."""
 
     def copy(tensor: Tensor) -> Tensor:
-        zero, rows = as_tensor(0, blank.device, tensor.dtype), (-1, *[1] * (tensor.ndim - 1))
+        zero = as_tensor(0, blank.device, tensor.dtype)
+        rows = (-1, *[1] * (tensor.ndim - 1))
         return torch.where(blank.view(rows), zero, tensor, out=tensor.new_empty(tensor.shape))
 
     return map_tensors(copy, tree)

@@ -8,14 +8,14 @@ import torch
 
 from simstate.compute.copies import Copier
 from simstate.compute.streams import CudaGraph, warp_scope
+from simstate.vector.arguments import ResetRequest
 from simstate.vector.attributes import Watch
-from simstate.vector.blame import TaskCode
 from simstate.vector.capture import capture_step
 from simstate.vector.episodes import Episodes
-from simstate.vector.reset_request import ResetRequest
 from simstate.vector.results import Transition, map_tensors
 from simstate.vector.spaces import infer_space
 from simstate.vector.task import Task
+from simstate.vector.task_code import TaskCode
 
 T = TypeVar("T")
 
@@ -34,7 +34,8 @@ class _Replay(Generic[T]):
     """Replays a graph, and gives copies of its results, which the next replay overwrites."""
 
     def __init__(self, graph: CudaGraph[T]) -> None:
-        self._graph, tensors = graph, list[torch.Tensor]()
+        self._graph = graph
+        tensors = list[torch.Tensor]()
         map_tensors(tensors.append, graph.result)
         self._copy = Copier(tensors)
 
@@ -48,7 +49,9 @@ class Runner:
     """Learns the observation space and captures the step in a throwaway episode."""
 
     def __init__(self, task: Task, episodes: Episodes, graph: bool | None) -> None:
-        self._episodes, self._context, device = episodes, task.scene._context, task.device
+        self._episodes = episodes
+        self._context = task.scene._context
+        device = task.device
         self._step: _Replay[Transition] | None = None
         self._resume: _Replay[Any] | None = None
         self._has_resumed = False
@@ -107,7 +110,8 @@ class Runner:
         """A graph holds the addresses of the engine's arrays, which growing replaces."""
         if self._room is not self._overflows.room:
             if self.has_graph:
-                self._step, self._resume = self._capture(self._episodes.step), None
+                self._step = self._capture(self._episodes.step)
+                self._resume = None
             self._room = self._overflows.room
 
     def _capture(self, work: Callable[[], T]) -> _Replay[T]:

@@ -12,9 +12,11 @@ from simstate.vector.results import Info, map_tensors
 
 class TaskEnv(gym.Env[Any, Any]):
     def __init__(self, batch: TaskVectorEnv) -> None:
-        self._batch, self.render_mode = batch, batch.render_mode
+        self._batch = batch
+        self.render_mode = batch.render_mode
         self.metadata = {key: batch.metadata[key] for key in ("render_modes", "render_fps")}
-        self.task, self.scene = self._batch.task, self._batch.scene
+        self.task = self._batch.task
+        self.scene = self._batch.scene
         self.action_space = self._batch.single_action_space
         self.observation_space = self._batch.single_observation_space
         super().reset(seed=self._batch.np_random_seed)

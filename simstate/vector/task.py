@@ -11,10 +11,10 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
+from simstate.assets.options import DEFAULT_TIMESTEP
 from simstate.compute.options import positive_number, whole_number
 from simstate.random.generator import Random
 from simstate.scene.builder import SceneBuilder
-from simstate.scene.options import DEFAULT_TIMESTEP
 from simstate.scene.scene import Scene
 
 Observation = Tensor | Mapping[str, Any]
@@ -163,7 +163,8 @@ def describe(task: Task) -> SceneBuilder:
     task.build(builder)
     if (after := own_timestep()) != before:
         builder.option.timestep = positive_number("timestep", after)
-    task.timestep, task._builder = builder.option.timestep, None
+    task.timestep = builder.option.timestep
+    task._builder = None
     if stale := set(task._timesteps_read) - {task.timestep}:
         raise ValueError(
             f"{type(task).__name__} read its timestep or dt while that was {stale.pop()}, and it "

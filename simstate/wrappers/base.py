@@ -15,7 +15,8 @@ class TensorWrapper(TaskWrapper):
     """Wraps a simstate vector env that gives tensors, under any other wrappers."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
-        name, core = type(self).__name__, getattr(env, "unwrapped", None)
+        name = type(self).__name__
+        core = getattr(env, "unwrapped", None)
         if not isinstance(core, TaskVectorEnv):
             raise TypeError(
                 f"simstate.wrappers.{name} wraps a simstate vector env, as from "
@@ -30,7 +31,8 @@ class TensorWrapper(TaskWrapper):
                 )
             inner = inner.env
         super().__init__(env)
-        self.device, self._core = core.device, core
+        self.device = core.device
+        self._core = core
         self._resets_at_once = core.autoreset_mode is AutoresetMode.SAME_STEP
 
     def restore(

@@ -32,8 +32,10 @@ class RecordEpisodeStatistics(TensorWrapper):
         self, env: VectorEnv[Any, Any, Any], buffer_length: int = 100, stats_key: str = "episode"
     ) -> None:
         super().__init__(env)
-        self._key, size = stats_key, whole_number("buffer_length", buffer_length)
-        self.episode_returns, self.episode_lengths = self._zeros(), self._zeros(torch.int64)
+        self._key = stats_key
+        size = whole_number("buffer_length", buffer_length)
+        self.episode_returns = self._zeros()
+        self.episode_lengths = self._zeros(torch.int64)
         self._start_times = self._zeros() + time.perf_counter()
         self._awaits_reset = self._zeros(torch.bool)
         self._latest = self.episode_returns.new_zeros(3, size)  # newest last
@@ -96,7 +98,8 @@ class RecordEpisodeStatistics(TensorWrapper):
 
     def _enqueue(self, figures: Tensor, done: Tensor) -> None:
         """Moves the queues up by the number of ended episodes, which the host never learns."""
-        ranks, size = done.cumsum(0), len(self._places)
+        ranks = done.cumsum(0)
+        size = len(self._places)
         shifted = self._places + ranks[-1]
         newcomers = size + torch.searchsorted(ranks, shifted - size + 1)
         sources = torch.where(shifted < size, shifted, newcomers)

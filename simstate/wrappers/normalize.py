@@ -21,7 +21,8 @@ class RunningMeanStd:
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
-        self.var, self.count = self.mean + 1, self.mean + _FIRST_COUNT
+        self.var = self.mean + 1
+        self.count = self.mean + _FIRST_COUNT
 
     def update(self, rows: Tensor, mask: Tensor | None = None) -> None:
         """Takes in the rows in `mask`, or all. It leaves out infinities, which would stay."""
@@ -32,7 +33,9 @@ class RunningMeanStd:
         total = self.count + counts.sum(dim=0)
         shift = deviations.sum(dim=0) / total
         squares = self.var * self.count + deviations.square().sum(dim=0)
-        self.mean, self.var, self.count = self.mean + shift, squares / total - shift.square(), total
+        self.mean = self.mean + shift
+        self.var = squares / total - shift.square()
+        self.count = total
 
 
 class NormalizeObservation(TensorWrapper):
@@ -48,7 +51,8 @@ class NormalizeObservation(TensorWrapper):
 
     def __init__(self, env: VectorEnv[Any, Any, Any], epsilon: float = 1e-8) -> None:
         super().__init__(env)
-        self.epsilon, self.update_running_mean = positive_number("epsilon", epsilon), True
+        self.epsilon = positive_number("epsilon", epsilon)
+        self.update_running_mean = True
         self.single_observation_space, self.obs_rms = self._prepare(env.single_observation_space)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
 
@@ -73,7 +77,8 @@ class NormalizeObservation(TensorWrapper):
         if not isinstance(space, spaces.Dict):
             scaled = spaces.Box(-np.inf, np.inf, space.shape, np.float32)
             return scaled, RunningMeanStd(space.shape, self.device)
-        entries, statistics = dict(space.items()), {}
+        entries = dict(space.items())
+        statistics = {}
         for key, entry in space.items():
             if isinstance(entry, spaces.Dict) or np.issubdtype(entry.dtype, np.floating):
                 entries[key], statistics[key] = self._prepare(entry)
@@ -109,7 +114,8 @@ class NormalizeReward(TensorWrapper):
         self.gamma = positive_number("gamma", gamma, or_zero=True)
         if self.gamma > 1:
             raise ValueError(f"gamma must be at most 1, got {gamma}")
-        self.epsilon, self.update_running_mean = positive_number("epsilon", epsilon), True
+        self.epsilon = positive_number("epsilon", epsilon)
+        self.update_running_mean = True
         self.return_rms = RunningMeanStd((), self.device)
         self._forget_returns()
 
@@ -137,4 +143,5 @@ class NormalizeReward(TensorWrapper):
         self._live = torch.where(mask, ~awaits_reset, self._live)
 
     def _forget_returns(self) -> None:
-        self.accumulated_reward, self._live = self._zeros(), ~self._zeros(torch.bool)
+        self.accumulated_reward = self._zeros()
+        self._live = ~self._zeros(torch.bool)

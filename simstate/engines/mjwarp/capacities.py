@@ -14,9 +14,10 @@ import warp as wp
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch, recompiled
 from simstate.engines.protocol import Settings
-from simstate.engines.readings import DISTANCE_SENSORS, has_sensor, sensors_of
+from simstate.engines.sensing import DISTANCE_SENSORS, has_sensor, sensors_of
 
-_GEOM, _EQUALITY = mujoco.mjtGeom, mujoco.mjtEq
+_GEOM = mujoco.mjtGeom
+_EQUALITY = mujoco.mjtEq
 # Envs share one pool of contacts. One that borrows from it in a batch must still fit when alone.
 _SMALLEST_POOL_IN_ENVS = 8
 _NEIGHBOURS = 3  # that a loose object touches, besides what it lies on
@@ -72,8 +73,10 @@ def collision_room(model: mujoco.MjModel) -> Changes:
 def _pairs(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray]:
     """The geoms `(n, 2)` of the pairs that can collide, and each pair's `condim`."""
     first, second, explicit = private.collision_pairs(model)
-    geoms, explicit = np.stack([first, second], axis=1)[explicit > -2], explicit[explicit > -2]
-    dims, priorities = model.geom_condim[geoms], model.geom_priority[geoms]
+    geoms = np.stack([first, second], axis=1)[explicit > -2]
+    explicit = explicit[explicit > -2]
+    dims = model.geom_condim[geoms]
+    priorities = model.geom_priority[geoms]
     dims = np.where(priorities == priorities.max(axis=1, keepdims=True), dims, 0).max(axis=1)
     dims[explicit >= 0] = model.pair_dim[explicit[explicit >= 0]]
     return geoms, dims
@@ -94,10 +97,12 @@ def _expected_contacts(model: mujoco.MjModel) -> tuple[int, int]:
     as a gripper's fingers, press on each other.
     """
     geoms, dims = _pairs(model)
-    points, bodies = _points(model, geoms), model.geom_bodyid[geoms]
+    points = _points(model, geoms)
+    bodies = model.geom_bodyid[geoms]
     is_elliptic = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
     rows = points * (dims if is_elliptic else np.maximum(2 * (dims - 1), 1))
-    sizes, trees = np.stack([points, rows], axis=1), model.body_treeid[bodies]
+    sizes = np.stack([points, rows], axis=1)
+    trees = model.body_treeid[bodies]
     is_moving = trees >= 0
     both_move = is_moving.all(axis=1)
 
@@ -171,5 +176,6 @@ def _height_field_kernel(kernel: wp.Kernel, prisms: int) -> wp.Kernel:
     }
     old = kernel.func
     function = FunctionType(old.__code__, old.__globals__ | sizes, closure=old.__closure__)
-    function.__annotations__, function.__qualname__ = old.__annotations__, f"prisms_{prisms}"
+    function.__annotations__ = old.__annotations__
+    function.__qualname__ = f"prisms_{prisms}"
     return recompiled(kernel, function)

@@ -172,7 +172,8 @@ class _Deriver:
         self._slots, self._count, self._too_many = (wp.zeros(n, int) for n in (data.nworld, 1, 1))
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
-        dim, room = (data.nworld, lanes.lanes(self._slots.device)), self._room
+        dim = (data.nworld, lanes.lanes(self._slots.device))
+        room = self._room
         outputs = [self._seen, self._count, self._slots]
         wp.launch(_collect, dim, [self._inertia, *self._sources, room], outputs)
         self._derive(self._few, data, room)
@@ -195,7 +196,8 @@ class _Inverse:
     """Inverts the mass matrix in one solve, of a model that has its dofs once for each column."""
 
     def __init__(self, host: mujoco.MjModel, model: mjw.Model, data: mjw.Data) -> None:
-        nv, columns = host.nv, np.arange(host.tree_dofnum.max())
+        nv = host.nv
+        columns = np.arange(host.tree_dofnum.max())
 
         def indices(values: Any) -> wp.array:
             return wp.array(np.ravel(values), dtype=int)
@@ -242,7 +244,8 @@ def _with(owner: Any, fields: Mapping[str, Any]) -> Any:
 
 def _repeat(row: wp.array, count: int) -> wp.array:
     """A view of `(1, n)` as `(count, n)`."""
-    shape, strides = (count, row.shape[1]), (0, row.strides[1])
+    shape = (count, row.shape[1])
+    strides = (0, row.strides[1])
     view = wp.array(ptr=row.ptr, dtype=row.dtype, shape=shape, strides=strides, device=row.device)
     view._ref = row
     return view

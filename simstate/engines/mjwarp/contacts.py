@@ -14,11 +14,12 @@ from torch import Tensor
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
-from simstate.engines.readings import Watch
+from simstate.engines.sensing import Watch
 
 wp.set_module_options(MODULE)
 
-_OWN, _OTHER = 1, 2
+_OWN = 1
+_OTHER = 2
 
 
 @wp.func
@@ -110,7 +111,8 @@ class ContactSums:
         self._out = wp.from_torch(out)
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
-        contact, rows = data.contact, data.efc
+        contact = data.contact
+        rows = data.efc
         inputs = [self._roles, data.nefc, rows.type, rows.id, contact.geom, model.opt.cone]
         inputs += [contact.frame, contact.friction, contact.dim, contact.efc_address]
         inputs += [contact.adhesion, rows.force, data.nacon]

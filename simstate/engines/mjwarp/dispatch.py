@@ -63,7 +63,8 @@ class Dispatcher:
     """Runs stages on one device, and compiles only the kernels that they launch."""
 
     def __init__(self, device: torch.device, changes: Changes | None = None) -> None:
-        self._device, self._changes = device, changes or Changes()
+        self._device = device
+        self._changes = changes or Changes()
         self._warp_device = wp.get_device(str(device))
 
     def run(self, stage: Stage, model: mjw.Model, data: mjw.Data) -> None:

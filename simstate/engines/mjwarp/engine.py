@@ -29,15 +29,20 @@ class MujocoWarpEngine:
     def __init__(
         self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
     ) -> None:
-        self._context, self._device = context, context.device
-        num_envs, declared = len(buffers.bodies), settings.declared
+        self._context = context
+        self._device = context.device
+        num_envs = len(buffers.bodies)
+        declared = settings.declared
         plan = make_plan(model, settings, on_gpu=self._device.type == "cuda")
-        self.guarantee, self.guarantee_reason = plan.guarantee, plan.reason
-        self._host, room = host_model(model, plan), capacities.capacities(model, settings)
+        self.guarantee = plan.guarantee
+        self.guarantee_reason = plan.reason
+        self._host = host_model(model, plan)
+        room = capacities.capacities(model, settings)
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
         per_env = [*self._physics.fields, *(constants.DERIVED if self._varies_inertia else ())]
-        self._readings, self._contact_sums = buffers.readings, None
+        self._readings = buffers.readings
+        self._contact_sums = None
         with warp_scope(self._device):
             self.model = put_model(self._host, plan, num_envs, per_env)
             self.model.opt.contact_sensor_maxmatch = capacities.sensor_matches(model)
@@ -95,7 +100,8 @@ class MujocoWarpEngine:
         what = " and ".join(f"{name}={size}" for name, size in room.items())
         with making_room(what, self.data.nworld, self._device), warp_scope(self._device):
             self.data = capacities.grown_data(self._host, room, self.data)
-            self.overflows.room, self._graphs = room, {}
+            self.overflows.room = room
+            self._graphs = {}
             self._graph(mjw.step)  # compiles what the new sizes need, outside any other capture
 
     def refresh_poses(self) -> None:

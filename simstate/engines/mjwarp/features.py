@@ -64,7 +64,8 @@ _COUNT_FAMILIES = "nbvh nhfield nmesh nname nnumeric nsensor nskin ntex ntuple n
 
 def unordered_features(model: mujoco.MjModel) -> list[str]:
     """Describes each feature of the model that is not on the lists."""
-    option, found = model.opt, []
+    option = model.opt
+    found = []
     for field, (enum, what, known) in _KINDS.items():
         names = (_short(enum(value)) for value in _values(model, field))
         found += [f"the {what} type {name.lower()}" for name in names if name not in known.split()]
@@ -85,7 +86,8 @@ def _values(model: mujoco.MjModel, field: str) -> np.ndarray:
 
 def _unknown_counts(model: mujoco.MjModel) -> list[str]:
     counts = (x for x in dir(model) if x.startswith("n") and isinstance(getattr(model, x), int))
-    known, families = _COUNTS.split(), tuple(_COUNT_FAMILIES.split())
+    known = _COUNTS.split()
+    families = tuple(_COUNT_FAMILIES.split())
     unknown = (name for name in counts if name not in known and not name.startswith(families))
     return [name for name in unknown if getattr(model, name)]
 

@@ -270,7 +270,8 @@ def _inverse_trace(model: _Model, data: _Data, env: int, lane: int) -> float:
 def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
     """`shared` is the number of floats in a Hessian that lies in shared memory, or else 0."""
     is_elliptic = cone == mjw.ConeType.ELLIPTIC
-    row_force, place_hessian = private.row_force(is_elliptic, False), lanes.scratch(shared)
+    row_force = private.row_force(is_elliptic, False)
+    place_hessian = lanes.scratch(shared)
     line_search = private.line_search(ls_iterations, cone, True, True, True, 0, False, False, True)
 
     @wp.kernel(module="unique", module_options=MODULE, launch_bounds=(32, _BLOCKS_PER_SM))

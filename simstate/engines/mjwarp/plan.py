@@ -23,7 +23,7 @@ from simstate.engines.mjwarp.dispatch import Changes
 from simstate.engines.mjwarp.features import ON_CHIP_DOFS, unordered_features
 from simstate.engines.mjwarp.row_order import sort_rows
 from simstate.engines.protocol import Settings
-from simstate.engines.readings import DISTANCE_SENSORS, has_sensor
+from simstate.engines.sensing import DISTANCE_SENSORS, has_sensor
 
 _ON_CHIP_DOFS_ELLIPTIC = 32
 _DENSE_DOFS = 60  # the most that MuJoCo Warp allows
@@ -127,7 +127,8 @@ def put_model(
             f"MuJoCo Warp cannot run this scene: {error} Change the scene, assign builder.option "
             "to override an option of a model's file, or use engine='mujoco'"
         ) from None
-    placed.opt.deterministic, placed.opt.warn_overflow = plan.determinism, 0
+    placed.opt.deterministic = plan.determinism
+    placed.opt.warn_overflow = 0
     if "opt.gravity" in per_env:
         placed.opt.gravity = wp.full(num_envs, wp.vec3(*host.opt.gravity))
     return placed
@@ -135,7 +136,8 @@ def put_model(
 
 def _batch_invariant(model: mujoco.MjModel, settings: Settings) -> Plan:
     racing = sums.racing_sums(model, settings.declared)
-    determinism, changes = DeterminismType.CONSTRAINT, _ALWAYS | _BY_THE_SCENE_ALONE
+    determinism = DeterminismType.CONSTRAINT
+    changes = _ALWAYS | _BY_THE_SCENE_ALONE
     # Of a pair's equally deep contacts, a distance sensor takes the first in the pool.
     if any("contact" in axes for axes in racing.values()) or has_sensor(model, *DISTANCE_SENSORS):
         determinism |= DeterminismType.CONTACTS

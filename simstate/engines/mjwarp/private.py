@@ -51,12 +51,14 @@ def _value(path: str) -> Any:
 
 def part_of(kernel: wp.Kernel) -> Part | None:
     """The kernel's own part or that of its factory, or `None` if it is not MuJoCo Warp's."""
-    module, name = kernel.func.__module__, kernel.func.__qualname__.partition(".")[0]
+    module = kernel.func.__module__
+    name = kernel.func.__qualname__.partition(".")[0]
     return Part(module.removeprefix(_PACKAGE), name) if module.startswith(_PACKAGE) else None
 
 
 # Functions, kernels and types that simstate calls.
-vec5, vec6 = _value("types.vec5"), _value("types.vec6")
+vec5 = _value("types.vec5")
+vec6 = _value("types.vec6")
 ConstraintState = _value("types.ConstraintState")
 SPARSE_MASS_BLOCK = _value("types.Q_LD_BLOCK_SPARSE")
 collision_pairs = _value("io._nxn_pairid_contact")

@@ -16,9 +16,12 @@ class RayTracer:
     """Draws the geoms of `model` through its first camera. `size` is the width and height."""
 
     def __init__(self, model: mujoco.MjModel, size: tuple[int, int], device: torch.device) -> None:
-        self._size, self._device, self._dispatcher = size, device, Dispatcher(device)
+        self._size = size
+        self._device = device
+        self._dispatcher = Dispatcher(device)
         with warp_scope(device):
-            self._model, self._data = mjw.put_model(model), mjw.make_data(model, nconmax=1, njmax=1)
+            self._model = mjw.put_model(model)
+            self._data = mjw.make_data(model, nconmax=1, njmax=1)
             self._context = mjw.create_render_context(
                 model,
                 cam_res=size,
@@ -39,7 +42,9 @@ class RayTracer:
         `geoms` has a pose for each geom. The columns of `axes` point to the camera's right, up and
         back.
         """
-        model, data, context = self._model, self._data, self._context
+        model = self._model
+        data = self._data
+        context = self._context
         with warp_scope(self._device):
             data.geom_xpos.assign(geoms[None, :, :3])
             data.geom_xquat.assign(geoms[None, :, 3:])

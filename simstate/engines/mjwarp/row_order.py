@@ -200,7 +200,9 @@ def sort_rows(model: mjw.Model, data: mjw.Data, *_: Any) -> None:
     """
     if not model.nv:
         return
-    rows, envs, njmax = _Rows(), data.nworld, data.njmax
+    rows = _Rows()
+    envs = data.nworld
+    njmax = data.njmax
     for name in _Rows.vars:  # type: ignore[attr-defined]
         setattr(rows, name, getattr(data.efc, name).view(int))
     if model.is_sparse:

@@ -36,7 +36,8 @@ def _contact_velocities(
 
 def with_contact_velocities(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
     """Follows the kernel that writes the contacts' sparse rows, and sums their velocities again."""
-    rows, dim = data.efc, (data.nworld, lanes.lanes(data.qvel.device))
+    rows = data.efc
+    dim = (data.nworld, lanes.lanes(data.qvel.device))
     jacobian = (rows.J_rownnz, rows.J_rowadr, rows.J_colind, rows.J)
     arguments = [data.ne, data.nf, data.nl, data.nefc, *jacobian, data.qvel, rows.Jqvel]
     return [launch, Launch(_contact_velocities, dim, arguments)]

@@ -5,7 +5,7 @@ import mujoco_warp as mjw
 
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Stage
-from simstate.engines.readings import needs_constraints
+from simstate.engines.sensing import needs_constraints
 
 poses: Stage = private.body_poses
 

@@ -22,7 +22,7 @@ from simstate.engines.dynamics import chain
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch, recompiled
 from simstate.engines.protocol import Declared
-from simstate.engines.readings import has_adhesive_contacts, has_sensor
+from simstate.engines.sensing import has_adhesive_contacts, has_sensor
 
 Axes = tuple[str, ...]
 Sums = dict[private.Part, Axes]
@@ -42,7 +42,8 @@ _BOUNDS = {"item": "_count", "contact": "_contacts[0], _contacts[1]"}
 
 def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
     """The kernels whose order would show in this model's state. The others keep their threads."""
-    option, transmissions = model.opt, mujoco.mjtTrn
+    option = model.opt
+    transmissions = mujoco.mjtTrn
     joint_drives = (transmissions.mjTRN_JOINT.value, transmissions.mjTRN_JOINTINPARENT.value)
     on_joint = np.isin(model.actuator_trntype, joint_drives)
     driven = model.actuator_trnid[on_joint, 0]

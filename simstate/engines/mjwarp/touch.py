@@ -12,7 +12,7 @@ import warp as wp
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Changes, Launch
-from simstate.engines.readings import has_adhesive_contacts, has_sensor
+from simstate.engines.sensing import has_adhesive_contacts, has_sensor
 
 wp.set_module_options(MODULE)
 
@@ -44,7 +44,8 @@ def net_of_adhesion(model: mujoco.MjModel) -> Changes:
 
 
 def _rewrite(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
-    contact, net = data.contact, wp.clone(data.efc.force)
+    contact = data.contact
+    net = wp.clone(data.efc.force)
     inputs = [data.nacon, contact.worldid, contact.efc_address, contact.adhesion, net]
     arguments = [net if each is data.efc.force else each for each in launch.arguments]
     return [Launch(_subtract_adhesion, data.naconmax, inputs), replace(launch, arguments=arguments)]

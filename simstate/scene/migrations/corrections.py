@@ -16,17 +16,18 @@ from functools import cached_property
 import mujoco
 import numpy as np
 
+from simstate.assets.base import fix_base
+from simstate.assets.editing import quietly
+from simstate.assets.urdf import Urdf
 from simstate.engines.controls import remembers_controls
 from simstate.geometry.pose import Pose
 from simstate.geometry.rotations import UNIT_TOLERANCE
 from simstate.scene.blueprint import Blueprint, Robot
-from simstate.scene.importing.base import fix_base
-from simstate.scene.importing.editing import quietly
-from simstate.scene.importing.urdf import Urdf
 from simstate.scene.migrations import urdf
-from simstate.scene.origin import Origin, model_digests, some
+from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.snapshot import Snapshot
-from simstate.scene.storage import Arrays, under
+from simstate.storage.files import Arrays, under
+from simstate.structs.names import list_briefly
 
 # Among the parts that `Corrector.causes` takes: faults of a replay that its recording lacks.
 NEW_FAULTS = "replay/new_faults"
@@ -197,16 +198,17 @@ class Corrector:
     """It compiles nothing until it meets a file that lacks a correction."""
 
     def __init__(self, blueprint: Blueprint, engine: str) -> None:
-        self._blueprint, self._engine = blueprint, engine
+        self._blueprint = blueprint
+        self._engine = engine
         self._readings: dict[Hashable, _Reading] = {}
 
-    def check_model(self, origin: Origin, saved: Origin, what: str) -> None:
-        """Raises if the user has changed the model. `origin` is the scene's."""
+    def check_model(self, provenance: Provenance, saved: Provenance, what: str) -> None:
+        """Raises if the user has changed the model. `provenance` is the scene's."""
         if _lacking(saved):
-            origin = replace(origin, model=self._compared(self._then(saved), saved))
-        origin.check_model(saved, what)
+            provenance = replace(provenance, model=self._compared(self._then(saved), saved))
+        provenance.check_model(saved, what)
 
-    def causes(self, saved: Origin, parts: Arrays) -> list[str]:
+    def causes(self, saved: Provenance, parts: Arrays) -> list[str]:
         """The corrections that may keep a run from repeating. `parts` are some of its states."""
         return [
             f"simstate was corrected since: {CORRECTIONS[name].description}"
@@ -215,22 +217,24 @@ class Corrector:
             or CORRECTIONS[name].may_show(self._blueprint, parts)
         ]
 
-    def snapshot(self, snapshot: Snapshot, origin: Origin, what: str) -> Snapshot:
-        """With today's parts and `origin`. Its model must have passed `check_model`."""
-        saved = snapshot._origin
+    def snapshot(self, snapshot: Snapshot, provenance: Provenance, what: str) -> Snapshot:
+        """With today's parts and `provenance`. Its model must have passed `check_model`."""
+        saved = snapshot._provenance
         if not _lacking(saved):
             return snapshot
         parts = self.parts(saved, snapshot._parts())
         parameters = {name: x.cpu().numpy() for name, x in snapshot._parameters.items()}
         if not saved.corrections:
             self._add_former_attributes(parts, parameters, len(snapshot), what)
-        return Snapshot._of(parts, parameters, origin)
+        return Snapshot._of(parts, parameters, provenance)
 
-    def parts(self, saved: Origin, parts: Arrays) -> Arrays:
+    def parts(self, saved: Provenance, parts: Arrays) -> Arrays:
         """Moves each value to where today's model has it."""
         if not _lacking(saved):
             return parts
-        then, now, parts = self._then(saved), self._now, dict(parts)
+        then = self._then(saved)
+        now = self._now
+        parts = dict(parts)
         # A held joint is a new equality. The C engine stores which are active, which never changes.
         if then.model.neq != now.model.neq and saved.engine == "mujoco" and "engine/qpos" in parts:
             active = now.model.eq_active0.astype(np.float64)
@@ -265,14 +269,15 @@ class Corrector:
         parameters |= {name: each.value.cpu().numpy() for name, each in shared.items()}
         if fields:
             warnings.warn(
-                f"{what} holds no {some(list(fields))}, so that is at its default", stacklevel=5
+                f"{what} holds no {list_briefly(list(fields))}, so that is at its default",
+                stacklevel=5,
             )
 
     @cached_property
     def _now(self) -> _Reading:
         return self._compile(self._blueprint, ())
 
-    def _then(self, saved: Origin) -> _Reading:
+    def _then(self, saved: Provenance) -> _Reading:
         """The reading that a file was made with, or the nearest if the user changed the model."""
         key = (_lacking(saved), *saved.model.items())
         if key not in self._readings:
@@ -288,7 +293,7 @@ class Corrector:
             self._readings[key] = by_changes[min(by_changes)]
         return self._readings[key]
 
-    def _compared(self, reading: _Reading, saved: Origin) -> dict[str, str]:
+    def _compared(self, reading: _Reading, saved: Provenance) -> dict[str, str]:
         """Its digests, but for the options that the user has had to assign as files disagree."""
         disputed = self._blueprint.option.disputed() if "options" in _lacking(saved) else ()
         forced = {f"opt.{key.field}" for key in disputed}
@@ -296,7 +301,9 @@ class Corrector:
 
     def _undo(self, names: tuple[str, ...], urdfs: Mapping[str, Urdf]) -> _Reading:
         """All the rewrites come first, since they import a robot anew."""
-        reading, robots, undone = self._now, [], tuple[str, ...]()
+        reading = self._now
+        robots = []
+        undone = tuple[str, ...]()
         for robot, file in urdfs.items():
             draft = urdf.Draft(self._blueprint.robots[robot], file)
             if rewritten := tuple(name for name in names if CORRECTIONS[name].rewrite(draft)):
@@ -306,7 +313,8 @@ class Corrector:
             reading = self._compile(self._blueprint.variant(robots=robots), undone)
         for name in names:
             if (blueprint := CORRECTIONS[name].undo(reading.blueprint)) is not reading.blueprint:
-                before, reading = reading, self._compile(blueprint, reading.undone)
+                before = reading
+                reading = self._compile(blueprint, reading.undone)
                 if _differ(before, reading):
                     reading = replace(reading, undone=(*reading.undone, name))
         return reading
@@ -322,7 +330,7 @@ def _differ(first: _Reading, second: _Reading) -> bool:
     return bool(changed - {*_OF_FRAMES}) or _roots(first.blueprint) != _roots(second.blueprint)
 
 
-def _lacking(saved: Origin) -> tuple[str, ...]:
+def _lacking(saved: Provenance) -> tuple[str, ...]:
     return tuple(name for name in CORRECTIONS if name not in saved.corrections)
 
 
@@ -332,14 +340,16 @@ def _roots(blueprint: Blueprint) -> list[tuple[str, ...]]:
 
 def _rows_of_floating(robot: Robot, then: _Reading, root: np.ndarray) -> Mapping[str, np.ndarray]:
     """Rows for the bodies that moved with the fixed `root`, and are now kinematic actors."""
-    former, data = then.blueprint.robots[robot.name].imported, mujoco.MjData(then.model)
+    former = then.blueprint.robots[robot.name].imported
+    data = mujoco.MjData(then.model)
     mujoco.mj_kinematics(then.model, data)
 
     def at_rest(body: str) -> Pose:
         found = data.body(f"{robot.name}/{body}")
         return Pose(found.xpos, found.xquat)
 
-    model, rows = robot.imported.model, {}
+    model = robot.imported.model
+    rows = {}
     for body in map(model.body, np.flatnonzero(model.body_mocapid >= 0)):
         if body.name in former.base.roots or former.model.body(body.name).mocapid[0] < 0:
             offset = at_rest(former.base.roots[0]).inv() * at_rest(body.name)

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import mujoco
 
+from simstate.assets.editing import quietly
+from simstate.assets.files import existing_file
+from simstate.assets.mesh_paths import parent_folders, split_uri
+from simstate.assets.model import load
+from simstate.assets.repairs import Repairs
+from simstate.assets.urdf import Urdf
+from simstate.assets.urdf_joints import bounds
+from simstate.assets.urdf_shapes import sizes_of
 from simstate.scene.blueprint import Robot
-from simstate.scene.importing.editing import quietly
-from simstate.scene.importing.files import existing_file
-from simstate.scene.importing.mending import Repairs
-from simstate.scene.importing.mesh_paths import parent_folders, split_uri
-from simstate.scene.importing.model import load
-from simstate.scene.importing.urdf import Urdf
-from simstate.scene.importing.urdf_joints import bounds
-from simstate.scene.importing.urdf_shapes import sizes_of
-from simstate.scene.origin import digest
+from simstate.scene.provenance import digest
 from simstate.scene.start import resolve_start
 
 _FAR = 1e30  # a limit that is never reached
@@ -32,7 +32,8 @@ class Draft:
     """A copy of a robot's URDF to rewrite. It has no visuals, since no digest covers those."""
 
     def __init__(self, robot: Robot, urdf: Urdf) -> None:
-        self._robot, self.urdf = robot, replace(urdf, robot=copy.deepcopy(urdf.robot))
+        self._robot = robot
+        self.urdf = replace(urdf, robot=copy.deepcopy(urdf.robot))
         self.tree = self.urdf.robot
         self.unused_ranges: dict[str, tuple[float, float]] = {}  # of joints that had no limit
         for link in self.tree.findall("link"):
@@ -44,7 +45,8 @@ class Draft:
         for spec in filter(None, (imported.spec, imported.as_written)):
             for name, pair in self.unused_ranges.items():
                 joint = spec.joint(name)
-                joint.limited, joint.range = mujoco.mjtLimited.mjLIMITED_FALSE, pair
+                joint.limited = mujoco.mjtLimited.mjLIMITED_FALSE
+                joint.range = pair
         with quietly(), warnings.catch_warnings(action="ignore"):
             imported = replace(imported, model=imported.spec.compile())
             start = resolve_start(robot.name, imported, None, robot.start.given)
@@ -85,7 +87,8 @@ def free_held_joints(draft: Draft) -> bool:
     """Limits that left no room were ignored, and so was a mimic of a fixed joint."""
     fixed = {joint.get("name") for joint in draft.tree.findall("joint[@type='fixed']")}
     for joint in draft.tree.findall("joint"):
-        name, pair = joint.get("name", ""), bounds(joint)
+        name = joint.get("name", "")
+        pair = bounds(joint)
         joint[:] = [x for x in joint if x.tag != "mimic" or x.get("joint") not in fixed]
         if pair and (pair[0] > pair[1] or (pair[0] == pair[1] and name in draft.urdf.held)):
             draft.unused_ranges[name] = pair
@@ -119,12 +122,14 @@ def _with_swapped_limits(
     urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
 ) -> Mapping[str, Urdf]:
     """Finds the fewest joints whose limits, reversed, give the stored digest of all limits."""
-    ranges, candidates = model.jnt_range.copy(), {}
+    ranges = model.jnt_range.copy()
+    candidates = {}
     for robot, urdf in urdfs.items():
         for index, joint in enumerate(urdf.robot.findall("joint")):
             if pair := bounds(joint):
                 row = model.joint(f"{robot}/{joint.get('name')}").id
-                ranges[row], candidates[row] = pair, (robot, index)
+                ranges[row] = pair
+                candidates[row] = (robot, index)
 
     def fits(rows: tuple[int, ...]) -> bool:
         guess = ranges.copy()
@@ -136,14 +141,16 @@ def _with_swapped_limits(
         return urdfs
     swapped = {name: replace(urdf, robot=copy.deepcopy(urdf.robot)) for name, urdf in urdfs.items()}
     for row in rows:
-        (robot, index), (lower, upper) = candidates[row], ranges[row].tolist()
+        (robot, index) = candidates[row]
+        (lower, upper) = ranges[row].tolist()
         limit = swapped[robot].robot.findall("joint")[index].findall("limit")[0]
         limit.attrib.update(lower=repr(upper), upper=repr(lower))
     return swapped
 
 
 def _first_mesh(name: str, urdf: Urdf) -> Path | None:
-    (scheme, rest), home = split_uri(name), urdf.path.parent
+    (scheme, rest) = split_uri(name)
+    home = urdf.path.parent
     folders = [*urdf.package_dirs, *parent_folders(urdf.path)]
     if scheme in ("package", "model"):
         package, _, inside = rest.partition("/")

@@ -1,0 +1,1 @@
+"""Reads URDF, MJCF and mesh files, and describes primitive shapes."""

@@ -1,0 +1,53 @@
+"""Poses of a model by the names of its parts, which stay valid when the model is changed."""
+
+from dataclasses import dataclass, field
+
+import mujoco
+import numpy as np
+
+
+@dataclass
+class Keyframe:
+    """What it leaves out keeps the model's own value. It holds no velocities."""
+
+    qpos: dict[str, np.ndarray] = field(default_factory=dict)  # of joints that are not free
+    poses: dict[str, np.ndarray] = field(default_factory=dict)  # of free and mocap bodies
+    ctrl: dict[str, np.ndarray] = field(default_factory=dict)
+    act: dict[str, np.ndarray] = field(default_factory=dict)
+    given: dict[str, np.ndarray] = field(default_factory=dict)  # what the caller chose of `qpos`
+
+
+def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyframe]:
+    """`model` is `spec` compiled."""
+    with_controls = {key.id for key in spec.keys if len(key.ctrl)}
+    data = mujoco.MjData(model)
+    keyframes = {}
+    for index in range(model.nkey):
+        mujoco.mj_resetDataKeyframe(model, data, index)
+        key = keyframes[model.key(index).name or f"key_{index}"] = Keyframe()
+        for joint in map(model.joint, range(model.njnt)):
+            qpos = data.joint(joint.id).qpos.copy()
+            if joint.type[0] == mujoco.mjtJoint.mjJNT_FREE:
+                key.poses[model.body(joint.bodyid[0]).name] = qpos
+            else:
+                key.qpos[joint.name] = qpos
+        for body in np.flatnonzero(model.body_mocapid >= 0):
+            mocap = model.body_mocapid[body]
+            pose = np.append(data.mocap_pos[mocap], data.mocap_quat[mocap])
+            key.poses[model.body(body).name] = pose
+        for actuator in map(model.actuator, range(model.nactuator)):
+            ctrl, act = actuator_spans(model, actuator.id)
+            if index in with_controls:
+                key.ctrl[actuator.name] = data.ctrl[ctrl].copy()
+            key.act[actuator.name] = data.act[act].copy()
+    return keyframes
+
+
+def actuator_spans(model: mujoco.MjModel, actuator: int) -> tuple[slice, slice]:
+    """Its entries in `ctrl`, and in `act`."""
+    ctrl = model.actuator_ctrladr[actuator]
+    act = max(model.actuator_actadr[actuator], 0)
+    return (
+        slice(ctrl, ctrl + model.actuator_ctrlnum[actuator]),
+        slice(act, act + model.actuator_actnum[actuator]),
+    )

@@ -1,0 +1,137 @@
+"""Finds the files behind a URDF's mesh paths, and the ROS packages that they name, without ROS."""
+
+import filecmp
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from simstate.assets import files
+from simstate.assets.repairs import Repairs
+
+
+class MeshFinder:
+    """Looks around the file `urdf`, and in `package_dirs`. `mesh_dir` is the file's `meshdir`."""
+
+    def __init__(
+        self, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path], repairs: Repairs
+    ) -> None:
+        self._urdf = urdf
+        self._mesh_dir = mesh_dir
+        self._package_dirs = package_dirs
+        self._parents = parent_folders(urdf)
+        self._repairs = repairs
+        self._name_of = cache(_package_name)
+        self._tried: list[Path] = []
+
+    def find(self, name: str, link: str) -> Path:
+        """Raises if there is no such file, or if there are two that differ."""
+        scheme, rest = split_uri(name)
+        in_package = scheme in ("package", "model")
+        self._tried = []
+        search = self._in_package if in_package else self._by_path
+        what = f"the mesh {name!r} of link {link!r}"
+        for spelling in dict.fromkeys([rest, unquote(rest) if scheme else rest]):
+            for first, *others in filter(None, search(spelling)):
+                for other in (x for x in others if not filecmp.cmp(first, x, shallow=False)):
+                    raise ValueError(
+                        f"{what} could be {first} or {other}; pass package_dirs= with only the "
+                        "right package's folder, or give the mesh's path from the URDF's folder"
+                    )
+                return first
+        if self._mesh_dir:
+            for found in self._holding([self._urdf.parent / self._mesh_dir], Path(rest).name):
+                if not in_package or self._may_be_of(found, rest.lstrip("/").partition("/")[0]):
+                    return found
+        advice = files.case_advice(self._tried)
+        if not advice and in_package:
+            advice = self._package_advice(unquote(rest))
+        advice = advice or f"there is no file at {os.path.normpath(self._tried[0])}"
+        raise FileNotFoundError(f"{self._urdf}: {what} is missing; {advice}")
+
+    def _may_be_of(self, file: Path, package: str) -> bool:
+        """Whether no package.xml above a file gives it to another package."""
+        owner = next(filter(self._name_of, parent_folders(file)), None)
+        return owner is None or package in (owner.name, self._name_of(owner))
+
+    def _by_path(self, path: str) -> Iterator[list[Path]]:
+        """Yields groups of files that have an equal claim, the likeliest group first."""
+        yield self._holding([self._urdf.parent / self._mesh_dir, self._urdf.parent], path)[:1]
+        yield self._holding(self._package_dirs, path) + self._holding(self._parents, path)[:1]
+
+    def _in_package(self, path: str) -> Iterator[list[Path]]:
+        """As `_by_path`, for a path that starts with the name of a package."""
+        if os.path.isabs(path):
+            yield self._holding([self._urdf.parent], path)
+        package, _, inside = path.lstrip("/").partition("/")
+        groups = []
+        for group in self._package_folders(package):
+            groups.append(group)
+            yield self._holding([x for x in group if self._name_of(x) in (package, None)], inside)
+        if any(self._name_of(folder) == package for group in groups for folder in group):
+            return
+        # A URDF may call its own package by its folder's name, whatever its package.xml says.
+        yield self._holding([x for x in self._parents if x.name == package], inside)[:1]
+        # A folder that names no package may be this one, renamed or copied in part.
+        yield self._holding([x for x in self._package_dirs if not self._name_of(x)], inside)
+        for folder in (x for x in self._parents if not self._name_of(x)):
+            is_namesake = f"{folder.name}-".startswith(f"{package}-")  # as an archive unpacks
+            if (found := self._holding([folder], inside)) and not is_namesake:
+                what = "a folder was taken for a package that was not found in package_dirs"
+                self._repairs.add(what, f"{folder} for {package}")
+            yield found
+
+    def _package_folders(self, package: str) -> Iterator[list[Path]]:
+        """The folders that have this name or declare it, in groups from the nearest on."""
+
+        def is_it(folder: Path) -> bool:
+            return package in (folder.name, self._name_of(folder))
+
+        def within(folder: Path) -> list[Path]:
+            declaring = [x for x in files.entries(folder) if self._name_of(x) == package]
+            return [folder / package, *declaring]
+
+        given = self._package_dirs
+        yield [*filter(is_it, given), *(x for folder in given for x in within(folder))]
+        for folder in self._parents:
+            yield [folder] * is_it(folder)
+            yield within(folder)
+
+    def _package_advice(self, path: str) -> str:
+        package, _, inside = path.lstrip("/").partition("/")
+        for group in self._package_folders(package):
+            for folder in (x for x in group if self._name_of(x) == package):
+                return f"the package {package!r} is {folder}, which has no {inside}"
+        advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
+        namesakes = [x for group in self._package_folders(package) for x in group]
+        for folder in (*namesakes, *self._package_dirs, *self._parents):
+            if (other := self._name_of(folder)) and self._holding([folder], inside):
+                return f"{advice}. {folder} has such a file, but its package.xml names {other!r}"
+        return advice
+
+    def _holding(self, folders: Iterable[Path], path: str) -> list[Path]:
+        """The file at `path` in each folder that has one."""
+        candidates = [folder / path for folder in dict.fromkeys(folders)]
+        self._tried += candidates
+        return [*filter(None, map(files.existing_file, candidates))]
+
+
+def split_uri(name: str) -> tuple[str, str]:
+    """Returns the scheme, which a plain path lacks, and the rest with forward slashes."""
+    scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
+    return scheme, rest.removeprefix("localhost") if rest.startswith("localhost/") else rest
+
+
+def parent_folders(path: Path) -> list[Path]:
+    """From the nearest on, as the path is written and then through its symbolic links."""
+    return [*dict.fromkeys([*Path(os.path.normpath(path)).parents, *path.resolve().parents])]
+
+
+def _package_name(folder: Path) -> str | None:
+    """The name in a folder's package.xml, if it has one that can be read."""
+    try:
+        manifest = files.parse_xml(files.read_text(folder / "package.xml"))
+    except (OSError, ValueError):
+        return None
+    return manifest.findtext("name", "").strip() or None

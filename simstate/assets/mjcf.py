@@ -1,0 +1,173 @@
+"""Parses an MJCF file, having checked the files that it draws in."""
+
+import xml.etree.ElementTree as ET
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import mujoco
+
+from simstate.assets import files, limits, meshes
+from simstate.assets.editing import bake_stripped_paths
+
+# MuJoCo has decoders of its own for these, in place of its XML parser.
+_NOT_XML = (".mjz", ".zip", ".mjb", ".usd", ".usda", ".usdc", ".usdz", *meshes.SUFFIXES)
+NO_FLEX = "deformable bodies are not supported; remove its flex"
+
+
+def is_xml(path: Path) -> bool:
+    return path.suffix.lower() not in _NOT_XML
+
+
+@dataclass
+class Mjcf:
+    """An MJCF file, and those that it includes or attaches, which `parse_mjcf` adds."""
+
+    path: Path
+    texts: dict[Path, bytes] = field(default_factory=dict)  # in UTF-8, as MuJoCo needs them
+    roots: dict[Path, ET.Element] = field(default_factory=dict)
+    linked: dict[ET.Element, ET.Element] = field(default_factory=dict)  # what each element names
+    models: list[Path] = field(default_factory=list)  # the folders of the attached models
+
+    def read(self, path: Path) -> ET.Element:
+        """Adds an XML file, and returns its root element."""
+        text = files.read_text(path)
+        self.texts[path] = text.encode()
+        self.roots[path] = files.parse_xml(text)
+        return self.roots[path]
+
+
+def parse_mjcf(found: Mjcf) -> mujoco.MjSpec:
+    """The model's own file must have been read, if it is XML."""
+    path = found.path
+    texts = found.texts
+    models = found.models
+    files.check_size(path)
+    if path in found.roots:
+        _read_includes(path, path.parent, (), found)
+    if any(root.find(".//flexcomp") is not None for root in found.roots.values()):
+        raise ValueError(NO_FLEX)  # before MuJoCo spends minutes on a large one
+    if path in found.roots:
+        limits.check_xml(found.roots[path], _with_attachments(found))
+    stand_ins = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
+    name = str(path)
+    if path.suffix != ".xml" and is_xml(path):
+        stand_ins.pop(name, None)
+        name += ".xml"  # MuJoCo picks its parser by the suffix
+        stand_ins[name] = texts[path]
+    spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
+    bake_stripped_paths(spec)
+    includes = [each.parent for each in texts]
+    for mesh in (mesh for mesh in spec.meshes if mesh.file):
+        folders = [path.parent] if mesh.compiler is spec.compiler else models
+        _check_mesh(mesh, folders, includes)
+    for texture in (texture for texture in spec.textures if texture.file):
+        _check_case(texture.file, [path.parent / spec.compiler.texturedir / texture.file])
+    return spec
+
+
+def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
+    """Describes the ranges that leave no room, which MuJoCo silently takes for no limit."""
+    ranges = [
+        *(("joint", x, "range", x.limited) for x in spec.joints),
+        *(("joint", x, "actfrcrange", x.actfrclimited) for x in spec.joints),
+        *(("tendon", x, "range", x.limited) for x in spec.tendons),
+        *(("actuator", x, "ctrlrange", x.ctrllimited) for x in spec.actuators),
+        *(("actuator", x, "forcerange", x.forcelimited) for x in spec.actuators),
+    ]
+    return [
+        f"the {key} of {kind} {part.name or part.id}"
+        for kind, part, key, limited in ranges
+        if limited == mujoco.mjtLimited.mjLIMITED_AUTO
+        and (bounds := getattr(part, key)).any()
+        and bounds[0] >= bounds[1]
+    ]
+
+
+def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+    """Reads the files that an already read one names. MuJoCo reports the missing ones."""
+    root = found.roots[path]
+    for element in (*root.iter("include"), *root.iter("model")):
+        name = element.get("file", "").replace("\\", "/")
+        candidates = [base / name for base in (folder, path.parent)]
+        _check_case(name, candidates)
+        if child := next((each for each in candidates if each.is_file()), None):
+            home = child.parent if element.tag == "model" else folder
+            found.models += [home] * (element.tag == "model")
+            _read_with_includes(child, home, (*parents, path), found)
+            if child in found.roots:
+                found.linked[element] = found.roots[child]
+
+
+def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+    """Finds cycles, and oversized or broken files."""
+    if any(path.samefile(parent) for parent in parents):
+        cycle = " includes ".join(each.name for each in (*parents, path))
+        raise ValueError(f"its includes form a cycle: {cycle}")
+    files.check_size(path)
+    if path in found.roots or not is_xml(path):
+        return
+    try:
+        found.read(path)
+    except ValueError as error:
+        raise ValueError(f"in {path}, {error}") from None
+    _read_includes(path, folder, parents, found)
+
+
+def _with_attachments(found: Mjcf) -> dict[ET.Element, ET.Element]:
+    """A `<model>` adds nothing where it is declared, and each `<attach>` adds the part named."""
+    linked = {x: root for x, root in found.linked.items() if x.tag == "include"}
+    models = {
+        x.get("name") or root.get("model"): root
+        for x, root in found.linked.items()
+        if x.tag == "model"
+    }
+    for attach in (x for root in found.roots.values() for x in root.iter("attach")):
+        if (root := models.get(attach.get("model"))) is None:
+            continue
+        tag = next((tag for tag in ("body", "frame") if attach.get(tag)), None)
+        linked[attach] = taken = ET.Element("attached")
+        taken.extend([root] if tag is None else _named(root, tag, attach.get(tag), linked))
+    return linked
+
+
+def _named(
+    root: ET.Element, tag: str, name: str | None, linked: dict[ET.Element, ET.Element]
+) -> Iterator[ET.Element]:
+    """Finds the elements of this tag and name in a document, and in those that it includes."""
+    yield from (x for x in root.iter(tag) if x.get("name") == name)
+    for include in (x for x in root.iter("include") if x in linked):
+        yield from _named(linked[include], tag, name, linked)
+
+
+def _check_case(name: str, candidates: list[Path]) -> None:
+    """Raises for a file that only Windows and macOS would find."""
+    if not any(each.exists() for each in candidates) and (advice := files.case_advice(candidates)):
+        raise ValueError(f"the file {name!r} is missing; {advice}")
+
+
+def _check_mesh(mesh: mujoco.MjsMesh, homes: list[Path], includes: list[Path]) -> None:
+    """Its model lies in one of `homes`. MuJoCo is left to deal with a missing or ambiguous mesh."""
+    file = Path(mesh.file.replace("\\", "/"))
+    # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
+    names = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]
+    folders = [home / mesh.compiler.meshdir for home in homes]
+    found: set[Path | None] = set()
+    for name in names:
+        found = found or {files.existing_file(folder / name) for folder in folders} - {None}
+    if not found:
+        _check_case(mesh.file, [folder / name for name in names for folder in folders])
+    if len(found) != 1 or (path := found.pop()) is None:
+        return
+    files.check_size(path)
+    mesh.name = mesh.name or file.stem
+    text = files.read_text(path).encode() if path.suffix.lower() == ".obj" else None
+    if not meshes.mujoco_reads(path):
+        meshes.read_mesh(path).fill(mesh)
+    elif text is not None and text != path.read_bytes():  # MuJoCo would misread the file itself
+        decoded = mujoco.MjSpec.from_file("mesh.obj", include={"mesh.obj": text})
+        mesh.file = ""
+        for part in ("vert", "normal", "texcoord", "face", "facenormal", "facetexcoord"):
+            setattr(mesh, f"user{part}", list(getattr(decoded.meshes[0], f"user{part}")))
+    elif path not in (folder / file for folder in folders):
+        mesh.file = str(path)

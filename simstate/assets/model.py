@@ -1,0 +1,230 @@
+"""Loads an MJCF or URDF model, and prepares it to be attached to a scene."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import mujoco
+import numpy as np
+
+from simstate.assets import editing, files, limits, meshes, mjcf
+from simstate.assets.base import Base, is_actor, settle_base
+from simstate.assets.keyframes import Keyframe, read_keyframes
+from simstate.assets.mimics import read_mimics
+from simstate.assets.options import Stated, stated_options
+from simstate.assets.repairs import Repairs, center_frames, exclude_overlaps
+from simstate.assets.urdf import Urdf, is_xacro, parse_urdf
+from simstate.storage.files import PathLike
+from simstate.structs.mimics import Mimic, with_coupled_joints
+
+Source: TypeAlias = PathLike | mujoco.MjSpec
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The caller's options, as `SceneBuilder.add_articulation` describes them."""
+
+    fixed_base: bool | None
+    actuators: bool
+    self_collision: bool
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A model in which all has a name, and every top-level body is free or mocap."""
+
+    spec: mujoco.MjSpec
+    model: mujoco.MjModel  # `spec`, compiled alone
+    base: Base
+    rest: Keyframe  # where it starts unless told otherwise
+    keyframes: dict[str, Keyframe]
+    mimics: dict[str, Mimic]
+    options: Stated
+    # The spec before its base was settled, if a floating root was picked among several bodies.
+    as_written: mujoco.MjSpec | None
+    frames: tuple[str, ...]  # the bodies with no inertia, whose centre of mass was set here
+    urdf: Urdf | None
+    choices: Choices
+
+    @property
+    def is_urdf(self) -> bool:
+        return self.urdf is not None
+
+    def limits(self, name: str) -> tuple[float, float]:
+        """A joint's limits: infinite if it has none, and equal if it is held in place."""
+        if self.urdf is not None and name in self.urdf.held:
+            return self.urdf.held[name], self.urdf.held[name]
+        joint = self.model.joint(name)
+        low, high = joint.range if joint.limited[0] else (-math.inf, math.inf)
+        return float(low), float(high)
+
+    @property
+    def links(self) -> list[str]:
+        """The names of all bodies but the mounts and the actors."""
+        bodies = (self.model.body(i) for i in range(1, self.model.nbody))
+        own = (
+            x.name for x in bodies if x.name in self.base.roots or not is_actor(self.model, x.id)
+        )
+        return [name for name in own if name not in self.base.mounts]
+
+
+def import_model(
+    source: Source,
+    *,
+    fixed_base: bool | None = None,
+    package_dirs: PathLike | Sequence[PathLike] = (),
+    actuators: bool = True,
+    self_collision: bool = True,
+) -> Imported:
+    if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
+        raise TypeError(
+            f"source must be the path of an MJCF file or a URDF file, or an MjSpec, got {source!r}"
+        )
+    folders = _folders(package_dirs)
+    choices = Choices(fixed_base, actuators, self_collision)
+    label = "the MjSpec"
+    repairs = Repairs()
+    if isinstance(source, mujoco.MjSpec):
+        imported = load(source, label, choices, repairs)
+    else:
+        label = str(source)
+        path = files.source_path(source, "model", "an MJCF or URDF")
+        imported = load(_read_file(path, label, folders), label, choices, repairs)
+    if str(repairs):
+        warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
+    if not imported.is_urdf and (ranges := mjcf.ignored_ranges(imported.spec)):
+        warnings.warn(
+            f"{label} has ranges that leave no room, and so limit nothing in MuJoCo: "
+            f"{', '.join(ranges)}; put each lower bound below its upper one",
+            stacklevel=3,
+        )
+    return imported
+
+
+def load(
+    source: mujoco.MjSpec | mjcf.Mjcf | Urdf, label: str, choices: Choices, repairs: Repairs
+) -> Imported:
+    """Imports a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
+    urdf = None
+    problem = _invalid(label, isinstance(source, Urdf))
+    try:
+        with editing.quietly():
+            if isinstance(source, Urdf):
+                spec, urdf = parse_urdf(source, repairs)
+            elif isinstance(source, mjcf.Mjcf):
+                spec = mjcf.parse_mjcf(source)
+            else:
+                limits.check_spec(source)
+                _compile(source)  # raises for an invalid spec, which can crash a copy
+                spec = source.copy()
+            model = _compile(spec)
+            problem = f"{label} cannot be used"
+            if model.nflex:
+                raise ValueError(mjcf.NO_FLEX)
+            return _prepare(spec, urdf, choices, repairs)
+    except limits.TooLargeError as error:
+        raise ValueError(f"{label} is too large: {error}") from None
+    except ValueError as error:
+        message = " ".join(str(error).split())
+        if isinstance(source, Urdf):  # its lines are not the file's
+            message = re.sub(r", line \d+$", "", message)
+        raise ValueError(f"{problem}: {message}") from None
+
+
+def _invalid(label: str, is_urdf: bool) -> str:
+    return f"{label} is not a valid {'URDF' if is_urdf else 'MJCF'} model; correct this"
+
+
+def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
+    given = [package_dirs] if isinstance(package_dirs, str | os.PathLike) else package_dirs
+    folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
+    for folder in folders:
+        if not folder.is_dir():
+            problem = f"package_dirs names {folder}, which is not a folder"
+            raise FileNotFoundError("; ".join(filter(None, [problem, files.case_advice([folder])])))
+    return folders
+
+
+def _read_file(path: Path, label: str, package_dirs: Sequence[Path]) -> mjcf.Mjcf | Urdf:
+    """Reads a model's own file, whose root element tells its kind."""
+    suffix = path.suffix.lower()
+    robot = None
+    file = mjcf.Mjcf(path)
+    if suffix in meshes.SUFFIXES:
+        raise ValueError(f"{path} is a mesh, not a model; builder.add_mesh makes an actor of it")
+    if suffix != ".xacro" and mjcf.is_xml(path):
+        files.check_size(path)
+        try:
+            root = file.read(path)
+        except limits.TooLargeError as error:
+            raise ValueError(f"{label} is too large: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{_invalid(label, suffix == '.urdf')}: {error}") from None
+        robot = root if root.tag == "robot" else None
+    if suffix == ".xacro" or (robot is not None and is_xacro(robot)):
+        raise ValueError(
+            f"{path} is a xacro template. Expand it, and load the result: "
+            f"`pip install xacro`, then `xacro '{path}' -o robot.urdf`"
+        )
+    return file if robot is None else Urdf(path, robot, package_dirs)
+
+
+def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    for body in spec.bodies:  # MuJoCo would raise a negative mass to zero, or not name the body
+        for mass in (body.mass, *(geom.mass for geom in body.geoms)):
+            if mass < 0:
+                raise ValueError(f"body {body.name!r} has a negative mass, {mass:g}")
+    return spec.compile()
+
+
+def _prepare(
+    spec: mujoco.MjSpec, urdf: Urdf | None, choices: Choices, repairs: Repairs
+) -> Imported:
+    options = stated_options(spec)
+    editing.name_everything(spec)
+    editing.bake_total_mass(spec)
+    editing.bake_stripped_paths(spec)
+    model = spec.compile()
+    keyframes = read_keyframes(spec, model)
+    mimics = read_mimics(model)
+    rest = Keyframe() if urdf is None else _urdf_rest(model, mimics, urdf)
+    spec.nkey = 0
+    for key in spec.keys:  # their sizes would no longer fit
+        spec.delete(key)
+    if not choices.actuators:
+        editing.delete(spec, spec.actuators)
+        for keyframe in keyframes.values():
+            keyframe.ctrl = {}
+            keyframe.act = {}
+
+    is_picked = choices.fixed_base is None and len(spec.worldbody.bodies) > 1
+    as_written = spec.copy() if is_picked else None
+    spec, base = settle_base(spec, model, choices.fixed_base, None if urdf is None else repairs)
+    if urdf is not None:  # in a URDF, no link collides with its parent
+        base = replace(base, welded=())
+    if not choices.self_collision:
+        editing.exclude_self_collisions(spec, base.roots)
+    elif urdf is not None:
+        exclude_overlaps(spec, rest.qpos, repairs)
+    as_written = None if base.fixed else as_written
+    frames = center_frames(spec, model, urdf is not None)
+    return Imported(
+        *(spec, spec.compile(), base, rest, keyframes, mimics, options, as_written),
+        *(frames, urdf, choices),
+    )
+
+
+def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic], urdf: Urdf) -> Keyframe:
+    """A URDF names no pose, and zero may lie outside a joint's limits."""
+    qpos = {
+        joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
+        for joint in map(model.joint, range(model.njnt))
+        if len(joint.qpos0) == 1 and joint.name not in mimics
+    }
+    qpos |= {name: np.array([position]) for name, position in urdf.held.items()}
+    return Keyframe(with_coupled_joints(qpos, mimics))

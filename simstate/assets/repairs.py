@@ -1,0 +1,141 @@
+"""Mends what URDF files often get wrong, and keeps a list of it for one warning."""
+
+import math
+import xml.etree.ElementTree as ET
+from collections import defaultdict
+
+import mujoco
+import numpy as np
+
+from simstate.assets.editing import ensure_child
+from simstate.assets.urdf_values import number
+
+_ENTRIES = {
+    **{"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2)},
+    **{"ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)},
+}
+_TOKEN_MASS = 1e-3  # kg
+_TOKEN_ARMATURE = 0.01  # kg m²
+_DENSITY = 1000  # kg/m³
+_DEEPEST_TOUCH = 1e-3  # m
+_MOST_NAMES = 8
+
+
+class Repairs:
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = defaultdict(dict)  # as ordered sets
+
+    def add(self, what: str, name: str) -> None:
+        self._names[what][name] = None
+
+    def __str__(self) -> str:
+        def listed(names: list[str]) -> str:
+            rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            return ", ".join(names[:_MOST_NAMES]) + rest
+
+        return "; ".join(f"{what}: {listed([*names])}" for what, names in self._names.items())
+
+
+def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
+    """Moves an impossible inertia to the nearest that a body can have."""
+    if (inertial := link.find("inertial")) is None:
+        return
+    mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
+    mass = number(link, mass_element, "value")
+    if mass < 0:
+        raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
+    inertia = np.zeros((3, 3))
+    for key, (i, j) in _ENTRIES.items():
+        inertia[i, j] = inertia[j, i] = number(link, element, key)
+
+    # An inertia is possible if the second moments of its mass, about each axis, are not negative.
+    moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
+    if mass == 0:
+        if inertia.any():
+            repairs.add("the inertia of a link with no mass was dropped", str(link.get("name")))
+        inertia[:] = 0
+    elif moments[0] < 1e-9 * moments[2] or moments[2] < 1e-13:
+        is_rounding = moments[0] > -1e-6 * moments[2] and moments[2] >= 1e-13
+        if moments[2] < 1e-13:
+            moments[:] = _ball_inertia(mass) / 2
+        moments = moments.clip(min=(1e-9 if is_rounding else 1e-3) * moments[2] + 1e-13)
+        inertia = moments.sum() * np.eye(3) - axes @ np.diag(moments) @ axes.T
+        if not is_rounding:
+            repairs.add("an impossible or zero inertia was replaced", str(link.get("name")))
+    mass_element.set("value", repr(mass))
+    element.attrib.update({key: repr(float(inertia[place])) for key, place in _ENTRIES.items()})
+
+
+def mend_massless(spec: mujoco.MjSpec, repairs: Repairs) -> None:
+    """A link with no mass is a mere frame, unless nothing else gives its joint a load."""
+    for body in spec.bodies[1:]:
+        if not body.explicitinertial and _has_shape(body):
+            repairs.add("a missing inertia was taken from the collision shapes", body.name)
+        elif body.joints:
+            give_load(body, repairs)
+
+
+def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
+    """Sees to it that a body which will move has a mass, its own or one fixed to it."""
+    if _has_load(body):
+        return
+    if _has_shape(body):
+        body.explicitinertial = False
+        body.ipos = [math.nan, 0, 0]
+        repairs.add("a missing inertia was taken from the collision shapes", body.name)
+    else:
+        body.explicitinertial = True
+        body.ipos = [0, 0, 0]
+        body.mass = _TOKEN_MASS
+        body.inertia = [1e-6] * 3
+        for joint in body.joints:  # or a chain of such links is singular where two axes line up
+            joint.armature = 0 if joint.type == mujoco.mjtJoint.mjJNT_FREE else _TOKEN_ARMATURE
+        repairs.add("a moving link with no inertia was given 1 g and some armature", body.name)
+
+
+def center_frames(spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool) -> tuple[str, ...]:
+    """Puts the centre of mass of each body without an inertia at its origin. Returns their names.
+
+    MuJoCo copies such a body's offset from its parent there. `model` has the bodies' masses, but
+    for mounts, which are left alone. In MJCF, so is a body to which `boundmass` gave a mass.
+    """
+    masses = {model.body(i).name: model.body_mass[i] for i in range(model.nbody)}
+    frames = [
+        body
+        for body in spec.bodies[1:]
+        if math.isnan(body.ipos[0])
+        and body.name in masses
+        and (masses[body.name] == 0 or is_urdf)
+        and not (is_urdf and _has_shape(body))
+    ]
+    for body in frames:
+        body.ipos = [0, 0, 0]
+    return tuple(body.name for body in frames)
+
+
+def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:
+    """Links that start inside each other would be thrown apart, so they never collide."""
+    model = spec.compile()
+    data = mujoco.MjData(model)
+    for joint, value in qpos.items():
+        data.joint(joint).qpos = value
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_collision(model, data)
+    pairs = model.geom_bodyid[data.contact.geom[data.contact.dist < -_DEEPEST_TOUCH]]
+    for pair in sorted({tuple(sorted(pair)) for pair in pairs.tolist() if 0 not in pair}):
+        first, second = (model.body(body).name for body in pair)
+        spec.add_exclude(bodyname1=first, bodyname2=second)
+        repairs.add("links that overlap at rest will not collide", f"{first} with {second}")
+
+
+def _has_shape(body: mujoco.MjsBody) -> bool:
+    return any(geom.contype for geom in body.geoms)
+
+
+def _has_load(body: mujoco.MjsBody) -> bool:
+    own = body.mass > 0 if body.explicitinertial else _has_shape(body)
+    return own or any(_has_load(child) for child in body.bodies if not child.joints)
+
+
+def _ball_inertia(mass: float) -> float:
+    return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)

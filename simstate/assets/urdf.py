@@ -1,0 +1,148 @@
+"""Parses a URDF file with MuJoCo's parser, having done what that leaves undone."""
+
+import copy
+import re
+import xml.etree.ElementTree as ET
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import mujoco
+
+from simstate.assets import limits
+from simstate.assets.editing import ensure_child
+from simstate.assets.mesh_paths import MeshFinder
+from simstate.assets.repairs import Repairs, mend_inertial, mend_massless
+from simstate.assets.urdf_ignored import list_ignored
+from simstate.assets.urdf_joints import constrain_joints, settle_joints
+from simstate.assets.urdf_shapes import UrdfShapes
+from simstate.assets.urdf_values import convert_quaternions
+
+_KEPT = ("link", "joint", "material", "mujoco")
+_PLUGINS = ("gazebo", "ros2_control")  # an expanded file may keep substitutions in these
+_SUBSTITUTION = re.compile(r"\$\{|\$\((?:find|arg|eval|env|optenv)\b")
+
+
+@dataclass(frozen=True)
+class Urdf:
+    """A URDF file as it is written. `parse_urdf` fills in the last two fields."""
+
+    path: Path
+    robot: ET.Element
+    package_dirs: Sequence[Path]
+    meshes: Mapping[str, Path] = field(default_factory=dict)  # by their names in the file
+    held: Mapping[str, float] = field(default_factory=dict)  # the joints with no room, and where
+
+    @property
+    def mesh_dir(self) -> str:
+        compiler = self.robot.find("mujoco/compiler")
+        return "" if compiler is None else compiler.get("meshdir", "")
+
+
+def is_xacro(robot: ET.Element) -> bool:
+    used = (each for child in robot if child.tag not in _PLUGINS for each in child.iter())
+    return any(
+        x.tag.startswith("xacro:") or _SUBSTITUTION.search(" ".join(x.attrib.values()))
+        for x in used
+    )
+
+
+def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
+    limits.check_xml(urdf.robot, {})
+    robot = copy.deepcopy(urdf.robot)
+    list_ignored(robot, repairs)
+    robot[:] = [element for element in robot if element.tag in _KEPT]
+    for element in robot.iter():  # no value is text, and `_to_spec` counts lines
+        element.text = None
+    _check_tree(robot)
+    held = settle_joints(robot, repairs)
+    _choose_world(robot)
+    _set_compiler(robot)
+    for element in robot:
+        convert_quaternions(element)
+    shapes = UrdfShapes(MeshFinder(urdf.path, urdf.mesh_dir, urdf.package_dirs, repairs), repairs)
+    for link in robot.findall("link"):
+        mend_inertial(link, repairs)
+        shapes.prepare(link)
+
+    spec = _to_spec(robot)
+    shapes.finish(spec)
+    mend_massless(spec, repairs)
+    constrain_joints(spec, held)
+    return spec, replace(urdf, meshes=shapes.paths, held=held)
+
+
+def _check_tree(robot: ET.Element) -> None:
+    """MuJoCo's own errors for these name no link or joint."""
+    links = {link.get("name") for link in robot.findall("link")}
+    if not links:
+        raise ValueError("it has no link")
+    for tag in ("link", "joint"):
+        for name, count in Counter(each.get("name") for each in robot.findall(tag)).items():
+            if count > 1:
+                raise ValueError(f"the name of {tag} {name!r} is repeated")
+    parents: dict[str, str] = {}
+    for joint in robot.findall("joint"):
+        parent, child = (_end_of(joint, end, links) for end in ("parent", "child"))
+        if child in parents:
+            raise ValueError(f"link {child!r} is the child of two joints, but links form a tree")
+        parents[child] = parent
+    for link in parents:
+        ancestors = {link}
+        top = link
+        while top in parents:
+            if (top := parents[top]) in ancestors:
+                raise ValueError(
+                    f"the joints above link {link!r} form a loop, but links form a tree"
+                )
+            ancestors.add(top)
+        limits.check_size(limits.Size({limits.DEPTH: len(ancestors)}), "it has")
+
+
+def _choose_world(robot: ET.Element) -> None:
+    """MuJoCo takes a link named "world" for the world, which is never a fixed base."""
+    links = {link.get("name"): link for link in robot.findall("link")}
+    children = {child.get("link") for child in robot.findall("joint/child")}
+    anchors = [each.get("link") for each in robot.findall("joint[@type='floating']/parent")]
+    if anchors and anchors[0] not in children and "world" not in links:
+        _rename_link(robot, anchors[0], "world")
+    elif not anchors and "world" in links and links["world"].find("collision") is not None:
+        _rename_link(robot, "world", "world_")
+
+
+def _rename_link(robot: ET.Element, old: str | None, new: str) -> None:
+    for element in robot.iter():
+        key = {"link": "name", "parent": "link", "child": "link"}.get(element.tag)
+        if key and element.get(key) == old:
+            element.set(key, new)
+
+
+def _end_of(joint: ET.Element, end: str, links: set[str | None]) -> str:
+    element = joint.find(end)
+    link = None if element is None else element.get("link")
+    if link is None or link not in links:
+        raise ValueError(f"the {end} of joint {joint.get('name')!r} is the unknown link {link!r}")
+    return link
+
+
+def _set_compiler(robot: ET.Element) -> None:
+    """Keeps visuals and fixed links. The meshes are found here, so MuJoCo gets no `meshdir`."""
+    compiler = ensure_child(ensure_child(robot, "mujoco"), "compiler")
+    compiler.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
+    compiler.attrib.pop("meshdir", "")
+
+
+def _to_spec(robot: ET.Element) -> mujoco.MjSpec:
+    """Gives each element a line of its own, so that the line of an error names its element."""
+    lines = ["<robot>", *(ET.tostring(element, "unicode") for element in robot), "</robot>"]
+    try:
+        return mujoco.MjSpec.from_string("\n".join(lines))
+    except ValueError as error:
+
+        def name(match: re.Match[str]) -> str:
+            index = int(match[1]) - 2
+            known = 0 <= index < len(robot)
+            return f" in {robot[index].tag} {robot[index].get('name')!r}" if known else ""
+
+        raise ValueError(re.sub(r", line (\d+)", name, str(error))) from None

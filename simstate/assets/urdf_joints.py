@@ -1,0 +1,104 @@
+"""The limits and mimics of a URDF's joints, where MuJoCo's parser would refuse or drop them."""
+
+import xml.etree.ElementTree as ET
+
+import mujoco
+
+from simstate.assets.repairs import Repairs
+from simstate.assets.urdf_values import number
+
+LIMITED = ("revolute", "prismatic")
+_ONE_AXIS = (*LIMITED, "continuous")
+
+
+def settle_joints(robot: ET.Element, repairs: Repairs) -> dict[str, float]:
+    """Returns the position of each joint that has no room to move, for `constrain_joints`."""
+    joints = {joint.get("name", ""): joint for joint in robot.findall("joint")}
+    held = {}
+    for name, joint in joints.items():
+        by_mimic = _settle_mimic(joint, joints, repairs)
+        by_limits = _settle_limits(joint, repairs)
+        if (position := by_limits if by_mimic is None else by_mimic) is not None:
+            held[name] = position
+            _remove_bounds(joint)
+    return held
+
+
+def constrain_joints(spec: mujoco.MjSpec, held: dict[str, float]) -> None:
+    """A held joint stays a joint, so that `qpos` has a column for each that the file lets move."""
+    for name, position in held.items():
+        equality = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=name)
+        equality.objtype = mujoco.mjtObj.mjOBJ_JOINT
+        equality.data[:5] = [position, 0, 0, 0, 0]
+    for equality in spec.equalities:  # a gear or a stop is stiffer than MuJoCo's default constraint
+        equality.solref = [0.005, 1]
+        equality.solimp[:2] = [0.99, 0.999]
+
+
+def bounds(joint: ET.Element) -> tuple[float, float] | None:
+    """The lower and upper limit, each 0 by default, of a revolute or prismatic joint."""
+    if joint.get("type") not in LIMITED or (limit := joint.find("limit")) is None:
+        return None
+    return number(joint, limit, "lower", finite=False), number(joint, limit, "upper", finite=False)
+
+
+def _settle_mimic(
+    joint: ET.Element, joints: dict[str, ET.Element], repairs: Repairs
+) -> float | None:
+    """Removes a mimic that couples no two axes. The follower of a fixed joint is at its offset."""
+    if (mimic := joint.find("mimic")) is None:
+        return None
+    name = joint.get("name", "")
+    kind = joint.get("type")
+    leader = mimic.get("joint", "")
+    if kind != "fixed" and leader not in joints:
+        raise ValueError(f"joint {name!r} mimics the unknown joint {leader!r}")
+    if kind in _ONE_AXIS and joints[leader].get("type") in _ONE_AXIS:
+        return None
+    joint[:] = [element for element in joint if element.tag != "mimic"]
+    if kind in _ONE_AXIS and joints[leader].get("type") == "fixed":
+        repairs.add("a joint that mimics a fixed one is held at its offset", name)
+        return number(joint, mimic, "offset")
+    if kind != "fixed":
+        repairs.add("a mimic was dropped, since it or its leader has several axes", name)
+    return None
+
+
+def _settle_limits(joint: ET.Element, repairs: Repairs) -> float | None:
+    """Returns the one position that the limits allow, if they leave no room."""
+    name = joint.get("name", "")
+    kind = joint.get("type")
+    limit = joint.find("limit")
+    if limit is None:
+        if kind in LIMITED and joint.find("mimic") is None:
+            repairs.add("a revolute or prismatic joint with no <limit> is unlimited", name)
+        return None
+    if {"lower", "upper"} & limit.attrib.keys():  # the other defaults to zero
+        limit.attrib = {"lower": "0", "upper": "0", **limit.attrib}
+    if kind == "planar":
+        repairs.add("the <limit> of a planar joint applies only to its first axis", name)
+    if (found := bounds(joint)) is None:
+        return None
+    lower, upper = found
+    if lower > upper:
+        raise ValueError(
+            f"joint {name!r} has a lower limit of {lower:g}, above its upper limit of {upper:g}; "
+            "swap them"
+        )
+    if lower < upper:
+        return None
+    if joint.find("mimic") is not None:  # or it would lock its leader too
+        repairs.add("a mimic joint follows its leader, though its limits leave no room", name)
+        return None
+    if lower == 0:
+        repairs.add(
+            "a joint whose limits are both 0 or left out is held at 0 "
+            "(to free it, give it limits or make it continuous)",
+            name,
+        )
+    return lower
+
+
+def _remove_bounds(joint: ET.Element) -> None:
+    for limit in joint.findall("limit"):
+        limit.attrib = {k: x for k, x in limit.attrib.items() if k not in ("lower", "upper")}

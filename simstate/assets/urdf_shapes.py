@@ -1,0 +1,105 @@
+"""The visual and collision shapes of a URDF, and the meshes that they name."""
+
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import mujoco
+
+from simstate.assets import files
+from simstate.assets.mesh_paths import MeshFinder
+from simstate.assets.meshes import Triangles, read_mesh
+from simstate.assets.repairs import Repairs
+from simstate.assets.urdf_values import numbers
+
+_THINNEST = 1e-3  # m
+# The attributes that give each shape's size, and how many numbers each holds.
+_SIZES = {
+    "box": {"size": 3},
+    "sphere": {"radius": 1},
+    "cylinder": {"radius": 1, "length": 1},
+    "capsule": {"radius": 1, "length": 1},
+}
+_HIDDEN_GROUP = 3
+
+
+class UrdfShapes:
+    """MuJoCo's parser sees a stand-in name for each mesh, and the spec then gets its triangles."""
+
+    def __init__(self, finder: MeshFinder, repairs: Repairs) -> None:
+        self._finder = finder
+        self._repairs = repairs
+        self.paths: dict[str, Path] = {}  # the file of each mesh, by its name in the URDF
+        self._stand_ins: dict[Path, str] = {}
+        self._triangles: dict[str, Triangles] = {}
+
+    def prepare(self, link: ET.Element) -> None:
+        for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
+            holder.set("name", f"{holder.tag} {index} of {link.get('name')}")  # for errors
+            if not (self._settle_size(link, holder) and self._read_mesh(link, holder)):
+                link.remove(holder)
+
+    def finish(self, spec: mujoco.MjSpec) -> None:
+        colliding = {geom.meshname for geom in spec.geoms if geom.contype}
+        inertia = mujoco.mjtMeshInertia
+        for mesh in spec.meshes:  # one for each scale of a file
+            self._triangles[mesh.file].fill(mesh)
+            solid = mesh.name in colliding  # a visual one may be flat or open
+            mesh.inertia = inertia.mjMESH_INERTIA_CONVEX if solid else inertia.mjMESH_INERTIA_SHELL
+        for body in spec.bodies:
+            if not all(geom.contype for geom in body.geoms):  # it has visuals, so only those show
+                for geom in body.geoms:
+                    geom.group = _HIDDEN_GROUP if geom.contype else geom.group
+
+    def _settle_size(self, link: ET.Element, holder: ET.Element) -> bool:
+        """False for a shape of no size at all, which is a common way to say that there is none."""
+
+        def report(what: str) -> None:
+            if holder.tag == "collision":
+                self._repairs.add(what, link.get("name", ""))
+
+        shapes = holder.findall("geometry/*")
+        if sum(shape.tag in (*_SIZES, "mesh") for shape in shapes) > 1:
+            report("of several shapes in one <geometry>, only one collides")
+        sizes = {shape: sizes_of(link, shape) for shape in shapes if shape.tag in _SIZES}
+        if not shapes or any(not any(map(any, each.values())) for each in sizes.values()):
+            report("a collision shape of no size was left out")
+            return False
+        for shape, size in sizes.items():
+            if shape.tag == "capsule" and size["length"] == [0]:
+                shape.tag = "sphere"
+                continue
+            for key in (key for key, values in size.items() if 0 in values):
+                least = _THINNEST / 2 if key == "radius" else _THINNEST
+                shape.set(key, " ".join(repr(value or least) for value in size[key]))
+                report("a collision shape of no thickness was made 1 mm thick")
+        return True
+
+    def _read_mesh(self, link: ET.Element, holder: ET.Element) -> bool:
+        """False for a visual that is there but cannot be read: physics can do without it."""
+        if (mesh := holder.find("geometry/mesh")) is None:
+            return True
+        if (name := mesh.get("filename", "")) not in self.paths:
+            self.paths[name] = self._finder.find(name, link.get("name", ""))
+        path = self.paths[name]
+        if path not in self._stand_ins:
+            files.check_size(path)
+            try:
+                triangles = read_mesh(path)
+            except ValueError as error:
+                if holder.tag == "collision":
+                    raise
+                self._repairs.add("a visual was left out", f"{link.get('name')} ({error})")
+                return False
+            # MuJoCo names a mesh by its file, and wants a suffix that it knows.
+            self._stand_ins[path] = f"{path.name} ({len(self._stand_ins)}).stl"
+            self._triangles[self._stand_ins[path]] = triangles
+        mesh.set("filename", self._stand_ins[path])
+        return True
+
+
+def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
+    """The numbers of a shape's size, by attribute. A mesh has none."""
+    counts = _SIZES.get(shape.tag, {})
+    for key in (key for key in counts if key not in shape.attrib):
+        raise ValueError(f"link {link.get('name')!r} has a {shape.tag} with no {key}")
+    return {key: numbers(link, shape, key, count) for key, count in counts.items()}

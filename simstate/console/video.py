@@ -1,0 +1,40 @@
+"""Notes what some envs look like as they run, and draws them afterwards."""
+
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from simstate.rendering.renderer import FramePoses
+from simstate.rendering.video import encode_video
+from simstate.storage.files import write_file
+from simstate.vector.env import TaskVectorEnv
+
+
+class VideoClip:
+    """Of the first `count` envs. Without a `path` it does nothing."""
+
+    def __init__(self, env: TaskVectorEnv, path: str | None, count: int = 1) -> None:
+        self._env = env
+        self._path = path
+        self._envs = slice(count)
+        self._moments: list[FramePoses] = []
+
+    def add_frame(self) -> None:
+        if self._path is not None:
+            self._moments.append(self._env.scene._capture(self._envs))
+
+    def write(self, before_replacing: Callable[[], None] = lambda: None) -> None:
+        """Draw the frames and write the video, as `write_file` does.
+
+        On a CPU it takes one ray for each pixel, which is four times as fast.
+        """
+        if self._path is None:
+            return
+        renderer = self._env.scene._renderer
+        smooth = self._env.device.type == "cuda"
+        renderer.draw_grid(self._moments[0], None, smooth)  # compiles, under a bar of its own
+        moments = tqdm(self._moments, desc="drawing", unit="frame")
+        frames = (renderer.draw_grid(moment, None, smooth) for moment in moments)
+        video = encode_video(self._path, frames, self._env.task.dt)
+        write_file(self._path, video, before_replacing)
+        print(f"video: {self._path}, {len(self._moments)} frames")

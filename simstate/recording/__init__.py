@@ -1,0 +1,1 @@
+"""Records episodes, reads them back, and replays them."""

@@ -1,0 +1,163 @@
+"""A recording on disk: a manifest in JSON, and numbered chunks."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from simstate.recording.setup import Setup
+from simstate.scene.provenance import Provenance
+from simstate.storage.files import DRAFTS, Arrays, PathLike, reworded, writing
+from simstate.storage.formats import RECORDING
+from simstate.storage.lock import LOCK_FILE, FolderGoneError, FolderLock
+
+_MANIFEST = "recording.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    provenance: Provenance
+    setup: Setup
+    envs: list[int]
+    faults_only: bool
+    states: bool
+    token: str  # each chunk repeats it
+    chunks: int | None = None  # set when the recorder is closed
+    steps: int | None = None  # that the recorder had seen by then
+
+
+class FolderWriter:
+    """Begins a recording in a new or empty folder, which it holds until `release`."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        provenance: Provenance,
+        setup: Setup,
+        envs: list[int],
+        faults_only: bool,
+        states: bool,
+    ) -> None:
+        self._manifest = Manifest(
+            provenance, setup, envs, faults_only, states, secrets.token_hex(8)
+        )
+        _check_empty(Path(path))  # so that no lock file is left in a folder of the user's
+        self._lock = FolderLock(Path(path), "recording")
+        try:
+            _check_empty(Path(path))  # another writer may have come and gone
+            self._write(self._manifest)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._lock.is_inherited
+
+    def check(self) -> None:
+        """Raise unless the folder still holds the recording that this process began."""
+        self._lock.check()
+        path = self._lock.path / _MANIFEST
+        if not path.exists() or self._manifest.token.encode() not in path.read_bytes():
+            raise FolderGoneError(
+                f"the recording in {self._lock.path} was deleted or replaced, so nothing more is "
+                "written there"
+            )
+
+    def add(self, index: int, chunk: Arrays, times: range) -> None:
+        """Write the chunk of this number, which covers `times` of the recorder's step count."""
+        path = _chunk_path(self._lock.path, index)
+        about = _identity(self._manifest, index) | {"times": [times.start, times.stop]}
+        with writing(path):
+            content = RECORDING.to_bytes(chunk, about)
+        with self._going_on():
+            self._lock.write(path, content)
+
+    def finish(self, chunks: int, steps: int) -> None:
+        with self._going_on():
+            self._write(replace(self._manifest, chunks=chunks, steps=steps))
+        self._lock.remove_drafts()
+
+    def release(self) -> None:
+        """Let go of the folder. Its manifest keeps other writers out, so the lock file goes."""
+        self._lock.release()
+        with suppress(OSError):
+            self.check()
+            (self._lock.path / LOCK_FILE).unlink()
+
+    def _write(self, manifest: Manifest) -> None:
+        path = self._lock.path / _MANIFEST
+        with writing(path):
+            fields = asdict(manifest)
+            fields = {"origin": fields.pop("provenance"), **fields}  # as the format names it
+            text = json.dumps(RECORDING.header | fields, indent=1, allow_nan=False)
+        self._lock.write(path, text.encode())
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except FolderGoneError:
+            raise
+        except OSError as error:
+            advice = "The earlier chunks are whole, and another flush() or close() writes the rest"
+            raise reworded(error, f"{error}. {advice}") from error
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / _MANIFEST
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} is no recording: give a Recorder's folder, which holds {_MANIFEST}"
+        )
+    with RECORDING.reading(path):
+        fields = json.loads(path.read_bytes())
+        RECORDING.check(path, fields)
+        RECORDING.migrate(fields, fields)
+        fields = {name: value for name, value in fields.items() if name not in RECORDING.header}
+        provenance = Provenance(**fields.pop("origin"))
+        setup = Setup(**fields.pop("setup"))
+        manifest = Manifest(provenance, setup, **fields)
+        manifest.setup.env_options()
+        if not isinstance(manifest.chunks, int | None):
+            raise TypeError(f"its number of chunks is {manifest.chunks!r}")
+        return manifest
+
+
+def count_chunks(folder: Path, manifest: Manifest) -> int:
+    """Return how many were written, which without a close is told by the highest number."""
+    if manifest.chunks is not None:
+        return manifest.chunks
+    numbers = (path.stem.removeprefix("chunk-") for path in folder.glob("chunk-*.safetensors"))
+    return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
+
+
+def read_chunk(folder: Path, manifest: Manifest, index: int) -> tuple[Arrays, range | None]:
+    """Return a chunk, and the times that it covers if the file says so."""
+    path = _chunk_path(folder, index)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing")
+    arrays, about = RECORDING.load(path)
+    times = about.pop("times", None)
+    if about != _identity(manifest, index):
+        raise ValueError(f"{path} belongs to another recording, or to another place in this one")
+    return arrays, None if times is None else range(*times)
+
+
+def _check_empty(path: Path) -> None:
+    """The lock file and drafts of a writer that never got to its manifest do not count."""
+    if path.exists() and (
+        not path.is_dir() or set(path.iterdir()) - {path / LOCK_FILE, *path.glob(DRAFTS)}
+    ):
+        raise FileExistsError(f"{path} already exists; record into a new or empty folder")
+
+
+def _identity(manifest: Manifest, index: int) -> dict[str, object]:
+    return {"recording": manifest.token, "chunk": index}
+
+
+def _chunk_path(folder: Path, index: int) -> Path:
+    return folder / f"chunk-{index:06d}.safetensors"

@@ -1,0 +1,107 @@
+"""What a scene has only in pictures: a camera, a light, a chequered floor, haze and markers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mujoco
+import numpy as np
+
+from simstate.assets.shapes import resolve_color
+from simstate.compute.options import positive_number
+from simstate.rendering.camera import Camera
+from simstate.structs.fields import Field
+
+_UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
+_FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
+_SKY = np.array([218, 228, 240], np.float32)
+_NEAR = 0.001  # m
+_FAR = 2000.0  # m
+_SQUARES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, the sizes for a floor's
+
+
+@dataclass(frozen=True)
+class Marker:
+    field: Field
+    radius: float
+    rgba: list[float]
+
+
+def make_marker(field: Field, radius: float, color: Sequence[float]) -> Marker:
+    if field.shape not in ((2,), (3,)):
+        raise ValueError(f"a marker needs a field of shape 3 or 2, but {field!r} has {field.shape}")
+    return Marker(field, positive_number("radius", radius), resolve_color(color))
+
+
+@dataclass
+class Appearance:
+    camera: Camera = field(default_factory=Camera)
+    markers: list[Marker] = field(default_factory=list)
+
+    def dress(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
+        """Turns a scene's spec into one for drawing. Its bodies keep their ids."""
+        _strip(spec)
+        world = spec.worldbody
+        world.add_camera(fovy=self.camera.fov)
+        sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
+        world.add_light(type=sun, dir=[-0.2, 0.4, -1], diffuse=[0.55] * 3, specular=[0.15] * 3)
+        fill = spec.visual.headlight
+        fill.active = 1
+        fill.ambient = [0.33] * 3
+        fill.diffuse = [0.27] * 3
+        fill.specular = [0] * 3
+        spec.stat.extent = 1
+        spec.visual.map.znear = _NEAR
+        spec.visual.map.zfar = _FAR
+        self._chequer_floors(spec, draft)
+        world.add_geom(size=[_NEAR, 0, 0], rgba=[0, 0, 0, 0])  # the ray tracer needs a geom
+        for i, marker in enumerate(self.markers):
+            world.add_geom(name=marker_name(i), size=[marker.radius, 0, 0], rgba=marker.rgba)
+        for geom in spec.geoms:
+            geom.contype = geom.conaffinity = 0
+
+    def _chequer_floors(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
+        """A square is about a tenth of the distance from the camera to its target."""
+        texture = spec.add_texture(name="/floor", type=mujoco.mjtTexture.mjTEXTURE_2D)
+        texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_CHECKER
+        texture.width = texture.height = 256
+        texture.rgb1 = [1] * 3
+        texture.rgb2 = [0.88] * 3
+        eye = self.camera.position
+        target = self.camera.target
+        distance = 3 * draft.stat.extent if eye is None else np.linalg.norm(eye - target)
+        square = _SQUARES[abs(np.log(10 * _SQUARES / distance)).argmin()]
+        material = spec.add_material(name="/floor", texrepeat=[1 / square] * 2)
+        material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = texture.name
+        material.texuniform = True
+        material.specular = 0
+        for geom in spec.geoms:
+            if geom.type == mujoco.mjtGeom.mjGEOM_PLANE and not geom.material:
+                geom.material = material.name
+                if tuple(geom.rgba) == _UNSET_RGBA:
+                    geom.rgba = _FLOOR_RGBA
+
+
+def add_haze(
+    model: mujoco.MjModel,
+    colours: np.ndarray,
+    depths: np.ndarray,
+    geoms: np.ndarray,
+    distance: float,
+) -> np.ndarray:
+    """Fades floors into the sky beyond the camera's target, where their pattern would flicker."""
+    clear = max(1.5 * distance, 1.5)
+    on_floor = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE.value
+    haze = np.where(geoms < 0, 1, on_floor * (1 - (clear / np.maximum(depths, clear)) ** 2))
+    return (colours + haze[..., None] * (_SKY - colours) + 0.5).astype(np.uint8)
+
+
+def marker_name(index: int) -> str:
+    return f"/marker {index}"
+
+
+def _strip(spec: mujoco.MjSpec) -> None:
+    """MuJoCo Warp refuses some of what does not show, and the scene may run on the C engine."""
+    for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "cameras", "lights"):
+        for part in getattr(spec, kind):
+            spec.delete(part)
+    spec.option = mujoco.MjSpec().option

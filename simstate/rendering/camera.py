@@ -1,0 +1,77 @@
+"""Where a scene is seen from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simstate.assets.shapes import as_numbers
+from simstate.compute.options import positive_number, whole_number
+from simstate.structs.frames import Frame
+
+Size = tuple[int, int]  # the width and height
+DEFAULT_SIZE = (480, 360)
+DEFAULT_FOV = 40.0
+_DEFAULT_DIRECTION = np.array([0.6, -0.68, 0.42])  # from the target to the eye
+
+
+@dataclass(frozen=True)
+class Camera:
+    """Without a `position` it frames the whole scene.
+
+    With a `body`, the two points are offsets from that: in its own axes if it `turns`.
+    """
+
+    position: np.ndarray | None = None
+    target: np.ndarray | None = None
+    body: Frame | None = None
+    turns: bool = False
+    fov: float = DEFAULT_FOV
+    size: Size = DEFAULT_SIZE
+
+
+def make_camera(
+    position: Any, target: Any, body: Frame | None, turns: bool, fov: float, size: Any
+) -> Camera:
+    eye = _point("position", position)
+    target = _point("target", target)
+    if np.array_equal(eye, target):
+        raise ValueError(f"a camera's position and target must differ, but both are {eye.tolist()}")
+    if positive_number("fov", fov) >= 180:
+        raise ValueError(f"fov is in degrees, and must be below 180, got {fov}")
+    return Camera(eye, target, body, turns, float(fov), resolve_size(size))
+
+
+def resolve_size(size: Any) -> Size:
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise TypeError(f"size must be (width, height) in pixels, got {size!r}")
+    width, height = (whole_number("each side of size", side, below=4097) for side in size)
+    return width, height
+
+
+def framing(home: np.ndarray, box: np.ndarray, fov: float) -> tuple[np.ndarray, np.ndarray]:
+    """An eye and a target that show `home`, slid and grown no more than it takes to hold `box`.
+
+    Each of the two is a low and a high corner.
+    """
+    size = home[1] - home[0]
+    low = np.minimum(box[0], np.maximum(home[0], box[1] - size))
+    high = np.maximum(box[1], low + size)
+    target = (low + high) / 2
+    radius = np.linalg.norm(high - low) / 2
+    return target + _DEFAULT_DIRECTION * radius / np.sin(np.radians(fov / 2)), target
+
+
+def look_axes(eye: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Columns to the right, up and back. Up is towards z, or y for a view along z."""
+    back = (eye - target) / np.linalg.norm(eye - target)
+    right = np.cross([0, 0, 1] if abs(back[2]) < 1 - 1e-9 else [0, 1, 0], back)
+    right /= np.linalg.norm(right)
+    return np.stack([right, np.cross(back, right), back], axis=1)
+
+
+def _point(what: str, value: Any) -> np.ndarray:
+    point = as_numbers(what, value)
+    if point.shape != (3,) or not np.isfinite(point).all():
+        raise ValueError(f"a camera's {what} must be 3 finite numbers, got {value!r}")
+    return point

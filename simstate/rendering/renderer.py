@@ -1,0 +1,178 @@
+"""Draws envs from their body rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
+
+import mujoco
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from simstate.buffers.context import WriteContext
+from simstate.compute.tensors import CPU, as_tensor
+from simstate.geometry import rotations
+from simstate.geometry.pose import Pose
+from simstate.rendering.appearance import Appearance, add_haze, marker_name
+from simstate.rendering.camera import Size, framing, look_axes
+
+if TYPE_CHECKING:
+    from simstate.engines.mjwarp.raytracer import RayTracer
+
+_FARTHEST = 1e6  # m: what lies beyond, or is not finite, is not drawn
+_MARGIN = 0.2  # m at most around a new scene, in the default view
+
+
+@dataclass(frozen=True)
+class FramePoses:
+    """All that a picture shows of each env, on the host."""
+
+    bodies: Tensor  # (n, num_bodies, 7)
+    mount: Tensor | None  # (n, 7): the pose of the camera's body
+    markers: list[Tensor]
+
+
+class Renderer:
+    """It compiles its model at the first picture."""
+
+    def __init__(
+        self,
+        look: Appearance,
+        compile_model: Callable[[], mujoco.MjModel],
+        body_rows: Sequence[int],
+        context: WriteContext,
+    ) -> None:
+        self.appearance = look
+        self._compile_model = compile_model
+        self._device = context.device
+        self._lock = context.lock
+        self._body_rows = np.array(body_rows)
+        self._tracers: dict[Size, RayTracer] = {}
+
+    def capture(self, bodies: Tensor, envs: Tensor) -> FramePoses:
+        body = self.appearance.camera.body
+        return FramePoses(
+            bodies[envs, :, :7].cpu(),
+            None if body is None else body.pose.raw_pose[envs].cpu(),
+            [marker.field.value[envs].float().cpu() for marker in self.appearance.markers],
+        )
+
+    def draw(self, moment: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
+        """A smooth picture takes four rays for each pixel."""
+        with CPU:
+            geoms = self._place_geoms(moment, index)
+            mount = None if moment.mount is None else _sound(moment.mount[index])
+            eye, axes, distance = self._view(geoms, mount)
+        scale = 2 if smooth else 1
+        with self._lock:
+            tracer = self._tracer((scale * size[0], scale * size[1]))
+            colours, depths, hits = tracer.draw(geoms, eye, axes)
+        picture = add_haze(self._model, colours, depths, hits, distance)
+        return np.array(Image.fromarray(picture).reduce(scale))
+
+    def draw_grid(self, moment: FramePoses, size: Size | None, smooth: bool = True) -> np.ndarray:
+        """Row by row, with white lines between. By default a grid is at most two pictures wide."""
+        count = len(moment.bodies)
+        columns = math.ceil(math.sqrt(count))
+        shrunk = (max(side // math.ceil(columns / 2), 1) for side in self.appearance.camera.size)
+        width, height = size or shrunk
+        grid = np.full((math.ceil(count / columns) * height, columns * width, 3), 255, np.uint8)
+        for index in range(count):
+            tile = grid[index // columns * height :, index % columns * width :]
+            tile[:height, :width] = self.draw(moment, index, (width, height), smooth)
+        grid[height::height] = grid[:, width::width] = 255
+        return grid
+
+    def prepare(self) -> mujoco.MjModel:
+        """Reads the mesh and texture files now, and not at the first picture."""
+        return self._model
+
+    def _tracer(self, size: Size) -> "RayTracer":
+        if size not in self._tracers:
+            from simstate.engines.mjwarp.raytracer import RayTracer  # loads MuJoCo Warp
+
+            self._tracers = {size: RayTracer(self._model, size, self._device)}
+        return self._tracers[size]
+
+    @cached_property
+    def _model(self) -> mujoco.MjModel:
+        try:
+            return self._compile_model()
+        except ValueError as error:
+            raise ValueError(f"the first picture reads the model's files again: {error}") from None
+
+    def _place_geoms(self, moment: FramePoses, index: int) -> np.ndarray:
+        model = self._model
+        world = Pose().raw_pose.view(1, 7)  # it is row -1
+        bodies = torch.cat([moment.bodies[index], world])[self._body_rows[model.geom_bodyid]]
+        offsets = as_tensor(np.hstack([model.geom_pos, model.geom_quat]), dtype=torch.float32)
+        for i, points in enumerate(moment.markers):
+            bodies[model.geom(marker_name(i)).id, : points.shape[1]] = points[index]
+        return (_sound(bodies) * Pose.from_raw(offsets)).raw_pose.numpy()
+
+    def _view(self, geoms: np.ndarray, mount: Pose | None) -> tuple[np.ndarray, np.ndarray, float]:
+        """The eye, its axes, and how far it looks."""
+        camera = self.appearance.camera
+        eye = camera.position
+        target = camera.target
+        if eye is None or target is None:
+            eye, target = framing(self._home, self._bounds(geoms[:, :3]), camera.fov)
+        axes = look_axes(eye, target)
+        distance = float(np.linalg.norm(eye - target))
+        if mount is None:
+            return eye, axes, distance
+        turn = rotations.to_matrix(mount.q).numpy() if camera.turns else np.eye(3)
+        return mount.p.numpy() + turn @ eye, turn @ axes, distance
+
+    @cached_property
+    def _home(self) -> np.ndarray:
+        """While the scene stays within this box, the default view does not move."""
+        data = mujoco.MjData(self._model)
+        mujoco.mj_kinematics(self._model, data)
+        low, high = self._bounds(data.geom_xpos)
+        margin = min((high - low).max(), _MARGIN) or _MARGIN
+        return np.stack([low - margin, high + margin])
+
+    def _bounds(self, centres: np.ndarray) -> np.ndarray:
+        """The low and high corner of the bodies and markers, or else the origin."""
+        model = self._model
+        shown = model.geom_bodyid > 0
+        shown[[model.geom(marker_name(i)).id for i in range(len(self.appearance.markers))]] = True
+        shown &= (abs(centres) < _FARTHEST / 2).all(axis=1)
+        if not shown.any():
+            return np.zeros((2, 3))
+        centres = centres[shown]
+        radii = model.geom_rbound[shown, None]
+        return np.stack([(centres - radii).min(axis=0), (centres + radii).max(axis=0)])
+
+
+class Frames(Sequence[np.ndarray]):
+    """A picture of each env at one moment, drawn when it is asked for."""
+
+    def __init__(self, renderer: Renderer, moment: FramePoses) -> None:
+        self._renderer = renderer
+        self._moment = moment
+
+    def __len__(self) -> int:
+        return len(self._moment.bodies)
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[i] for i in chosen]
+        return self._renderer.draw(self._moment, chosen, self._renderer.appearance.camera.size)
+
+
+def _sound(poses: Tensor) -> Pose:
+    """With unit quaternions. A pose that cannot be drawn goes far below the ground."""
+    away = poses.new_tensor([0, 0, -_FARTHEST, 1, 0, 0, 0])
+    poses = torch.where((poses.abs() < _FARTHEST).all(-1, keepdim=True), poses, away)
+    p, q = poses.split([3, 4], dim=-1)
+    return Pose(p, rotations.normalize(torch.where((q == 0).all(-1, keepdim=True), away[3:], q)))

@@ -1,1 +1,0 @@
-"""Records episodes, and replays one alone."""

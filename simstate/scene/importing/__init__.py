@@ -1,1 +1,0 @@
-"""From a model file or an `MjSpec` to a model that a scene can attach."""

@@ -1,0 +1,1 @@
+"""Tests whether a task or a model repeats bit for bit."""
