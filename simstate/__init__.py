@@ -13,13 +13,15 @@ from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
 from simstate.structs.fields import Field, Parameter
 from simstate.structs.foreign import RigidBodyBuffer
-from simstate.structs.sensors import Contact, Sensor, Site
 
 if TYPE_CHECKING:
     from simstate.recording.recorder import Recorder
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
     from simstate.scene.snapshot import Snapshot
+    from simstate.sensors.contact import Contact
+    from simstate.sensors.mjcf import Sensor
+    from simstate.sensors.site import Site
     from simstate.vector.faults import Fault
     from simstate.vector.registration import register
     from simstate.vector.task import Outcome, Task
@@ -53,11 +55,14 @@ __all__ = [
 
 # These load MuJoCo, which someone who only writes into another simulator's buffer must not need.
 _ON_FIRST_USE = {
+    "Contact": "simstate.sensors.contact",
     "Fault": "simstate.vector.faults",
     "Outcome": "simstate.vector.task",
     "Recorder": "simstate.recording.recorder",
     "Scene": "simstate.scene.scene",
     "SceneBuilder": "simstate.scene.builder",
+    "Sensor": "simstate.sensors.mjcf",
+    "Site": "simstate.sensors.site",
     "Snapshot": "simstate.scene.snapshot",
     "Task": "simstate.vector.task",
     "register": "simstate.vector.registration",

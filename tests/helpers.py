@@ -17,6 +17,7 @@ import torch
 
 import simstate as ss
 from simstate.vector.env import TaskVectorEnv
+from simstate.vector.runner import TaskSpec
 
 ROOT = Path(__file__).parents[1]
 MODELS = Path(__file__).parent / "models"
@@ -57,7 +58,7 @@ def build_yard(num_envs, declare=None, **options):
 
 def compiled(builder):
     """The MjModel that a build would step."""
-    return builder._blueprint.compile("mujoco_warp")[0]
+    return builder.blueprint.compile("mujoco_warp")[0]
 
 
 class Yard(ss.Task):
@@ -112,7 +113,7 @@ def make(task, num_envs, **options):
     """An env of a registered id, or of a task class."""
     if isinstance(task, str):
         return gym.make(task, num_envs=num_envs, **options)
-    return TaskVectorEnv(task, num_envs, **options)
+    return TaskVectorEnv(TaskSpec(task), num_envs, **options)
 
 
 def random_actions(env, steps, env_offset=0):

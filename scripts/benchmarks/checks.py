@@ -24,14 +24,14 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     make = partial(options.make, task, autoreset_mode=mode, stagger=True)
     checked = make()
     with (
-        patch.object(nan_checks, "_ScreenedField", lambda field, *_: field._views["value"]),
-        patch.object(nan_checks.Screen, "columns", return_value=None),
-        patch.object(nan_checks.Screen, "first_observation", _copy_unchecked),
+        patch.object(nan_checks, "_CheckedField", lambda plain, *_: plain),
+        patch.object(nan_checks.NanChecks, "columns", return_value=None),
+        patch.object(nan_checks.NanChecks, "first_observation", _copy_unchecked),
     ):
         plain = make()
-    screen = plain._episodes._screen  # for an eager step, which calls these anew
-    screen.columns = lambda _: None
-    screen.first_observation = partial(_copy_unchecked, screen)
+    checks = plain.runner.episodes.nan_checks  # for an eager step, which calls these anew
+    checks.columns = lambda _: None
+    checks.first_observation = partial(_copy_unchecked, checks)
     actions = random_actions(checked, options.steps)
     wait(options.device)
     wait_for_turn()
@@ -48,5 +48,5 @@ def with_and_without(task: str, mode: str, options: Options) -> Table:
     return Table("Looking for NaN, µs a step", [row])
 
 
-def _copy_unchecked(screen: nan_checks.Screen, observation: Any, _: Any) -> Any:
-    return copy_rows(observation, screen._failed)
+def _copy_unchecked(checks: nan_checks.NanChecks, observation: Any, _: Any) -> Any:
+    return copy_rows(observation, checks.failed)

@@ -56,7 +56,10 @@ def _compare(name: str, source: Any, options: Options) -> Table:
         scenes = {k: stack.enter_context(closing(x.build(x.num_envs))) for k, x in trials.items()}
         clocks = {k: partial(_seconds, trials[k], x, options.steps) for k, x in scenes.items()}
         seconds = take_turns(clocks, options.repeats)
-        row: Row = {"scene": name, "dofs": str(scenes[None]._engine.carried["qvel"].shape[1])}
+        row: Row = {
+            "scene": name,
+            "dofs": str(scenes[None].simulation.engine.carried["qvel"].shape[1]),
+        }
         row["guarantee"] = scenes[None].guarantee.name
     steps = options.num_envs * HELD * len(range(0, options.steps, HELD))
     ordered, unordered = (rates(steps, each) for each in seconds.values())

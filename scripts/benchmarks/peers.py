@@ -12,7 +12,7 @@ from benchmarks.processes import apart, output_of, wait_for_turn
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns
-from simstate.vector.task import describe as run_build_hook
+from simstate.vector.task import run_build_hook
 
 TITLE = "Go1 on flat ground, beside mjlab"
 TASK = "simstate/Quadruped-v0"
@@ -72,7 +72,7 @@ def _describe(env: Any) -> dict[str, Any]:
     facts["versions"]["mujoco"] = version("mujoco-core")
     facts["guarantee"] = env.scene.guarantee.name
     if env.scene.engine == "mujoco_warp":
-        data = env.scene._engine.data
+        data = env.scene.simulation.engine.data
         facts |= {"nconmax": data.naconmax // env.num_envs, "njmax": data.njmax}
     return facts | mjlab_go1.describe_model(_model(env))
 
@@ -80,6 +80,4 @@ def _describe(env: Any) -> dict[str, Any]:
 def _model(env: Any) -> Any:
     """Compiled anew, because a scene keeps no `MjModel`."""
     task = type(env.task)(robot=env.task.source)
-    task.device = env.device
-    task.num_envs = env.num_envs
-    return run_build_hook(task)._blueprint.compile(env.scene.engine)[0]
+    return run_build_hook(task, env.num_envs, env.device).blueprint.compile(env.scene.engine)[0]

@@ -16,11 +16,11 @@ class Physics:
 
     def __init__(self, env: Any, settle: torch.Tensor, timed: torch.Tensor) -> None:
         self._env = env
-        engine = env.scene._engine
-        step = env.scene._engine.step
+        engine = env.scene.simulation.engine
+        step = env.scene.simulation.engine.step
         self._state, self._step = _bare_engine(env)
         self._starts: list[list[torch.Tensor]] = []
-        self._physics = env.scene._buffers.physics.matrix
+        self._physics = env.scene.simulation.buffers.physics.matrix
 
         def record_and_step(*arguments: Any, **keywords: Any) -> None:
             engine.take_over()
@@ -41,7 +41,7 @@ class Physics:
         clocks = []
         for physics, *start in self._starts[steps]:
             _load(self._physics, physics)
-            self._env.scene._engine.take_over()
+            self._env.scene.simulation.engine.take_over()
             for tensor, saved in zip(self._state, start, strict=True):
                 _load(tensor, saved)
             clocks.append(self._timed_step())
@@ -74,10 +74,10 @@ def _load(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 def _bare_engine(env: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
     """The engine's own state arrays, and one env step of nothing but its physics."""
-    engine = env.scene._engine
+    engine = env.scene.simulation.engine
     substeps = env.task.substeps
     if env.scene.engine == "mujoco":
-        return [torch.from_numpy(engine._batch.state)], lambda: engine._batch.step(nstep=substeps)
+        return [torch.from_numpy(engine.batch.state)], lambda: engine.batch.step(nstep=substeps)
     import mujoco_warp
 
     def physics(model: Any, data: Any) -> None:

@@ -101,4 +101,4 @@ def conditions(env: Any) -> Row:
 
 
 def _capacities(env: Any) -> tuple[int, int]:
-    return env.scene._engine.data.naconmax, env.scene._engine.data.njmax
+    return env.scene.simulation.engine.data.naconmax, env.scene.simulation.engine.data.njmax

@@ -1,8 +1,8 @@
-"""What all the views of one set of buffers share."""
+"""The scope of writes, and all else that the views of one set of buffers share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -10,29 +10,61 @@ from simstate.buffers.refusals import Refusals
 from simstate.buffers.selection import as_mask
 from simstate.compute.locking import LOCK, SceneLock
 
+# What can be made current besides a kind of sensor: the links' rows, or their poses alone.
+LINKS = "links"
+POSES = "poses"
+
+
+class Stepping(Protocol):
+    """What views need of the stepper, which derives link rows and readings from the buffers."""
+
+    def note_write(self) -> None:
+        """Take note that all that was derived may be out of date."""
+
+    def note_inertia_write(self) -> None:
+        """Take note that the engine's constants must be derived again."""
+
+    def make_current(self, what: Hashable) -> None:
+        """Bring `LINKS`, `POSES` or a kind of sensor up to date with every write so far."""
+
 
 class WriteContext:
-    """The scope mask, what the device has refused, and which derived values are up to date."""
+    """What all the views of one set of buffers share.
 
-    def __init__(self, device: torch.device, backend: str) -> None:
+    Buffers that simstate does not step have no `stepper`, `num_envs` or `gravity`.
+
+    Attributes:
+        scope: The mask to which writes are confined, if any.
+        hook: The name of the task's hook that is running, if any.
+        refusals: The bad input that only the device has seen. A step reports it, or else the next
+            write does.
+        batch_sizes: The numbers of envs that views have. Only a foreign buffer has several.
+        gravity: Each env's gravity, of shape `(num_envs, 3)`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        backend: str,
+        stepper: Stepping | None = None,
+        num_envs: int | None = None,
+        gravity: torch.Tensor | None = None,
+    ) -> None:
         self.device = device
         self.backend = backend
+        self.stepper = stepper
         self.lock = SceneLock(device)  # no other thread sees a scope or a hook
         self.refusals = Refusals(device)
-        self.has_steps = True  # which report the refusals; without them, the next write does
-        self.batch_sizes: set[int] = set()  # several only over a foreign buffer
+        self.batch_sizes = set() if num_envs is None else {num_envs}
+        self.gravity = gravity
         self.scope: torch.Tensor | None = None
-        self.hook: str | None = None  # the task hook that is running
-        self.gravity: torch.Tensor | None = None  # (num_envs, 3); a foreign buffer has none
-        self.refreshers: dict[str, Callable[[], None]] = {}  # of "poses", "links" and "sensors"
-        self.current: set[str] = set()  # those that need not run; "engine" if it has every write
-        self.inertia_is_unchanged = False  # since the last substep of this env step
-        self.buffers_are_shared = False  # someone holds one, and may write it unseen
+        self.hook: str | None = None
         self._hook_scope: torch.Tensor | None = None
         self._lent: dict[torch.Tensor, torch.Tensor] = {}  # each buffer as the hook first saw it
 
     @contextmanager
     def only(self, mask: Any) -> Iterator[None]:
+        """Confine the writes inside the block to `mask`, within any outer scope."""
         with LOCK:
             outer = self.scope
             mask = as_mask(mask, self.batch_sizes if outer is None else (len(outer),), self.device)
@@ -44,7 +76,7 @@ class WriteContext:
 
     @contextmanager
     def running(self, hook: str, scope: torch.Tensor | None) -> Iterator[None]:
-        """Runs a task's hook, with its writes confined to `scope`."""
+        """Run a task's hook, with its writes confined to `scope`."""
         outer = self.scope
         self.hook = hook
         self.scope = scope
@@ -60,34 +92,11 @@ class WriteContext:
             self.hook = None
             self.scope = outer
             self._hook_scope = None
-            self.current.clear()
 
     def lend(self, buffer: torch.Tensor) -> torch.Tensor:
-        """A `(num_envs, ...)` buffer to use directly. What a hook may not write is undone."""
+        """Lend a `(num_envs, ...)` buffer for direct use. What a hook may not write is undone."""
         if self.hook == "observe":
             return buffer.clone()
         if self._hook_scope is not None and buffer not in self._lent:
             self._lent[buffer] = buffer.clone()
         return buffer
-
-    def make_current(self, what: str) -> None:
-        """Called before "links", their "poses" alone, or "sensors" are read.
-
-        A refresh is skipped only within one hook call, where every write is seen. Elsewhere a
-        graph may have replayed writes that Python never heard of.
-        """
-        with self.lock:
-            if what not in self.current:
-                self.refreshers[what]()
-                if self.hook is not None and not self.buffers_are_shared:
-                    self.current |= {what, "poses"} if what == "links" else {what}
-
-    def note_step(self) -> None:
-        """Called between a step and the next hook, whose first read then needs no hand-over."""
-        if not self.buffers_are_shared:
-            self.current.add("engine")
-
-    def update_shared_buffers(self) -> None:
-        """Called after a step or reset: a buffer that someone holds is read without asking."""
-        if self.buffers_are_shared:
-            self.make_current("links")

@@ -136,7 +136,7 @@ class QuaternionView(View):
         return QuaternionView(self.context, self.name, self.matrix, starts, columns)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
-        value = value._raw if isinstance(value, Pose) else value
+        value = value.raw_pose if isinstance(value, Pose) else value
         if self._is_on_gpu and not (isinstance(value, Tensor) and value.is_cuda):
             value = as_tensor(value, None, torch.float32, what=self.name)
             self.check(value, mask, env_ids)  # on a CPU the writer does it, and sooner

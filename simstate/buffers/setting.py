@@ -94,8 +94,8 @@ class Setting(View):
             value = as_tensor(value, on_host, torch.float32, what=self.name)
             self.check(value, mask, env_ids)
         super().write(value, mask, env_ids)
-        if self._rule.changes_inertia:
-            self.context.inertia_is_unchanged = False
+        if self._rule.changes_inertia and self.context.stepper is not None:
+            self.context.stepper.note_inertia_write()
 
     def check(self, value: Tensor, mask: Any, env_ids: Any) -> None:
         if not (value.is_cpu and self._rule.is_broken_by(value).any()):

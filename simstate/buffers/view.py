@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -60,6 +60,9 @@ class View:
         """Some of the columns of a view that has them all, in the order given."""
         return View(self.context, self.name, self.matrix, rows=self._rows, columns=columns)
 
+    def refresh(self) -> None:
+        """Bring `matrix` up to date with every write so far. A plain view always is."""
+
     def peek(self) -> torch.Tensor:
         """As `read`, but it may be the live matrix: use it at once, and never write into it."""
         is_whole = self._rows is None and self._columns is None and len(self.row_shape) == 1
@@ -89,7 +92,8 @@ class View:
                 f"observe() wrote {self.name}, but it may run any number of times in a step; "
                 "write in act(), evaluate() or reset() instead"
             )
-        if not context.has_steps:
+        stepper = context.stepper
+        if stepper is None:
             context.refusals.poll()
         if mask is not None and env_ids is not None:
             raise ValueError(f"{self.name}: pass mask or env_ids, not both")
@@ -100,7 +104,7 @@ class View:
                 f"{len(scope)}; give it one entry per env"
             )
         if isinstance(value, Pose):
-            value = value._raw
+            value = value.raw_pose
         device = context.device
         source = None
         if mask is not None and not is_ready(mask, device, torch.bool, self._mask_shape):
@@ -110,7 +114,8 @@ class View:
             value, mask, source = self._arrange(value, mask, env_ids)
             if not value.numel():
                 return
-        context.current.clear()
+        if stepper is not None:
+            stepper.note_write()
         self._writer(value, mask, source, scope)
 
     def check(self, value: torch.Tensor, mask: Any, env_ids: Any) -> None:
@@ -182,3 +187,31 @@ class View:
             f"{self.name} takes one row of shape {row}, or rows of shape {(count, *row)} "
             f"({meaning}), got {tuple(shape)}{self.shape_hint}"
         )
+
+
+class DerivedView(View):
+    """A view of values that follow from the state, such as a link's pose or a sensor's reading.
+
+    Every read first has the scene's stepper make `source` current.
+    """
+
+    def __init__(
+        self, context: WriteContext, name: str, matrix: torch.Tensor, source: Hashable, **more: Any
+    ) -> None:
+        super().__init__(context, name, matrix, **more)
+        assert context.stepper is not None
+        self._stepper = context.stepper
+        self._source = source
+
+    def refresh(self) -> None:
+        with self.context.lock:
+            self._stepper.make_current(self._source)
+
+    def peek(self) -> torch.Tensor:
+        self.refresh()
+        return super().peek()
+
+    def read(self) -> torch.Tensor:
+        with self.context.lock:
+            self._stepper.make_current(self._source)
+            return super().read()

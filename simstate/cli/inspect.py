@@ -9,7 +9,7 @@ from simstate.assets.keyframes import actuator_spans
 from simstate.assets.model import Imported
 from simstate.console.text import format_table
 from simstate.engines.choice import ENGINES, guarantee_for
-from simstate.engines.physics import servo_kind
+from simstate.engines.quantities import servo_kind
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.start import is_outside_limits
 from simstate.structs.articulation import Articulation
@@ -22,7 +22,7 @@ def inspect_model(file: str, fixed_base: bool | None, package_dirs: list[str]) -
     robot = builder.add_articulation(
         "robot", file, fixed_base=fixed_base, package_dirs=package_dirs
     )
-    imported = builder._blueprint.robots["robot"].imported
+    imported = builder.blueprint.robots["robot"].imported
     model = imported.model
     mass = sum(model.body(name).mass[0] for name in robot.links_map)
     base = "fixed" if robot.fixed_base else "floating"
@@ -41,7 +41,7 @@ def inspect_model(file: str, fixed_base: bool | None, package_dirs: list[str]) -
     }.items():
         print(f"{kind}: {', '.join(names) or 'none'}")
 
-    scene_model, _ = builder._blueprint.compile("mujoco")
+    scene_model, _ = builder.blueprint.compile("mujoco")
     print("\nalone in a scene, it gets:")
     for engine in ENGINES:
         try:

@@ -152,7 +152,7 @@ def _replay(
     print(f"differed at step {first.step}: {', '.join(first.differs)}")
     new_faults = {NEW_FAULTS: np.array(first.new_faults & NOT_FINITE)}
     for states in (under("starts/", take), under("steps/state/", take)):
-        causes += env._state.corrector.causes(manifest.provenance, states | new_faults)
+        causes += env.runner.state.corrector.causes(manifest.provenance, states | new_faults)
     if (take["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in dict.fromkeys(causes):

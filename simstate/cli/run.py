@@ -75,7 +75,7 @@ def run(
 
 
 def _describe_overflows(scene: Scene) -> str:
-    describe = scene._engine.overflows.describe
+    describe = scene.simulation.engine.overflows.describe
     overflows = scene.overflows().items()
     found = (describe(name, f"{len(envs)} envs, first {envs[0]}") for name, envs in overflows)
     return "; ".join(found) or "none"

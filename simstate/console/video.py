@@ -21,7 +21,7 @@ class VideoClip:
 
     def add_frame(self) -> None:
         if self._path is not None:
-            self._moments.append(self._env.scene._capture(self._envs))
+            self._moments.append(self._env.scene.simulation.poses_to_draw(self._envs))
 
     def write(self, before_replacing: Callable[[], None] = lambda: None) -> None:
         """Draw the frames and write the video, as `write_file` does.
@@ -30,7 +30,7 @@ class VideoClip:
         """
         if self._path is None:
             return
-        renderer = self._env.scene._renderer
+        renderer = self._env.scene.simulation.renderer
         smooth = self._env.device.type == "cuda"
         renderer.draw_grid(self._moments[0], None, smooth)  # compiles, under a bar of its own
         moments = tqdm(self._moments, desc="drawing", unit="frame")

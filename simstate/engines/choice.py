@@ -1,18 +1,14 @@
 """Picks an engine and its device, and loads only that engine."""
 
-from collections.abc import Sequence
-
 import mujoco
 import torch
 
-from simstate.buffers.context import WriteContext
 from simstate.compute.options import DeviceLike, one_of, resolve_device
 from simstate.compute.streams import warp_scope
 from simstate.compute.tensors import CPU
 from simstate.engines.contacts import add_contact_sensors
 from simstate.engines.guarantee import Guarantee
-from simstate.engines.protocol import Buffers, Engine, Settings
-from simstate.engines.sensing import Watch
+from simstate.engines.protocol import Buffers, Engine, Queries, Settings
 
 ENGINES = ("mujoco", "mujoco_warp")
 
@@ -26,14 +22,12 @@ def resolve_engine(engine: str | None, device: DeviceLike) -> tuple[str, torch.d
     return engine or ("mujoco_warp" if resolved.type == "cuda" else "mujoco"), resolved
 
 
-def prepare_spec(
-    name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, watches: Sequence[Watch]
-) -> None:
+def prepare_spec(name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, queries: Queries) -> None:
     """Adds what the engine needs in its model, and moves no id. `model` is `spec` compiled."""
-    if watches and model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_SENSOR:
+    if queries.contacts and model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_SENSOR:
         raise ValueError("add_contact needs sensors; clear mjDSBL_SENSOR in builder.option")
     if name == "mujoco":
-        add_contact_sensors(spec, model, watches)
+        add_contact_sensors(spec, model, queries.contacts)
 
 
 def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
@@ -65,15 +59,13 @@ def least_bytes(name: str, model: mujoco.MjModel, settings: Settings) -> dict[st
     }
 
 
-def make_engine(
-    name: str, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
-) -> Engine:
+def make_engine(name: str, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> Engine:
     if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
         raise ValueError("sleeping keeps state that a reset cannot restore; clear mjENBL_SLEEP")
     if name == "mujoco":
         from simstate.engines.mujoco_c import MujocoEngine
 
-        return MujocoEngine(model, buffers, context, settings)
+        return MujocoEngine(model, buffers, settings)
     from simstate.engines.mjwarp.engine import MujocoWarpEngine
 
-    return MujocoWarpEngine(model, buffers, context, settings)
+    return MujocoWarpEngine(model, buffers, settings)

@@ -11,13 +11,12 @@ import torch
 from mujoco.batch import Batch
 from torch import Tensor
 
-from simstate.buffers.context import WriteContext
 from simstate.compute.compiling import usable_cores
 from simstate.engines.contacts import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
-from simstate.engines.physics_exchange import PhysicsExchange
+from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
 
 # What a step carries over, besides the fields that each push rewrites.
@@ -51,9 +50,7 @@ class MujocoEngine:
     guarantee = Guarantee.BATCH_INVARIANT
     guarantee_reason = "MuJoCo's C engine steps each env on its own"
 
-    def __init__(
-        self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> None:
         num_envs = len(buffers.bodies)
         declared = settings.declared
         model = copy.copy(model)
@@ -63,17 +60,17 @@ class MujocoEngine:
         log.logto_file = False
         log.set()
 
-        self._batch = Batch(model, num_envs, nthread=min(num_envs, usable_cores()))
-        _batches.add(self._batch)
+        self.batch = Batch(model, num_envs, nthread=min(num_envs, usable_cores()))
+        _batches.add(self.batch)
         self._bound: dict[str, Tensor] = {}
         self._refreshed_bits: np.ndarray | None = None
         self._exchange = Exchange(model, buffers, start_engine(self._array, declared.start))
         baseline = self._exchange.baseline
         self.carried = {name: self._array(name) for name in _CARRIED} | baseline
-        self.renewed = [_share(self._batch.state), *baseline.values()]
+        self.renewed = [_share(self.batch.state), *baseline.values()]
         self.handed: dict[str, Tensor] = {}
         self.overflows = Overflows(_share(np.zeros(num_envs, np.int32)), {"memory": 1})
-        self._state_bits = self._batch.state.view(np.int64)
+        self._state_bits = self.batch.state.view(np.int64)
         self._motion_columns = _motion_columns(model)
 
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
@@ -82,35 +79,35 @@ class MujocoEngine:
         self._derived_bits = self._physics_bits.copy()
         self._inertial_width = buffers.physics.inertial_width
 
-        self._readings = buffers.readings
-        self._contact_sums = ContactSums(model, declared.contacts)
-        self._outputs = self._array("actuator_force"), self._array("sensordata")
+        contacts = declared.queries.contacts
+        self.actuator_forces = self._array("actuator_force")
+        self.sensor_data = self._array("sensordata")
+        self.contact_sums = buffers.qpos.new_zeros(num_envs, 4 * len(contacts))
+        self._sum_contacts = ContactSums(model, contacts)
 
-    def step(self, substeps: int, dead: Tensor | None = None) -> None:
+    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
         self.take_over(dead)
         self._refreshed_bits = None
         sound = self._sound_envs()
-        time = self._batch.bind("time")
-        later = time + substeps * self._batch.model.opt.timestep
+        time = self.batch.bind("time")
+        later = time + substeps * self.batch.model.opt.timestep
         all_are_sound = sound.all()
-        self._batch.step(None if all_are_sound else sound, nstep=substeps)
-        counts = self._batch.warning[:, :, -1]
+        self.batch.step(None if all_are_sound else sound, nstep=substeps)
+        counts = self.batch.warning[:, :, -1]
         if np.count_nonzero(counts) or not all_are_sound:
             self.overflows.recent.numpy()[counts[:, _OVERFLOW_WARNINGS].any(axis=1)] = 1
             lost = ~sound | counts[:, _DIVERGENCE_WARNINGS].any(axis=1)
-            self._batch.warning[:, _OVERFLOW_WARNINGS + _DIVERGENCE_WARNINGS] = 0
+            self.batch.warning[:, _OVERFLOW_WARNINGS + _DIVERGENCE_WARNINGS] = 0
             time[lost] = later[lost]
             self._fill_with_nan(lost, ("qpos", "qvel", "actuator_force", "sensordata"))
         self._exchange.pull()
-        self._readings.keep(*self._outputs)
-        self._contact_sums(self._outputs[1].numpy(), self._readings.contacts.numpy())
 
-    def take_over(self, dead: Tensor | None = None) -> None:
-        """Derives constants only for the envs whose inertia changed."""
+    def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
+        """Ignore `derive`, since a comparison finds the envs whose inertia changed."""
         self._exchange.push(dead)
         self._physics.push()
         if self._physics_bits.size and (changed := self._physics_bits != self._derived_bits).any():
-            self._batch.set_const(changed[:, : self._inertial_width].any(axis=1))
+            self.batch.set_const(changed[:, : self._inertial_width].any(axis=1))
             self._derived_bits[:] = self._physics_bits
             if self._refreshed_bits is not None:
                 envs = changed.any(axis=1)
@@ -123,10 +120,14 @@ class MujocoEngine:
         self._refresh()
         self._exchange.pull_links()
 
-    refresh_poses = refresh_links  # the velocities come with them
+    def refresh_poses(self, has_every_write: bool) -> None:
+        self.refresh_links()  # the velocities come with them
 
     def refresh_sensors(self) -> None:
-        self._readings.current_sensors.copy_(self._current("sensordata"))
+        self._refresh()
+
+    def sum_contacts(self) -> None:
+        self._sum_contacts(self.sensor_data.numpy(), self.contact_sums.numpy())
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
         return self._current("cdof"), self._array("subtree_com")
@@ -137,19 +138,19 @@ class MujocoEngine:
     def _refresh(self) -> None:
         """Runs all but the solver, for the envs whose state changed since that last ran."""
         self.take_over()
-        stale = np.ones(self._batch.nsim, bool)
+        stale = np.ones(self.batch.nsim, bool)
         if self._refreshed_bits is not None:
             stale = (self._state_bits != self._refreshed_bits).any(axis=1)
         if stale.any():
             sound = self._sound_envs()
-            self._batch.forward(stale & sound, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            self.batch.forward(stale & sound, stage=mujoco.mjtStage.mjSTAGE_VEL)
             if not sound.all():
                 self._fill_with_nan(~sound, ("xpos", "xquat", "cvel", "cdof", "M", "sensordata"))
             self._refreshed_bits = self._state_bits.copy()
 
     def _sound_envs(self) -> np.ndarray:
         """A mask of those that MuJoCo can be given. Its collision code can crash on the rest."""
-        return (abs(self._batch.state[:, self._motion_columns]) < mujoco.mjMAXVAL).all(axis=1)
+        return (abs(self.batch.state[:, self._motion_columns]) < mujoco.mjMAXVAL).all(axis=1)
 
     def _fill_with_nan(self, envs: np.ndarray, names: tuple[str, ...]) -> None:
         for name in self._bound.keys() & names:
@@ -163,12 +164,12 @@ class MujocoEngine:
     def _array(self, name: str) -> Tensor:
         """Bound on first use, since every later call of the batch copies it."""
         if name not in self._bound:
-            self._bound[name] = _share(self._batch.bind(name))
+            self._bound[name] = _share(self.batch.bind(name))
             self._refreshed_bits = None
         return self._bound[name]
 
     def _per_env(self, name: str) -> Tensor:
-        return self._array(name) if name == "xfrc_applied" else _share(self._batch.expand(name))
+        return self._array(name) if name == "xfrc_applied" else _share(self.batch.expand(name))
 
 
 def _motion_columns(model: mujoco.MjModel) -> np.ndarray:

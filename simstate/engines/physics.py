@@ -1,25 +1,36 @@
-"""The buffer of per-env physics and applied forces."""
+"""The buffer of per-env quantities, and the launch that carries it into either engine's fields.
 
-from collections.abc import Mapping, Sequence
+Each field is a pure function of the buffer. Where that holds the default, the field gets the
+model's own value, in the engine's precision.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import mujoco
 import numpy as np
 import torch
+import warp as wp
 from torch import Tensor
 
-# MuJoCo derives constants from these, which must follow them.
-INERTIAL = ("mass", "center_of_mass", "armature")
-# The kinds of servo that have each gain.
-SERVOS_WITH = {"kp": ("position",), "kd": ("position", "velocity")}
-# With less, MuJoCo's contacts are so stiff that float32 gives NaN.
-LEAST_FRICTION = 0.01
+from simstate.compute.launch import EXACT_MODULE, Launcher, in_both_precisions
+from simstate.engines.quantities import QUANTITIES, Target
+
+wp.set_module_options(EXACT_MODULE)
 
 
 class PhysicsBuffer:
-    """A row per env, with a block for each enabled quantity. The others take no memory.
+    """A row for each env, with a block for each enabled quantity. The others take no memory.
 
-    A block has one or three columns for each body, dof or actuator of the model. `enabled` lists
-    those of them that may be written.
+    A block has columns for each body, dof or actuator of the model, and `enabled` lists those of
+    them that may be written.
+
+    Attributes:
+        blocks: Every quantity's `(num_envs, n)` values. One that is not enabled repeats one row.
+        starts: The first column in `matrix` of each enabled quantity.
+        inertial_width: How many of the first columns the engine derives constants from.
     """
 
     def __init__(
@@ -29,71 +40,99 @@ class PhysicsBuffer:
         num_envs: int,
         device: torch.device,
     ) -> None:
-        self.defaults = {name: np.ravel(values) for name, values in _defaults(model).items()}
-        for body in enabled.get("friction", ()):  # its pairs may have another body's
-            own = colliding_geoms(model) & (model.geom_bodyid == body)
-            self.defaults["friction"][body] = model.geom_friction[own, 0].max(initial=0)
-        self.starts: dict[str, int] = {}
-        row = np.zeros(0)
-        for name in self.defaults:
-            if name in enabled:
-                self.starts[name] = len(row)
-                row = np.append(row, self.defaults[name])
-        # `INERTIAL` comes first.
-        self.inertial_width = sum(len(self.defaults[name]) for name in INERTIAL if name in enabled)
-
         def tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(values, dtype=torch.float32, device=device)
 
+        quantities = sorted(QUANTITIES.values(), key=lambda each: not each.derives_constants)
+        defaults = {x.name: x.defaults(model, enabled.get(x.name, ())) for x in quantities}
+        self.starts: dict[str, int] = {}
+        self.inertial_width = 0
+        row = np.zeros(0)
+        for quantity in (each for each in quantities if each.name in enabled):
+            self.starts[quantity.name] = len(row)
+            row = np.append(row, defaults[quantity.name])
+            if quantity.derives_constants:
+                self.inertial_width = len(row)
         self.default_row = tensor(row)
         self.matrix = self.default_row.repeat(num_envs, 1)
         self.blocks = {
             name: self.matrix[:, self.starts[name] : self.starts[name] + len(values)]
             if name in enabled
             else tensor(values).expand(num_envs, -1)
-            for name, values in self.defaults.items()
+            for name, values in defaults.items()
         }
 
 
-def servo_kind(model: mujoco.MjModel, actuator: int) -> str | None:
-    """Whether an actuator is a "position" or a "velocity" servo."""
-    gains = (mujoco.mjtGain.mjGAIN_FIXED.value, mujoco.mjtGain.mjGAIN_PID.value)
-    affine = model.actuator_biastype[actuator] == mujoco.mjtBias.mjBIAS_AFFINE
-    if not affine or model.actuator_gaintype[actuator] not in gains:
-        return None
-    _, stiffness, damping = -model.actuator_biasprm[actuator, :3]
-    return "position" if stiffness > 0 else "velocity" if damping > 0 else None
+@wp.kernel
+def _push(
+    places_in: wp.array2d[wp.int64],
+    numbers_in: wp.array2d[Any],
+    default_in: wp.array[float],
+    buffer_in: wp.array2d[float],
+) -> None:
+    """An item's numbers are its default, factor and least.
+
+    Its places are its two sources, its target's address in env 0, and the bytes to the next env's.
+    """
+    env, item = wp.tid()
+    places = places_in[item]
+    numbers = numbers_in[item]
+    first = int(places[0])
+    second = int(places[1])
+    address = wp.uint64(places[2] + wp.int64(env) * places[3])
+    target = wp.array(ptr=address, shape=(1,), dtype=numbers_in.dtype)
+    a = buffer_in[env, first]
+    b = buffer_in[env, second]
+    if a == default_in[first] and b == default_in[second]:
+        target[0] = numbers[0]
+        return
+    value = numbers_in.dtype(wp.where(b > a, b, a))
+    if value < numbers[2]:  # not max(), which would hide a NaN
+        value = numbers[2]
+    target[0] = numbers[1] * value
 
 
-def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
-    """A mask over the geoms."""
-    mask = (model.geom_contype | model.geom_conaffinity) != 0
-    mask[model.pair_geom1] = mask[model.pair_geom2] = True
-    return mask
+_PUSH = in_both_precisions(_push)
 
 
-def body_frictions(model: mujoco.MjModel) -> np.ndarray:
-    """The largest sliding friction of each body's geoms. One in explicit pairs has theirs."""
-    of_geoms = np.where(colliding_geoms(model), model.geom_friction[:, 0], 0)
-    paired = np.append(model.pair_geom1, model.pair_geom2)
-    of_geoms[paired] = 0
-    np.maximum.at(of_geoms, paired, np.tile(model.pair_friction[:, 0], 2))
-    frictions = np.zeros(model.nbody)
-    np.maximum.at(frictions, model.geom_bodyid, of_geoms)
-    return frictions
+class PhysicsExchange:
+    """Carries a `PhysicsBuffer` into an engine. After `bind`, `push` does so in one launch."""
 
+    def __init__(
+        self, model: mujoco.MjModel, enabled: Mapping[str, Sequence[int]], buffer: PhysicsBuffer
+    ) -> None:
+        self._buffer = buffer
+        self._items: dict[str, list[Target]] = defaultdict(list)
+        for name, ids in enabled.items():
+            start = buffer.starts[name]
+            for target in QUANTITIES[name].targets(model, ids):
+                sources = [start + target.sources[0], start + target.sources[-1]]
+                self._items[target.array].append(target._replace(sources=sources))
+        self._targets: list[Tensor] = []  # keeps their memory alive
+        self.push: Callable[[], None] = lambda: None
 
-def _defaults(model: mujoco.MjModel) -> dict[str, np.ndarray]:
-    is_servo = np.array([servo_kind(model, i) is not None for i in range(model.nactuator)], bool)
-    return {
-        "mass": model.body_mass,
-        "center_of_mass": model.body_ipos,
-        "armature": model.dof_armature,
-        "friction": body_frictions(model),
-        "damping": model.dof_damping,
-        "kp": np.where(is_servo, abs(model.actuator_biasprm[:, 1]), 0),
-        "kd": np.where(is_servo, abs(model.actuator_biasprm[:, 2]), 0),
-        "gravity": model.opt.gravity,
-        "force": np.zeros((model.nbody, 3)),
-        "torque": np.zeros((model.nbody, 3)),
-    }
+    @property
+    def fields(self) -> list[str]:
+        """The engine's arrays that it writes, which are of the model, its `opt`, or the data."""
+        return list(self._items)
+
+    def bind(self, per_env: Callable[[str], Tensor]) -> None:
+        """Aim `push` at the live `(num_envs, ...)` fields that `per_env` gives, now at default."""
+        places = []
+        numbers = []
+        matrix = self._buffer.matrix
+        for name, items in self._items.items():
+            field = per_env(name).view(len(matrix), -1)
+            defaults = field[0].tolist()
+            stride = field.stride(0) * field.element_size()
+            places += [(*x.sources, field[0, x.position].data_ptr(), stride) for x in items]
+            numbers += [(defaults[x.position], x.factor, x.least) for x in items]
+            self._targets.append(field)
+        if places:
+            fixed = (
+                torch.tensor(places, dtype=torch.int64, device=field.device),
+                torch.tensor(numbers, dtype=field.dtype, device=field.device),
+                *(self._buffer.default_row, matrix),
+            )
+            launcher = Launcher(_PUSH[field.element_size()], field.device, fixed)
+            self.push = partial(launcher, (len(matrix), len(places)))

@@ -1,4 +1,4 @@
-"""What a scene asks of a physics engine."""
+"""What a scene gives a physics engine, and what it asks of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,29 +10,59 @@ from torch import Tensor
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsBuffer
-from simstate.engines.sensing import Readings, Watch
 
 
 @dataclass(frozen=True)
 class Buffers:
-    """The scene's float32 state, which setters write and the engine reads and updates."""
+    """The scene's float32 state, which setters write and the engine reads and updates.
 
-    bodies: Tensor  # (num_envs, num_bodies, 13)
-    qpos: Tensor  # (num_envs, n): every joint but the free ones, in the model's order
+    Attributes:
+        bodies: The bodies' rows, of shape `(num_envs, num_bodies, 13)`.
+        qpos: The positions of every joint but the free ones, in the model's order, `(num_envs, n)`.
+        qvel: Their velocities.
+        ctrl: The actuators' inputs.
+        body_rows: The row of each body of the model, and -1 for the world.
+        physics: The per-env quantities.
+    """
+
+    bodies: Tensor
+    qpos: Tensor
     qvel: Tensor
     ctrl: Tensor
-    body_rows: tuple[int, ...]  # for each body of the model, its row; -1 for the world
+    body_rows: tuple[int, ...]
     physics: PhysicsBuffer
-    readings: Readings
+
+
+@dataclass(frozen=True)
+class ContactQuery:
+    """Asks for the contacts of the bodies `own` with the bodies `others`. The two share no body."""
+
+    own: tuple[int, ...]
+    others: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Queries:
+    """What a scene's sensors will ask of the engine, in the model's ids."""
+
+    contacts: list[ContactQuery] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Declared:
-    """What the builder was told beyond the model itself, in the model's ids."""
+    """What the builder was told beyond the model itself, in the model's ids.
 
-    physics: Mapping[str, Sequence[int]] = field(default_factory=dict)  # see `PhysicsBuffer`
-    contacts: Sequence[Watch] = ()
-    start: Mapping[str, np.ndarray] = field(default_factory=dict)  # fields of a new env's MjData
+    Attributes:
+        physics: For each enabled quantity, the bodies, dofs or actuators that may be written.
+        queries: What the sensors need.
+        start: The fields of a new env's `MjData`.
+        own_sensors: How many of the model's sensors are its files'. An engine may add more.
+    """
+
+    physics: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    queries: Queries = field(default_factory=Queries)
+    start: Mapping[str, np.ndarray] = field(default_factory=dict)
+    own_sensors: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,40 +76,61 @@ class Settings:
 
 
 class Engine(Protocol):
-    """A new engine fills its buffers with the initial state. Its refreshes change no result."""
+    """A physics engine for a batch of envs.
+
+    It is made from a model, `Buffers` and `Settings`, and fills the buffers with the initial state.
+    None of its refreshes changes the result of a later step. Every tensor below is a live view that
+    leads with `num_envs`.
+
+    Attributes:
+        carried: All that a step carries over and the buffers do not hold. No refresh moves it.
+        renewed: All that a reset must put back, besides the buffers.
+        handed: The engine's copy of the state, which a refresh may reuse after a step.
+        actuator_forces: MuJoCo's `actuator_force`, from the last step or refresh.
+        sensor_data: MuJoCo's `sensordata`, from the last step or refresh.
+        contact_sums: Four float32 columns for each `ContactQuery`, which `sum_contacts` fills: the
+            net force in world axes, and 1 if any contact presses.
+    """
 
     guarantee: Guarantee
     guarantee_reason: str
-    # Live views of all that a step carries over and the buffers do not hold. No refresh moves them.
-    carried: dict[str, Tensor]
-    renewed: list[Tensor]  # live views of all that a reset must put back, besides the buffers
-    # Live views of the copy of the state that a refresh may reuse after a step.
-    handed: dict[str, Tensor]
     overflows: Overflows
+    carried: dict[str, Tensor]
+    renewed: list[Tensor]
+    handed: dict[str, Tensor]
+    actuator_forces: Tensor
+    sensor_data: Tensor
+    contact_sums: Tensor
 
-    def step(self, substeps: int, dead: Tensor | None = None) -> None:
-        """Calls `take_over`, advances, and updates roots, joints and readings."""
+    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
+        """Call `take_over`, advance by `substeps`, and update the buffers' roots and joints."""
 
-    def take_over(self, dead: Tensor | None = None) -> None:
-        """Gets ready to step from what the buffers hold, or from NaN for the envs in `dead`."""
+    def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
+        """Get ready to step from what the buffers hold, or from NaN for the envs in `dead`.
+
+        `derive` is false when no quantity that constants are derived from can have changed.
+        """
 
     def grow(self) -> None:
-        """Enlarges the capacities that have overflowed, which may wait for the device.
+        """Enlarge the capacities that have overflowed, which may wait for the device.
 
         It changes no state. A graph that was captured before still steps with the old room.
         """
 
     def refresh_links(self) -> None:
-        """Makes the link rows agree with the roots and joints."""
+        """Make the link rows agree with the roots and joints."""
 
-    def refresh_poses(self) -> None:
-        """The same for their first 7 columns at least."""
+    def refresh_poses(self, has_every_write: bool) -> None:
+        """Make at least the links' poses agree, from `handed` if that `has_every_write`."""
 
     def refresh_sensors(self) -> None:
-        """The same for `Readings.current_sensors`."""
+        """Make the positions and velocities in `sensor_data` agree with the roots and joints."""
+
+    def sum_contacts(self) -> None:
+        """Fill `contact_sums` from the last substep. No refresh may have run since."""
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
-        """MuJoCo's `cdof` and `subtree_com`, not copied. The links must be current."""
+        """Return MuJoCo's `cdof` and `subtree_com`, not copied. The links must be current."""
 
     def sparse_mass_matrix(self) -> Tensor:
-        """MuJoCo's `M` for the current state, not copied."""
+        """Return MuJoCo's `M` for the current state, not copied."""

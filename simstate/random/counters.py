@@ -43,7 +43,11 @@ def as_counter(what: str, value: Any, num_envs: int, device: torch.device) -> to
 
 
 class Counters:
-    """Each env's seed, global id, episode and step, as the columns of `table`; and the hook."""
+    """Each env's seed, global id, episode and step, as the int64 columns of `table`.
+
+    A task's env owns and moves them, and a `Random` on its own has its own. `hook` names the hook
+    that is running, which is part of a draw's key too.
+    """
 
     def __init__(self, seed: int, num_envs: int, env_offset: int, device: torch.device) -> None:
         self.env_offset = whole_number(
@@ -57,7 +61,6 @@ class Counters:
         self.seed.fill_(signed(seed))
         self.global_id.copy_(torch.arange(num_envs, device=device) + self.env_offset)
         self.hook = ""
-        self.is_moved_by_env = False
         self._drawn: set[str] = set()
 
     @contextmanager

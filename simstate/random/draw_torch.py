@@ -15,17 +15,17 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
     return torch.stack(_philox(*counter.unbind(-1), *key.unbind(-1)), dim=-1)
 
 
-def uniform(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def uniform(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """`low`, `high` and the result are `(num_envs, width)`."""
-    unit = (_words(cursor, stream, low.shape[1]) >> 8).float() * d.PER_24_BITS
+    unit = (_words(counters, stream, low.shape[1]) >> 8).float() * d.PER_24_BITS
     value = low + (high - low) * unit
     return torch.where(value == high, low, value)  # rounding must not reach the open end
 
 
-def normal(cursor: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+def normal(counters: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
     """Box and Muller's method: two words give two elements."""
     width = mean.shape[1]
-    words = _words(cursor, stream, width + width % 2)
+    words = _words(counters, stream, width + width % 2)
     unit = ((words[:, 0::2].float() + 0.5) * d.PER_32_BITS).clamp(max=d.BELOW_ONE)
     radius = sqrt(-2.0 * _log(unit))
     cos, sin = _circle(words[:, 1::2] >> 8)
@@ -33,18 +33,18 @@ def normal(cursor: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Ten
     return mean + std * standard
 
 
-def integers(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def integers(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """Two words give 63 bits."""
-    words = _words(cursor, stream, 2 * low.shape[1])
+    words = _words(counters, stream, 2 * low.shape[1])
     bits = ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
     return low + bits % (high - low).clamp(min=1)
 
 
-def rotations(cursor: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+def rotations(counters: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
     """Quaternions `(num_envs, count, 4)`: the directions of two normal draws each, or of four."""
-    shape = (len(cursor.table), count, 2 if about_z else 4)
-    mean = cursor.table.new_zeros(shape, dtype=torch.float32).flatten(1)
-    directions = normalize(normal(cursor, stream, mean, mean + 1).view(shape))
+    shape = (len(counters.table), count, 2 if about_z else 4)
+    mean = counters.table.new_zeros(shape, dtype=torch.float32).flatten(1)
+    directions = normalize(normal(counters, stream, mean, mean + 1).view(shape))
     if not about_z:
         return directions
     w, z = directions.unbind(-1)
@@ -68,13 +68,13 @@ def _philox(
     return c0, c1 & mask, c2, c3 & mask
 
 
-def _words(cursor: Counters, stream: d.Stream, count: int) -> Tensor:
+def _words(counters: Counters, stream: d.Stream, count: int) -> Tensor:
     """The first `count` words of each env's stream."""
-    key = (cursor.seed ^ stream.salt)[:, None]
+    key = (counters.seed ^ stream.salt)[:, None]
     block = torch.arange((count + 3) // 4, device=key.device).expand(len(key), -1)
-    step = cursor.step[:, None] * int(stream.by_step)
-    episode = (cursor.episode[:, None] * int(stream.by_episode)) & d.WORD_MASK
-    words = _philox(block, step, episode, cursor.global_id[:, None], key, key >> 32)
+    step = counters.step[:, None] * int(stream.by_step)
+    episode = (counters.episode[:, None] * int(stream.by_episode)) & d.WORD_MASK
+    words = _philox(block, step, episode, counters.global_id[:, None], key, key >> 32)
     return torch.stack(words, dim=-1).flatten(1)[:, :count]
 
 

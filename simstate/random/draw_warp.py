@@ -33,13 +33,13 @@ def _philox(counter: wp.vec4ui, key_low: wp.uint32, key_high: wp.uint32) -> wp.v
 
 @wp.func
 def _block(
-    cursor: wp.array[wp.int64], salt: wp.int64, by_episode: int, by_step: int, block: int
+    counters: wp.array[wp.int64], salt: wp.int64, by_episode: int, by_step: int, block: int
 ) -> wp.vec4ui:
-    """Four words of one env's stream. `cursor` is its seed, global id, episode and step."""
-    key = cursor[0] ^ salt
-    episode = wp.uint32(cursor[2]) * wp.uint32(by_episode)
-    step = wp.uint32(cursor[3]) * wp.uint32(by_step)
-    counter = wp.vec4ui(wp.uint32(block), step, episode, wp.uint32(cursor[1]))
+    """Four words of one env's stream. `counters` is its seed, global id, episode and step."""
+    key = counters[0] ^ salt
+    episode = wp.uint32(counters[2]) * wp.uint32(by_episode)
+    step = wp.uint32(counters[3]) * wp.uint32(by_step)
+    counter = wp.vec4ui(wp.uint32(block), step, episode, wp.uint32(counters[1]))
     return _philox(counter, wp.uint32(key), wp.uint32(key >> wp.int64(32)))
 
 
@@ -85,7 +85,7 @@ def _philox_kernel(
 
 @wp.kernel
 def _uniform_kernel(
-    cursor_in: wp.array2d[wp.int64],
+    counters_in: wp.array2d[wp.int64],
     salt: wp.int64,
     by_episode: int,
     by_step: int,
@@ -94,7 +94,7 @@ def _uniform_kernel(
     values_out: wp.array2d[float],
 ) -> None:
     env, i = wp.tid()
-    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 2)
+    words = _block(counters_in[env], salt, by_episode, by_step, i >> 2)
     unit = float(words[i & 3] >> wp.uint32(8)) * d.PER_24_BITS
     low, high = low_in[env, i], high_in[env, i]
     value = low + (high - low) * unit
@@ -103,7 +103,7 @@ def _uniform_kernel(
 
 @wp.kernel
 def _normal_kernel(
-    cursor_in: wp.array2d[wp.int64],
+    counters_in: wp.array2d[wp.int64],
     salt: wp.int64,
     by_episode: int,
     by_step: int,
@@ -112,14 +112,14 @@ def _normal_kernel(
     values_out: wp.array2d[float],
 ) -> None:
     env, i = wp.tid()
-    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 2)
+    words = _block(counters_in[env], salt, by_episode, by_step, i >> 2)
     standard = _normal_pair(words[i & 2], words[(i & 2) + 1])[i & 1]
     values_out[env, i] = mean_in[env, i] + std_in[env, i] * standard
 
 
 @wp.kernel
 def _rotation_kernel(
-    cursor_in: wp.array2d[wp.int64],
+    counters_in: wp.array2d[wp.int64],
     salt: wp.int64,
     by_episode: int,
     by_step: int,
@@ -128,7 +128,7 @@ def _rotation_kernel(
 ) -> None:
     """Adding zero, as a normal draw's mean does, turns a negative zero positive."""
     env, i = wp.tid()
-    words = _block(cursor_in[env], salt, by_episode, by_step, i >> about_z)
+    words = _block(counters_in[env], salt, by_episode, by_step, i >> about_z)
     half = 2 * (i & about_z)
     a = wp.vec2() + _normal_pair(words[half], words[half + 1])
     q = wp.vec4(wp.abs(a[0]), 0.0, 0.0, a[1])
@@ -142,7 +142,7 @@ def _rotation_kernel(
 
 @wp.kernel
 def _integers_kernel(
-    cursor_in: wp.array2d[wp.int64],
+    counters_in: wp.array2d[wp.int64],
     salt: wp.int64,
     by_episode: int,
     by_step: int,
@@ -151,7 +151,7 @@ def _integers_kernel(
     values_out: wp.array2d[wp.int64],
 ) -> None:
     env, i = wp.tid()
-    words = _block(cursor_in[env], salt, by_episode, by_step, i >> 1)
+    words = _block(counters_in[env], salt, by_episode, by_step, i >> 1)
     upper, lower = words[2 * (i & 1)] >> wp.uint32(1), words[2 * (i & 1) + 1]
     bits = (wp.int64(upper) << wp.int64(32)) | wp.int64(lower)
     span = wp.int64(wp.uint64(high_in[env, i]) - wp.uint64(low_in[env, i]))
@@ -164,25 +164,27 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
     return words
 
 
-def uniform(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+def uniform(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
     """`low`, `high` and the result are `(num_envs, width)`."""
-    return _fill(low.new_empty(low.shape), _uniform_kernel, cursor, stream, low, high)
+    return _fill(low.new_empty(low.shape), _uniform_kernel, counters, stream, low, high)
 
 
-def normal(cursor: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
-    return _fill(mean.new_empty(mean.shape), _normal_kernel, cursor, stream, mean, std)
+def normal(counters: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+    return _fill(mean.new_empty(mean.shape), _normal_kernel, counters, stream, mean, std)
 
 
-def integers(cursor: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
-    return _fill(low.new_empty(low.shape), _integers_kernel, cursor, stream, low, high)
+def integers(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    return _fill(low.new_empty(low.shape), _integers_kernel, counters, stream, low, high)
 
 
-def rotations(cursor: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
-    values = cursor.table.new_empty((len(cursor.table), count, 4), dtype=torch.float32)
-    return _fill(values, _rotation_kernel, cursor, stream, int(about_z))
+def rotations(counters: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+    values = counters.table.new_empty((len(counters.table), count, 4), dtype=torch.float32)
+    return _fill(values, _rotation_kernel, counters, stream, int(about_z))
 
 
-def _fill(values: Tensor, kernel: Any, cursor: Counters, stream: d.Stream, *inputs: Any) -> Tensor:
+def _fill(
+    values: Tensor, kernel: Any, counters: Counters, stream: d.Stream, *inputs: Any
+) -> Tensor:
     launch = shared_launcher(kernel, values.device)
-    launch(values.shape[:2], cursor.table, *stream, *inputs, values)
+    launch(values.shape[:2], counters.table, *stream, *inputs, values)
     return values

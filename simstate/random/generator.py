@@ -1,7 +1,7 @@
 """Named draws that depend on where an env stands, never on what was drawn before."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -63,30 +63,27 @@ class Random:
         backend: str | None = None,
         env_offset: int = 0,
     ) -> None:
-        self.num_envs = whole_number("num_envs", num_envs)
-        self.device = resolve_device(device)
-        self.backend = resolve_backend(backend)
-        self._draw = _implementation(self.backend)
-        self._cursor = Counters(resolve_seed(seed), self.num_envs, env_offset, self.device)
-        context = WriteContext(self.device, self.backend)
-        self._episode = View.over(context, "episode", self._cursor.episode)
-        self._step = View.over(context, "step", self._cursor.step)
+        num_envs = whole_number("num_envs", num_envs)
+        device = resolve_device(device)
+        backend = resolve_backend(backend)
+        counters = Counters(resolve_seed(seed), num_envs, env_offset, device)
+        self._draw_at(counters, backend)
+        context = WriteContext(device, backend)
+        self._episode = View.over(context, "episode", counters.episode)
+        self._step = View.over(context, "step", counters.step)
 
     @property
     def seed(self) -> int | tuple[int, ...]:
         """The seed, or one per env after a reset that gave them their own. Waits."""
-        cursor = self._cursor
-        seeds = tuple(seed % 2**64 for seed in cursor.seed.tolist())
-        in_order = list(range(cursor.env_offset, cursor.env_offset + self.num_envs))
-        return seeds[0] if len(set(seeds)) == 1 and cursor.global_id.tolist() == in_order else seeds
+        counters = self._counters
+        seeds = tuple(seed % 2**64 for seed in counters.seed.tolist())
+        in_order = list(range(counters.env_offset, counters.env_offset + self.num_envs))
+        return (
+            seeds[0] if len(set(seeds)) == 1 and counters.global_id.tolist() == in_order else seeds
+        )
 
     def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> None:
         """Moves the envs in `mask`, or all. Each counter is one number or one per env."""
-        if self._cursor.is_moved_by_env:
-            raise RuntimeError(
-                "a task's rng is moved by its env; use env.reset(options={'episode': k}), "
-                "or a Random of your own"
-            )
         if mask is not None:
             mask = as_mask(mask, (self.num_envs,), self.device)
         moves = [
@@ -109,8 +106,8 @@ class Random:
         """float32 in `[low, high)`."""
         given = self._arguments(name, shape, torch.float32, low=low, high=high)
         given.require("low <= high", lambda low, high: low <= high)
-        stream = self._cursor.claim(name, per)
-        return given.shaped(self._draw.uniform(self._cursor, stream, *given.rows()))
+        stream = self._counters.claim(name, per)
+        return given.shaped(self._draw.uniform(self._counters, stream, *given.rows()))
 
     def normal(
         self,
@@ -124,8 +121,8 @@ class Random:
         """float32, within 6.8 standard deviations of the mean."""
         given = self._arguments(name, shape, torch.float32, mean=mean, std=std)
         given.require("std >= 0", lambda mean, std: std >= 0)
-        stream = self._cursor.claim(name, per)
-        return given.shaped(self._draw.normal(self._cursor, stream, *given.rows()))
+        stream = self._counters.claim(name, per)
+        return given.shaped(self._draw.normal(self._counters, stream, *given.rows()))
 
     def integers(
         self,
@@ -140,8 +137,8 @@ class Random:
         low, high = (0, low) if high is None else (low, high)
         given = self._arguments(name, shape, torch.int64, low=low, high=high)
         given.require("0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0))
-        stream = self._cursor.claim(name, per)
-        return given.shaped(self._draw.integers(self._cursor, stream, *given.rows()))
+        stream = self._counters.claim(name, per)
+        return given.shaped(self._draw.integers(self._counters, stream, *given.rows()))
 
     def bernoulli(
         self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
@@ -203,6 +200,13 @@ class Random:
         standard = self.normal(name, shape=(1, d), per=per)
         return mean + rotations.dot(scale.tril(), standard)[..., 0]
 
+    def _draw_at(self, counters: Counters, backend: str) -> None:
+        self.num_envs = len(counters.table)
+        self.device = counters.table.device
+        self.backend = backend
+        self._draw = _implementation(backend)
+        self._counters = counters
+
     def _arguments(
         self, name: str, shape: ShapeLike | None, dtype: torch.dtype, **values: Any
     ) -> Arguments:
@@ -210,8 +214,8 @@ class Random:
 
     def _rotations(self, name: str, shape: ShapeLike | None, per: str, *, about_z: bool) -> Tensor:
         shape = () if shape is None else resolve_shape(shape)
-        stream = self._cursor.claim(name, per)
-        drawn = self._draw.rotations(self._cursor, stream, math.prod(shape), about_z)
+        stream = self._counters.claim(name, per)
+        drawn = self._draw.rotations(self._counters, stream, math.prod(shape), about_z)
         return drawn.view(self.num_envs, *shape, 4)
 
     def _indices(self, name: str, count: int, p: Any, shape: ShapeLike | None, per: str) -> Tensor:
@@ -232,3 +236,17 @@ class Random:
         points = self.integers(name, 0, total, total.shape[1], per=per)
         indices = torch.searchsorted(edges, points, right=True)
         return indices.clamp(max=count - 1).view(self.num_envs, *shape)
+
+
+class TaskRandom(Random):
+    """The `rng` of a task, which draws at the counters that its env owns and moves."""
+
+    def __init__(self, counters: Counters, backend: str) -> None:
+        self._draw_at(counters, backend)
+
+    def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> NoReturn:
+        """Raise, since only the env may move the counters."""
+        raise RuntimeError(
+            "a task's rng is moved by its env; use env.reset(options={'episode': k}), "
+            "or a Random of your own"
+        )

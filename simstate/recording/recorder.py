@@ -3,6 +3,7 @@
 import copy
 import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.util import Finalize
@@ -52,7 +53,7 @@ class Recorder(TaskWrapper):
             raise TypeError(
                 f"Recorder wraps a simstate vector env, as from gym.make(id, num_envs=N); got {env}"
             )
-        base._check_usable("Recorder")
+        base.runner.check_usable("Recorder")
         super().__init__(env)
         ids = pick(slice(None) if env_ids is None else env_ids, base.num_envs, CPU)
         envs = (ids % base.num_envs).unique().tolist()
@@ -63,7 +64,7 @@ class Recorder(TaskWrapper):
         with torch.inference_mode(False):
             tape = StepBuffer(base, envs, whole_number("chunk_steps", chunk_steps), states)
         folder = FolderWriter(
-            path, base._state.provenance, describe(base), envs, faults_only, states
+            path, base.runner.state.provenance, describe(base), envs, faults_only, states
         )
         self._session = Session(base, envs, tape, folder, faults_only)
         # A program that ends without `close`, or with an exception, still keeps its last steps.
@@ -127,7 +128,7 @@ class Session:
     ) -> None:
         self._tape = tape
         self._folder = folder
-        self._observers = env._observers
+        self._observers = env.runner.observers
         cutter = Cutter(envs, (env.episode_length or _PERIOD) if faults_only else None)
         window = env.episode_length or 2 * _PERIOD
         self._progress = _Progress(
@@ -137,18 +138,17 @@ class Session:
         self._is_finished = False
         self._observers.append(self)
 
-    def before_step(self) -> None:
-        if self._is_taping:
-            if self._tape.length == self._tape.capacity:  # the last step was interrupted
-                self._send()
-            self._tape.before_step()
+    def before_step(self) -> Any:
+        return self._tape.before_step() if self._is_taping else None
 
-    def after_step(self, transition: Transition) -> None:
+    def after_step(self, before: Any, transition: Transition) -> Any:
+        return self._tape.after_step(before, transition) if self._is_taping else None
+
+    def drain(self, samples: Sequence[Any]) -> None:
         if not self._is_taping:
             return
-        self._tape.after_step(transition)
-        if self._tape.length == self._tape.capacity:
-            self._send()
+        self._tape.drain(samples)
+        self._send(least=self._tape.capacity)
         # It waits only if the host is a whole chunk ahead of the device.
         while (arriving := self._progress.arriving) and (arriving[1:] or arriving[0].has_arrived()):
             self._receive()
@@ -205,13 +205,14 @@ class Session:
         self._is_taping = False
         self._folder.release()
 
-    def _send(self) -> None:
-        progress = self._progress
+    def _send(self, least: int = 1) -> None:
+        """Start to copy a chunk's steps to the host, for as long as `least` steps are waiting."""
         tape = self._tape
-        if progress.sent < tape.time:
-            arriving = (*progress.arriving, tape.read(progress.sent))
-            self._progress = replace(progress, sent=tape.time, arriving=arriving)
-        tape.clear()
+        while tape.time - (progress := self._progress).sent >= least:
+            until = min(progress.sent + tape.capacity, tape.time)
+            arriving = (*progress.arriving, tape.read(progress.sent, until))
+            self._progress = replace(progress, sent=until, arriving=arriving)
+            tape.discard(until)
 
     def _receive(self) -> None:
         progress = self._progress

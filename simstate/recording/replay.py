@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from simstate.recording import chunks
 from simstate.recording.step_buffer import RESULTS, StepBuffer
 from simstate.scene.provenance import Provenance
-from simstate.scene.snapshot import Snapshot
+from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.storage.files import Arrays, under
 from simstate.structs.names import list_briefly
 from simstate.vector.env import TaskVectorEnv
@@ -41,11 +41,11 @@ def replay(env: TaskVectorEnv, provenance: Provenance, take: Arrays) -> Iterator
     first = first_start(take)
     has_states = bool(under("steps/state/", take))
     tape = StepBuffer(env, [0], 1, has_states, hashed=under("starts/", take))
-    env._observers.append(tape)
+    env.runner.observers.append(tape)
     try:
         for i in range(first, len(take["steps/starts"])):
             if take["steps/starts"][i] >= 0:
-                env.restore(env._state.fit(_start(env, provenance, take, i), _WHAT))
+                env.restore(env.runner.state.fit(_start(env, provenance, take, i), _WHAT))
             else:
                 for name, value in _parameters(take, i).items():
                     env.scene.parameters[name].set(value)
@@ -56,12 +56,12 @@ def replay(env: TaskVectorEnv, provenance: Provenance, take: Arrays) -> Iterator
             flags = _is_lost(env, take, i), bool(overflowed), fault & ~int(take["steps/fault"][i])
             yield Frame(_number(take, i), differs, *flags)
     finally:
-        env._observers.remove(tape)
+        env.runner.observers.remove(tape)
 
 
 def play_back(env: TaskVectorEnv, provenance: Provenance, take: Arrays) -> Iterator[Frame]:
     """Runs no physics, so any engine and device will do."""
-    state = env._state
+    state = env.runner.state
     state.provenance.check_task(provenance, _WHAT)
     state.corrector.check_model(state.provenance, provenance, _WHAT)
     first = first_start(take)
@@ -91,12 +91,12 @@ def _start(env: TaskVectorEnv, provenance: Provenance, take: Arrays, i: int) -> 
     parameters = env.scene.parameters.items()  # a recording leaves out those that are empty
     empty = {name: each.value.cpu().numpy() for name, each in parameters if 0 in each.shape}
     parts = chunks.row(take, "starts", take["steps/starts"][i])
-    return Snapshot._of(parts, _parameters(take, i) | empty, provenance)
+    return Snapshot(SnapshotData.from_parts(parts, _parameters(take, i) | empty, provenance))
 
 
 def _show(env: TaskVectorEnv, provenance: Provenance, parts: Arrays) -> None:
-    parts = env._state.corrector.parts(provenance, parts)
-    for name, tensor in env._state.table.tensors.items():
+    parts = env.runner.state.corrector.parts(provenance, parts)
+    for name, tensor in env.runner.state.table.tensors.items():
         if name.startswith(_SHOWN) and name in parts and parts[name].shape == tensor.shape:
             tensor.copy_(torch.from_numpy(parts[name]))
 
@@ -113,14 +113,14 @@ def _step(env: TaskVectorEnv, tape: StepBuffer, recorded: Arrays) -> tuple[list[
     It takes the step again with more room, if it overflows where the recorded run had grown.
     """
     before = env.snapshot()
-    room = env.scene._engine.overflows.room
-    env.step(recorded["action"].reshape(env._actions.shape))
-    stretch = tape.read(tape.time - 1)
-    tape.clear()
+    room = env.scene.simulation.engine.overflows.room
+    env.step(recorded["action"].reshape(env.runner.episodes.actions.shape))
+    stretch = tape.read(tape.time - 1, tape.time)
+    tape.discard(tape.time)
     stretch.wait()
     now = stretch.after.layout.split(stretch.after.words.numpy()[0])
-    env.scene._engine.grow()
-    if env.scene._engine.overflows.room != room and not recorded["fault"] & GROWING:
+    env.scene.simulation.engine.grow()
+    if env.scene.simulation.engine.overflows.room != room and not recorded["fault"] & GROWING:
         env.restore(before)
         return _step(env, tape, recorded)
     _, state_hash, observation_hash = stretch.hashes.flatten().tolist()

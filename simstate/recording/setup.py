@@ -87,12 +87,12 @@ class Setup:
 
 def describe(env: TaskVectorEnv) -> Setup:
     """Warns of an option that cannot be stored, unless the task is registered with it."""
-    given = {name: x for name, x in env._options.items() if name not in _OF_THE_BATCH}
+    given = {name: x for name, x in env.runner.spec.options.items() if name not in _OF_THE_BATCH}
     given |= {"engine": env.scene.engine, "backend": env.scene.backend}
     given |= {"autoreset_mode": env.autoreset_mode, "episode_length": env.episode_length}
     for name in given.keys() & {"autoreset_mode", "guarantee"}:
         given[name] = given[name].value if isinstance(given[name], Enum) else given[name]
-    spec = gym.registry.get(env._task_id or "")
+    spec = gym.registry.get(env.runner.spec.id or "")
     options = {}
     for name, value in ({} if spec is None else spec.kwargs).items():
         if _holds_absolute_path(value) and repr(given.get(name)) == repr(value):

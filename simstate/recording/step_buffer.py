@@ -1,6 +1,6 @@
 """Copies some envs' steps into buffers on the device, hashes them, and brings them to the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,7 @@ def hash_rows(rows: Tensor, columns: Tensor) -> Tensor:
     return hashes
 
 
+Sample = tuple[Tensor, Tensor, Tensor]  # the rows before a step and after it, and the parameters
 RESULTS = ("reward", "terminated", "truncated", "fault")
 _MOST_BYTES = 64 * 2**20
 _UNHASHED = "env/fault"  # it is stored as a result, and the format's hash leaves it out
@@ -75,9 +76,11 @@ class Stretch:
 
 
 class StepBuffer:
-    """An observer of `env`. It holds `most_steps`, or fewer if they would take over 64 MiB.
+    """An observer of `env`, which keeps some envs' steps on the device until they are read.
 
-    `time` counts all the steps that it has seen, and it holds those since the last `clear`.
+    Attributes:
+        capacity: The most steps to read at once: `most_steps`, or fewer to stay within 64 MiB.
+
     The state's hash covers the parts named in `hashed`, or else all.
     """
 
@@ -89,26 +92,21 @@ class StepBuffer:
         states: bool,
         hashed: Iterable[str] = (),
     ) -> None:
-        state = env._state.table.tensors
+        state = env.runner.state.table.tensors
         device = env.device
         self._envs = torch.tensor(envs, device=device)
         self._device = device
         self._results = _result_buffers(env)
-        parameters = {name: each._storage[None] for name, each in env.scene.parameters.items()}
         self._tables = before, after, shared = (
-            Table(state | {"action": env._actions}, env.num_envs, device),
+            Table(state | {"action": env.runner.episodes.actions}, env.num_envs, device),
             Table(state | self._results, env.num_envs, device),
-            Table(parameters, 1, device),
+            Table(env.runner.state.parameters, 1, device),
         )
         shapes = [(len(envs), before.layout.width), (len(envs), after.layout.width)]
         shapes.append((1, shared.layout.width))
         step_bytes = 4 * sum(rows * width for rows, width in shapes)
         self.capacity = max(min(most_steps, _MOST_BYTES // step_bytes), 1)
-        self.time = self._cleared_at = 0
-        self._buffers = [
-            torch.zeros((self.capacity, *shape), dtype=torch.int32, device=device)
-            for shape in shapes
-        ]
+        self._held: tuple[int, list[Sample]] = (0, [])  # the first one's time, and the samples
 
         def columns(table: Table, names: Any) -> Tensor:
             words = table.layout.columns(lambda name: name in names)
@@ -122,29 +120,38 @@ class StepBuffer:
         self._kept_layout = after.layout.only(kept)
 
     @property
-    def length(self) -> int:
-        return self.time - self._cleared_at
+    def time(self) -> int:
+        """How many steps it has seen."""
+        first, samples = self._held
+        return first + len(samples)
 
-    def before_step(self) -> None:
-        self._tables[0].read(self._envs, out=self._buffers[0][self.length])
-        self._tables[2].read(out=self._buffers[2][self.length])
+    def before_step(self) -> tuple[Tensor, Tensor]:
+        """Copy the state with the actions, and the parameters."""
+        return self._tables[0].read(self._envs), self._tables[2].read()
 
-    def after_step(self, transition: Transition) -> None:
+    def after_step(self, before: tuple[Tensor, Tensor], transition: Transition) -> Sample:
+        """Copy the state with the step's results."""
         observation, *outcome, info = transition
         results = named_leaves(_observations(observation, info.get("final_obs", {})))
         results |= dict(zip(RESULTS, [*outcome, info["fault"]], strict=True))
         for name, buffer in self._results.items():
             buffer.copy_(results[name])
-        self._tables[1].read(self._envs, out=self._buffers[1][self.length])
-        self.time += 1
+        return before[0], self._tables[1].read(self._envs), before[1]
 
-    def clear(self) -> None:
-        self._cleared_at = self.time
+    def drain(self, samples: Sequence[Sample]) -> None:
+        """Keep the samples of some more steps."""
+        self._held[1].extend(samples)
 
-    def read(self, since: int) -> Stretch:
-        """Copy the steps from the time `since` on to the host, without waiting for a GPU."""
-        steps = slice(since - self._cleared_at, self.length)
-        before, after, parameters = (buffer[steps] for buffer in self._buffers)
+    def discard(self, until: int) -> None:
+        """Let go of the steps before the time `until`."""
+        first, samples = self._held
+        self._held = (until, samples[until - first :])
+
+    def read(self, since: int, until: int) -> Stretch:
+        """Copy the steps between two times to the host, without waiting for a GPU."""
+        first, samples = self._held
+        steps = zip(*samples[since - first : until - first], strict=True)
+        before, after, parameters = map(torch.stack, steps)
         hashes = torch.stack(list(map(hash_rows, (before, after, after), self._hashed)))
         before, after, parameters, hashes = (
             tensor.to("cpu", non_blocking=True, copy=True)

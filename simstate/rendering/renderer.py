@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
@@ -147,27 +147,6 @@ class Renderer:
         centres = centres[shown]
         radii = model.geom_rbound[shown, None]
         return np.stack([(centres - radii).min(axis=0), (centres + radii).max(axis=0)])
-
-
-class Frames(Sequence[np.ndarray]):
-    """A picture of each env at one moment, drawn when it is asked for."""
-
-    def __init__(self, renderer: Renderer, moment: FramePoses) -> None:
-        self._renderer = renderer
-        self._moment = moment
-
-    def __len__(self) -> int:
-        return len(self._moment.bodies)
-
-    @overload
-    def __getitem__(self, index: int) -> np.ndarray: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[i] for i in chosen]
-        return self._renderer.draw(self._moment, chosen, self._renderer.appearance.camera.size)
 
 
 def _sound(poses: Tensor) -> Pose:

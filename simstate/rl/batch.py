@@ -99,9 +99,9 @@ class Batch:
     def preview(self) -> tuple[Info, Statistics]:
         """What a step's `info` and `episode` look like. No wrapper sees it, and it is undone."""
         before = self.core.snapshot()
-        _, reward, terminated, _, extras = self.core._runner.step()
+        _, reward, terminated, _, extras = self.core.runner.step_unobserved()
         self.core.restore(before)
-        self.core._alarm.forget()
+        self.core.runner.reporter.forget()
         info = without_masks(extras["final_info"])
         totals = Totals(len(reward), reward.device)
         return info, totals.add(reward, terminated, terminated, info)

@@ -32,17 +32,21 @@ class RslRlEnv(VecEnv):
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
-        self._batch = Batch(env, seed, "RslRlEnv")
+        self.batch = Batch(env, seed, "RslRlEnv")
         check_action_space(env.single_action_space)
         self._action_shape = env.single_action_space.shape or ()
         self.env = env
-        core = self._batch.core
+        core = self.batch.core
         self.num_envs = core.num_envs
         self.num_actions = math.prod(self._action_shape)
         self.device = core.device
         self.step_dt = core.task.dt
         self.max_episode_length = core.episode_length or _NO_LIMIT
-        self.cfg = {"task": core._task_id, "num_envs": core.num_envs, "seed": core.task.rng.seed}
+        self.cfg = {
+            "task": core.runner.spec.id,
+            "num_envs": core.num_envs,
+            "seed": core.task.rng.seed,
+        }
 
     @property
     def unwrapped(self) -> "RslRlEnv":
@@ -52,20 +56,20 @@ class RslRlEnv(VecEnv):
     @property
     def episode_length_buf(self) -> Tensor:
         """A copy of `episode_step`. Assigning it, as `init_at_random_ep_len` does, sets that."""
-        return self._batch.core.episode_step
+        return self.batch.core.episode_step
 
     @episode_length_buf.setter
     def episode_length_buf(self, steps: Tensor) -> None:
         steps = as_counter("episode_length_buf", steps, self.num_envs, self.device)
-        self._batch.core.task.rng._cursor.step.copy_(steps)
+        self.batch.core.runner.episodes.counters.step.copy_(steps)
 
     def get_observations(self) -> TensorDict:
-        return self._groups(self._batch.observation)
+        return self._groups(self.batch.observation)
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         if actions.shape == (self.num_envs, self.num_actions):
             actions = actions.reshape(self.num_envs, *self._action_shape)
-        step = self._batch.step(actions)
+        step = self.batch.step(actions)
         extras = {
             "time_outs": step.timed_out,
             "final_obs": self._groups(step.final_observation),

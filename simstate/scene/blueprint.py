@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import mujoco
+import numpy as np
 
 from simstate.assets import limits
 from simstate.assets.editing import quietly
@@ -16,31 +17,44 @@ from simstate.assets.keyframes import Keyframe
 from simstate.assets.model import Imported
 from simstate.assets.options import ELLIPTIC_CONES, Options
 from simstate.assets.shapes import Placement, Shape
+from simstate.compute.tensors import CPU
 from simstate.engines.choice import prepare_spec
-from simstate.engines.physics import LEAST_FRICTION
-from simstate.engines.protocol import Declared
+from simstate.engines.protocol import Declared, Queries
+from simstate.engines.quantities import LEAST_FRICTION, colliding_geoms
 from simstate.rendering.appearance import Appearance
 from simstate.scene import start
 from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
-from simstate.scene.contents import Contents
-from simstate.scene.declarations import Declarations
+from simstate.scene.enabled import Enabled
+from simstate.scene.handles import make_layout
 from simstate.scene.servos import Servo
+from simstate.sensors.actuator_forces import ActuatorForces
+from simstate.sensors.base import Draft, Sensors
+from simstate.sensors.mjcf import MjcfSensors
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
+from simstate.structs.contents import Contents
 
 
 @dataclass
 class Robot:
+    """An imported model, with where it starts and the servos that it was given.
+
+    Attributes:
+        clears_ground: Whether it is lifted at the start until nothing of it is below z = 0.
+        is_ground: Whether contact sensors count what its file fixes to the world as ground.
+    """
+
     name: str
     imported: Imported
     placement: Placement | None
     start: Keyframe
     clears_ground: bool
     servos: list[Servo] = field(default_factory=list)
-    is_ground: bool = True  # whether contacts count what its file fixes to the world as ground
+    is_ground: bool = True
 
     @property
     def links(self) -> list[str]:
+        """The names of its links in the scene's model."""
         return [f"{self.name}/{link}" for link in self.imported.links]
 
     @property
@@ -51,12 +65,13 @@ class Robot:
         return [f"{self.name}/{name}" for name in names]
 
     def add_to(self, spec: mujoco.MjSpec) -> None:
+        """Add the model and its servos to a scene's spec."""
         attach(spec, self.name, self.imported, self.placement)
         for servo in self.servos:
             servo.add_to(spec, f"{self.name}/")
 
     def write_start(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
-        """Into the data of the scene's `model`. A placement goes before the keyframe's root."""
+        """Write its first state into the scene's `data`. A placement overrides the keyframe's."""
         roots = self.imported.base.roots
         key = self.start
         if self.placement is not None:
@@ -67,18 +82,29 @@ class Robot:
 
 
 class Blueprint:
-    """Each compile starts from an empty spec, so a build that fails leaves no trace."""
+    """All that a builder was told about one env.
+
+    Each compile starts from an empty spec, so a build that fails leaves no trace.
+
+    Attributes:
+        device: Where the constants of new handles lie until the build. An env knows it sooner.
+    """
 
     def __init__(self) -> None:
         self.option = Options()
         self.contents = Contents()
-        self.declarations = Declarations(self.contents)
+        self.sensors = Sensors(self.contents)
+        for kind in (ActuatorForces, MjcfSensors):  # every engine has their arrays
+            self.sensors.of(kind)
+        self.enabled = Enabled(self.contents, self.sensors)
+        self.device = CPU
         self.robots: dict[str, Robot] = {}
         self.appearance = Appearance()
         self._size = limits.Size()
         self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
 
     def add_ground(self, attributes: dict[str, Any]) -> None:
+        """Add an endless plane with these attributes of a geom."""
         plane = {"name": GROUND, "type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
         self._parts.append(lambda spec: spec.worldbody.add_geom(**plane, **attributes))
         self._choose_cone("the ground", attributes)
@@ -86,6 +112,7 @@ class Blueprint:
     def add_actor(
         self, actor: Actor, shape: Shape, attributes: dict[str, Any], placement: Placement
     ) -> None:
+        """Add a body of one geom, after checking that it compiles alone."""
         name = f"/{actor.name}"
         (p, q) = placement
 
@@ -108,49 +135,62 @@ class Blueprint:
         self.contents.add_actor(actor, name)
         self._choose_cone(repr(actor.name), attributes)
 
-    def add_robot(self, articulation: Articulation, robot: Robot) -> None:
+    def add_robot(self, robot: Robot) -> Articulation:
+        """Add an imported model, and return its handle."""
         mounts = limits.Size({limits.BODIES: len(robot.imported.base.mounts)})  # not the user's
         self._make_room(robot.name, limits.size_of_model(robot.imported.model) - mounts)
         self.robots[robot.name] = robot
         self._parts.append(robot.name)
-        self.declarations.links[robot.name] = robot.links
         self.option.add_file(repr(robot.name), robot.imported.options)
-        self.contents.add_articulation(articulation, robot.imported.base.roots)
+        layout = make_layout(
+            robot.name, robot.imported, robot.start, self.contents, self.sensors, self.device
+        )
+        return self.contents.add_articulation(robot.name, layout, robot.imported.base.roots)
 
     def variant(self, *, option: Options | None = None, robots: Iterable[Robot] = ()) -> Blueprint:
-        """A copy to compile, with other options, or with these robots in place of their own."""
+        """Return a copy to compile, with other options or with other versions of some robots."""
         other = copy.copy(self)
         other.option = option or self.option
         other.robots = self.robots | {robot.name: robot for robot in robots}
-        other.declarations = copy.copy(self.declarations)
-        other.declarations.links = {name: robot.links for name, robot in other.robots.items()}
         return other
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
+        """Compile the model for an engine, and put what else was declared in that model's ids."""
         spec = self._assemble()
-        declarations = self.declarations
         robots = self.robots.values()
+        links = {robot.name: robot.links for robot in robots}
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
-        anchors = [name for robot in robots for name in robot.anchors]
+        queries = Queries()
 
         def finish(draft: mujoco.MjModel) -> None:
             keep_base_contacts(spec, draft, welded)
-            declarations.prepare(spec, draft)
-            prepare_spec(engine, spec, draft, declarations.watches(draft, anchors))
+            self.enabled.prepare(spec, draft, links)
+            for_sensors = Draft(spec, draft, links, self._ground(draft), queries)
+            for kind in self.sensors:
+                kind.declare(for_sensors)
+            prepare_spec(engine, spec, draft, queries)
 
         model = compile_scene(spec, [robot.imported for robot in robots], finish)
         data = mujoco.MjData(model)
         for robot in robots:
             robot.write_start(model, data)
         return model, Declared(
-            physics=declarations.physics(model),
-            contacts=declarations.watches(model, anchors),
+            physics=self.enabled.ids(model, links),
+            queries=queries,
             start={name: getattr(data, name).copy() for name in start.FIELDS},
+            own_sensors=len(self.sensors.handles(MjcfSensors)),
         )
 
     def compile_for_pictures(self) -> mujoco.MjModel:
+        """Compile a second model, which has a camera, a light and markers."""
         spec = self._assemble()
         return compile_scene(spec, (), partial(self.appearance.dress, spec))
+
+    def _ground(self, model: mujoco.MjModel) -> list[int]:
+        """Return the ids of the bodies that collide and are welded to some robot's anchors."""
+        roots = [model.body(name).id for robot in self.robots.values() for name in robot.anchors]
+        solid = np.unique(model.geom_bodyid[colliding_geoms(model)])
+        return solid[np.isin(model.body_weldid[solid], roots)].tolist()
 
     def _make_room(self, name: str, added: limits.Size) -> None:
         size = self._size + added
@@ -158,7 +198,7 @@ class Blueprint:
         self._size = size
 
     def _choose_cone(self, owner: str, attributes: dict[str, Any]) -> None:
-        """A narrow pyramidal cone throws bodies apart, where an elliptic one does not."""
+        """Ask for elliptic cones for a low friction, which throws bodies apart otherwise."""
         friction = attributes["friction"][0] if "friction" in attributes else 0
         if 0 < friction < LEAST_FRICTION and attributes.get("contype", 1):
             owner += f", whose friction of {friction:g} is too low for pyramidal cones"

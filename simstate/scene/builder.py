@@ -9,7 +9,6 @@ from simstate.assets import shapes
 from simstate.assets.model import Source, import_model
 from simstate.assets.options import Options
 from simstate.assets.shapes import ShapeOptions
-from simstate.buffers.context import WriteContext
 from simstate.compute.locking import note_build
 from simstate.compute.memory import check_fit, making_room
 from simstate.compute.options import (
@@ -20,36 +19,45 @@ from simstate.compute.options import (
     resolve_backend,
     whole_number,
 )
-from simstate.compute.tensors import CPU
 from simstate.engines.choice import least_bytes, resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
 from simstate.rendering.appearance import make_marker
 from simstate.rendering.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
 from simstate.scene.blueprint import Blueprint, Robot
-from simstate.scene.handles import make_articulation
 from simstate.scene.scene import Scene
 from simstate.scene.servos import make_servos
+from simstate.scene.simulation import Simulation
 from simstate.scene.start import has_no_height, resolve_start
+from simstate.sensors.contact import Contact, Contacts
+from simstate.sensors.site import Site, Sites
 from simstate.storage.files import PathLike
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
-from simstate.structs.fields import DtypeLike, Field, Parameter
+from simstate.structs.fields import DtypeLike, Field, Parameter, field_default, parameter_default
+from simstate.structs.frames import Frame
 from simstate.structs.names import Selection
-from simstate.structs.sensors import Contact, Site
 
 
 class SceneBuilder:
-    """Each `add_*` returns a handle, which has names and sizes at once, and state after `build`."""
+    """Describes one env, and then builds a batch of them.
+
+    Each `add_*` returns a handle, which has its names and sizes at once, and its state after
+    `build`. Lengths are in metres, and the world's z axis points up.
+
+    Args:
+        timestep: The seconds in one substep, in place of a model file's or the default of 0.005.
+    """
 
     def __init__(self, *, timestep: float | None = None) -> None:
         note_build()
-        self._blueprint = Blueprint()
+        self.blueprint = Blueprint()  # for the rest of simstate, and not for users
         if timestep is not None:
-            self._blueprint.option.timestep = positive_number("timestep", timestep)
-        self._contents = self._blueprint.contents
-        self._has_ground = self._built = False
-        self._device = CPU  # of the handles' constants until the build; an env knows it sooner
+            self.blueprint.option.timestep = positive_number("timestep", timestep)
+        self._contents = self.blueprint.contents
+        self._sensors = self.blueprint.sensors
+        self._has_ground = False
+        self._built = False
 
     @property
     def option(self) -> Options:
@@ -59,37 +67,53 @@ class SceneBuilder:
         a timestep of 0.005 and the implicitfast integrator.
         """
         self._check_open()
-        return self._blueprint.option
+        return self.blueprint.option
 
     def add_ground(
         self, *, friction: float | None = None, color: Sequence[float] | None = None
     ) -> None:
-        """An endless plane at z = 0."""
+        """Add an endless plane at z = 0.
+
+        Args:
+            friction: Its sliding friction coefficient.
+            color: Its red, green, blue and optional alpha, each from 0 to 1.
+        """
         self._check_open()
         if self._has_ground:
             raise ValueError("the scene already has a ground; call add_ground once")
         attributes = shapes.geom_attributes({"friction": friction, "color": color})
-        self._blueprint.add_ground(attributes)
+        self.blueprint.add_ground(attributes)
         self._has_ground = True
 
     def add_box(
         self, name: str, half_size: float | Sequence[float], **options: Unpack[ShapeOptions]
     ) -> Actor:
+        """Add a box, centred on the actor's origin.
+
+        Args:
+            name: Its name in the scene.
+            half_size: Half its size in metres, as one number or along each of its own three axes.
+            **options: Its first pose, mass, friction and looks, as `ShapeOptions` lists them.
+        """
         return self._add_shape(name, shapes.box_shape(half_size), options)
 
     def add_sphere(self, name: str, radius: float, **options: Unpack[ShapeOptions]) -> Actor:
+        """Add a sphere with a `radius` in metres, and the options of `add_box`."""
         return self._add_shape(name, shapes.round_shape("SPHERE", radius), options)
 
     def add_capsule(
         self, name: str, radius: float, half_length: float, **options: Unpack[ShapeOptions]
     ) -> Actor:
-        """Along its own z axis. `half_length` leaves out the caps."""
+        """Add a capsule along its own z axis, with the options of `add_box`.
+
+        Its sizes are in metres, and `half_length` leaves out the caps.
+        """
         return self._add_shape(name, shapes.round_shape("CAPSULE", radius, half_length), options)
 
     def add_cylinder(
         self, name: str, radius: float, half_length: float, **options: Unpack[ShapeOptions]
     ) -> Actor:
-        """Along its own z axis."""
+        """Add a cylinder along its own z axis, with sizes in metres and `add_box`'s options."""
         return self._add_shape(name, shapes.round_shape("CYLINDER", radius, half_length), options)
 
     def add_mesh(
@@ -100,9 +124,13 @@ class SceneBuilder:
         scale: float | Sequence[float] = 1.0,
         **options: Unpack[ShapeOptions],
     ) -> Actor:
-        """From an STL, OBJ, DAE, GLB, glTF or PLY file, whose origin is the actor's.
+        """Add an actor from a mesh file, whose convex hull collides.
 
-        Its convex hull collides.
+        Args:
+            name: Its name in the scene.
+            source: An STL, OBJ, DAE, GLB, glTF or PLY file, whose origin is the actor's.
+            scale: The factor that takes the file's units to metres, for all three axes or for each.
+            **options: The options of `add_box`.
         """
         self._check_name(name)
         return self._add_shape(name, shapes.mesh_shape(name, source, scale), options)
@@ -120,15 +148,23 @@ class SceneBuilder:
         actuators: bool = True,
         self_collision: bool = True,
     ) -> Articulation:
-        """From an MJCF file, a URDF file or an `MjSpec`.
+        """Add a robot or mechanism from a model file.
 
-        Unless `fixed_base` says otherwise, a model whose robot is on a free joint is floating, and
-        any other has a fixed base. Its other free and mocap bodies are the actors in `actors_map`.
+        The file's other free and mocap bodies become the actors in its `actors_map`.
 
-        It starts as in its file, or as in the `keyframe` of that name or index. On top of that,
-        `pose` places the root, and `default_qpos` is a whole `qpos` or maps joint patterns to
-        values. `package_dirs` are searched for `package://` meshes. `actuators=False` drops the
-        file's actuators, and `self_collision=False` lets the links pass through each other.
+        Args:
+            name: Its name in the scene.
+            source: An MJCF file, a URDF file or an `MjSpec`.
+            pose: The first pose of its root in the world frame, as a `Pose` in metres. It overrides
+                the file and the keyframe.
+            fixed_base: Whether the root is fixed. By default a model whose robot is on a free joint
+                floats, and any other has a fixed base.
+            keyframe: The name or index of the file's keyframe to start in.
+            default_qpos: The joints' first positions in radians or metres, as a whole `qpos` of
+                shape `(n,)` or a dict from joint patterns to values. It overrides the keyframe.
+            package_dirs: Folders to search for `package://` meshes.
+            actuators: Whether to keep the file's actuators.
+            self_collision: Whether the links collide with each other.
         """
         self._check_name(name)
         placement = None if pose is None else shapes.resolve_placement(pose)
@@ -139,13 +175,9 @@ class SceneBuilder:
             actuators=flag("actuators", actuators),
             self_collision=flag("self_collision", self_collision),
         )
-        owner = f"Articulation({name!r})"
-        start = resolve_start(owner, imported, keyframe, default_qpos)
-        articulation = make_articulation(name, imported, start, self._device)
+        start = resolve_start(f"Articulation({name!r})", imported, keyframe, default_qpos)
         clears_ground = placement is None and has_no_height(imported, start)
-        robot = Robot(name, imported, placement, start, clears_ground)
-        self._blueprint.add_robot(articulation, robot)
-        return articulation
+        return self.blueprint.add_robot(Robot(name, imported, placement, start, clears_ground))
 
     def add_position_servos(
         self,
@@ -157,10 +189,21 @@ class SceneBuilder:
         force_limit: Any = None,
         armature: Any = None,
     ) -> list[str]:
-        """One on each joint, with force `kp * (ctrl - qpos) - kd * qvel`. Returns their names.
+        """Put a servo with the force `kp * (ctrl - qpos) - kd * qvel` on each of some joints.
 
-        Each number may also be one per joint. `force_limit` and `armature` default to the file's.
-        A servo starts out holding its joint's default position.
+        A servo starts out holding its joint's default position. Each value is one number, or one
+        for each joint.
+
+        Args:
+            articulation: The robot, or its name.
+            joints: Names or patterns of joints. By default all get one.
+            kp: The stiffness in N m/rad or N/m.
+            kd: The damping in N m s/rad or N s/m.
+            force_limit: The largest force in N m or N. By default it is the file's.
+            armature: The rotor's inertia in kg m² or kg. By default it is the file's.
+
+        Returns:
+            The names of the new actuators.
         """
         values = {"kp": kp, "kd": kd, "force_limit": force_limit, "armature": armature}
         return self._add_servos("position", articulation, joints, values)
@@ -174,42 +217,60 @@ class SceneBuilder:
         force_limit: Any = None,
         armature: Any = None,
     ) -> list[str]:
-        """As `add_position_servos`, with force `kd * (ctrl - qvel)`."""
+        """Put a servo with the force `kd * (ctrl - qvel)` on each of some joints.
+
+        Args:
+            articulation: The robot, or its name.
+            joints: Names or patterns of joints. By default all get one.
+            kd: The gain in N m s/rad or N s/m, as one number or one for each joint.
+            force_limit: The largest force in N m or N. By default it is the file's.
+            armature: The rotor's inertia in kg m² or kg. By default it is the file's.
+
+        Returns:
+            The names of the new actuators.
+        """
         values = {"kp": None, "kd": kd, "force_limit": force_limit, "armature": armature}
         return self._add_servos("velocity", articulation, joints, values)
 
     def add_site(self, name: str, body: Any, *, pose: Any = None) -> Site:
-        """A frame at `pose` in the frame of an actor, a link or an articulation's root."""
-        self._check_name(name)
-        handle = self._contents.find(body)
-        offset = shapes.resolve_placement(pose)
-        if isinstance(handle, Articulation):  # a link has a Jacobian, and a file's origin none
-            handle = handle._root_link or handle
-        site = self._contents.sites[name] = Site(name, handle)
-        self._contents.site_offsets[name] = offset
-        return site
+        """Add a frame that is fixed to a body.
 
-    def add_contact(self, name: str, bodies: Any, *, against: Any = None) -> Contact:
-        """Senses what presses on a body, or on each item of a list: anything, or only `against`.
-
-        A body is an actor or a link, or its name in the scene; "ground" is all that is fixed to
-        the world. An articulation, or a list inside the list, counts as one body.
+        Args:
+            name: Its name in the scene.
+            body: An actor, a link or an articulation's root, or the name of one.
+            pose: Its pose in the body's frame, as a `Pose` in metres.
         """
         self._check_name(name)
-        shape = self._blueprint.declarations.watch(bodies, against)
-        contact = self._contents.contacts[name] = Contact(name, shape)
-        return contact
+        return self._sensors.of(Sites).add(name, body, shapes.resolve_placement(pose))
+
+    def add_contact(self, name: str, bodies: Any, *, against: Any = None) -> Contact:
+        """Add a sensor of what presses on a body, or on each item of a list.
+
+        A body is an actor or a link, or its name in the scene. "ground" is all that is fixed to the
+        world. An articulation, or a list inside the list, counts as one body.
+
+        Args:
+            name: Its name in the scene.
+            bodies: A body, or a list of them.
+            against: The only body or bodies whose contacts count. By default all do.
+        """
+        self._check_name(name)
+        return self._sensors.of(Contacts).add(name, bodies, against)
 
     def enable(self, what: str | Sequence[str], on: Any = None) -> None:
-        """Allows the setters of one quantity or several, `on` one thing or a list.
+        """Allow the setters of one per-env quantity, or of several.
 
         "mass", "center_of_mass" and "friction" are for actors, links, and all the links of an
         articulation. "force" is for actors, links, and an articulation's root, and covers torque.
         "damping", "armature" and "gains" are for articulations, and "gravity" needs no `on`.
         "sensor" changes nothing, since every sensor can be read.
+
+        Args:
+            what: One of those words, or a list of them.
+            on: A handle or its name, or a list of them.
         """
         self._check_open()
-        self._blueprint.declarations.enable(what, on)
+        self.blueprint.enabled.add(what, on)
 
     def add_field(
         self,
@@ -220,17 +281,29 @@ class SceneBuilder:
         default: Any = 0,
         persistent: bool = False,
     ) -> Field:
-        """State of a task's own, `(num_envs, *shape)`."""
+        """Add state of a task's own, which has the shape `(num_envs, *shape)`.
+
+        Args:
+            name: Its name in the scene.
+            shape: The shape of one env's value.
+            dtype: `float`, `int`, `bool`, or a torch dtype of 32 or 64 bits.
+            default: The value after a reset, which must broadcast to `shape`.
+            persistent: Whether it outlives episodes, so that only a seeded reset restores it.
+        """
         self._check_name(name)
-        field = Field(name, shape=shape, dtype=dtype, default=default, persistent=persistent)
-        self._contents.fields[name] = field
-        return field
+        value = field_default(name, shape, dtype, default)
+        return self._contents.add_field(name, value, bool(persistent))
 
     def add_parameter(self, name: str, default: Any, *, dtype: DtypeLike = float) -> Parameter:
-        """One value for all envs, with the shape of `default`."""
+        """Add one value for all envs, which can change between steps.
+
+        Args:
+            name: Its name in the scene.
+            default: Its first value, which also gives its shape.
+            dtype: `float`, `int`, `bool`, or a torch dtype of 32 or 64 bits.
+        """
         self._check_name(name)
-        parameter = self._contents.parameters[name] = Parameter(name, default, dtype=dtype)
-        return parameter
+        return self._contents.add_parameter(name, parameter_default(name, dtype, default))
 
     def set_camera(
         self,
@@ -242,27 +315,37 @@ class SceneBuilder:
         fov: float = DEFAULT_FOV,
         size: tuple[int, int] = DEFAULT_SIZE,
     ) -> None:
-        """Aims the camera of the scene's pictures, in place of one that frames everything.
+        """Aim the camera of the scene's pictures, in place of one that frames everything.
 
-        With `follow`, a body or a site, both points are offsets from that in world axes. With
-        `attach` they are in its own axes, so the camera turns with it. `fov` is the vertical angle
-        in degrees, and `size` the width and height.
+        Args:
+            position: Where the camera is, of shape `(3,)`, in metres in the world frame.
+            target: The point that it looks at, likewise.
+            follow: A body or a site. Both points are then offsets from it, in world axes.
+            attach: A body or a site. Both points are then in its frame, and turn with it.
+            fov: The vertical angle of view, in degrees.
+            size: The width and height in pixels.
         """
         self._check_open()
         if follow is not None and attach is not None:
             raise ValueError("pass follow or attach, not both")
-        body = self._contents.find_frame(attach if follow is None else follow)
+        body = self._find_frame(attach if follow is None else follow)
         turns = attach is not None
-        self._blueprint.appearance.camera = make_camera(position, target, body, turns, fov, size)
+        self.blueprint.appearance.camera = make_camera(position, target, body, turns, fov, size)
 
     def add_marker(
         self, field: Field, *, radius: float = 0.02, color: Sequence[float] = (0.1, 0.75, 0.3)
     ) -> None:
-        """Shows a field of 3 numbers, or of x and y, as a ball in pictures. It is no body."""
+        """Show a field's value as a ball in pictures, which is no body.
+
+        Args:
+            field: A field of shape `(3,)`, or `(2,)` for x and y, in metres in the world frame.
+            radius: The ball's radius in metres.
+            color: Its red, green, blue and optional alpha, each from 0 to 1.
+        """
         self._check_open()
         if not any(field is each for each in self._contents.fields.values()):
             raise TypeError(f"a marker needs a field from this builder's add_field, got {field!r}")
-        self._blueprint.appearance.markers.append(make_marker(field, radius, color))
+        self.blueprint.appearance.markers.append(make_marker(field, radius, color))
 
     def build(
         self,
@@ -275,32 +358,51 @@ class SceneBuilder:
         nconmax: int | None = None,
         njmax: int | None = None,
     ) -> Scene:
-        """`nconmax` and `njmax` are each env's room for contacts and constraint rows, at first."""
+        """Compile the model and allocate a batch of envs. A builder builds once.
+
+        Args:
+            num_envs: The number of envs.
+            device: A torch device. By default it is a GPU, if there is one.
+            backend: "warp" or "torch", for the setters. Both give the same bits.
+            engine: "mujoco", the default on a CPU, or "mujoco_warp", the default on a GPU.
+            guarantee: The `Guarantee` to insist on. By default the scene gets the strongest it can.
+            nconmax: Each env's room for contacts at first, in MuJoCo Warp.
+            njmax: Each env's room for constraint rows at first, in MuJoCo Warp.
+        """
         self._check_open()
         num_envs = whole_number("num_envs", num_envs)
         positive_number("option.timestep", self.option.timestep)
         engine, device = resolve_engine(engine, device)
-        context = WriteContext(device, resolve_backend(backend))
+        backend = resolve_backend(backend)
         asked = (
             resolve_guarantee(guarantee),
             None if nconmax is None else whole_number("nconmax", nconmax),
             None if njmax is None else whole_number("njmax", njmax),
         )
-        model, declared = self._blueprint.compile(engine)
+        model, declared = self.blueprint.compile(engine)
         settings = Settings(*asked, declared)
-        fields = sum(field._default.nbytes for field in self._contents.fields.values())
+        fields = sum(self._contents.defaults[name].nbytes for name in self._contents.fields)
         check_fit({**least_bytes(engine, model, settings), "fields": fields}, num_envs, device)
         with torch.inference_mode(False), making_room("buffers and fields", num_envs, device):
-            scene = Scene(model, self._blueprint, num_envs, context, engine, settings)
+            simulation = Simulation(
+                model, self.blueprint, num_envs, device, backend, engine, settings
+            )
         self._built = True
-        return scene
+        return Scene(simulation)
+
+    def _find_frame(self, item: Any) -> Frame | None:
+        """Return the site or body that a user means, or `None` for the world."""
+        for name, site in self._sensors.handles(Sites).items():
+            if item is site or (isinstance(item, str) and item == name):
+                return site
+        return None if item is None else self._contents.find(item)
 
     def _add_shape(self, name: str, shape: shapes.Shape, options: ShapeOptions) -> Actor:
         self._check_name(name)
         attributes = shapes.geom_attributes(options)
         placement = shapes.resolve_placement(options.get("pose"))
-        actor = Actor(name, kinematic=bool(options.get("kinematic")))
-        self._blueprint.add_actor(actor, shape, attributes, placement)
+        actor = Actor(name, self._contents.bindings, kinematic=bool(options.get("kinematic")))
+        self.blueprint.add_actor(actor, shape, attributes, placement)
         return actor
 
     def _add_servos(
@@ -310,11 +412,11 @@ class SceneBuilder:
         handle = self._contents.find(articulation)
         if not isinstance(handle, Articulation):
             raise TypeError(f"servos go on an articulation, got {articulation!r}")
-        robot = self._blueprint.robots[handle.name]
+        robot = self.blueprint.robots[handle.name]
         servos = make_servos(kind, handle, robot.imported, robot.servos, joints, values)
         robot.servos += servos
         for servo in servos:
-            handle._add_actuator(servo.name)
+            self._contents.layouts[handle.name].add_actuator(servo.name)
         return [servo.name for servo in servos]
 
     def _check_open(self) -> None:
@@ -327,5 +429,5 @@ class SceneBuilder:
             raise TypeError(f"the first argument is a name, a str; got {name!r}")
         if not name or "/" in name or not name.isprintable():
             raise ValueError(f"a name must be printable, not empty, and have no '/', got {name!r}")
-        if name in self._contents:
+        if name in self._contents or name in self._sensors:
             raise ValueError(f"the name {name!r} is already used in this scene; choose another")

@@ -10,8 +10,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from simstate.engines.physics import colliding_geoms
 from simstate.engines.protocol import Declared
+from simstate.engines.quantities import colliding_geoms
 from simstate.structs.names import list_briefly
 
 # The inputs of the physics. Nothing derived is here, and nothing that only shows in a picture.
@@ -43,10 +43,10 @@ _FIELDS = {
 }
 
 
-def model_digests(model: mujoco.MjModel, declared: Declared, sensors: int) -> dict[str, str]:
-    """A hash of each input of the physics. An engine may add sensors after the first `sensors`."""
+def model_digests(model: mujoco.MjModel, declared: Declared) -> dict[str, str]:
+    """Hash each input of the physics, by its name."""
     colliding = colliding_geoms(model)
-    rows: dict[str, Any] = {"geom_": colliding, "sensor_": slice(sensors)}
+    rows: dict[str, Any] = {"geom_": colliding, "sensor_": slice(declared.own_sensors)}
     inputs = {
         prefix + name: np.asarray(attrgetter(prefix + name)(model))[rows.get(prefix, ...)]
         for prefix, names in _FIELDS.items()
@@ -56,14 +56,14 @@ def model_digests(model: mujoco.MjModel, declared: Declared, sensors: int) -> di
     spans = zip(model.mesh_vertadr[meshes], model.mesh_vertnum[meshes], strict=True)
     inputs["mesh_vert"] = np.vstack([np.zeros(3), *(model.mesh_vert[a : a + n] for a, n in spans)])
     inputs["contacts"] = np.array(
-        [x for w in declared.contacts for x in (*w.own, -1, *w.others, -1)]
+        [x for each in declared.queries.contacts for x in (*each.own, -1, *each.others, -1)]
     )
     inputs |= {f"default_{name}": values for name, values in declared.start.items()}
     return {name: digest(values) for name, values in inputs.items()}
 
 
 def digest(values: np.ndarray) -> str:
-    """Floats are rounded, so that another machine's compile gives the same."""
+    """Hash an array. Floats are rounded, so that another machine's compile gives the same."""
     if values.dtype.kind == "f":
         values = values.astype(np.float64).round(10).astype(np.float32) + np.float32(0)  # no -0
     return hashlib.blake2b(values.astype("<f8").tobytes(), digest_size=4).hexdigest()
@@ -71,27 +71,35 @@ def digest(values: np.ndarray) -> str:
 
 @dataclass(frozen=True)
 class Provenance:
-    """`task_class` is `None` for a scene alone, and `task_id` also for an unregistered task."""
+    """The engine, model and task that a state came from. Files store it under the key "origin".
+
+    Attributes:
+        model: The `model_digests` of the scene.
+        corrections: The names in `migrations` of the corrections that the release had.
+        task_class: The name of the task's class, or `None` for a scene alone.
+        task_id: The task's id, or `None` if it is not registered.
+    """
 
     engine: str
     model: dict[str, str]
-    corrections: list[str]  # those that the release had, by their names in `migrations`
+    corrections: list[str]
     task_class: str | None = None
     task_id: str | None = None
 
     @property
     def owner(self) -> str:
+        """The task or the bare scene, as an error message calls it."""
         task = self.task_id or self.task_class
         return "a scene without a task" if task is None else f"the task {task}"
 
     def check_task(self, saved: Provenance, what: str) -> None:
-        """Ids decide where both have one, so a class may be renamed."""
+        """Raise if `saved` is of another task. Ids decide where both have one."""
         key = attrgetter("task_id" if self.task_id and saved.task_id else "task_class")
         if key(saved) != key(self):
             raise ValueError(f"{what} is of {saved.owner}, but this is {self.owner}")
 
     def check_model(self, saved: Provenance, what: str) -> None:
-        """Only what both have a hash of, so that a release may hash more."""
+        """Raise if a digest that both have differs. A later release may hash more."""
         if changed := [name for name, x in self.model.items() if saved.model.get(name, x) != x]:
             raise ValueError(
                 f"the model has changed since {what} was made: "
@@ -99,6 +107,7 @@ class Provenance:
             )
 
     def check_engine(self, saved: Provenance, what: str) -> None:
+        """Raise if `saved` is of another engine."""
         if saved.engine != self.engine:
             raise ValueError(
                 f"{what} holds the state of the engine {saved.engine!r}, but this is "

@@ -12,7 +12,7 @@ from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe, actuator_spans
 from simstate.assets.model import Imported
 from simstate.assets.shapes import as_numbers
-from simstate.engines.physics import servo_kind
+from simstate.engines.quantities import servo_kind
 from simstate.scene.attach import motion
 from simstate.structs.mimics import with_coupled_joints
 from simstate.structs.names import find, unknown_name

@@ -1,7 +1,4 @@
-"""The tensors that a batch's future depends on, and their snapshots.
-
-Their names and meanings are part of the formats of snapshots and recordings.
-"""
+"""Takes and restores snapshots of the tensors that a batch's future depends on."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,36 +10,26 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
-from simstate.engines.protocol import Buffers
-from simstate.scene.contents import Contents
 from simstate.scene.migrations.corrections import Corrector
 from simstate.scene.provenance import Provenance
-from simstate.scene.snapshot import Snapshot
-from simstate.structs.fields import Parameter
+from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.structs.contents import Contents
 from simstate.structs.names import list_briefly
 
 
-def buffer_parts(buffers: Buffers, contents: Contents) -> dict[str, Tensor]:
-    """All but the engine's own. Link rows and current sensors follow from these."""
-    physics = buffers.physics
-    readings = buffers.readings
-    robots = contents.articulations
-    roots = {**robots, **contents.actors}
-    parts = {f"fields/{name}": field._storage for name, field in contents.fields.items()}
-    parts |= {f"physics/{name}": physics.blocks[name] for name in physics.starts}
-    for key in ("ctrl", "qpos", "qvel"):
-        parts |= {f"{key}/{name}": robot._views[key].matrix for name, robot in robots.items()}
-    parts |= {f"bodies/{name}": root._views["state"].matrix for name, root in roots.items()}
-    for name in ("actuator_forces", "sensors", "contacts"):
-        parts[f"readings/{name}"] = getattr(readings, name)
-    return parts
-
-
 class State:
+    """The whole state of a scene or an env.
+
+    Attributes:
+        table: The live tensors, whose names and meanings are part of the stored formats.
+        parameters: The live value of each parameter, of shape `(1, *shape)`.
+        corrector: Fits the state of an older release's file to this scene.
+    """
+
     def __init__(
         self,
         table: Table,
-        parameters: Mapping[str, Parameter],
+        contents: Contents,
         provenance: Provenance,
         corrector: Corrector,
         context: WriteContext,
@@ -50,45 +37,52 @@ class State:
         self.table = table
         self.provenance = provenance
         self.corrector = corrector
-        self._parameters = parameters
+        self.parameters = {
+            name: contents.bindings[each]["value"].matrix.view(1, *each.shape)
+            for name, each in contents.parameters.items()
+        }
+        self._handles = contents.parameters
         self._context = context
         self._writers: dict[tuple[str, ...], Callable[[Tensor], None]] = {}
 
     def snapshot(self) -> Snapshot:
-        parameters = {name: parameter.value for name, parameter in self._parameters.items()}
-        return Snapshot(self.table.read(), self.table.layout, parameters, self.provenance)
+        """Copy the state, without waiting for the device."""
+        values = {name: parameter.value for name, parameter in self._handles.items()}
+        return Snapshot(SnapshotData(self.table.read(), self.table.layout, values, self.provenance))
 
     def restore(self, snapshot: Any, mask: Any, env_ids: Any, keep: tuple[str, ...] = ()) -> None:
-        """Leaves the parts in `keep` as they are. All is checked before anything is written.
+        """Write a snapshot into the selected envs, but for the parts in `keep`.
 
-        Every env shares the parameters, so they follow only if there is no selection.
+        All is checked before anything is written. Every env shares the parameters, so they follow
+        only if there is no selection.
         """
-        snapshot = self.fit(snapshot)
+        data = self.fit(snapshot).data
         rows, view = self._draft
         self.table.read(out=rows)
-        view.write(snapshot._rows, mask, env_ids)
+        view.write(data.rows, mask, env_ids)
         if keep not in self._writers:
             self._writers[keep] = self.table.writer(lambda name: name not in keep)
         self._writers[keep](rows)
         if mask is None and env_ids is None and self._context.scope is None:
-            for name, value in snapshot._parameters.items():
-                self._parameters[name].set(value)
+            for name, value in data.parameters.items():
+                self._handles[name].set(value)
 
     def fit(self, snapshot: Any, what: str = "the snapshot") -> Snapshot:
-        """Raises unless the snapshot is of this scene. One of an older release is migrated."""
+        """Raise unless a snapshot is of this scene, and migrate one of an older release."""
         if not isinstance(snapshot, Snapshot):
             raise TypeError(
                 f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
                 "Snapshot.load reads a file"
             )
-        if (saved := snapshot._provenance) != self.provenance:
+        if (saved := snapshot.data.provenance) != self.provenance:
             self.provenance.check_task(saved, what)
             self.provenance.check_engine(saved, what)
             self.corrector.check_model(self.provenance, saved, what)
             snapshot = self.corrector.snapshot(snapshot, self.provenance, what)
+        data = snapshot.data
         layout = self.table.layout
-        changed = [] if snapshot._layout == layout else layout.differences(snapshot._layout)
-        parameters = _forms(self._parameters) ^ _forms(snapshot._parameters)
+        changed = [] if data.layout == layout else layout.differences(data.layout)
+        parameters = _forms(self._handles) ^ _forms(data.parameters)
         if changed := changed + sorted({f"parameters/{name}" for name, *_ in parameters}):
             raise ValueError(
                 f"the scene has changed since {what} was made: "
@@ -106,5 +100,5 @@ class State:
         return rows, view
 
 
-def _forms(values: Mapping[str, Parameter] | Mapping[str, Tensor]) -> set[tuple[Any, ...]]:
+def _forms(values: Mapping[str, Any]) -> set[tuple[Any, ...]]:
     return {(name, value.dtype, tuple(value.shape)) for name, value in values.items()}

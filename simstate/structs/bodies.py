@@ -1,47 +1,50 @@
-"""Rigid bodies: one row of 13 floats per env, in world axes at the body's origin."""
+"""Rigid bodies. Each has one row of 13 floats per env, in world axes at the body's origin.
 
-from collections.abc import Callable
+Every setter writes the envs in the bool `mask`, or those at the positions `env_ids`, or else all.
+"""
+
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from simstate.buffers.context import WriteContext
+from simstate.buffers.context import LINKS, POSES, WriteContext
 from simstate.buffers.quaternions import QuaternionView
-from simstate.buffers.view import View
+from simstate.buffers.view import DerivedView, View
 from simstate.compute.tensors import as_tensor
 from simstate.geometry.pose import Pose
+from simstate.structs.base import Bindings, Struct
 from simstate.structs.frames import PARTS, Frame
-from simstate.structs.physics import Solid
 
-_COLUMNS_OF_XYZW = (0, 1, 2, 6, 3, 4, 5, 7, 8, 9, 10, 11, 12)
+
+def root_views(context: WriteContext, name: str, rows: Tensor) -> dict[str, View]:
+    """Make the views of a body whose `(num_envs, 13)` rows are state of its own."""
+    views = {}
+    for part, span in PARTS.items():
+        kind = partial(QuaternionView, starts=[3]) if span.start == 0 else View
+        views[part] = kind(context, f"{name}.{part}", rows[:, span])
+    return views
+
+
+def link_views(context: WriteContext, name: str, rows: Tensor) -> dict[str, View]:
+    """Make the views of a body whose rows follow from its articulation's root and joints."""
+    views: dict[str, View] = {}
+    for part, span in PARTS.items():
+        source = POSES if part == "pose" else LINKS
+        views[part] = DerivedView(context, f"{name}.{part}", rows[:, span], source)
+    return views
 
 
 class Body(Frame):
-    def _bind(self, context: WriteContext, matrix: Tensor) -> None:
-        for part, span in PARTS.items():
-            kind = partial(QuaternionView, starts=[3]) if span.start == 0 else View
-            self._views[part] = kind(context, f"{self.name}.{part}", matrix[:, span])
-
-    def _bind_foreign(
-        self, context: WriteContext, matrix: Tensor, rows: Tensor, xyzw: bool
-    ) -> None:
-        """Its setters copy bits, as the other simulator's own writes do."""
-        for part, span in PARTS.items():
-            columns = _COLUMNS_OF_XYZW[: span.stop] if xyzw and span.start == 0 else None
-            name = f"{self.name}.{part}"
-            block = matrix[:, span]
-            self._views[part] = View(context, name, block, rows=rows, columns=columns)
-
-    def _peek(self, part: str = "state") -> Tensor:
-        return self._views["state"].peek()
-
-    def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
-        self._views[part].write(value, mask, env_ids)
+    """A rigid body, or the root of an articulation."""
 
     @property
     def pose(self) -> Pose:
+        """The pose in the world frame, as a `Pose` of shape `(num_envs,)` in metres.
+
+        Assigning it is the same as calling `set_pose`.
+        """
         return super().pose
 
     @pose.setter
@@ -49,25 +52,53 @@ class Body(Frame):
         self.set_pose(value)
 
     def set_pose(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
-        """Takes a `Pose`, or rows of 7. Velocities stay as they are."""
+        """Move the body in the selected envs, and leave its velocities as they are.
+
+        Args:
+            value: A `Pose` in the world frame, or its position in metres and wxyz quaternion, of
+                shape `(7,)` or `(num_envs, 7)`.
+        """
         self._write("pose", value, mask, env_ids)
 
     def set_linear_velocity(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Set the velocity of the body's origin in the selected envs.
+
+        Args:
+            value: Velocities in m/s and world axes, of shape `(3,)` or `(num_envs, 3)`.
+        """
         self._write("linear_velocity", value, mask, env_ids)
 
     def set_angular_velocity(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Set the body's angular velocity in the selected envs.
+
+        Args:
+            value: Velocities in rad/s and world axes, of shape `(3,)` or `(num_envs, 3)`.
+        """
         self._write("angular_velocity", value, mask, env_ids)
 
     def set_state(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
-        """Takes rows of 13. For a body that physics does not move, the velocities must be zero."""
+        """Set the body's pose and velocities at once in the selected envs.
+
+        For a body that physics does not move, the velocities must be zero.
+
+        Args:
+            value: Rows as `state` gives them, in the world frame and SI units, of shape `(13,)` or
+                `(num_envs, 13)`.
+        """
         self._write("state", value, mask, env_ids)
+
+    def _peek(self) -> Tensor:
+        return self._views["state"].peek()
+
+    def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
+        self._views[part].write(value, mask, env_ids)
 
 
 class Root(Body):
     """A body whose pose is state of its own. A kinematic one moves only when it is written."""
 
-    def __init__(self, name: str, *, kinematic: bool = False) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, bindings: Bindings, *, kinematic: bool = False) -> None:
+        super().__init__(name, bindings)
         self._kinematic = kinematic
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
@@ -80,13 +111,13 @@ class Root(Body):
             self._refuse_velocity()
 
     def _write_still_state(self, view: View, value: Any, mask: Any, env_ids: Any) -> None:
-        """Only the velocities of the selected envs count, and they must be zero."""
+        """Write a kinematic body's pose, and refuse a velocity in any of the selected envs."""
         value = value.raw_pose if isinstance(value, Pose) else value
-        given = as_tensor(value, None, torch.float32, what=view.name)
-        view.check(given, mask, env_ids)
-        state = view.preview(given, mask, env_ids)
+        rows = as_tensor(value, None, torch.float32, what=view.name)
+        view.check(rows, mask, env_ids)
+        state = view.preview(rows, mask, env_ids)
         moving = state[:, 7:].any(dim=1)
-        may_wait = state.is_cpu or (given.is_cpu and given[..., 7:].any())
+        may_wait = state.is_cpu or (rows.is_cpu and rows[..., 7:].any())
         if may_wait and moving.any():
             self._refuse_velocity()
         self._views["pose"].write(state[:, :7], ~moving)
@@ -101,54 +132,133 @@ class Root(Body):
         )
 
 
+class Pushable(Struct):
+    """Something that takes an applied force and torque, after `builder.enable("force", it)`."""
+
+    @property
+    def force(self) -> Tensor:
+        """The applied force as last written, of shape `(num_envs, 3)`, in N and world axes."""
+        return self._views["force"].read()
+
+    @property
+    def torque(self) -> Tensor:
+        """The applied torque as last written, of shape `(num_envs, 3)`, in N m and world axes."""
+        return self._views["torque"].read()
+
+    def set_force(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Apply a force at the centre of mass, until the next write or reset.
+
+        It needs `builder.enable("force", ...)`.
+
+        Args:
+            value: Forces in N and world axes, of shape `(3,)` or `(num_envs, 3)`.
+        """
+        self._views["force"].write(value, mask, env_ids)
+
+    def set_torque(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Apply a torque, until the next write or reset.
+
+        It needs `builder.enable("force", ...)`.
+
+        Args:
+            value: Torques in N m and world axes, of shape `(3,)` or `(num_envs, 3)`.
+        """
+        self._views["torque"].write(value, mask, env_ids)
+
+
+class Solid(Pushable):
+    """A body with a mass and a surface. Each setter needs its `SceneBuilder.enable`."""
+
+    @property
+    def mass(self) -> Tensor:
+        """The mass in kg, of shape `(num_envs,)`."""
+        return self._views["mass"].read()
+
+    @property
+    def inertia(self) -> Tensor:
+        """The inertia about the centre of mass, `(num_envs, 3, 3)`, in kg m² and its own axes."""
+        return torch.mul(self._views["inertia_per_kg"].read(), self.mass[:, None, None])
+
+    @property
+    def center_of_mass(self) -> Tensor:
+        """The centre of mass, of shape `(num_envs, 3)`, in metres in the body's frame."""
+        return self._views["center_of_mass"].read()
+
+    @property
+    def friction(self) -> Tensor:
+        """The sliding friction coefficient, `(num_envs,)`. Where geoms differ it is the largest."""
+        return self._views["friction"].read()
+
+    def set_mass(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Set the mass in the selected envs, and change the inertia in proportion.
+
+        Args:
+            value: Positive masses in kg, as one number or of shape `(num_envs,)`.
+        """
+        self._views["mass"].write(value, mask, env_ids)
+
+    def set_center_of_mass(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Move the centre of mass in the selected envs.
+
+        Args:
+            value: Positions in metres in the body's frame, of shape `(3,)` or `(num_envs, 3)`.
+        """
+        self._views["center_of_mass"].write(value, mask, env_ids)
+
+    def set_friction(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Set the sliding friction of all the body's geoms in the selected envs.
+
+        Contacts are unstable below 0.01, so a smaller value acts as that.
+
+        Args:
+            value: Coefficients that are not negative, as one number or of shape `(num_envs,)`.
+        """
+        self._views["friction"].write(value, mask, env_ids)
+
+
 class Actor(Root, Solid):
-    """One rigid body, free or kinematic."""
+    """One rigid body, which is either free or kinematic.
+
+    `SceneBuilder.add_box` and its siblings return one, and so does `RigidBodyBuffer.actor`. Every
+    read is a copy. Every setter writes the envs in the bool `mask` of shape `(num_envs,)`, or those
+    at the positions `env_ids`, or else all.
+    """
 
     @property
     def kinematic(self) -> bool:
+        """Whether only `set_pose` moves the actor, and physics never does."""
         return self._kinematic
 
 
 class Link(Body, Solid):
-    """A body of an articulation. Its state follows from the root and the joints."""
+    """A body of an articulation, whose pose and velocities follow from the root and the joints.
 
-    _jacobian_at: Callable[[Tensor], Tensor]  # of world points on it; the build sets this
+    Those can be read and not set. Its force, mass and friction are set as an `Actor`'s are.
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.parent: Link | Actor | None = None  # `None` at the top of its tree
-        self.joint_names: list[str] = []  # of the joints to its parent
+    Attributes:
+        parent: The body that it hangs from, or `None` at the top of its tree.
+        joint_names: The names of the joints between it and its parent.
+    """
+
+    def __init__(
+        self, name: str, bindings: Bindings, parent: "Link | Actor | None", joint_names: list[str]
+    ) -> None:
+        super().__init__(name, bindings)
+        self.parent = parent
+        self.joint_names = joint_names
 
     @property
     def jacobian(self) -> Tensor:
-        """`(num_envs, 6, n)`: takes the articulation's velocities to the link's.
+        """The Jacobian that takes the articulation's velocities to the link's, `(num_envs, 6, n)`.
 
-        The rows give `linear_velocity`, then `angular_velocity`. The columns are `mass_matrix`'s.
+        Its rows give `linear_velocity` and then `angular_velocity`, in world axes. Its columns are
+        those of `Articulation.mass_matrix`.
         """
-        with self._views["state"].context.lock:
-            return self._jacobian_at(self.pose.p)
-
-    def _read(self, part: str) -> Tensor:
-        with self._views[part].context.lock:
-            self._refresh(part)
-            return super()._read(part)
-
-    def _peek(self, part: str = "state") -> Tensor:
-        self._refresh(part)
-        return super()._peek(part)
-
-    def _refresh(self, part: str) -> None:
-        self._views[part].context.make_current("poses" if part == "pose" else "links")
+        with self._views.context.lock:
+            return self._views.compute("jacobian_at", self.pose.p)
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> NoReturn:
         raise TypeError(
             f"the {part} of link {self.name!r} follows from its articulation and cannot be set; "
             "use the articulation's set_pose, set_qpos or set_qvel"
         )
-
-
-class RootLink(Link):
-    """Shares its articulation's row, which is always current."""
-
-    def _refresh(self, part: str) -> None:
-        pass

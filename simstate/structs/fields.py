@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simstate.buffers.context import WriteContext
-from simstate.buffers.view import View
 from simstate.compute.options import ShapeLike, resolve_shape
 from simstate.compute.tensors import CPU, as_tensor
-from simstate.structs.base import Struct, not_built
+from simstate.structs.base import Bindings, Struct
 
 DtypeLike = type | torch.dtype
 _PYTHON_DTYPES: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int64, bool: torch.bool}
@@ -23,81 +21,96 @@ def _resolve_dtype(dtype: DtypeLike) -> torch.dtype:
     return resolved
 
 
+def field_default(name: str, shape: ShapeLike, dtype: DtypeLike, default: Any) -> Tensor:
+    """Check the arguments of a field, and return one env's default value on the CPU."""
+    shape = resolve_shape(shape)
+    value = as_tensor(default, CPU, _resolve_dtype(dtype), what=f"the default of {name!r}")
+    try:
+        return value.expand(shape).clone()
+    except RuntimeError:
+        raise ValueError(
+            f"the default of {name!r} must broadcast to shape {shape}, got {tuple(value.shape)}"
+        ) from None
+
+
+def parameter_default(name: str, dtype: DtypeLike, default: Any) -> Tensor:
+    """Check the arguments of a parameter, and return its first value on the CPU."""
+    return as_tensor(default, CPU, _resolve_dtype(dtype), what=name).clone()
+
+
 class Field(Struct):
-    """A value per env. A reset returns it to its default; if persistent, only a seeded one does."""
+    """A value of a task's own for each env, which resets, snapshots and recordings cover.
 
-    def __init__(
-        self, name: str, *, shape: ShapeLike, dtype: DtypeLike, default: Any, persistent: bool
-    ) -> None:
-        super().__init__(name)
-        self.shape = resolve_shape(shape)
-        self.dtype = _resolve_dtype(dtype)
-        self.persistent = bool(persistent)
-        default = as_tensor(default, CPU, self.dtype, what=f"the default of {name!r}")
-        try:
-            self._default = default.expand(self.shape).clone()
-        except RuntimeError:
-            raise ValueError(
-                f"the default of {name!r} must broadcast to shape {self.shape}, "
-                f"got {tuple(default.shape)}"
-            ) from None
+    `SceneBuilder.add_field` returns one.
 
-    def _bind(self, context: WriteContext, num_envs: int) -> None:
-        self._default = self._default.to(context.device)
-        storage = self._default.expand(num_envs, *self.shape)
-        self._storage = storage.clone(memory_format=torch.contiguous_format)
-        self._views["value"] = View.over(context, self.name, self._storage)
+    Attributes:
+        shape: The shape of one env's value.
+        dtype: The torch dtype of the values.
+        persistent: Whether only a seeded reset returns it to its default, and not every reset.
+    """
 
-    def _reset(self, mask: Tensor) -> None:
-        self.set(self._default, mask=mask)
+    def __init__(self, name: str, bindings: Bindings, default: Tensor, persistent: bool) -> None:
+        super().__init__(name, bindings)
+        self.shape = tuple(default.shape)
+        self.dtype = default.dtype
+        self.persistent = persistent
 
     @property
     def value(self) -> Tensor:
-        """A copy, `(num_envs, *shape)`."""
+        """A copy of every env's value, of shape `(num_envs, *shape)`."""
         return self._views["value"].read()
 
     def set(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Write the value of the envs in the bool `mask`, or those at `env_ids`, or else of all.
+
+        Args:
+            value: Values of shape `shape` or `(num_envs, *shape)`.
+        """
         self._views["value"].write(value, mask, env_ids)
 
 
 class Parameter(Struct):
-    """One value for all envs, which a captured step still sees change. Resets leave it alone."""
+    """One value for all envs, whose changes a captured step still sees. Resets leave it alone.
 
-    def __init__(self, name: str, value: Any, *, dtype: DtypeLike) -> None:
-        super().__init__(name)
-        self.dtype = _resolve_dtype(dtype)
-        self._storage = as_tensor(value, CPU, self.dtype, what=name).clone()
-        self.shape = tuple(self._storage.shape)
-        self._context: WriteContext | None = None
+    `SceneBuilder.add_parameter` returns one.
 
-    def _bind(self, context: WriteContext) -> None:
-        self._storage = self._storage.to(context.device, copy=True)
-        self._context = context
+    Attributes:
+        shape: The shape of the value.
+        dtype: The torch dtype of the value.
+    """
+
+    def __init__(self, name: str, bindings: Bindings, default: Tensor) -> None:
+        super().__init__(name, bindings)
+        self.shape = tuple(default.shape)
+        self.dtype = default.dtype
 
     @property
     def value(self) -> Tensor:
-        """A copy, of shape `shape`."""
-        if self._context is None:
-            raise not_built(self.name)
-        return self._storage.clone()
+        """A copy of the value, of shape `shape`."""
+        return self._views["value"].matrix.view(self.shape).clone()
 
     def set(self, value: Any) -> None:
-        if self._context is None:
-            raise not_built(self.name)
-        if self._context.hook in ("reset", "observe"):
+        """Write the value for all envs.
+
+        Args:
+            value: The new value, of shape `shape`.
+        """
+        view = self._views["value"]
+        context = view.context
+        if context.hook in ("reset", "observe"):
             raise RuntimeError(
-                f"{self._context.hook}() set the parameter {self.name!r}, but it may run any "
+                f"{context.hook}() set the parameter {self.name!r}, but it may run any "
                 "number of times in a step; set it from outside the env, or use a field"
             )
-        if self._context.hook is None and self._context.scope is not None:
+        if context.hook is None and context.scope is not None:
             raise RuntimeError(
                 f"the parameter {self.name!r} has one value for all envs, which only() cannot "
                 "filter; set it outside the block, or use a field"
             )
-        value = as_tensor(value, self._context.device, self.dtype, what=self.name)
+        value = as_tensor(value, context.device, self.dtype, what=self.name)
         if value.shape != self.shape:
             raise ValueError(
                 f"{self.name} takes one value of shape {self.shape} for all envs, "
                 f"got {tuple(value.shape)}"
             )
-        self._storage.copy_(value)
+        view.matrix.view(self.shape).copy_(value)

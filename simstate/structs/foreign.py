@@ -6,17 +6,27 @@ from typing import Any
 import torch
 
 from simstate.buffers.context import WriteContext
+from simstate.buffers.view import View
 from simstate.compute.options import one_of, resolve_backend, resolve_device
 from simstate.compute.tensors import CPU, as_tensor, is_integer
+from simstate.structs.base import Bindings
 from simstate.structs.bodies import Actor
-from simstate.structs.frames import STATE_WIDTH
+from simstate.structs.frames import PARTS, STATE_WIDTH
+
+_COLUMNS_OF_XYZW = (0, 1, 2, 6, 3, 4, 5, 7, 8, 9, 10, 11, 12)
 
 
 class RigidBodyBuffer:
-    """Adopts a `(rows, 13)` float32 tensor without copying it.
+    """Another simulator's buffer of rigid bodies, adopted without a copy.
 
-    A row is position, quaternion, linear velocity and angular velocity. `quat_order` is the order
-    in the tensor: "wxyz" for SAPIEN, "xyzw" for Isaac Gym. Actors read and take wxyz either way.
+    Its actors' setters copy bits, as that simulator's own writes do.
+
+    Args:
+        tensor: The float32 buffer, of shape `(rows, 13)`. A row holds the position, quaternion,
+            linear velocity and angular velocity, in the other simulator's frame and units.
+        backend: "warp" or "torch", for the setters.
+        quat_order: The order in the tensor: "wxyz" for SAPIEN, or "xyzw" for Isaac Gym. Actors
+            read and take wxyz either way.
     """
 
     def __init__(
@@ -32,24 +42,36 @@ class RigidBodyBuffer:
         self._tensor = _writable_alias(tensor)
         self._xyzw = one_of("quat_order", quat_order, ("wxyz", "xyzw")) == "xyzw"
         self._context = WriteContext(resolve_device(tensor.device), resolve_backend(backend))
-        self._context.has_steps = False
 
     def actor(self, rows: Any) -> Actor:
-        """The actor whose state in env `i` is row `rows[i]`. The rows must be distinct."""
+        """Return the actor whose state in env `i` is row `rows[i]` of the buffer.
+
+        Args:
+            rows: Distinct row numbers, of shape `(num_envs,)`.
+        """
         indices = self._check_rows(as_tensor(rows, CPU, what="rows"))
-        actor = Actor("actor")
+        bindings = Bindings()
+        actor = Actor("actor", bindings)
         with torch.inference_mode(False):
             indices = indices.to(self._context.device, copy=True)
-            actor._bind_foreign(self._context, self._tensor, indices, self._xyzw)
+            for part, span in PARTS.items():
+                block = self._tensor[:, span]
+                columns = _COLUMNS_OF_XYZW[: span.stop] if self._xyzw and span.start == 0 else None
+                view = View(self._context, f"actor.{part}", block, rows=indices, columns=columns)
+                bindings[actor][part] = view
         self._context.batch_sizes.add(len(indices))
         return actor
 
     def only(self, mask: Any) -> AbstractContextManager[None]:
-        """Confines the writes inside a `with` block to the envs where `mask` is true."""
+        """Confine the writes inside a `with` block to some envs.
+
+        Args:
+            mask: A bool for each env, of shape `(num_envs,)`, true where writes may land.
+        """
         return self._context.only(mask)
 
     def check(self) -> None:
-        """Raises for a bad id in a CUDA tensor, as a later write would. Waits."""
+        """Wait for the device, and raise for a bad id in a CUDA tensor as a later write would."""
         self._context.refusals.poll(wait=True)
 
     def _check_rows(self, rows: torch.Tensor) -> torch.Tensor:
@@ -71,7 +93,7 @@ class RigidBodyBuffer:
 
 
 def _writable_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, outside autograd. An inference tensor would refuse torch's writes."""
+    """Alias the memory outside autograd and inference mode, which would refuse torch's writes."""
     if not tensor.is_inference():
         return tensor.detach()
     with torch.inference_mode(False):

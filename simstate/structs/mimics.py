@@ -13,7 +13,7 @@ from simstate.compute.tensors import as_tensor
 
 @dataclass(frozen=True)
 class Mimic:
-    """A joint at `offset + multiplier * leader`."""
+    """A joint that stays at `offset + multiplier * leader`."""
 
     leader: str
     offset: float
@@ -23,7 +23,7 @@ class Mimic:
 def with_coupled_joints(
     qpos: dict[str, np.ndarray], mimics: Mapping[str, Mimic]
 ) -> dict[str, np.ndarray]:
-    """`qpos`, and every other joint that those in it settle."""
+    """Return `qpos` together with every other joint whose position follows from those in it."""
     qpos = dict(qpos)
     for _ in mimics:  # a leader may itself follow
         for joint, mimic in mimics.items():
@@ -35,7 +35,7 @@ def with_coupled_joints(
 
 
 def coupled_to(joints: Sequence[str], mimics: Mapping[str, Mimic]) -> dict[str, Mimic]:
-    """The other joints that move with `joints`, each as a mimic of one of those."""
+    """Find the other joints that move with `joints`, each as a mimic of one of those."""
     # Each of them is tried at 1 with the rest at 0. The first column has them all at 0.
     trials = dict(zip(joints, np.eye(len(joints) + 1)[1:], strict=True))
     coupled = {}
@@ -70,6 +70,7 @@ class CoupledWrite:
         )
 
     def write(self, value: Any, mask: Any, env_ids: Any) -> None:
+        """Write as `View.write` does, and then move the followers."""
         before = self._leaders.read()
         self._written.write(value, mask, env_ids)
         after = self._leaders.read()

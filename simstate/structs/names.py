@@ -12,6 +12,7 @@ Selection = str | Sequence[str] | None
 
 
 def unknown_name(owner: str, kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `owner` has no such part, and list those that it has."""
     return f"{owner} has no {kind} {name!r}; its {kind}s are: {', '.join(known) or 'none'}"
 
 
@@ -34,15 +35,17 @@ class Names(dict[str, T]):
 
 
 def as_patterns(kind: str, selection: str | Iterable[str]) -> tuple[str, ...]:
+    """Return one name or several as a tuple, and refuse a set."""
     if isinstance(selection, set | frozenset):
         raise TypeError(f"{kind}s must be a list of names; a set's order changes between runs")
     return (selection,) if isinstance(selection, str) else tuple(selection)
 
 
 def find(owner: str, kind: str, selection: Selection, known: Collection[str]) -> list[str]:
-    """Each item is a name, or else a regular expression for whole names. `None` is all of them.
+    """Return the names among `known` that a selection picks, or all of them for `None`.
 
-    The result is in the order of the items, and a pattern's matches in the order of `known`.
+    Each item is a name, or else a regular expression for whole names. The result is in the order of
+    the items, and a pattern's matches are in the order of `known`.
     """
     if selection is None:
         return list(known)
@@ -81,12 +84,15 @@ class Columns:
 
     @property
     def width(self) -> int:
+        """The number of columns in all."""
         return sum(self.widths.values())
 
     def find(self, selection: Selection) -> list[str]:
+        """Return the names that a selection picks, in its order."""
         return find(self._owner, self._kind, selection, self.widths)
 
     def select(self, view: View, selection: Selection) -> View:
+        """Return the view of the selected spans alone, which is made once for each selection."""
         if selection is None:
             return view
         key = (view, as_patterns(self._kind, selection))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from simstate.scene.snapshot import Snapshot
+from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.storage.encoding import decode, encode
 from simstate.storage.files import Arrays
 from simstate.storage.formats import CHECKPOINT
@@ -58,8 +58,8 @@ def _decode(about: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
 
 def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     """One rank's envs, their statistics and hidden states, and its generators, on the CPU."""
-    batch = env._batch
-    arrays, about = batch.core.snapshot()._contents()
+    batch = env.batch
+    arrays, about = batch.core.snapshot().data.to_stored()
     generators = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -68,7 +68,7 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     if env.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(env.device)
     tensors = map_tensors(torch.Tensor.cpu, {"sums": batch.totals.sums, "hidden": _hidden(ppo)})
-    if (demand := batch.core.scene._engine.overflows.demand.cpu()).any():
+    if (demand := batch.core.scene.simulation.engine.overflows.demand.cpu()).any():
         tensors["demand"] = demand  # from which the capacities that have grown follow
     return {"snapshot": arrays, "about": about, "generators": generators, **tensors}
 
@@ -82,10 +82,10 @@ def _hidden(ppo: Any) -> dict[str, Any]:
 def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
     sums, hidden = map_tensors(lambda x: x.to(env.device), (state["sums"], state["hidden"]))
     if "demand" in state:
-        engine = env._batch.core.scene._engine
+        engine = env.batch.core.scene.simulation.engine
         engine.overflows.demand.copy_(state["demand"])
         engine.grow()
-    env._batch.restore(Snapshot._from_contents(state["snapshot"], state["about"]), sums)
+    env.batch.restore(Snapshot(SnapshotData.from_stored(state["snapshot"], state["about"])), sums)
     for name, tensors in hidden.items():
         getattr(ppo, name).reset(hidden_state=tensors)
     generators = state["generators"]

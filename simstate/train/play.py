@@ -31,7 +31,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     algorithm.eval_mode()
 
     filmed = VIDEO_STEPS if flags.video_steps is None else flags.video_steps
-    film = VideoClip(env._batch.core, str(folder.video) if filmed else None, flags.video_envs or 1)
+    film = VideoClip(env.batch.core, str(folder.video) if filmed else None, flags.video_envs or 1)
     nothing = torch.zeros(env.num_envs, env.num_actions, device=env.device)
     with torch.inference_mode():
         scores = {
@@ -59,7 +59,7 @@ def _score(
     env: Any, seed: int, policy: Callable[[Any], torch.Tensor], film: VideoClip, filmed: int
 ) -> dict[str, float]:
     """The means of the statistics of each env's first episode. It films the first steps."""
-    batch = env._batch
+    batch = env.batch
     statistics: dict[str, torch.Tensor] = {}
     batch.restart(seed)
     running = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)

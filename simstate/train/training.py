@@ -45,8 +45,8 @@ class Training:
         built = build_learner(script, plan, ranks, flags, len(self._curve))
         self._run, self._env, self._ppo = built
         self._tally = EpisodeTotals(ranks)
-        self._env._batch.listener = self._tally.add
-        self._conditions = conditions_of(self._env._batch.core, ["rsl-rl-lib", "tensordict"])
+        self._env.batch.listener = self._tally.add
+        self._conditions = conditions_of(self._env.batch.core, ["rsl-rl-lib", "tensordict"])
         self._conditions["the hash of the script"] = source_hash([script.build, script.iterate])
         self._trained_under = start.conditions if start else self._conditions
         if start is not None:
@@ -109,7 +109,7 @@ class Training:
         checkpoint = Checkpoint(
             self._plan, self._trained_under, self._seconds, self._curve, self._ppo.save(), states
         )
-        scene = self._env._batch.core.scene
+        scene = self._env.batch.core.scene
         about = {"device": self._run.device, "backend": scene.backend}
         about |= {"guarantee": scene.guarantee.name, "python": sys.version.split()[0]}
 

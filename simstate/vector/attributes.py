@@ -30,21 +30,22 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class _Frozen:
-    """A copy of it is an ordinary container again."""
+    """A read-only dict, list or set, whose copies are ordinary containers again."""
 
     path: str
     original: Any  # which its owner can still change
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise frozen_error(self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain: Any = type(self).__bases__[1]
         return plain, (plain(self),)
 
 
+def _refuse(container: _Frozen, /, *_: Any, **__: Any) -> NoReturn:
+    raise frozen_error(container.path)
+
+
 def _frozen_type(plain: type, methods: str) -> type:
-    return type(plain.__name__, (_Frozen, plain), dict.fromkeys(methods.split(), _Frozen._refuse))
+    return type(plain.__name__, (_Frozen, plain), dict.fromkeys(methods.split(), _refuse))
 
 
 _ITEMS = "__setitem__ __delitem__ clear pop"
@@ -62,7 +63,7 @@ _FROZEN: dict[type, type] = {
 
 
 def freeze(task: Task) -> None:
-    """Gives the task read-only copies of its dicts, lists and sets, those of its class too."""
+    """Give the task read-only copies of its dicts, lists and sets, those of its class too."""
     for name, value in _attributes(task).items():
         if type(value) in _FROZEN:
             vars(task)[name] = _frozen(value, f"{type(task).__name__}.{name}")
@@ -82,7 +83,7 @@ def _frozen(value: Any, path: str, inside: frozenset[int] = frozenset()) -> Any:
     return frozen
 
 
-class Watch:
+class AttributeWatcher:
     """Remembers what a task's attributes hold now, to raise once any of it has changed."""
 
     def __init__(self, task: Task) -> None:
@@ -97,14 +98,14 @@ class Watch:
                 self._remember(path, partial(_content, array))
 
     def check_values(self) -> None:
-        """Raises if a Python value has changed, in a hook or from outside."""
+        """Raise if a Python value has changed, in a hook or from outside."""
         for path, read, before in self._values:
             if not _are_same(read(), before):
                 raise frozen_error(path)
 
     @contextmanager
     def over_hooks(self) -> Iterator[None]:
-        """Raises if a tensor is changed in place within the block.
+        """Raise if a tensor is changed in place within the block.
 
         From outside that is allowed, as in loading a network's weights, since a graph sees it.
         """
@@ -155,7 +156,7 @@ class Watch:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    """Those of an object or a class and of its bases, but for methods, properties and Python's."""
+    """List the data attributes of an object or a class, with those of its users' bases."""
     found: dict[str, Any] = {}
     for kind in reversed((owner if isinstance(owner, type) else type(owner)).__mro__):
         if _is_users(kind):

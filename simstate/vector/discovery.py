@@ -54,5 +54,5 @@ def make_quiet(entry_point: Any, num_envs: int, options: Mapping[str, Any]) -> T
     """A vector env that neither warns nor raises at a fault. It overrides a default `num_envs`."""
     options = {name: value for name, value in options.items() if name != "num_envs"}
     env: TaskVectorEnv = entry_point.make(num_envs, options)
-    env._alarm.on_fault = "ignore"
+    env.runner.reporter.on_fault = "ignore"
     return env

@@ -1,11 +1,10 @@
 """The native vector env."""
 
 import copy
-import sys
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, Protocol, cast
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import gymnasium as gym
 import torch
@@ -14,18 +13,13 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from simstate.compute.memory import making_room
-from simstate.compute.options import (
-    DeviceLike,
-    one_of,
-    resolve_backend,
-    whole_number,
-)
+from simstate.compute.options import DeviceLike, one_of, resolve_backend, whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
-from simstate.random.generator import Random
-from simstate.rendering.renderer import Frames
+from simstate.random.counters import Counters
+from simstate.random.generator import TaskRandom
+from simstate.rendering.frames import FrameLists, Frames
 from simstate.scene.snapshot import Snapshot
-from simstate.scene.state import State
 from simstate.vector import spaces
 from simstate.vector.arguments import (
     RENDER_MODES,
@@ -37,36 +31,51 @@ from simstate.vector.arguments import (
     resolve_render_mode,
 )
 from simstate.vector.attributes import freeze
-from simstate.vector.episodes import Episodes
+from simstate.vector.episodes import Episodes, Schedule
 from simstate.vector.fault_reports import FaultReporter
-from simstate.vector.frames import FrameLists
 from simstate.vector.results import Info, Transition
-from simstate.vector.runner import Runner, hook_settings
-from simstate.vector.task import Task, describe
+from simstate.vector.rollout import Rollout
+from simstate.vector.runner import Runner, TaskSpec, hook_settings
+from simstate.vector.task import Loan, lend, run_build_hook
 from simstate.vector.wrapping import refuse_numpy_wrappers
+
+T = TypeVar("T")
 
 _DRAWN_AT_ONCE = 64  # the most envs whose pictures `render` draws before they are asked for
 _RNG_PARTS = {"snapshot": (), "own": ("env/seed", "env/global_id")}  # that a restore keeps
 
 
-class Observer(Protocol):
-    """Sees every step, whichever wrapper it comes through."""
-
-    def before_step(self) -> None: ...
-
-    def after_step(self, transition: Transition) -> None: ...
-
-
 class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ignore[misc]
-    """A batch of one task's envs, with torch tensors on `device`.
+    """A batch of one task's envs, which takes and gives torch tensors on `device`.
 
-    It is also an `Env`, because `gym.make` returns nothing else. Other keywords than those
-    named here go to the task's constructor.
+    `gym.make_vec(id, num_envs, ...)` returns one, with these keywords. It is also an `Env`, because
+    `gym.make` returns nothing else.
+
+    Args:
+        num_envs: The number of envs.
+        device: A torch device. By default it is a GPU, if there is one.
+        backend: "warp" or "torch", for the setters and draws. Both give the same bits.
+        engine: "mujoco", the default on a CPU, or "mujoco_warp", the default on a GPU.
+        autoreset_mode: When an env whose episode has ended resets itself.
+        episode_length: The steps until truncation, or `None`, in place of the task's.
+        stagger: Whether each env's first episode has a random shorter limit.
+        env_offset: The global id of the first env.
+        guarantee: The `Guarantee` to insist on.
+        graph: Whether a step must be one CUDA graph, or must not. By default it is if it can be.
+        nconmax: Each env's room for contacts at first, in place of the task's.
+        njmax: Each env's room for constraint rows at first, in place of the task's.
+        on_fault: "warn", "raise" or "ignore".
+        render_mode: "rgb_array", "rgb_array_list" or `None`.
+        **task_options: The keywords of the task's constructor.
+
+    Attributes:
+        task: The `Task`.
+        scene: Its `Scene`.
     """
 
     def __init__(
         self,
-        task_class: type[Task],
+        task_spec: TaskSpec,
         /,
         num_envs: int,
         *,
@@ -85,30 +94,24 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         render_mode: str | None = None,
         **task_options: Any,
     ) -> None:
-        self.num_envs = whole_number("num_envs", num_envs)
+        self.num_envs = num_envs = whole_number("num_envs", num_envs)
         engine, self.device = resolve_engine(engine, device)
         backend = resolve_backend(backend)
-        self._autoreset_mode = resolve_mode(autoreset_mode)
+        mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
-        is_listing = self.render_mode == "rgb_array_list"
-        self._frame_lists = FrameLists(self.num_envs) if is_listing else None
-        refuse_own_on_fault(task_class)
-        self._observers: list[Observer] = []
-        self._task_id: str | None = None  # a registry's entry point sets these two
-        self._options: dict[str, Any] = {}
+        self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
+        refuse_own_on_fault(task_spec.task_class)
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
-        room = making_room("the task's tensors and a step's scratch", self.num_envs, self.device)
+        room = making_room("the task's tensors and a step's scratch", num_envs, self.device)
         with torch.inference_mode(False), hook_settings(self.device), room:
-            self.task = task = task_class(**task_options)
-            task.device = self.device
-            task.num_envs = self.num_envs
-            builder = describe(task)
-            self._episode_length = resolve_length(episode_length, task, stagger)
+            self.task = task = task_spec.task_class(**task_options)
+            builder = run_build_hook(task, num_envs, self.device)
+            self._schedule = Schedule(mode, resolve_length(episode_length, task, stagger), stagger)
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
             self.scene = builder.build(
-                self.num_envs,
+                num_envs,
                 device=self.device,
                 backend=backend,
                 engine=engine,
@@ -116,72 +119,74 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 nconmax=task.nconmax if nconmax is None else nconmax,
                 njmax=task.njmax if njmax is None else njmax,
             )
-            self._alarm = FaultReporter(
-                on_fault, self.scene._engine.overflows, self.num_envs, self.device
-            )
-            rng = Random(
-                0, self.num_envs, device=self.device, backend=backend, env_offset=env_offset
-            )
-            task._rng = rng
-            task._scene = self.scene  # the second freezes the task
+            self._simulation = simulation = self.scene.simulation
+            self._context = simulation.context
+            reporter = FaultReporter(on_fault, simulation)
+            self._counters = counters = Counters(0, num_envs, env_offset, self.device)
+            lend(task, Loan(self.scene, TaskRandom(counters, backend), counters))
             freeze(task)
-            self._actions = spaces.make_action_buffer(
-                self.single_action_space, self.num_envs, self.device
-            )
-            timing = self.autoreset_mode, self.episode_length, stagger
-            self._episodes = Episodes(task, *timing, self._actions, self._alarm)
-            self._runner = Runner(task, self._episodes, graph)
-        self._alarm.forget()
-        self._runner.serve_observe(task)
+            actions = spaces.make_action_buffer(self.single_action_space, num_envs, self.device)
+            episodes = Episodes(task, simulation, counters, self._schedule, actions, reporter)
+            # It is for the rest of simstate, and not for users.
+            self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph)
         if self.render_mode is not None:
-            self.scene._renderer.prepare()
-        self.single_observation_space = self._runner.observation_space
+            simulation.renderer.prepare()
+        self.single_observation_space = self.runner.observation_space
         self.metadata = {
-            "autoreset_mode": self.autoreset_mode,
+            "autoreset_mode": mode,
             "render_modes": list(RENDER_MODES),
             "render_fps": max(round(1 / task.dt), 1),
         }
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
         self._started = False
-        super().reset(seed=cast(int, rng.seed))  # so `np_random_seed` reads it back too
+        super().reset(seed=cast(int, task.rng.seed))  # so `np_random_seed` reads it back too
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
-        return self._autoreset_mode
+        """When an env whose episode has ended resets itself."""
+        return self._schedule.mode
 
     @property
     def episode_length(self) -> int | None:
-        return self._episode_length
+        """The number of steps after which an episode is truncated, if any."""
+        return self._schedule.length
 
     @property
     def episode(self) -> Tensor:
-        """A copy of each env's episode number: -1 before its first reset."""
-        return self.task.episode
+        """A copy of each env's episode number, `(num_envs,)`. It is -1 before the first reset."""
+        return self._counters.episode.clone()
 
     @property
     def episode_step(self) -> Tensor:
-        return self.task.episode_step
+        """A copy of the number of steps that each env has finished, of shape `(num_envs,)`."""
+        return self._counters.step.clone()
 
     @property
     def graph(self) -> bool:
         """Whether a step replays as one CUDA graph."""
-        return self._runner.has_graph
+        return self.runner.has_graph
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
-        """With a seed, starts episode 0; without one, the next episode.
+        """Start episode 0 of a seed, or without one the next episode.
 
-        With a list, env `i` is global id 0 of `seed[i]`, as a single env would be. The option
-        `reset_mask` confines the reset to some envs, and `episode` names the episode to start.
+        Args:
+            seed: One seed, or a list of `num_envs`. With a list, env `i` is global id 0 of
+                `seed[i]`, as a single env would be.
+            options: "reset_mask", a bool mask of shape `(num_envs,)`, confines the reset to some
+                envs. "episode", one number or one per env, names the episode to start.
+
+        Returns:
+            Every env's observation, `(num_envs, ...)` or a dict of such, and an empty info.
         """
-        refuse_numpy_wrappers(sys._getframe(1))
-        with self.scene._context.lock:
-            self._check_usable("reset")
-            offset = self.task.rng._cursor.env_offset
+        refuse_numpy_wrappers(inspect.currentframe())
+        with self._context.lock:
+            self.runner.check_usable("reset")
+            offset = self._counters.env_offset
             request = parse_reset(seed, options, self.num_envs, offset, self.device)
             if not self._started and not request.mask.all():
                 raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
-            observation = self._runner.reset(request)
+            observation = self.runner.reset(request)
             if isinstance(seed, int):
                 super().reset(seed=seed)
             self._started = True
@@ -190,49 +195,88 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             return observation, {}
 
     def step(self, actions: Any) -> Transition:  # type: ignore[override]
-        with self.scene._context.lock:
+        """Advance every env by one step, without waiting for the device.
+
+        Args:
+            actions: A tensor or an array, of shape `(num_envs, *single_action_space.shape)`.
+
+        Returns:
+            The observation, `(num_envs, ...)` or a dict of such; the float32 reward and the bools
+                `terminated` and `truncated`, each `(num_envs,)`; and the info. All are new tensors.
+        """
+        runner = self.runner
+        with self._context.lock:
             self._check_started("step")
-            actions = spaces.check_actions(actions, self._actions.shape, self._actions.dtype)
-            self._actions.copy_(actions)
-            for observer in self._observers:
-                observer.before_step()
-            transition = self._runner.step()
-            for observer in self._observers:
-                observer.after_step(transition)
+            buffer = runner.episodes.actions
+            transition = runner.step(spaces.check_actions(actions, buffer.shape, buffer.dtype))
             if self._frame_lists is not None:
                 self._frame_lists.add(self._frames(), self.episode_step == 0)
-            self._alarm.poll(self.scene._engine.grow)
-            self.scene._context.refusals.poll()
+            if not runner.is_capturing_rollout:
+                runner.reporter.poll()
+                self._context.refusals.poll()
             return transition
 
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
+        """Make one CUDA graph of a function that steps this env, such as a learner's whole rollout.
+
+        Faults are reported, capacities grow, and a `Recorder` gets its steps after each call. Where
+        a step is no graph, as on a CPU, the function just runs.
+
+        Args:
+            function: It takes no arguments, and may call `step`, setters and any torch code that
+                does not wait for the device. A replay runs none of its Python, so what it carries
+                from call to call must be in tensors that it changes in place.
+
+        Returns:
+            A function that does the work of `function` once at each call, and returns its result
+                with copies of the tensors.
+        """
+        self.runner.check_usable("capture")
+        if not callable(function):
+            raise TypeError(f"capture takes a function of no arguments, got {function!r}")
+        is_eager = not self.graph or self._frame_lists is not None
+        return Rollout(self.runner, function, partial(self._check_started, "rollout"), is_eager)
+
     def snapshot(self) -> Snapshot:
-        """A copy of all that each env's future depends on, on the device."""
-        with self.scene._context.lock:
+        """Copy all that each env's future depends on, and keep it on the device."""
+        with self._context.lock:
             self._check_started("snapshot")
-            return self._state.snapshot()
+            return self.runner.state.snapshot()
 
     def restore(
         self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None, rng: str = "snapshot"
     ) -> Any:
-        """Writes a snapshot's rows as a setter would, and returns every env's observation.
+        """Write a snapshot's rows into the selected envs, or all, as a setter would.
 
-        `rng="snapshot"` adopts its seeds and global ids, so the future repeats. `"own"` keeps the
-        envs', so clones branch. Parameters follow if there is no selector.
+        The parameters are restored too if there is no selection.
+
+        Args:
+            snapshot: One row for all the selected envs, or a row for each.
+            mask: A bool for each env, of shape `(num_envs,)`.
+            env_ids: The positions of some envs, in place of `mask`.
+            rng: "snapshot" adopts its seeds and global ids, so that the future repeats. "own" keeps
+                the envs', so that clones branch.
+
+        Returns:
+            Every env's observation, of shape `(num_envs, ...)` or a dict of such.
         """
-        with self.scene._context.lock:
-            self._check_usable("restore")
+        with self._context.lock:
+            self.runner.check_usable("restore")
             keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
-            if not self._started and not self.scene._select("restore", mask, env_ids).all():
+            if not self._started and not self._simulation.select("restore", mask, env_ids).all():
                 raise gym.error.ResetNeeded("call reset() before restoring only some of the envs")
-            self._state.restore(snapshot, mask, env_ids, keep)
+            self.runner.state.restore(snapshot, mask, env_ids, keep)
             self._started = True
-            return self._runner.resume()
+            return self.runner.resume()
 
     def render(self) -> Sequence[Any] | None:  # type: ignore[override]
-        """A picture of each env. Those of a large batch are drawn as they are asked for.
+        """Draw each env. The pictures of a large batch are drawn as they are asked for.
 
-        With "rgb_array_list", each env has a list of its pictures since the last call or its reset.
         `scene.render` gives one picture, or a grid, and needs no `render_mode`.
+
+        Returns:
+            For each env, an RGB picture as uint8 of shape `(height, width, 3)`. With
+                "rgb_array_list" each has a list of its pictures since the last call or its reset.
         """
         if self.render_mode is None:
             gym.logger.warn("render() gives None unless the env has render_mode='rgb_array'")
@@ -246,39 +290,23 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         return tuple(frames) if len(frames) <= _DRAWN_AT_ONCE else frames
 
     def close(self, **kwargs: Any) -> None:
-        """Also reports the faults of the last steps."""
-        if self.scene._context.lock.is_inherited:
+        """Free the engine, and report the faults of the last steps."""
+        if self._context.lock.is_inherited:
             return  # it is the parent's to close
-        with self.scene._context.lock:
+        with self._context.lock:
             super().close(**kwargs)
-            self._alarm.poll()
+            self.runner.reporter.poll()
 
     def close_extras(self, **kwargs: Any) -> None:
         try:
             self.scene.close()
         finally:
-            self._runner.close()
-            vars(self).pop("_state", None)  # it holds the engine's arrays
-
-    @cached_property
-    def _state(self) -> State:
-        name = type(self.task).__name__
-        provenance = replace(self.scene._provenance, task_class=name, task_id=self._task_id)
-        return self.scene._make_state(self._episodes.parts(), provenance)
+            self.runner.close()
 
     def _frames(self) -> Frames:
-        return Frames(self.scene._renderer, self.scene._capture(slice(None)))
+        return Frames(self._simulation.renderer, self._simulation.poses_to_draw(slice(None)))
 
     def _check_started(self, method: str) -> None:
-        self._check_usable(method)
+        self.runner.check_usable(method)
         if not self._started:
             raise gym.error.ResetNeeded(f"call reset() before the first {method}()")
-
-    def _check_usable(self, method: str) -> None:
-        if self.closed or self.scene._open_engine is None:
-            raise gym.error.ClosedEnvironmentError(f"{method}() was called on a closed env")
-        if self.scene._context.scope is not None:
-            raise RuntimeError(
-                f"{method}() cannot run inside scene.only(); to reset some envs, pass "
-                "options={'reset_mask': mask}, and to restore some, mask="
-            )

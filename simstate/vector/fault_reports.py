@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import warp as wp
 
 from simstate.compute.options import one_of
 from simstate.compute.tensors import host_mailbox
-from simstate.engines.overflows import Overflows
+from simstate.scene.simulation import Simulation
 from simstate.structs.names import list_briefly
 from simstate.vector.faults import CAUSE_SHIFT, EPISODE_SHIFT, GROWING, NOT_FINITE, Fault
 
@@ -19,7 +19,7 @@ REWARD = 0  # Writes have the odd numbers, and the columns of an observation the
 
 @wp.func
 def of_column(column: int) -> int:
-    """The number of a column of an observation whose float tensors lie side by side."""
+    """Return the number of a column of an observation whose float tensors lie side by side."""
     return 2 + 2 * column
 
 
@@ -34,11 +34,11 @@ class Causes:
         self._writes: dict[tuple[str | None, str], int] = {}
 
     def of_write(self, hook: str | None, field: str) -> int:
-        """The number of a write to `field` by `hook`, which is `None` outside the hooks."""
+        """Return the number of a write to `field` by `hook`, which is `None` outside the hooks."""
         return 1 + 2 * self._writes.setdefault((hook, field), len(self._writes))
 
     def describe(self, number: int) -> tuple[str, str]:
-        """Says what happened, and at which index of an observation's tensor, if it has any."""
+        """Say what happened, and at which index of an observation's tensor, if it has any."""
         if number == REWARD:
             return "evaluate() returned a reward that is not finite", ""
         if number % 2:
@@ -62,26 +62,26 @@ _CAUSES = {
 
 
 class FaultReporter:
-    """The kernel that finds a fault writes it into `reports`, which lies in host memory."""
+    """Warns or raises for the faults that kernels write into `reports`, in host memory."""
 
-    def __init__(
-        self, on_fault: str, overflows: Overflows, num_envs: int, device: torch.device
-    ) -> None:
+    def __init__(self, on_fault: str, simulation: Simulation) -> None:
         self.on_fault = one_of("on_fault", on_fault, ("warn", "raise", "ignore"))
-        self._overflows = overflows
-        self._device = device
-        self.reports = host_mailbox(num_envs, device)
+        self.reports = host_mailbox(simulation.num_envs, simulation.device)
         self.causes = Causes()
+        self._overflows = simulation.engine.overflows
+        self._stepper = simulation.stepper
+        self._device = simulation.device
         self._reports = self.reports.numpy()
         self._muted = set[tuple[Fault, str]]()
 
     def forget(self) -> None:
+        """Wait for the device, and drop the faults that were not yet reported."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         self._reports[:] = 0
 
-    def poll(self, grow: Callable[[], None] = lambda: None) -> None:
-        """Acts on the faults that have arrived.
+    def poll(self) -> None:
+        """Act on the faults that have arrived. A warning points at the caller's caller.
 
         A capacity that overflowed grows, with a warning each time. One that cannot grow is an
         error, since it would go on ending episodes. Any other cause gets one warning.
@@ -90,7 +90,7 @@ class FaultReporter:
             return
         arrived = self._reports.copy()  # the GPU goes on writing
         if (arrived & GROWING).any():
-            grow()  # waits, so that the steps still queued have reported too
+            self._stepper.grow()  # waits, so that the steps still queued have reported too
             arrived = self._reports.copy()
         envs = np.flatnonzero(arrived)
         reports = arrived[envs]
@@ -115,7 +115,7 @@ class FaultReporter:
     def _describe(
         self, envs: np.ndarray, reports: np.ndarray
     ) -> Iterator[tuple[tuple[Fault, str], str]]:
-        """Gives a sentence for each kind of fault, and each place of a `Fault.TASK`, not muted."""
+        """Yield a sentence for each kind of fault, and each place of a `Fault.TASK`, not muted."""
 
         def named(hit: np.ndarray) -> str:
             pairs = zip(envs[hit].tolist(), (reports[hit] >> EPISODE_SHIFT).tolist(), strict=True)

@@ -18,7 +18,7 @@ from simstate.buffers.table import Table, bits_of, fill, scan
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.random.counters import Counters
-from simstate.scene.scene import Scene
+from simstate.scene.simulation import Simulation
 
 wp.set_module_options(MODULE)
 
@@ -68,7 +68,7 @@ _LIMITS = {
 def report(
     reports_out: wp.array[wp.int64], env: int, episode: wp.int64, fault: int, cause: int
 ) -> None:
-    """Adds a fault to those of the env that Python has yet to read. The first episode stays."""
+    """Add a fault to those of the env that Python has yet to read. The first episode stays."""
     word = reports_out[env]
     if word == wp.int64(0):
         word = episode << wp.int64(EPISODE_SHIFT)
@@ -93,9 +93,10 @@ def _check(
     masks_out: wp.array2d[wp.bool],
     reports_out: wp.array[wp.int64],
 ) -> None:
-    """A capacity is the engine's bits for it, and its fault."""
+    """Check one env. A row of `capacities_in` has the engine's bits for one, and its fault."""
     env, lane = wp.tid()
-    overflows, flags = recent_overflows_out[env], flags_out[env]
+    overflows = recent_overflows_out[env]
+    flags = flags_out[env]
     counts = True  # unless the env is between two episodes
     if awaits_reset_in:
         counts = not awaits_reset_in[env] or step_in[env] == wp.int64(0)
@@ -126,55 +127,58 @@ def _check(
 
 
 class Faults:
-    """Make it while the scene is new. `awaits_reset` is `None` except in next-step mode.
+    """Finds the envs that have failed, and puts them into the state of new ones.
 
+    Make it while the scene is new. `awaits_reset` is `None` except in next-step mode.
     `flags` is state, and a reset must clear it and `failed`. After a `check`, `void` marks the envs
     that have failed or await their reset, and `live` the others.
     """
 
     def __init__(
         self,
-        scene: Scene,
+        simulation: Simulation,
         actions: Tensor,
-        cursor: Counters,
+        counters: Counters,
         awaits_reset: Tensor | None,
         reports: Tensor,
     ) -> None:
-        device = scene.device
-        overflows = scene._engine.overflows
-        parts = {k: part for k, part in scene._parts().items() if not k.startswith("fields/")}
-        parts |= {f"handed/{name}": part for name, part in scene._engine.handed.items()}
-        for i, is_unclamped in enumerate(scene._huge_controls):
-            parts[f"{'unclamped' if is_unclamped else 'clamped'}/{i}"] = scene._buffers.ctrl[:, i]
+        device = simulation.device
+        num_envs = simulation.num_envs
+        overflows = simulation.engine.overflows
+        parts = {k: part for k, part in simulation.parts().items() if not k.startswith("fields/")}
+        parts |= {f"handed/{name}": part for name, part in simulation.engine.handed.items()}
+        ctrl = simulation.buffers.ctrl
+        for i, is_unclamped in enumerate(simulation.huge_controls):
+            parts[f"{'unclamped' if is_unclamped else 'clamped'}/{i}"] = ctrl[:, i]
         if actions.is_floating_point():
             parts["action"] = actions
-        table = Table(parts, scene.num_envs, device)
+        table = Table(parts, num_envs, device)
         self.flags = torch.zeros_like(overflows.recent)
-        self.masks = masks = torch.zeros((3, scene.num_envs), dtype=torch.bool, device=device)
+        self.masks = masks = torch.zeros((3, num_envs), dtype=torch.bool, device=device)
         self.failed, self.live, self.void = masks
-        self.episode = cursor.episode
+        self.episode = counters.episode
         self.reports = reports
         self.checked = _checked_words(table)
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
         capacities.append((overflows.diverged, Fault.STATE))
         inputs = (*self.checked, table.filling(), _pairs(capacities, device))
-        inputs += (awaits_reset, cursor.step, cursor.episode)
+        inputs += (awaits_reset, counters.step, counters.episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
         self._launch = Launcher(_check, device, (*inputs, *outputs))
-        self.dim = (scene.num_envs, lanes.lanes(device))
+        self.dim = (num_envs, lanes.lanes(device))
 
     def check(self, counter: Tensor | None = None) -> None:
-        """In one launch, which also adds 1 to every entry of the int64 `counter`."""
+        """Look for faults in one launch, and add 1 to every entry of the int64 `counter`."""
         self._launch(self.dim, counter)
 
     def follow_flags(self) -> None:
-        """Called when `flags` was written from outside."""
+        """Bring `failed` up to date after `flags` was written from outside."""
         torch.ne(self.flags, 0, out=self.failed)
 
 
 def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
-    """The words that can be bad, and the limit and fault of each, as `scan` takes them."""
+    """Return the words that can be bad, with each one's limit and fault, for `scan`."""
     checked = [table.words(partial(_starts_with, starts)) for starts in _LIMITS]
     limits = [limit for words, limit in zip(checked, _LIMITS.values(), strict=True) for _ in words]
     return torch.cat(checked), _pairs(limits, table.device)

@@ -17,7 +17,7 @@ from simstate.buffers.view import View
 from simstate.buffers.write_warp import source_of
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher, in_both_precisions
-from simstate.structs.fields import Field
+from simstate.structs.contents import Contents
 from simstate.vector.fault_reports import REWARD, Causes, of_column
 from simstate.vector.faults import FAILED, Fault, Faults, report
 from simstate.vector.results import copy_rows
@@ -41,7 +41,7 @@ def _write_field(
     flags_out: wp.array[int],
     reports_out: wp.array[wp.int64],
 ) -> None:
-    """With a null `matrix_out` it only looks for NaN."""
+    """Write a field and report a NaN. With a null `matrix_out` it only looks."""
     env, element = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
     if source < 0:
@@ -60,7 +60,7 @@ _WRITE_FIELD = in_both_precisions(_write_field)
 
 
 @wp.func
-def screen(
+def check_results(
     env: int,
     lane: int,
     reward: float,
@@ -72,7 +72,7 @@ def screen(
     masks_out: wp.array2d[wp.bool],
     reports_out: wp.array[wp.int64],
 ) -> int:
-    """Checks an env's reward and observation, and gives lane 0 the env's flags.
+    """Check an env's reward and observation, and give lane 0 the env's flags.
 
     If a hook has spoiled the state, then that is the fault, and not the NaN that follows from it.
     """
@@ -99,7 +99,7 @@ def screen(
 
 
 @wp.kernel
-def _screen_first_observation(
+def _check_first_observation(
     mask_in: wp.array[wp.bool],
     observation_in: wp.array2d[float],
     copy_out: wp.array2d[float],
@@ -110,11 +110,11 @@ def _screen_first_observation(
     masks_out: wp.array2d[wp.bool],
     reports_out: wp.array[wp.int64],
 ) -> None:
-    """Unless `copy_out` is null, it gets the observation, with zeros for the failed envs."""
+    """Check the envs in the mask, and fill any `copy_out`, with zeros for the failed envs."""
     env, lane = wp.tid()
     flags = int(masks_out[FAILED, env])
     if mask_in[env]:
-        flags = screen(
+        flags = check_results(
             env, lane, 0.0, observation_in, state_in, limits_in, episode_in, flags_out, masks_out,
             reports_out,
         )  # fmt: skip
@@ -124,13 +124,12 @@ def _screen_first_observation(
             copy_out[env, column] = wp.where(has_failed, 0.0, observation_in[env, column])
 
 
-class _ScreenedField(View):
+class _CheckedField(View):
     """The view of a float field. A persistent one keeps the value that a NaN would replace."""
 
-    def __init__(self, field: Field, faults: Faults, causes: Causes) -> None:
-        plain = field._views["value"]
+    def __init__(self, plain: View, persistent: bool, faults: Faults, causes: Causes) -> None:
         super().__init__(plain.context, plain.name, plain.matrix, row_shape=plain.row_shape)
-        self._persistent = field.persistent
+        self._persistent = persistent
         self._faults = faults
         self._causes = causes
 
@@ -154,40 +153,41 @@ class _ScreenedField(View):
         return write
 
 
-class Screen:
-    """Watches a task's observations, and every write to `fields` from now on.
+class NanChecks:
+    """Watches a task's observations, and every write to its fields from now on.
 
     A field whose default holds a NaN means it, and is left alone.
     """
 
-    def __init__(self, fields: list[Field], faults: Faults, causes: Causes) -> None:
-        for field in fields:
-            if field.dtype.is_floating_point and not field._default.isnan().any():
-                field._views["value"] = _ScreenedField(field, faults, causes)
+    def __init__(self, contents: Contents, faults: Faults, causes: Causes) -> None:
+        for name, field in contents.fields.items():
+            if field.dtype.is_floating_point and not contents.defaults[name].isnan().any():
+                views = contents.bindings[field]
+                views["value"] = _CheckedField(views["value"], field.persistent, faults, causes)
         self._causes = causes
         self._dim = faults.dim
-        self._failed = faults.failed
-        # The last arguments of `screen`.
+        self.failed = faults.failed
+        # The last arguments of `check_results`.
         self.arguments = (*faults.checked, faults.episode, faults.flags, faults.masks)
         self.arguments += (faults.reports,)
-        self._launch = Launcher(_screen_first_observation, faults.flags.device, self.arguments)
+        self._launch = Launcher(_check_first_observation, faults.flags.device, self.arguments)
 
     def columns(self, observation: Any) -> Tensor | None:
-        """Lays the float tensors of an observation side by side, as `(num_envs, width)`."""
+        """Lay the float tensors of an observation side by side, as `(num_envs, width)`."""
         tensors = dict(_float_tensors(observation, "observation"))
         self._causes.shapes = {path: x.shape[1:] for path, x in tensors.items()}
         blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in tensors.values()]
         return torch.cat(blocks, dim=1) if blocks[1:] else next(iter(blocks), None)
 
     def first_observation(self, observation: Any, mask: Tensor) -> Any:
-        """Checks the envs in `mask`, which have just been reset, and then does as `copy_rows`."""
+        """Check the envs in `mask`, which have just been reset, and then do as `copy_rows`."""
         columns = self.columns(observation)
         if isinstance(observation, Tensor) and columns is not None:  # one launch does both
             copy = observation.new_empty(observation.shape)
             self._launch(self._dim, mask, columns, copy.view(columns.shape))
             return copy
         self._launch(self._dim, mask, columns, None)
-        return copy_rows(observation, self._failed)
+        return copy_rows(observation, self.failed)
 
 
 def _float_tensors(tree: Any, path: str) -> Iterator[tuple[str, Tensor]]:

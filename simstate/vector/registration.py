@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
-import sys
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -15,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from simstate.compute.options import one_of
 from simstate.vector.env import TaskVectorEnv
+from simstate.vector.runner import TaskSpec
 from simstate.vector.single import TaskEnv
 from simstate.vector.task import Task
 from simstate.vector.wrapping import NumpyOutput
@@ -23,9 +23,12 @@ _entry_points: dict[str, EntryPoint] = {}  # the newest of each text
 
 
 def register(id: str, task: type[Task], **defaults: Any) -> None:
-    """Makes `gym.make(id)`, `gym.make(id, num_envs=N)` and `gym.make_vec(id, N)` work.
+    """Make `gym.make(id)`, `gym.make(id, num_envs=N)` and `gym.make_vec(id, N)` work for a task.
 
-    `defaults` are options of the env or of the task's constructor, which those calls can override.
+    Args:
+        id: Its name in Gymnasium's registry, such as "mine/Reach-v0".
+        task: The subclass of `Task`.
+        **defaults: Options of the env or of the task's constructor, which those calls can override.
     """
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise TypeError(f"register takes a subclass of simstate.Task, not called; got {task!r}")
@@ -63,17 +66,17 @@ class EntryPoint(str):
         return entry_point
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Carries the class along, for a worker that cannot import it."""
+        """Carry the class along, for a worker that cannot import it."""
         return EntryPoint, (self.task, self.id)
 
     def __deepcopy__(self, memo: Any) -> EntryPoint:
         return self
 
     def create(self, num_envs: int | None = None, **options: Any) -> Any:
-        """What Gymnasium calls. Without `num_envs` it makes a single env."""
+        """Make what Gymnasium asks for: a vector env, or a single one without `num_envs`."""
         if "max_episode_steps" in options:
             options["episode_length"] = options.pop("max_episode_steps")
-        time_limit = _time_limit_of(sys._getframe(1))
+        time_limit = _time_limit_of(inspect.currentframe())
         output = self._output(options)
         if num_envs is None:
             if time_limit is not None:  # or a shorter limit of the task's would cut it off
@@ -92,24 +95,21 @@ class EntryPoint(str):
         return NumpyOutput(env) if output == "numpy" else env
 
     def make(self, num_envs: int, options: Mapping[str, Any]) -> TaskVectorEnv:
-        """Makes the env that gives tensors. `options` must include the registered defaults."""
+        """Make the env that gives tensors. `options` must include the registered defaults."""
         options = dict(options)
         if self._output(options) is not None:
             del options["output"]
-        env = TaskVectorEnv(self.task, num_envs, **options)
-        env._task_id = self.id
-        env._options = options
-        return env
+        return TaskVectorEnv(TaskSpec(self.task, self.id, options), num_envs, **options)
 
     def _output(self, options: Mapping[str, Any]) -> str | None:
-        """A task whose constructor has a parameter `output` gets that option for itself."""
+        """Return the option `output`, unless the task's constructor takes it for itself."""
         if "output" not in options or "output" in inspect.signature(self.task).parameters:
             return None
         return one_of("output", options["output"], ("torch", "numpy"))
 
 
 def __getattr__(name: str) -> Any:
-    """Serves an `EntryPoint`'s attribute. For a spec from another process, it imports the class."""
+    """Serve an `EntryPoint`'s attribute. For a spec from another process, it imports the class."""
     text = f"{__name__}:{name}"
     words = [unquote(word) for word in name.split(" ")]
     if len(words) != 3:
@@ -127,7 +127,8 @@ def __getattr__(name: str) -> Any:
     return EntryPoint(task, id).create
 
 
-def _time_limit_of(caller: Any) -> int | None:
-    """`gym.make` keeps `max_episode_steps` to itself, so only its frame shows that it was given."""
+def _time_limit_of(frame: Any) -> int | None:
+    """Find the `max_episode_steps` of a `gym.make` that called `frame`, and keeps it to itself."""
+    caller = frame.f_back
     limit = caller.f_locals["max_episode_steps"] if caller.f_code is gym.make.__code__ else None
     return None if limit == -1 else limit

@@ -1,18 +1,23 @@
-"""Runs an env's episodes: as CUDA graphs where it can, and otherwise eagerly."""
+"""Runs an env's episodes, as CUDA graphs where it can, and shows each step to its observers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
 
+import gymnasium as gym
 import torch
 
-from simstate.compute.copies import Copier
-from simstate.compute.streams import CudaGraph, warp_scope
+from simstate.compute.streams import CudaGraph, is_capturing, warp_scope
+from simstate.scene.simulation import Simulation
+from simstate.scene.state import State
 from simstate.vector.arguments import ResetRequest
-from simstate.vector.attributes import Watch
-from simstate.vector.capture import capture_step
+from simstate.vector.attributes import AttributeWatcher
+from simstate.vector.capture import Replay, capture_step
 from simstate.vector.episodes import Episodes
-from simstate.vector.results import Transition, map_tensors
+from simstate.vector.fault_reports import FaultReporter
+from simstate.vector.results import Transition
 from simstate.vector.spaces import infer_space
 from simstate.vector.task import Task
 from simstate.vector.task_code import TaskCode
@@ -20,9 +25,35 @@ from simstate.vector.task_code import TaskCode
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class TaskSpec:
+    """What an env was made from: a task, with its id and options if the registry made it."""
+
+    task_class: type[Task]
+    id: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Observer(Protocol):
+    """Sees every step of an env, whichever wrapper or graph it comes through.
+
+    `before_step` and `after_step` may be captured in a CUDA graph, whose replays run no Python. So
+    they only copy on the device, and keep nothing. All else belongs in `drain`.
+    """
+
+    def before_step(self) -> Any:
+        """Return copies of what is needed of the state and the actions before a step."""
+
+    def after_step(self, before: Any, transition: Transition) -> Any:
+        """Return the step's sample: copies of all that is needed, within tuples and dicts."""
+
+    def drain(self, samples: Sequence[Any]) -> None:
+        """Take the samples of the steps just taken, in order. It may keep them."""
+
+
 @contextmanager
 def hook_settings(device: torch.device) -> Iterator[None]:
-    """Hooks ignore the caller's grad mode and autocast, as a graph does.
+    """Have hooks ignore the caller's grad mode and autocast, as a graph does.
 
     Their own Warp kernels run in order with the rest.
     """
@@ -30,100 +61,181 @@ def hook_settings(device: torch.device) -> Iterator[None]:
         yield
 
 
-class _Replay(Generic[T]):
-    """Replays a graph, and gives copies of its results, which the next replay overwrites."""
-
-    def __init__(self, graph: CudaGraph[T]) -> None:
-        self._graph = graph
-        tensors = list[torch.Tensor]()
-        map_tensors(tensors.append, graph.result)
-        self._copy = Copier(tensors)
-
-    def __call__(self) -> T:
-        result = self._graph.replay()
-        copies = iter(self._copy())
-        return map_tensors(lambda _: next(copies), result)
+def drain(observers: Sequence[Observer], steps: Sequence[Sequence[Any]]) -> None:
+    """Give each observer its sample of every step, even if another observer raises."""
+    with ExitStack() as calls:
+        for i, observer in reversed(list(enumerate(observers))):
+            calls.callback(observer.drain, [samples[i] for samples in steps])
 
 
 class Runner:
-    """Learns the observation space and captures the step in a throwaway episode."""
+    """The insides of an env. It learns the observation space and captures the step when it is made.
 
-    def __init__(self, task: Task, episodes: Episodes, graph: bool | None) -> None:
-        self._episodes = episodes
-        self._context = task.scene._context
-        device = task.device
-        self._step: _Replay[Transition] | None = None
-        self._resume: _Replay[Any] | None = None
+    Attributes:
+        observers: Those who see each step. Add and remove them between steps.
+        is_in_rollout: Whether the function of a `Rollout` is running.
+    """
+
+    def __init__(
+        self,
+        spec: TaskSpec,
+        task: Task,
+        simulation: Simulation,
+        episodes: Episodes,
+        reporter: FaultReporter,
+        graph: bool | None,
+    ) -> None:
+        self.spec = spec
+        self.simulation = simulation
+        self.episodes = episodes
+        self.reporter = reporter
+        self.observers: list[Observer] = []
+        self.is_in_rollout = False
+        self._device = device = simulation.device
+        self._undrained: list[list[Any]] | None = None  # while a rollout is being captured
+        self._step_for_graph = partial(episodes.step, will_be_copied=True)
+        self._step: Replay[Transition] | None = None
+        self._resume: Replay[Any] | None = None
         self._has_resumed = False
-        self._overflows = task.scene._engine.overflows
+        self._overflows = simulation.engine.overflows
         self._room = self._overflows.room
-        with Watch(task).over_hooks(), episodes.rehearsal() as observation:
+        with AttributeWatcher(task).over_hooks(), episodes.rehearsal() as observation:
             self.observation_space = infer_space(observation)
             episodes.run_hooks()
-            self._watch = Watch(task)  # now that a helper has made what it makes on first use
-            with self._watch.over_hooks():
+            # A helper of the task's has by now made what it makes on first use.
+            self.attributes = AttributeWatcher(task)
+            with self.attributes.over_hooks():
                 episodes.run_hooks()
-            self._watch.check_values()
+            self.attributes.check_values()
             if device.type == "cuda" and (graph is None or graph):
                 code = TaskCode(type(task))
-                captured = capture_step(episodes.step, device, code, required=bool(graph))
-                self._step = None if captured is None else _Replay(captured)
+                self._step = capture_step(self._step_for_graph, device, code, required=bool(graph))
+        reporter.forget()
+        self._serve_observe(task)
 
     @property
     def has_graph(self) -> bool:
+        """Whether a step replays as one CUDA graph."""
         return self._step is not None
 
-    def reset(self, request: ResetRequest) -> Any:
-        return self._run(lambda: self._episodes.reset(request), None)
+    @property
+    def is_capturing_rollout(self) -> bool:
+        """Whether steps now go into a rollout's graph, whose faults are polled after its replay."""
+        return self._undrained is not None
 
-    def step(self) -> Transition:
+    @cached_property
+    def state(self) -> State:
+        """The state of the scene and of its episodes."""
+        name = self.spec.task_class.__name__
+        provenance = replace(self.simulation.provenance, task_class=name, task_id=self.spec.id)
+        return self.simulation.make_state(self.episodes.parts(), provenance)
+
+    def check_usable(self, method: str) -> None:
+        """Raise if the env's `method` cannot run now."""
+        if self.simulation.stepper.is_closed:
+            raise gym.error.ClosedEnvironmentError(f"{method}() was called on a closed env")
+        if self.simulation.context.scope is not None:
+            raise RuntimeError(
+                f"{method}() cannot run inside scene.only(); to reset some envs, pass "
+                "options={'reset_mask': mask}, and to restore some, mask="
+            )
+        if self.is_in_rollout and method != "step":
+            raise RuntimeError(
+                f"{method}() cannot be part of a function given to env.capture; call it outside"
+            )
+
+    def reset(self, request: ResetRequest) -> Any:
+        """Start episodes as asked, and return every env's observation."""
+        return self._run(lambda: self.episodes.reset(request), None)
+
+    def step(self, actions: torch.Tensor) -> Transition:
+        """Take a step that the observers see. The caller then polls for faults."""
+        is_foreign = self._undrained is None and is_capturing(self._device)
+        if is_foreign and (self.has_graph or self.observers):
+            raise RuntimeError(
+                "step() was called inside a CUDA graph of your own, whose replays would report no "
+                "fault and reach no Recorder; capture that code with env.capture(function)"
+            )
+        self.episodes.actions.copy_(actions)
+        if not self.observers:
+            return self.step_unobserved()
+        before = [(observer, observer.before_step()) for observer in self.observers]
+        transition = self.step_unobserved()
+        samples = [observer.after_step(copies, transition) for observer, copies in before]
+        if self._undrained is None:
+            drain([observer for observer, _ in before], [samples])
+        else:
+            self._undrained.append(samples)
+        return transition
+
+    def step_unobserved(self) -> Transition:
+        """Take a step with the actions of the last one, which no observer sees."""
+        if self._undrained is not None:  # one graph cannot launch another, so its work is repeated
+            return self._run(self.episodes.step, None)
         self._follow_growth()
-        return self._run(self._episodes.step, self._step)
+        return self._run(self.episodes.step, self._step)
 
     def resume(self) -> Any:
-        """Gets a graph only once it recurs, because a few captures slow a whole process down."""
+        """Return the observation after a restore.
+
+        It gets a graph only once it recurs, because a few captures slow a whole process down.
+        """
         self._follow_growth()
-        observation = self._run(self._episodes.resume, self._resume)
+        observation = self._run(self.episodes.resume, self._resume)
         if self.has_graph and self._has_resumed and self._resume is None:
-            self._resume = self._capture(self._episodes.resume)
+            self._resume = self._capture(self.episodes.resume)
         self._has_resumed = True
         return observation
 
-    def serve_observe(self, task: Task) -> None:
-        """Makes `task.observe()`, called from outside a hook, give the env's observation."""
+    @contextmanager
+    def rollout(self, undrained: list[list[Any]] | None = None) -> Iterator[None]:
+        """Run a rollout's function. In its capture, each step's samples go to `undrained`."""
+        self.is_in_rollout = True
+        self._undrained = undrained
+        try:
+            yield
+        finally:
+            self.is_in_rollout = False
+            self._undrained = None
+
+    def close(self) -> None:
+        """Let go of the graphs, and of all else that holds the engine's arrays."""
+        self._step = self._resume = None
+        self.episodes.close()
+        vars(self).pop("state", None)
+
+    def _serve_observe(self, task: Task) -> None:
+        """Make `task.observe()`, called from outside a hook, give the env's observation."""
         own = task.observe
+        context = self.simulation.context
 
         def observe() -> Any:
-            with self._context.lock:
-                if self._context.hook is not None:
+            with context.lock:
+                if context.hook is not None:
                     return own()
-                with hook_settings(task.device):
-                    return self._episodes.observe()
+                with hook_settings(self._device):
+                    return self.episodes.observe()
 
         vars(task)["observe"] = observe
 
-    def close(self) -> None:
-        self._step = self._resume = None
-        self._episodes.close()
-
     def _follow_growth(self) -> None:
-        """A graph holds the addresses of the engine's arrays, which growing replaces."""
+        """Capture the step again if the engine has grown, which replaces its arrays."""
         if self._room is not self._overflows.room:
             if self.has_graph:
-                self._step = self._capture(self._episodes.step)
                 self._resume = None
+                self._step = self._capture(self._step_for_graph)
             self._room = self._overflows.room
 
-    def _capture(self, work: Callable[[], T]) -> _Replay[T]:
-        with torch.inference_mode(False), hook_settings(self._context.device):
-            return _Replay(CudaGraph(self._context.device, work))
+    def _capture(self, work: Callable[[], T]) -> Replay[T]:
+        with torch.inference_mode(False), hook_settings(self._device):
+            return Replay(CudaGraph(self._device, work))
 
-    def _run(self, work: Callable[[], T], replay: _Replay[T] | None) -> T:
-        self._watch.check_values()
+    def _run(self, work: Callable[[], T], replay: Replay[T] | None) -> T:
+        self.attributes.check_values()
         if replay is not None:
             result = replay()
         else:
-            with hook_settings(self._context.device), self._watch.over_hooks():
+            with hook_settings(self._device), self.attributes.over_hooks():
                 result = work()
-        self._context.update_shared_buffers()
+        self.simulation.stepper.update_shared_buffers()
         return result

@@ -38,7 +38,7 @@ class TaskEnv(gym.Env[Any, Any]):
         return _first_row(observation), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        buffer = self._batch._actions
+        buffer = self._batch.runner.episodes.actions
         actions = spaces.check_actions(action, buffer.shape[1:], buffer.dtype)[None]
         observation, reward, terminated, truncated, info = self._batch.step(actions)
         flags = bool(terminated), bool(truncated)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from simstate.assets.options import DEFAULT_TIMESTEP
 from simstate.compute.options import positive_number, whole_number
+from simstate.random.counters import Counters
 from simstate.random.generator import Random
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.scene import Scene
@@ -22,10 +23,14 @@ Observation = Tensor | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of a step. Each of the first three is `(num_envs,)`, or one value for all.
+    """The result of a step, which `Task.evaluate` returns.
 
-    `truncated` adds to the env's own time limit. `info` holds tensors that lead with `num_envs`,
-    or dicts of them, under the same keys at every step.
+    Attributes:
+        reward: The rewards, of shape `(num_envs,)`, or one number for all.
+        terminated: Whether each episode has reached its end, as bools of shape `(num_envs,)` or one
+            for all.
+        truncated: Whether each is cut off, likewise. It adds to the env's own time limit.
+        info: Tensors that lead with `num_envs`, or dicts of them, with the same keys at every step.
     """
 
     reward: Tensor | float = 0.0
@@ -34,96 +39,121 @@ class Outcome:
     info: Mapping[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class Loan:
+    """What an env lends its task once the scene is built."""
+
+    scene: Scene
+    rng: Random
+    counters: Counters
+
+
+@dataclass
+class _Tie:
+    """A task's tie to its env. The task's constructor is its author's, so it cannot take this."""
+
+    builder: SceneBuilder | None = None  # while `build` runs
+    timesteps_read: tuple[float, ...] = ()  # before `build` had returned
+    loan: Loan | None = None
+
+
+def _tie(task: Task) -> _Tie:
+    return vars(task).get("_tie_to_env") or vars(task).setdefault("_tie_to_env", _Tie())
+
+
 class _Timestep:
     """Stands for the timestep of a task that sets none, which its model files may then state."""
 
     def __get__(self, task: Task | None, _: type) -> float:
         if task is None:
             return DEFAULT_TIMESTEP
-        value = DEFAULT_TIMESTEP if task._builder is None else task._builder.option.timestep
-        task._timesteps_read += (value,)
+        tie = _tie(task)
+        value = DEFAULT_TIMESTEP if tie.builder is None else tie.builder.option.timestep
+        tie.timesteps_read += (value,)
         return float(value)
 
 
 class Task:
     """A scene, and the hooks that make it an RL problem. Every hook works on all envs at once.
 
-    Attributes cannot change after `build`, because a captured step would not see the change.
+    Subclass it, and pass the class to `register`. Its attributes cannot change after `build`,
+    because a captured step would not see the change.
     """
 
     timestep: float = cast(float, _Timestep())
-    """Seconds per physics step. Unless it is set, it is the model file's, or else 0.005."""
+    """The seconds in a physics step. Unless it is set, it is the model file's, or else 0.005."""
     substeps: int = 1
-    """Physics steps per env step."""
+    """The number of physics steps in an env step."""
     episode_length: int | None = None
-    """Env steps until truncation."""
+    """The number of env steps after which an episode is truncated."""
     action_space: gym.Space[Any]
-    """Of one env: a Box, Discrete, MultiDiscrete or MultiBinary."""
+    """The action space of one env: a Box, Discrete, MultiDiscrete or MultiBinary."""
     nconmax: int | None = None
     """Each env's room for contacts, in MuJoCo Warp."""
     njmax: int | None = None
     """Each env's room for constraint rows, in MuJoCo Warp."""
-
-    # Set by the env before `build`.
     device: torch.device
+    """The device of every tensor, which the env sets before `build`."""
     num_envs: int
-
-    _scene: Scene | None = None
-    _rng: Random | None = None
-    _builder: SceneBuilder | None = None  # while `build` runs
-    _timesteps_read: tuple[float, ...] = ()  # before `build` had returned
+    """The number of envs, which the env sets before `build`."""
 
     def build(self, builder: SceneBuilder) -> None:
-        """Adds the bodies, fields and parameters of one env, and keeps their handles."""
+        """Add the bodies, fields and parameters of one env, and keep their handles."""
         raise _missing(self, "build(self, builder)")
 
     def reset(self) -> None:
-        """Starts an episode. It runs on all rows; writes land only in the envs being reset."""
+        """Start an episode. It runs on all rows, and writes land only in the envs being reset."""
 
     def act(self, action: Tensor) -> None:
-        """Applies actions `(num_envs, ...)`, which are not clipped."""
+        """Apply the step's actions, usually by writing controls.
+
+        Args:
+            action: The actions, not clipped, of shape `(num_envs, *action_space.shape)`.
+        """
         raise _missing(self, "act(self, action)")
 
     def before_substep(self, i: int) -> None:
-        """Runs before physics step `i` of an env step."""
+        """Do what must come before physics step `i` of an env step."""
 
     def after_substep(self, i: int) -> None:
-        """Runs after physics step `i` of an env step."""
+        """Do what must come after physics step `i` of an env step."""
 
     def evaluate(self) -> Outcome:
-        """Scores the step that was just taken."""
+        """Score the step that was just taken."""
         raise _missing(self, "evaluate(self)")
 
     def observe(self) -> Observation:
-        """A tensor `(num_envs, ...)`, or a dict of them. It may run often, and must not write."""
+        """Compute the observation. It may run several times in a step, and must not write.
+
+        Returns:
+            A tensor of shape `(num_envs, ...)`, or a dict of them.
+        """
         raise _missing(self, "observe(self)")
 
     @property
     def dt(self) -> float:
-        """Seconds per env step."""
+        """The seconds in an env step."""
         return self.timestep * self.substeps
 
     @property
     def scene(self) -> Scene:
-        if self._scene is None:
-            raise _too_early("scene")
-        return self._scene
+        """The scene that `build` described, once that has returned."""
+        return _loan(self, "scene").scene
 
     @property
     def rng(self) -> Random:
-        if self._rng is None:
-            raise _too_early("rng")
-        return self._rng
+        """The source of the task's draws, which follow each env's seed, id, episode and step."""
+        return _loan(self, "rng").rng
 
     @property
     def episode(self) -> Tensor:
-        """A copy of each env's episode number, from 0."""
-        return self.rng._cursor.episode.clone()
+        """A copy of each env's episode number, from 0, of shape `(num_envs,)`."""
+        return _loan(self, "episode").counters.episode.clone()
 
     @property
     def episode_step(self) -> Tensor:
-        """A copy of the steps that each env has finished in its episode."""
-        return self.rng._cursor.step.clone()
+        """A copy of the number of steps that each env has finished, of shape `(num_envs,)`."""
+        return _loan(self, "episode_step").counters.step.clone()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)
@@ -135,37 +165,43 @@ class Task:
 
     def _refuse_if_frozen(self, name: str) -> None:
         # A property may forward to a field or parameter. If it assigns, that is refused in turn.
-        if self._scene is not None and not isinstance(getattr(type(self), name, None), property):
+        if _tie(self).loan is not None and not isinstance(
+            getattr(type(self), name, None), property
+        ):
             raise frozen_error(f"{type(self).__name__}.{name}")
 
 
 class FrozenError(AttributeError, TypeError):
-    """It is what Python raises for a read-only attribute, and for a read-only container."""
+    """Both of the errors that Python raises for a read-only attribute and a read-only container."""
 
 
 def frozen_error(path: str) -> FrozenError:
+    """Make the error for a change to the attribute at `path`."""
     return FrozenError(
         f"{path} cannot change after build(), because a CUDA graph would not see it; keep per-env "
         "state in builder.add_field(), and a value for all envs in builder.add_parameter()"
     )
 
 
-def describe(task: Task) -> SceneBuilder:
-    """Runs the build hook, which may set the timestep on the task or on the builder."""
+def run_build_hook(task: Task, num_envs: int, device: torch.device) -> SceneBuilder:
+    """Have a task describe its scene. It may set the timestep on itself or on the builder."""
 
     def own_timestep() -> Any:
         is_set = not isinstance(inspect.getattr_static(task, "timestep"), _Timestep)
         return task.timestep if is_set else None
 
+    task.device = device
+    task.num_envs = num_envs
     before = own_timestep()
-    task._builder = builder = SceneBuilder(timestep=before)
-    builder._device = task.device
+    tie = _tie(task)
+    tie.builder = builder = SceneBuilder(timestep=before)
+    builder.blueprint.device = device
     task.build(builder)
     if (after := own_timestep()) != before:
         builder.option.timestep = positive_number("timestep", after)
     task.timestep = builder.option.timestep
-    task._builder = None
-    if stale := set(task._timesteps_read) - {task.timestep}:
+    tie.builder = None
+    if stale := set(tie.timesteps_read) - {task.timestep}:
         raise ValueError(
             f"{type(task).__name__} read its timestep or dt while that was {stale.pop()}, and it "
             f"then became {task.timestep}; set timestep on the class, or read it after adding the "
@@ -175,9 +211,18 @@ def describe(task: Task) -> SceneBuilder:
     return builder
 
 
+def lend(task: Task, loan: Loan) -> None:
+    """Give a task its scene and its draws. From then on its attributes cannot be assigned."""
+    _tie(task).loan = loan
+
+
+def _loan(task: Task, name: str) -> Loan:
+    if (loan := _tie(task).loan) is None:
+        raise RuntimeError(
+            f"a task has no {name} until build() has returned; use it in another hook"
+        )
+    return loan
+
+
 def _missing(task: Task, signature: str) -> NotImplementedError:
     return NotImplementedError(f"{type(task).__name__} must define {signature}")
-
-
-def _too_early(name: str) -> RuntimeError:
-    return RuntimeError(f"a task has no {name} until build() has returned; use it in another hook")

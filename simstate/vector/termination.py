@@ -7,16 +7,19 @@ import warp as wp
 from torch import Tensor
 
 from simstate.compute.launch import MODULE, Launcher
+from simstate.random.counters import Counters
 from simstate.random.generator import Random
 from simstate.vector.faults import VOID, Faults
-from simstate.vector.nan_checks import Screen, screen
+from simstate.vector.nan_checks import NanChecks, check_results
 
 wp.set_module_options(MODULE)
 
 _NO_LIMIT = 2**63 - 1
 
 
-class Verdict(NamedTuple):
+class StepResults(NamedTuple):
+    """What a step returns for each env, besides the observation and the task's info."""
+
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
@@ -52,12 +55,12 @@ def _conclude(
     env, lane = wp.tid()
     awaited = step_in[env] == wp.int64(0)  # it has just been reset, so the step is of no episode
     reward = wp.where(awaited, 0.0, reward_in[env])
-    # These loads come first, so that they overlap with those of the screen.
+    # These loads come first, so that they overlap with those of the check.
     limit = wp.where(episode_in[env] == wp.int64(0), first_limit_in[env], later_limit)
     is_over = terminated_in[env]
     is_cut = truncated_in[env]
     is_late = step_in[env] >= limit
-    flags = screen(
+    flags = check_results(
         env, lane, reward, observation_in, state_in, limits_in, episode_in, flags_out, masks_out,
         reports_out,
     )  # fmt: skip
@@ -82,14 +85,18 @@ def _conclude(
         awaits_reset_out[env] = done
 
 
-class Ending:
-    """`awaits_reset` is `None` except in next-step mode. A call sets it for the next step."""
+class Termination:
+    """Decides which episodes end in a step, and which envs the step resets.
+
+    `awaits_reset` is `None` except in next-step mode. A call sets it for the next step.
+    """
 
     def __init__(
         self,
         rng: Random,
+        counters: Counters,
         faults: Faults,
-        screen: Screen,
+        nan_checks: NanChecks,
         length: int | None,
         stagger: bool,
         resets_at_once: bool,
@@ -97,25 +104,24 @@ class Ending:
     ) -> None:
         self._rng = rng
         self._stagger = stagger
-        cursor = rng._cursor
         self._length = _NO_LIMIT if length is None else min(length, _NO_LIMIT)
-        self._first_limit = torch.full_like(cursor.step, self._length)
-        fixed = (cursor.step, self._first_limit, self._length, int(resets_at_once), awaits_reset)
-        self._launch = Launcher(_conclude, rng.device, (*fixed, *screen.arguments))
-        self._screen = screen
+        self._first_limit = torch.full_like(counters.step, self._length)
+        fixed = (counters.step, self._first_limit, self._length, int(resets_at_once), awaits_reset)
+        self._launch = Launcher(_conclude, rng.device, (*fixed, *nan_checks.arguments))
+        self._nan_checks = nan_checks
         self._dim = faults.dim
 
     def follow_seeds(self) -> None:
-        """Called when seeds or global ids were written."""
+        """Draw the first episodes' lengths again, after seeds or global ids were written."""
         if self._stagger:
             self._first_limit.copy_(self._rng.integers("\0stagger", 1, self._length + 1, per="env"))
 
     def __call__(
         self, observation: Any, reward: Tensor, terminated: Tensor, truncated: Tensor
-    ) -> Verdict:
-        """It also brings the faults' masks up to date. The tensors returned are new."""
+    ) -> StepResults:
+        """Conclude a step in new tensors, and bring the faults' masks up to date."""
         dtypes = (torch.float32, torch.bool, torch.bool, torch.int32, torch.bool, torch.bool)
-        verdict = Verdict(*(reward.new_empty(reward.shape, dtype=dtype) for dtype in dtypes))
-        columns = self._screen.columns(observation)
-        self._launch(self._dim, columns, reward, terminated, truncated, *verdict)
-        return verdict
+        results = StepResults(*(reward.new_empty(reward.shape, dtype=dtype) for dtype in dtypes))
+        columns = self._nan_checks.columns(observation)
+        self._launch(self._dim, columns, reward, terminated, truncated, *results)
+        return results

@@ -26,6 +26,7 @@ class TaskWrapper(VectorWrapper[Any, Any, Any, Any, Any]):
         return getattr(self.env, name)
 
     def restore(self, *arguments: Any, **options: Any) -> Any:
+        """Restore the wrapped env from a snapshot, and return its observation."""
         return self.env.restore(*arguments, **options)  # type: ignore[attr-defined]
 
 
@@ -48,12 +49,13 @@ class NumpyOutput(TaskWrapper, gym.Env[Any, Any]):  # type: ignore[misc, overrid
 _PASS_FLAGS_ON = (TaskWrapper, VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper)
 
 
-def refuse_numpy_wrappers(caller: FrameType | None) -> None:
-    """Raises if the frame that called `reset` is of a wrapper that would crash on tensors.
+def refuse_numpy_wrappers(reset: FrameType | None) -> None:
+    """Raise if the caller of the frame `reset` is a wrapper that would crash on tensors.
 
     A wrapper never tells the env that it wraps, so only the stack shows it. The search goes out
     through the wrappers that are known to leave `terminated` a tensor.
     """
+    caller = reset and reset.f_back
     suspects: tuple[type, ...] = _FOR_NUMPY
     while caller is not None and caller.f_code.co_name == "reset":
         wrapper = caller.f_locals.get("self")

@@ -30,7 +30,7 @@ class Comparisons:
         self._scene = env.scene
         self._has_graph = env.graph
         self._expected = trial.start(env) | trial.play(env, range(trial.steps))
-        describe = env.scene._engine.overflows.describe
+        describe = env.scene.simulation.engine.overflows.describe
         self.overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]

@@ -81,7 +81,7 @@ class ModelTrial:
         """Starts again with more room after an overflow, and raises if more room cannot help."""
         while True:
             with closing(self.build(len(ids))) as scene:
-                overflows = scene._engine.overflows
+                overflows = scene.simulation.engine.overflows
                 room = overflows.room
                 try:
                     return self.play(scene, ids)
@@ -100,7 +100,7 @@ class ModelTrial:
             scene.step(count := min(HELD, self.steps - step))
             scene.check()
             read = {f"sensor {name}": x.value.cpu().numpy() for name, x in sensors.items()}
-            trace[step + count] = scene.snapshot()._parts() | read
+            trace[step + count] = scene.snapshot().data.parts() | read
         return trace
 
     def start(self, scene: Scene, ids: Sequence[int]) -> None:
@@ -108,11 +108,10 @@ class ModelTrial:
         rng = self._rng(scene, 0)
         robot = scene.articulations["model"]
         robot.set_qvel(rng.normal("joints", std=_SPEED, shape=robot.dof)[ids])
-        for root in (robot, *scene.actors.values()):
-            if not root._kinematic:
-                velocity = rng.normal(f"body {root.name}", std=_SPEED, shape=6)[ids]
-                root.set_linear_velocity(velocity[:, :3])
-                root.set_angular_velocity(velocity[:, 3:])
+        for root in scene.simulation.contents.free_roots:
+            velocity = rng.normal(f"body {root.name}", std=_SPEED, shape=6)[ids]
+            root.set_linear_velocity(velocity[:, :3])
+            root.set_angular_velocity(velocity[:, 3:])
 
     def control(self, scene: Scene, ids: Sequence[int], step: int) -> None:
         """Draws each control within its range, or from -1 to 1 if it has none."""

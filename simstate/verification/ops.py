@@ -1,6 +1,6 @@
 """Watches every torch op that a task runs."""
 
-import sys
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -55,7 +55,7 @@ class OpWatcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__
-        line, is_direct = self._caller(sys._getframe(1))
+        line, is_direct = self._caller(inspect.currentframe())
         if line is not None and torch.Tag.nondeterministic_seeded in op.tags:
             return self._draw(op, args, kwargs, line)
         if self._uninitialised and not op.is_view:
@@ -77,6 +77,7 @@ class OpWatcher(TorchDispatchMode):
     def _caller(self, frame: FrameType | None) -> tuple[Line | None, bool]:
         """The innermost line of task code, and whether it ran the op without simstate's help."""
         is_direct = True
+        frame = frame and frame.f_back
         while frame is not None:
             if frame in self._code:
                 return Line(frame.f_code.co_filename, frame.f_lineno), is_direct

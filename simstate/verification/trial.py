@@ -36,7 +36,7 @@ class Trial:
 
     def action(self, env: TaskVectorEnv, step: int, other: bool = False) -> torch.Tensor:
         """A function of the seed, the global id and the step. `other` gives different ones."""
-        offset = env.task.rng._cursor.env_offset
+        offset = env.runner.episodes.counters.env_offset
         rng = Random(self.seed, env.num_envs, device=env.device, env_offset=offset)
         rng.seek(episode=int(other), step=step)
         return random_actions(rng, env.single_action_space)
@@ -58,13 +58,13 @@ class Trial:
 
 
 def quantities(env: TaskVectorEnv, *results: Any) -> Quantities:
-    state = env._state.snapshot()._parts()
-    digests = env._state.provenance.model
+    state = env.runner.state.snapshot().data.parts()
+    digests = env.runner.state.provenance.model
     model = {f"model/{name}": np.full(env.num_envs, int(x, 16)) for name, x in digests.items()}
     returned = named_leaves(dict(zip(_RESULTS, results, strict=False)))
     return (
         (model if len(results) == 1 else {})
-        | {name: state[name] for name in env._state.table.tensors}
+        | {name: state[name] for name in env.runner.state.table.tensors}
         | {name: tensor.cpu().numpy() for name, tensor in returned.items()}
     )
 

@@ -40,15 +40,16 @@ class TensorWrapper(TaskWrapper):
     ) -> Any:
         """Restores the env. A snapshot holds no wrapper's sums, so those envs' start from zero."""
         observation = super().restore(snapshot, mask=mask, env_ids=env_ids, **options)
-        restored = self._core.scene._select("restore", mask, env_ids)
-        self._start(restored, restored & self._core._episodes._awaits_reset)
+        restored = self._core.scene.simulation.select("restore", mask, env_ids)
+        self._start(restored, restored & self._core.runner.episodes.awaits_reset)
         return observation
 
     def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
         """Forgets the episodes of the envs in `mask`. Some of them may await a reset."""
 
     def _zeros(self, dtype: torch.dtype = torch.float64) -> Tensor:
-        return torch.zeros(self.num_envs, dtype=dtype, device=self.device)
+        with torch.inference_mode(False):
+            return torch.zeros(self.num_envs, dtype=dtype, device=self.device)
 
     def _reset_mask(self, options: dict[str, Any] | None) -> Tensor:
         """The envs that a reset with these options has started."""

@@ -68,6 +68,11 @@ class RecordEpisodeStatistics(TensorWrapper):
         return result
 
     def step(self, actions: Any) -> Transition:
+        if self._core.runner.is_in_rollout:
+            raise RuntimeError(
+                "RecordEpisodeStatistics reads the host's clock, so it cannot be part of a "
+                "function given to env.capture; sum the rewards in that function instead"
+            )
         observation, reward, terminated, truncated, info = self.env.step(actions)
         if self._key in info:
             raise ValueError(f"info already has the key {self._key!r}; pass another stats_key")

@@ -1,4 +1,7 @@
-"""Scales observations and rewards by their running statistics."""
+"""Scales observations and rewards by their running statistics.
+
+All of their state changes in place, so that they can be part of a captured rollout.
+"""
 
 from typing import Any
 
@@ -20,9 +23,10 @@ class RunningMeanStd:
     """The mean, variance and count of each entry so far, as float64 tensors of one shape."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
-        self.var = self.mean + 1
-        self.count = self.mean + _FIRST_COUNT
+        with torch.inference_mode(False):
+            self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
+            self.var = self.mean + 1
+            self.count = self.mean + _FIRST_COUNT
 
     def update(self, rows: Tensor, mask: Tensor | None = None) -> None:
         """Takes in the rows in `mask`, or all. It leaves out infinities, which would stay."""
@@ -33,9 +37,9 @@ class RunningMeanStd:
         total = self.count + counts.sum(dim=0)
         shift = deviations.sum(dim=0) / total
         squares = self.var * self.count + deviations.square().sum(dim=0)
-        self.mean = self.mean + shift
-        self.var = squares / total - shift.square()
-        self.count = total
+        self.mean.add_(shift)
+        torch.sub(squares / total, shift.square(), out=self.var)
+        self.count.copy_(total)
 
 
 class NormalizeObservation(TensorWrapper):
@@ -104,9 +108,6 @@ class NormalizeReward(TensorWrapper):
         epsilon: Added to the variance.
     """
 
-    accumulated_reward: Tensor
-    _live: Tensor  # false for the envs whose next step only resets them
-
     def __init__(
         self, env: VectorEnv[Any, Any, Any], gamma: float = 0.99, epsilon: float = 1e-8
     ) -> None:
@@ -117,31 +118,29 @@ class NormalizeReward(TensorWrapper):
         self.epsilon = positive_number("epsilon", epsilon)
         self.update_running_mean = True
         self.return_rms = RunningMeanStd((), self.device)
-        self._forget_returns()
+        self.accumulated_reward = self._zeros()
+        self._live = self._zeros(torch.bool).fill_(True)  # unless its next step only resets it
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         result = self.env.reset(seed=seed, options=options)
-        self._forget_returns()
+        self.accumulated_reward.zero_()
+        self._live.fill_(True)
         return result
 
     def step(self, actions: Any) -> Transition:
         observation, reward, terminated, truncated, info = self.env.step(actions)
         returns = self.gamma * self.accumulated_reward.masked_fill(terminated, 0) + reward
-        self.accumulated_reward = torch.where(self._live, returns, self.accumulated_reward)
+        torch.where(self._live, returns, self.accumulated_reward, out=self.accumulated_reward)
         if self.update_running_mean:
             self.return_rms.update(self.accumulated_reward, self._live)
         done = terminated | truncated
         if self._resets_at_once:
-            self.accumulated_reward = self.accumulated_reward.masked_fill(done, 0)
+            self.accumulated_reward.masked_fill_(done, 0)
         else:
-            self._live = ~done
+            torch.logical_not(done, out=self._live)
         reward = reward / (self.return_rms.var + self.epsilon).sqrt()
         return observation, reward, terminated, truncated, info
 
     def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
-        self.accumulated_reward = self.accumulated_reward.masked_fill(mask, 0)
-        self._live = torch.where(mask, ~awaits_reset, self._live)
-
-    def _forget_returns(self) -> None:
-        self.accumulated_reward = self._zeros()
-        self._live = ~self._zeros(torch.bool)
+        self.accumulated_reward.masked_fill_(mask, 0)
+        torch.where(mask, ~awaits_reset, self._live, out=self._live)

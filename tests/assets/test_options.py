@@ -45,7 +45,7 @@ def test_each_of_gymnasiums_models_follows_plain_mujoco(path):
         scene.step(5)
         mujoco.mj_step(model, data, 5)
     assert abs(data.qpos - model.qpos0).max() > 0.001
-    assert_close(scene.snapshot()._parts()["engine/qpos"][0], data.qpos, atol=1e-6)
+    assert_close(scene.snapshot().data.parts()["engine/qpos"][0], data.qpos, atol=1e-6)
 
 
 def test_a_file_goes_before_our_defaults_even_where_it_states_mujocos():

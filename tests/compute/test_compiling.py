@@ -54,7 +54,7 @@ def test_a_mujoco_warp_step_loads_its_kernels_one_by_one(monkeypatch):
     builder, modules = ss.SceneBuilder(), []
     builder.add_ground()
     builder.add_sphere("ball", 0.1)
-    engine = builder.build(1, device="cpu", engine="mujoco_warp")._engine
+    engine = builder.build(1, device="cpu", engine="mujoco_warp").simulation.engine
     monkeypatch.setattr(wp, "launch", lambda kernel, **_: modules.append(kernel.module))
     engine.dispatcher.capture(mjw.step, engine.model, engine.data)
     assert len(modules) > 30 and {len(module.kernels) for module in modules} == {1}

@@ -135,7 +135,10 @@ def test_memory_is_level_over_20_builds(physics):
         env = make("simstate/Cartpole-v0", 4096 if physics["device"] == "cuda" else 256, **physics)
         env.reset(seed=0)
         env.step(random_actions(env, 1)[0])
-        engine, array = weakref.ref(env.scene._engine), weakref.ref(env.scene._engine.renewed[0])
+        engine, array = (
+            weakref.ref(env.scene.simulation.engine),
+            weakref.ref(env.scene.simulation.engine.renewed[0]),
+        )
         env.close()
         readings.append(memory_in_mib(physics["device"]))
         assert engine() is None and array() is None

@@ -110,7 +110,7 @@ def test_no_kernel_that_a_step_launches_is_left_to_race(monkeypatch):
     launched = set()
     for name in ("everything, sparse, elliptic, noslip", "everything, sparse, implicit"):
         options = {"device": "cpu", "engine": "mujoco_warp"}
-        engine, missing = ModelTrial(KINDS[name](), 1, 1, 0, options).build(1)._engine, []
+        engine, missing = ModelTrial(KINDS[name](), 1, 1, 0, options).build(1).simulation.engine, []
         listing = engine.dispatcher._intercepting(engine.model, engine.data, missing)
         with monkeypatch.context() as patch, listing:
             patch.setattr(Variant, "is_compiled", lambda *_: False)
@@ -149,7 +149,7 @@ def test_other_users_of_mujoco_warp_get_it_unchanged():
 
     before, builder = parts(), ss.SceneBuilder()
     builder.add_sphere("ball", 0.1)
-    engine = builder.build(1, device="cpu", engine="mujoco_warp")._engine
+    engine = builder.build(1, device="cpu", engine="mujoco_warp").simulation.engine
     with pytest.raises(ZeroDivisionError):
         engine.dispatcher.run(lambda *_: 1 / (parts() == before), engine.model, engine.data)
     assert parts() == before
@@ -161,7 +161,7 @@ def test_a_dense_model_gets_the_on_chip_solver_whatever_its_room(dofs, cone):
     builder, found = ss.SceneBuilder(), []
     builder.option.cone = cone
     builder.add_articulation("robot", pendulums(dofs))
-    engine = builder.build(2, device="cuda", njmax=4000)._engine
+    engine = builder.build(2, device="cuda", njmax=4000).simulation.engine
 
     def ask(model, data):
         found.extend([solver._megakernel_supported(model), solver._megakernel_onchip(model, data)])

@@ -367,7 +367,7 @@ def test_mujoco_warp_refuses_to_go_on_over_too_many_cells_of_a_height_field(devi
 def test_each_other_flag_of_mujoco_warp_ends_the_episode_unless_it_is_routine(flag, fault):
     env = make(Pile, 2, device="cpu", on_fault="ignore", **WARP)
     env.reset(seed=0)
-    env.scene._engine.overflows.recent[1] = OverflowType[flag]
+    env.scene.simulation.engine.overflows.recent[1] = OverflowType[flag]
     *_, terminated, _, info = step(env, 0, 0)
     assert info["fault"].tolist() == [0, ss.Fault[fault] if fault else 0]
     assert terminated.tolist() == [False, fault is not None]

@@ -148,8 +148,8 @@ def test_a_mass_write_in_env_1_leaves_env_0s_bits(setup):
 
 def test_a_scene_that_enables_nothing_keeps_nothing_per_env(physics):
     yard = build_yard(4, **physics)
-    assert yard.scene._buffers.physics.matrix.numel() == 0
-    assert yard.scene._engine._physics.fields == []
+    assert yard.scene.simulation.buffers.physics.matrix.numel() == 0
+    assert yard.scene.simulation.engine._physics.fields == []
     assert_close(yard.box.mass, 0.5)
     assert_close(yard.scene.gravity, [0, 0, -9.81])
 
@@ -271,10 +271,10 @@ def test_selections_agree(device, backend, flag):
 )
 def test_a_bad_value_is_refused_and_nothing_is_written(device, write, message):
     yard = build_yard(2, enable_all, device=device)
-    before = yard.scene._buffers.physics.matrix.clone()
+    before = yard.scene.simulation.buffers.physics.matrix.clone()
     with pytest.raises(ValueError, match=message):
         write(yard)
-    assert_same_bits(yard.scene._buffers.physics.matrix, before)
+    assert_same_bits(yard.scene.simulation.buffers.physics.matrix, before)
 
 
 @pytest.mark.parametrize(
@@ -295,7 +295,7 @@ def test_a_bad_declaration_enables_nothing(what, on, error, message):
     with pytest.raises(error, match=message):
         builder.enable(what, on)
     scene = builder.build(1, device="cpu")
-    assert scene._buffers.physics.matrix.numel() == 0
+    assert scene.simulation.buffers.physics.matrix.numel() == 0
     with pytest.raises(ValueError, match=r"builder.enable\('gravity'\)"):
         scene.set_gravity([0, 0, 0])
 

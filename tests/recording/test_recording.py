@@ -86,7 +86,7 @@ def test_the_listing_agrees_with_what_the_steps_returned(record, replay, tmp_pat
     assert_same_bits(env.reset(seed=1), plain.reset(seed=1))
     rewards = {}
     for action in random_actions(env, 22):
-        episode, awaits = env.episode.tolist(), env.unwrapped._episodes._awaits_reset.tolist()
+        episode, awaits = env.episode.tolist(), env.unwrapped.runner.episodes.awaits_reset.tolist()
         result = _, reward, terminated, truncated, _ = env.step(action)
         assert_same_bits(result, plain.step(action))
         for i in (1, 4):

@@ -53,7 +53,7 @@ def test_a_snapshot_restores_whole_also_after_it_is_saved_again(kind, tmp_path):
     assert_same_bits(
         (env.task.robot.state, env.task.robot.qpos), (root, stored["state/qpos/robot"])
     )
-    assert_same_bits(env.snapshot()._parts()["engine/qpos"], stored["state/engine/qpos"])
+    assert_same_bits(env.snapshot().data.parts()["engine/qpos"], stored["state/engine/qpos"])
     assert env.episode_step.tolist() == [2, 2]
     assert env.step(torch.zeros(2, 1))[0].isfinite().all()
 
@@ -64,7 +64,7 @@ def test_values_of_bodies_follow_them_into_a_model_with_other_ids():
     env.reset(seed=7)
     actions = random_actions(env, 5)
     play(env, actions[:2])
-    assert_same_bits(restored.snapshot()._parts(), env.snapshot()._parts())
+    assert_same_bits(restored.snapshot().data.parts(), env.snapshot().data.parts())
     assert_same_bits(play(restored, actions[2:]), play(env, actions[2:]))
 
     room = env_of("Room")

@@ -49,7 +49,7 @@ def contacts_in_plain_mujoco(env):
     task.build(builder)
     model = compiled(builder)
     data, counts = mujoco.MjData(model), []
-    for qpos in env.scene._engine.carried["qpos"][:4].tolist():
+    for qpos in env.scene.simulation.engine.carried["qpos"][:4].tolist():
         data.qpos = qpos
         mujoco.mj_forward(model, data)
         counts.append(data.ncon)
@@ -137,7 +137,7 @@ def test_a_snapshot_holds_writes_that_no_step_has_seen_and_reads_do_not_change_i
     for yard in (read, unread):
         shake(yard)
     state_of(read.scene)
-    assert torch.equal(read.scene.snapshot()._rows, unread.scene.snapshot()._rows)
+    assert torch.equal(read.scene.snapshot().data.rows, unread.scene.snapshot().data.rows)
     new.scene.restore(unread.scene.snapshot()[-1])
     for yard in (read, new):
         yard.scene.step(3)
@@ -359,10 +359,10 @@ def snapshot_of(task, num_envs=4, **options):
 def test_a_bad_restore_says_why_and_changes_nothing(call, error, message):
     env = make(Yard, 4, device="cpu")
     env.reset(seed=0)
-    before = env.snapshot()._rows
+    before = env.snapshot().data.rows
     with pytest.raises(error, match=message):
         call(env)
-    assert torch.equal(env.snapshot()._rows, before)
+    assert torch.equal(env.snapshot().data.rows, before)
 
 
 def test_an_env_that_was_never_reset_needs_a_whole_restore():

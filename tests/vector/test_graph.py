@@ -86,7 +86,7 @@ def test_restores_get_a_graph_once_they_recur(task, backend):
     actions = random_actions(env, 6)
     history = [(env.step(action), env.snapshot()) for action in actions]
     for count, step in enumerate([3, 0, 4, 2, 1]):
-        assert (env._runner._resume is not None) == (count >= 2)
+        assert (env.runner._resume is not None) == (count >= 2)
         (observation, *_), snapshot = history[step]
         with torch.inference_mode(count % 2 == 1):
             assert_same_bits(env.restore(snapshot), observation)

@@ -14,7 +14,7 @@ from torch import Tensor
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
-from simstate.engines.sensing import Watch
+from simstate.engines.protocol import ContactQuery
 
 wp.set_module_options(MODULE)
 
@@ -24,13 +24,13 @@ _OTHER = 2
 
 @wp.func
 def _is_between(roles: wp.array[int], geoms: wp.vec2i) -> bool:
-    """Whether a contact joins a watch's two sides."""
+    """Whether a contact joins a query's two sides."""
     return wp.min(geoms) >= 0 and roles[geoms[0]] + roles[geoms[1]] == _OWN + _OTHER
 
 
 @wp.func
 def _felt(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
-    """The force on a watch's own side, or zero. A contact's acts on its second geom."""
+    """The force on a query's own side, or zero. A contact's acts on its second geom."""
     if not _is_between(roles, geoms):
         return wp.vec3()
     return wp.where(roles[geoms[1]] == _OWN, force, -force)
@@ -78,34 +78,34 @@ def _sum_forces(
         force, geoms = wp.vec3(), wp.vec2i(-1)
         if id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == row:
             geoms = geoms_in[id]
-        is_watched = wp.int32(0)
-        for watch in range(roles_in.shape[0]):
-            is_watched = is_watched | int(_is_between(roles_in[watch], geoms))
-        if is_watched != 0:
+        is_queried = wp.int32(0)
+        for query in range(roles_in.shape[0]):
+            is_queried = is_queried | int(_is_between(roles_in[query], geoms))
+        if is_queried != 0:
             wrench = private.contact_force(
                 cone, frame_in, friction_in, dim_in, rows_in, adhesion_in, row_force_in, nacon_in,
                 env, id, True,
             )  # fmt: skip
             force = wp.spatial_top(wrench)
-        for watch in range(roles_in.shape[0]):
+        for query in range(roles_in.shape[0]):
             total = wp.vec4()
             if start > 0:
                 for i in range(4):
-                    total[i] = contacts_out[env, 4 * watch + i]
-            total = _add_in_order(total, _felt(roles_in[watch], geoms, force), lane)
+                    total[i] = contacts_out[env, 4 * query + i]
+            total = _add_in_order(total, _felt(roles_in[query], geoms, force), lane)
             if lane == 0:
                 for i in range(4):
-                    contacts_out[env, 4 * watch + i] = total[i]
+                    contacts_out[env, 4 * query + i] = total[i]
         lanes.sync()
 
 
 class ContactSums:
     """Make and call it in the scope of the engine's device."""
 
-    def __init__(self, model: mujoco.MjModel, watches: Sequence[Watch], out: Tensor) -> None:
+    def __init__(self, model: mujoco.MjModel, queries: Sequence[ContactQuery], out: Tensor) -> None:
         bodies = model.geom_bodyid
         roles = [
-            _OWN * np.isin(bodies, w.own) + _OTHER * np.isin(bodies, w.others) for w in watches
+            _OWN * np.isin(bodies, w.own) + _OTHER * np.isin(bodies, w.others) for w in queries
         ]
         self._roles = wp.array(np.array(roles), dtype=int)
         self._out = wp.from_torch(out)

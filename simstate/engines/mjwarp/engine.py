@@ -9,7 +9,6 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.context import WriteContext
 from simstate.compute.memory import making_room
 from simstate.compute.streams import is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
@@ -18,7 +17,7 @@ from simstate.engines.mjwarp.contacts import ContactSums
 from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
 from simstate.engines.overflows import Overflows
-from simstate.engines.physics_exchange import PhysicsExchange
+from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
 
 # What a step carries over, besides the fields that each push rewrites.
@@ -26,11 +25,8 @@ _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
 
 
 class MujocoWarpEngine:
-    def __init__(
-        self, model: mujoco.MjModel, buffers: Buffers, context: WriteContext, settings: Settings
-    ) -> None:
-        self._context = context
-        self._device = context.device
+    def __init__(self, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> None:
+        self._device = buffers.bodies.device
         num_envs = len(buffers.bodies)
         declared = settings.declared
         plan = make_plan(model, settings, on_gpu=self._device.type == "cuda")
@@ -41,8 +37,8 @@ class MujocoWarpEngine:
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
         per_env = [*self._physics.fields, *(constants.DERIVED if self._varies_inertia else ())]
-        self._readings = buffers.readings
-        self._contact_sums = None
+        contacts = declared.queries.contacts
+        self.contact_sums = buffers.qpos.new_zeros(num_envs, 4 * len(contacts))
         with warp_scope(self._device):
             self.model = put_model(self._host, plan, num_envs, per_env)
             self.model.opt.contact_sensor_maxmatch = capacities.sensor_matches(model)
@@ -52,8 +48,9 @@ class MujocoWarpEngine:
             changes = capacities.collision_room(model) | overflow.checking(self.overflows.demand)
             changes = touch.net_of_adhesion(model) | plan.changes | changes
             self.dispatcher = Dispatcher(self._device, changes)
-            if declared.contacts:
-                self._contact_sums = ContactSums(model, declared.contacts, self._readings.contacts)
+            self._sum_contacts = (
+                ContactSums(model, contacts, self.contact_sums) if contacts else None
+            )
             reads = [stages.kinematics, stages.mass_matrix, stages.sensing(model)]
             if self._varies_inertia:
                 reads = [constants.with_current_masses(x, self.model) for x in reads]
@@ -74,21 +71,19 @@ class MujocoWarpEngine:
         self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
         self.renewed = list(self.carried.values())  # `mjw.reset_data` corrupts others' contacts
         self.handed = self._exchange.handed
-        self._outputs = self._tensor("actuator_force"), self._tensor("sensordata")
+        self.actuator_forces = self._tensor("actuator_force")
+        self.sensor_data = self._tensor("sensordata")
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
 
-    def step(self, substeps: int, dead: Tensor | None = None) -> None:
-        self.take_over(dead)
+    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
+        self.take_over(dead, derive)
         self._run(mjw.step, substeps)
         self._exchange.pull()
-        self._readings.keep(*self._outputs)
-        if self._contact_sums is not None:
-            self._run(self._contact_sums)
 
-    def take_over(self, dead: Tensor | None = None) -> None:
+    def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
         self._push(dead)
-        if self._varies_inertia and not self._context.inertia_is_unchanged:
+        if self._varies_inertia and derive:
             self._run(self._derive_constants)
 
     def grow(self) -> None:
@@ -104,8 +99,8 @@ class MujocoWarpEngine:
             self._graphs = {}
             self._graph(mjw.step)  # compiles what the new sizes need, outside any other capture
 
-    def refresh_poses(self) -> None:
-        if "engine" not in self._context.current:
+    def refresh_poses(self, has_every_write: bool) -> None:
+        if not has_every_write:
             self._exchange.push(None)
         self._run(stages.poses)
         self._exchange.pull_poses()
@@ -116,7 +111,10 @@ class MujocoWarpEngine:
 
     def refresh_sensors(self) -> None:
         self._refresh(self._sense)
-        self._readings.current_sensors.copy_(self._outputs[1])
+
+    def sum_contacts(self) -> None:
+        if self._sum_contacts is not None:
+            self._run(self._sum_contacts)
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
         return self._axes

@@ -20,18 +20,21 @@ from simstate.assets.base import fix_base
 from simstate.assets.editing import quietly
 from simstate.assets.urdf import Urdf
 from simstate.engines.controls import remembers_controls
+from simstate.engines.quantities import QUANTITIES
 from simstate.geometry.pose import Pose
 from simstate.geometry.rotations import UNIT_TOLERANCE
 from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.migrations import urdf
 from simstate.scene.provenance import Provenance, model_digests
-from simstate.scene.snapshot import Snapshot
+from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.sensors.contact import Contacts
+from simstate.sensors.mjcf import MjcfSensors
 from simstate.storage.files import Arrays, under
 from simstate.structs.names import list_briefly
 
 # Among the parts that `Corrector.causes` takes: faults of a replay that its recording lacks.
 NEW_FAULTS = "replay/new_faults"
-_OF_BODIES = ("mass", "center_of_mass", "friction", "force", "torque")
+_OF_BODIES = [name for name, quantity in QUANTITIES.items() if quantity.per == "body"]
 # These alone do not show that a run may differ: `_loads_frames` decides.
 _OF_FRAMES = ("body_ipos", "body_iquat")
 
@@ -65,7 +68,7 @@ def _with_frames_off_center(robot: Robot) -> Robot:
 
 
 def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
-    if not blueprint.contents.contacts:
+    if not blueprint.sensors.handles(Contacts):
         return blueprint
     return blueprint.variant(
         robots=(replace(x, is_ground=False) for x in blueprint.robots.values())
@@ -110,7 +113,7 @@ def _is_on(sensor: mujoco.MjsSensor, body: str) -> bool:
 
 
 def _has_moved_mimics(blueprint: Blueprint, _: Arrays) -> bool:
-    return any(any(x._coupled_writes.values()) for x in blueprint.contents.articulations.values())
+    return any(layout.has_moved_mimics for layout in blueprint.contents.layouts.values())
 
 
 def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
@@ -219,14 +222,14 @@ class Corrector:
 
     def snapshot(self, snapshot: Snapshot, provenance: Provenance, what: str) -> Snapshot:
         """With today's parts and `provenance`. Its model must have passed `check_model`."""
-        saved = snapshot._provenance
+        saved = snapshot.data.provenance
         if not _lacking(saved):
             return snapshot
-        parts = self.parts(saved, snapshot._parts())
-        parameters = {name: x.cpu().numpy() for name, x in snapshot._parameters.items()}
+        parts = self.parts(saved, snapshot.data.parts())
+        parameters = snapshot.data.parameter_arrays()
         if not saved.corrections:
             self._add_former_attributes(parts, parameters, len(snapshot), what)
-        return Snapshot._of(parts, parameters, provenance)
+        return Snapshot(SnapshotData.from_parts(parts, parameters, provenance))
 
     def parts(self, saved: Provenance, parts: Arrays) -> Arrays:
         """Moves each value to where today's model has it."""
@@ -241,7 +244,7 @@ class Corrector:
             parts["engine/eq_active"] = np.tile(active, (len(parts["engine/qpos"]), 1))
         # After the model's own sensors, the C engine has some for each pair of a contact's bodies.
         if then.model.nsensordata != now.model.nsensordata and "engine/qpos" in parts:
-            own = now.model.sensor_dim[: len(now.blueprint.contents.sensors)].sum()
+            own = now.model.sensor_dim[: len(now.blueprint.sensors.handles(MjcfSensors))].sum()
             sensors = np.zeros((len(parts["engine/qpos"]), now.model.nsensordata), np.float32)
             sensors[:, :own] = parts.pop("readings/sensors", sensors)[:, :own]
             parts |= {"readings/sensors": sensors} if sensors.size else {}
@@ -265,7 +268,7 @@ class Corrector:
         fields = {k: x for k, x in contents.fields.items() if f"fields/{k}" not in parts}
         shared = {k: x for k, x in contents.parameters.items() if k not in parameters}
         for name, field in fields.items():
-            parts[f"fields/{name}"] = field._default.expand(count, *field.shape).cpu().numpy()
+            parts[f"fields/{name}"] = contents.defaults[name].expand(count, *field.shape).numpy()
         parameters |= {name: each.value.cpu().numpy() for name, each in shared.items()}
         if fields:
             warnings.warn(
@@ -321,7 +324,7 @@ class Corrector:
 
     def _compile(self, blueprint: Blueprint, undone: tuple[str, ...]) -> _Reading:
         model, declared = blueprint.compile(self._engine)
-        digests = model_digests(model, declared, len(blueprint.contents.sensors))
+        digests = model_digests(model, declared)
         return _Reading(blueprint, model, digests, undone)
 
 

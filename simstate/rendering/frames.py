@@ -1,4 +1,4 @@
-"""Keeps what `render_mode="rgb_array_list"` shows: every state since the last `render`."""
+"""The sequences of pictures that an env's `render` returns, drawn when they are asked for."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -6,7 +6,28 @@ from typing import Any, overload
 import numpy as np
 from torch import Tensor
 
-from simstate.rendering.renderer import Frames
+from simstate.rendering.renderer import FramePoses, Renderer
+
+
+class Frames(Sequence[np.ndarray]):
+    """A picture of each env at one moment, drawn when it is asked for."""
+
+    def __init__(self, renderer: Renderer, moment: FramePoses) -> None:
+        self._renderer = renderer
+        self._moment = moment
+
+    def __len__(self) -> int:
+        return len(self._moment.bodies)
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[i] for i in chosen]
+        return self._renderer.draw(self._moment, chosen, self._renderer.appearance.camera.size)
 
 
 class FrameLists(Sequence[list[np.ndarray]]):

@@ -1,0 +1,108 @@
+"""Keeps what `SceneBuilder.enable` was told, and finds it in the model at the build."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mujoco
+
+from simstate.compute.options import one_of
+from simstate.engines.quantities import QUANTITIES, Quantity
+from simstate.sensors.base import Sensors
+from simstate.sensors.mjcf import MjcfSensors, Sensor
+from simstate.structs.articulation import Articulation
+from simstate.structs.bodies import Actor
+from simstate.structs.contents import WORLD, Bodies, Contents, as_list, body_names
+
+Links = Mapping[str, Sequence[str]]  # the names of each articulation's links
+
+
+class Enabled:
+    """The per-env quantities that may be set, and on what.
+
+    It holds names, since a model's ids are not known before the build.
+    """
+
+    def __init__(self, contents: Contents, sensors: Sensors) -> None:
+        self._contents = contents
+        self._sensors = sensors
+        self._targets: dict[str, Bodies] = defaultdict(list)
+
+    def add(self, what: str | Sequence[str], on: Any) -> None:
+        """Take the arguments of `SceneBuilder.enable`. After an error, none of them is kept."""
+        known = [*dict.fromkeys(each.keyword for each in QUANTITIES.values()), "sensor"]
+        keywords = [one_of("what", keyword, known) for keyword in as_list(what)]
+        if "sensor" in keywords:
+            self._check_sensors(_items("sensor", on))
+        chosen = (each for each in QUANTITIES.values() if each.keyword in keywords)
+        for name, targets in {each.name: self._find(each, on) for each in chosen}.items():
+            self._targets[name] += targets
+
+    def prepare(self, spec: mujoco.MjSpec, model: mujoco.MjModel, links: Links) -> None:
+        """Change `spec` so that the quantities take effect. `model` is `spec` compiled."""
+        for name, targets in self._targets.items():
+            if (prepare := QUANTITIES[name].prepare) is not None:
+                prepare(spec, model, body_names(targets, links))
+
+    def ids(self, model: mujoco.MjModel, links: Links) -> dict[str, list[int]]:
+        """Return, for each quantity, the ids of the bodies, dofs or actuators that have it."""
+        found = {}
+        for name, targets in self._targets.items():
+            quantity = QUANTITIES[name]
+            owners = body_names(targets, links)
+            if quantity.per == "scene":
+                ids = [0]
+            elif quantity.per == "body":
+                ids = sorted({model.body(owner).id for owner in owners})
+            else:
+                robots = [self._contents.articulations[owner] for owner in owners]
+                ids = [i for robot in robots for i in ids_of(quantity.per, model, robot)]
+            found[name] = [i for i in ids if quantity.applies_to(model, i)]
+        return {name: ids for name, ids in found.items() if ids}
+
+    def _check_sensors(self, items: list[Any]) -> None:
+        own = self._sensors.handles(MjcfSensors)
+        for item in items:
+            if not isinstance(item, Sensor) or own.get(item.name) is not item:
+                raise TypeError(f"enable('sensor') takes one of this scene's sensors, got {item!r}")
+
+    def _find(self, quantity: Quantity, on: Any) -> Bodies:
+        if quantity.per == "scene":
+            return []
+        items = _items(quantity.keyword, on)
+        return [each for item in items for each in self._find_one(quantity, item)]
+
+    def _find_one(self, quantity: Quantity, item: Any) -> Bodies:
+        """Return an item's bodies, or else the name of the articulation that it must be."""
+        keyword = quantity.keyword
+        handle = self._contents.find(item)
+        if quantity.per != "body":
+            if not isinstance(handle, Articulation):
+                raise TypeError(f"enable({keyword!r}) takes an articulation, got {item!r}")
+            return [handle.name]
+        if quantity.is_applied and isinstance(handle, Actor) and handle.kinematic:
+            raise ValueError(f"no force can move {handle!r}, which is kinematic")
+        if quantity.is_applied and isinstance(handle, Articulation):
+            if handle.fixed_base:
+                raise ValueError(
+                    f"no force can move {handle!r}, which is fixed; enable one of its links"
+                )
+            handle = handle.root_link
+        if (bodies := self._contents.bodies(item if handle is None else handle)) == [WORLD]:
+            raise ValueError(f"the ground has no {keyword} to set; enable it on what touches it")
+        return bodies
+
+
+def ids_of(per: str, model: mujoco.MjModel, articulation: Articulation) -> list[int]:
+    """Return the model's ids of an articulation's actuators, or for "dof" of its `qvel`."""
+    prefix = f"{articulation.name}/"
+    if per == "actuator":
+        return [model.actuator(prefix + name).id for name in articulation.actuator_names]
+    joints = [model.joint(prefix + name) for name in articulation.joint_names]
+    return [int(joint.dofadr[0]) + i for joint in joints for i in range(len(joint.armature))]
+
+
+def _items(keyword: str, on: Any) -> list[Any]:
+    if on is None:
+        raise TypeError(f"enable({keyword!r}) needs a second argument: what to enable it on")
+    return as_list(on)

@@ -1,0 +1,131 @@
+"""The life cycle that every kind of sensor shares.
+
+A scene has one `SensorKind` for each kind that it uses, which serves all its sensors of that kind
+together, so that they can share a launch. To add a kind, subclass `SensorKind` in a file of this
+package, next to the handle that users read, and call its `add` from a method of the builder.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import mujoco
+from torch import Tensor
+
+from simstate.buffers.context import WriteContext
+from simstate.engines.protocol import Engine, Queries
+from simstate.structs.contents import Contents
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A scene that is being compiled.
+
+    Attributes:
+        spec: The scene's spec. A sensor may add to it, if that moves no id of `model`.
+        model: The spec as compiled so far.
+        links: The names of each articulation's links, for `body_names`.
+        ground: The ids of the bodies that are fixed to the world.
+        queries: What the engine must be ready to answer, which sensors add to.
+    """
+
+    spec: mujoco.MjSpec
+    model: mujoco.MjModel
+    links: Mapping[str, Sequence[str]]
+    ground: Sequence[int]
+    queries: Queries
+
+
+@dataclass(frozen=True)
+class Host:
+    """A scene that is being built, in which the bodies' handles already have their views.
+
+    Attributes:
+        engine: Returns the engine. Call it at each use, since closing the scene frees the engine.
+    """
+
+    model: mujoco.MjModel
+    context: WriteContext
+    num_envs: int
+    engine: Callable[[], Engine]
+
+
+class SensorKind:
+    """All of a scene's sensors of one kind. A subclass overrides the stages that it needs.
+
+    `step`, `refresh` and `reset` run inside a step's CUDA graph. They must not wait for the device,
+    and must write into the tensors that `bind` made.
+
+    Attributes:
+        handles: The sensors that were added, by name.
+        refresh_collides: Whether `refresh` runs the collisions, and so may overflow a capacity.
+    """
+
+    refresh_collides = False
+
+    def __init__(self, contents: Contents) -> None:
+        self.handles: dict[str, Any] = {}
+        self._contents = contents
+
+    def declare(self, draft: Draft) -> None:
+        """Tell the model and the engine what the sensors need. It runs at every compile."""
+
+    def bind(self, host: Host) -> None:
+        """Allocate the sensors' memory, and give each handle its views."""
+
+    def step(self) -> None:
+        """Keep what the last substep measured. It runs after each call of the physics.
+
+        It must not read a link or another `DerivedView`, since that would overwrite the engine's
+        results before the other kinds have copied them.
+        """
+
+    def refresh(self) -> None:
+        """Compute the readings that follow from the present state.
+
+        It runs when a `DerivedView` whose source is this object is read and may be out of date.
+        """
+
+    def reset(self, mask: Tensor) -> None:
+        """Start the sensors anew in the envs of the bool `mask`, from the state after a reset.
+
+        By then `state` is back at the values that `bind` gave it, which is all that most need.
+        """
+
+    def state(self) -> dict[str, Tensor]:
+        """Name the `(num_envs, ...)` tensors that resets, snapshots and recordings must cover.
+
+        Stored files hold these names, after "readings/".
+        """
+        return {}
+
+    def readings(self) -> list[Tensor]:
+        """List the float tensors that become NaN in an env whose physics failed."""
+        return [each for each in self.state().values() if each.is_floating_point()]
+
+
+Kind = TypeVar("Kind", bound=SensorKind)
+
+
+class Sensors:
+    """The kinds of sensor that a scene uses, in the order of their first use."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._kinds: dict[type, Any] = {}
+
+    def __iter__(self) -> Iterator[SensorKind]:
+        return iter(self._kinds.values())
+
+    def __contains__(self, name: str) -> bool:
+        return any(name in kind.handles for kind in self)
+
+    def of(self, kind: type[Kind]) -> Kind:
+        """Return the scene's one object of a kind, which is made at the first call."""
+        if kind not in self._kinds:
+            self._kinds[kind] = kind(self._contents)
+        return self._kinds[kind]
+
+    def handles(self, kind: type[SensorKind]) -> Mapping[str, Any]:
+        """Return the sensors of a kind by name, without bringing that kind into the scene."""
+        return self._kinds[kind].handles if kind in self._kinds else {}
