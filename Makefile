@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo train test test-torch lint benchmark
+.PHONY: demo train test test-torch lint docs benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python scripts/demo.py
@@ -24,6 +24,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The manual and the reference, as a site in site/. A dead link fails it.
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(VENV)/installed
 	$(BIN)/python scripts/benchmark.py
@@ -31,5 +36,5 @@ benchmark: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("simstate needs Python 3.11 or later; name one with make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[test,lint]'
+	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[test,lint,docs]'
 	touch $@

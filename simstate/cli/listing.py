@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from simstate.console.text import format_table, printable
 from simstate.recording.reader import Recording
 from simstate.storage.files import Arrays
+from simstate.storage.text import format_table, printable
 from simstate.vector.faults import Fault
 
 _MOST_ROWS = 200

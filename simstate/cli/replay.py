@@ -90,7 +90,7 @@ def _find_task(manifest: Manifest, given: str | None) -> str:
     if given is None and recorded not in registered_tasks([]):
         reference = shlex.quote(f"module:{recorded or 'Id'}")
         raise ValueError(
-            f"the recording is of {manifest.provenance.owner}, which does not ship with simstate; "
+            f"the recording is of {manifest.provenance.owner}, which no installed package has; "
             f"name the module that registers it, with --task {reference}"
         )
     task_id = str(recorded) if given is None else find_task(given)

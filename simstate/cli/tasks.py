@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 
-from simstate.console.text import format_table
+from simstate.storage.text import format_table
 from simstate.vector.discovery import registered_tasks
 
 

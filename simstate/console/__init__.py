@@ -1,1 +1,1 @@
-"""What the `simstate` command and the training scripts share: flags, errors, tables and videos."""
+"""What the `simstate` command and the training scripts share: flags, errors and videos."""

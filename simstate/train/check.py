@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from simstate.console.text import printable
+from simstate.storage.text import printable
 from simstate.train.curve import HASH, Curve
 from simstate.train.folder import Folder
 

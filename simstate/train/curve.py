@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from simstate.console.text import printable
 from simstate.rl.statistics import renamed
+from simstate.storage.text import printable
 
 HASH = "weights_sha256"
 _OWN = ("iteration", "env_steps", "episodes", HASH)  # the columns that are not drawn

@@ -106,7 +106,7 @@ def _with_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
     """Finds the task, and adds the settings that the script has gained."""
     if flags.task is None and saved.module and saved.task not in registered_tasks([]):
         raise ValueError(
-            f"the run is of a task of your own, and a file never causes an import; give "
+            f"the run is of a task that no installed package has, and a file never causes an import; give "
             f"--task {shlex.quote(f'{saved.module}:{saved.task}')} again"
         )
     if (task := find_task(flags.task or saved.task)) != saved.task:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from tqdm import trange
 
-from simstate.console.text import format_table
 from simstate.console.video import VideoClip
 from simstate.storage.files import write_file
+from simstate.storage.text import format_table
 from simstate.train.arguments import VIDEO_STEPS
 from simstate.train.checkpoint import weights_hash
 from simstate.train.folder import Folder, to_json

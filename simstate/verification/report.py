@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from simstate.console.text import format_table
+from simstate.storage.text import format_table
 from simstate.vector.task_code import Line
 
 

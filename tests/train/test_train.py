@@ -95,7 +95,15 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(run, tmp_path, c
     assert not list(killed.glob("*.partial"))
 
 
-def test_ctrl_c_loses_only_the_work_since_the_checkpoint(tmp_path, capsys):
+@pytest.fixture
+def terminal():
+    """Gives Ctrl-C its usual effect. A shell starts a background job with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_loses_only_the_work_since_the_checkpoint(tmp_path, capsys, terminal):
     """This script draws from every generator, so each must be in the checkpoint."""
     calls = []
 
