@@ -18,13 +18,17 @@ from simstate.random.counters import as_counter, resolve_seed, signed
 from simstate.vector.task import Task
 
 RENDER_MODES = ["rgb_array", "rgb_array_list"]
+_OPTIONS = ("reset_mask", "episode")  # of a reset
 
 
 class Default(Enum):
+    """The default of an option for which `None` is a value of its own."""
+
     OF_THE_TASK = "the task's"
 
 
 def resolve_mode(mode: AutoresetMode | str) -> AutoresetMode:
+    """Return the autoreset mode that a user means by a member or its value."""
     try:
         return AutoresetMode(mode)
     except ValueError:
@@ -36,6 +40,7 @@ def resolve_mode(mode: AutoresetMode | str) -> AutoresetMode:
 
 
 def resolve_length(length: int | Default | None, task: Task, stagger: bool) -> int | None:
+    """Return the episode length that was asked for, or else the task's, or `None` for no limit."""
     length = task.episode_length if length is Default.OF_THE_TASK else length
     if length is None and stagger:
         raise ValueError("stagger shortens the first episodes, so it needs an episode_length")
@@ -43,12 +48,14 @@ def resolve_length(length: int | Default | None, task: Task, stagger: bool) -> i
 
 
 def resolve_render_mode(mode: str | None) -> str | None:
+    """Return a render mode, and raise if it is not one that an env has."""
     if mode is not None and mode not in RENDER_MODES:
         raise ValueError(f"render_mode must be 'rgb_array', 'rgb_array_list' or None, got {mode!r}")
     return mode
 
 
 def refuse_own_on_fault(task_class: type[Task]) -> None:
+    """Raise if a task's constructor takes `on_fault`, which the env would keep from it."""
     if "on_fault" in inspect.signature(task_class).parameters:
         raise TypeError(
             f"{task_class.__name__} has a parameter on_fault, but that is an option of the env; "
@@ -56,12 +63,9 @@ def refuse_own_on_fault(task_class: type[Task]) -> None:
         )
 
 
-_OPTIONS = ("reset_mask", "episode")
-
-
 @dataclass(frozen=True)
 class ResetRequest:
-    """Each is one value, or one per env, on the device."""
+    """The checked arguments of a reset. Each is one value, or one per env, on the device."""
 
     mask: Tensor
     seeded: Tensor  # the envs in `mask` that take `seed` and `global_id`
@@ -73,6 +77,7 @@ class ResetRequest:
 def parse_reset(
     seed: Any, options: Any, num_envs: int, env_offset: int, device: torch.device
 ) -> ResetRequest:
+    """Check the arguments of `reset`, and turn them into tensors."""
     options = {} if options is None else options
     if not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, got {type(options).__name__}")

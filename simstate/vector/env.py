@@ -36,7 +36,7 @@ from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.results import Info, Transition
 from simstate.vector.rollout import Rollout
 from simstate.vector.runner import Runner, TaskSpec, hook_settings
-from simstate.vector.task import Loan, lend, run_build_hook
+from simstate.vector.task import Attachment, attach, run_build_hook
 from simstate.vector.wrapping import refuse_numpy_wrappers
 
 T = TypeVar("T")
@@ -123,7 +123,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._context = simulation.context
             reporter = FaultReporter(on_fault, simulation)
             self._counters = counters = Counters(0, num_envs, env_offset, self.device)
-            lend(task, Loan(self.scene, TaskRandom(counters, backend), counters))
+            attach(task, Attachment(self.scene, TaskRandom(counters, backend), counters))
             freeze(task)
             actions = spaces.make_action_buffer(self.single_action_space, num_envs, self.device)
             episodes = Episodes(task, simulation, counters, self._schedule, actions, reporter)

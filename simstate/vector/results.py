@@ -16,7 +16,7 @@ Transition = tuple[Any, Tensor, Tensor, Tensor, Info]
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Applies `function` to every tensor within dicts and tuples."""
+    """Apply `function` to every tensor within dicts and tuples."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, tuple):
@@ -25,7 +25,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """What nested dicts hold, under its keys joined by "/". A name that is taken gets a "_"."""
+    """Flatten nested dicts, with their keys joined by "/". A name that is taken gets a "_"."""
     leaves: dict[str, Any] = {}
     for key, item in tree.items():
         name = f"{prefix}{key}"
@@ -38,7 +38,7 @@ def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def check_rows(what: str, tree: Any, scene: Scene) -> Any:
-    """Takes a tensor with one row per env, or a dict of them, and makes its floats float32."""
+    """Check a tensor with one row per env, or a dict of them, and make its floats float32."""
     if isinstance(tree, Mapping):
         return {key: check_rows(f"{what}[{key!r}]", x, scene) for key, x in tree.items()}
     if not isinstance(tree, Tensor):
@@ -53,7 +53,7 @@ def check_rows(what: str, tree: Any, scene: Scene) -> Any:
 
 
 def copy_rows(tree: Any, blank: Tensor) -> Any:
-    """A copy of what `check_rows` gave, with zeros for the envs in the mask `blank`."""
+    """Copy what `check_rows` gave, with zeros for the envs in the mask `blank`."""
 
     def copy(tensor: Tensor) -> Tensor:
         zero = as_tensor(0, blank.device, tensor.dtype)
@@ -64,7 +64,7 @@ def copy_rows(tree: Any, blank: Tensor) -> Any:
 
 
 def read_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
-    """Checks reward, terminated, truncated and info. The tensors may be the task's own."""
+    """Check and return reward, terminated, truncated and info. They may be the task's own."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"evaluate() must return a simstate.Outcome, got {type(outcome).__name__}")
     info = {} if outcome.info is None else outcome.info
@@ -82,7 +82,7 @@ def read_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, In
 
 
 def with_masks(info: Info, valid: Tensor) -> Info:
-    """Adds Gymnasium's `_key` beside each key: the envs for which the entry counts."""
+    """Add Gymnasium's `_key` beside each key, which marks the envs for which the entry counts."""
     masked = {}
     for key, value in info.items():
         masked[key] = with_masks(value, valid) if isinstance(value, dict) else value
@@ -91,7 +91,7 @@ def with_masks(info: Info, valid: Tensor) -> Info:
 
 
 def without_masks(info: Info) -> Info:
-    """Undoes `with_masks`."""
+    """Undo `with_masks`."""
     entries = ((key, value) for key, value in info.items() if not key.startswith("_"))
     return {key: without_masks(x) if isinstance(x, dict) else x for key, x in entries}
 

@@ -11,6 +11,15 @@ from simstate.vector.results import Info, map_tensors
 
 
 class TaskEnv(gym.Env[Any, Any]):
+    """One env of a task with NumPy arrays, as `gym.make(id)` returns it without `num_envs`.
+
+    It is a batch of one that never resets itself, and takes the options of `TaskVectorEnv`.
+
+    Attributes:
+        task: The `Task`, whose tensors have one row.
+        scene: Its `Scene`.
+    """
+
     def __init__(self, batch: TaskVectorEnv) -> None:
         self._batch = batch
         self.render_mode = batch.render_mode
@@ -23,21 +32,40 @@ class TaskEnv(gym.Env[Any, Any]):
 
     @property
     def episode(self) -> int:
+        """The episode's number, from 0. It is -1 before the first reset."""
         return int(self._batch.episode)
 
     @property
     def episode_step(self) -> int:
+        """The number of steps that the episode has finished."""
         return int(self._batch.episode_step)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
+        """Start episode 0 of a seed, or without one the next episode.
+
+        Args:
+            seed: The seed of this and all later episodes.
+            options: "episode" names the episode to start.
+
+        Returns:
+            The observation, as an array or a dict of them in `observation_space`, and an empty info.
+        """
         observation, _ = self._batch.reset(seed=seed, options=options)
         if isinstance(seed, int):
             super().reset(seed=seed)
         return _first_row(observation), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        """Advance the env by one step.
+
+        Args:
+            action: One action, of the shape of `action_space`.
+
+        Returns:
+            The observation, the reward, `terminated`, `truncated` and the info.
+        """
         buffer = self._batch.runner.episodes.actions
         actions = spaces.check_actions(action, buffer.shape[1:], buffer.dtype)[None]
         observation, reward, terminated, truncated, info = self._batch.step(actions)
@@ -45,16 +73,29 @@ class TaskEnv(gym.Env[Any, Any]):
         return _first_row(observation), float(reward), *flags, _plain_info(info)
 
     def snapshot(self) -> Snapshot:
+        """Copy all that the env's future depends on."""
         return self._batch.snapshot()
 
     def restore(self, snapshot: Snapshot, *, rng: str = "snapshot") -> Any:
+        """Go back to a snapshot of one row, as `TaskVectorEnv.restore` does.
+
+        Returns:
+            The observation, as an array or a dict of them in `observation_space`.
+        """
         return _first_row(self._batch.restore(snapshot, rng=rng))
 
     def render(self) -> Any:
+        """Draw the env, if it has a `render_mode`.
+
+        Returns:
+            An RGB picture as uint8 of shape `(height, width, 3)`, or with "rgb_array_list" a list
+                of those since the last call or reset.
+        """
         frames = self._batch.render()
         return None if frames is None else frames[0]
 
     def close(self) -> None:
+        """Free the engine, and report the faults of the last steps."""
         self._batch.close()
 
 
@@ -63,7 +104,7 @@ def _first_row(tree: Any) -> Any:
 
 
 def _plain_info(info: Info) -> Info:
-    """Without the masks, and with Python numbers, which Gymnasium's vector envs batch best."""
+    """Drop the masks, and give Python numbers, which Gymnasium's vector envs batch best."""
     return {
         key: _plain_info(value) if isinstance(value, dict) else _plain_value(value)
         for key, value in info.items()

@@ -16,7 +16,7 @@ _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Mult
 
 
 def infer_space(observation: Any) -> gym.Space[Any]:
-    """The space of one env's row: all that its dtype can hold."""
+    """Return the space of one env's row of an observation, with all that its dtype can hold."""
     if isinstance(observation, dict):
         return spaces.Dict([(key, infer_space(item)) for key, item in observation.items()])
     row = observation[0].cpu().numpy()
@@ -28,6 +28,7 @@ def infer_space(observation: Any) -> gym.Space[Any]:
 
 
 def action_space_of(task: Task) -> gym.Space[Any]:
+    """Return a task's action space, and raise if it is not of a kind that an env can batch."""
     space = getattr(task, "action_space", None)
     if not isinstance(space, _ACTION_SPACES):
         raise TypeError(
@@ -38,7 +39,7 @@ def action_space_of(task: Task) -> gym.Space[Any]:
 
 
 def make_action_buffer(space: gym.Space[Any], num_envs: int, device: torch.device) -> Tensor:
-    """float32 or int64, filled with an action of the space that is the same in every run."""
+    """Make a float32 or int64 buffer, filled with a valid action that is the same in every run."""
     if isinstance(space, spaces.Box):  # not zeros, which are no quaternion and no mass
         action = np.clip(np.full_like(space.low, 0.5), space.low, space.high)
     else:
@@ -48,6 +49,7 @@ def make_action_buffer(space: gym.Space[Any], num_envs: int, device: torch.devic
 
 
 def check_actions(actions: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Return actions as a tensor, and raise if they do not fit a buffer's shape and dtype."""
     tensor = as_tensor(actions, what="the action")
     if tensor.shape != shape:
         raise ValueError(f"the action must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
@@ -57,7 +59,7 @@ def check_actions(actions: Any, shape: torch.Size, dtype: torch.dtype) -> Tensor
 
 
 def random_actions(rng: Random, space: Any) -> Tensor:
-    """Uniform over the space. An open end of a Box is cut off 1 beyond zero or the other end."""
+    """Draw actions uniformly. An open end of a Box is cut off 1 beyond zero or the other end."""
     if not isinstance(space, spaces.Box):
         start = getattr(space, "start", 0)
         binary = isinstance(space, spaces.MultiBinary)

@@ -40,8 +40,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Loan:
-    """What an env lends its task once the scene is built."""
+class Attachment:
+    """What an env gives its task once the scene is built."""
 
     scene: Scene
     rng: Random
@@ -49,16 +49,16 @@ class Loan:
 
 
 @dataclass
-class _Tie:
-    """A task's tie to its env. The task's constructor is its author's, so it cannot take this."""
+class _EnvLink:
+    """What a task knows of its env. Its constructor is its author's, so it cannot take this."""
 
     builder: SceneBuilder | None = None  # while `build` runs
     timesteps_read: tuple[float, ...] = ()  # before `build` had returned
-    loan: Loan | None = None
+    attachment: Attachment | None = None
 
 
-def _tie(task: Task) -> _Tie:
-    return vars(task).get("_tie_to_env") or vars(task).setdefault("_tie_to_env", _Tie())
+def _env_link(task: Task) -> _EnvLink:
+    return vars(task).get("_env_link") or vars(task).setdefault("_env_link", _EnvLink())
 
 
 class _Timestep:
@@ -67,9 +67,9 @@ class _Timestep:
     def __get__(self, task: Task | None, _: type) -> float:
         if task is None:
             return DEFAULT_TIMESTEP
-        tie = _tie(task)
-        value = DEFAULT_TIMESTEP if tie.builder is None else tie.builder.option.timestep
-        tie.timesteps_read += (value,)
+        link = _env_link(task)
+        value = DEFAULT_TIMESTEP if link.builder is None else link.builder.option.timestep
+        link.timesteps_read += (value,)
         return float(value)
 
 
@@ -138,22 +138,22 @@ class Task:
     @property
     def scene(self) -> Scene:
         """The scene that `build` described, once that has returned."""
-        return _loan(self, "scene").scene
+        return _attachment(self, "scene").scene
 
     @property
     def rng(self) -> Random:
         """The source of the task's draws, which follow each env's seed, id, episode and step."""
-        return _loan(self, "rng").rng
+        return _attachment(self, "rng").rng
 
     @property
     def episode(self) -> Tensor:
         """A copy of each env's episode number, from 0, of shape `(num_envs,)`."""
-        return _loan(self, "episode").counters.episode.clone()
+        return _attachment(self, "episode").counters.episode.clone()
 
     @property
     def episode_step(self) -> Tensor:
         """A copy of the number of steps that each env has finished, of shape `(num_envs,)`."""
-        return _loan(self, "episode_step").counters.step.clone()
+        return _attachment(self, "episode_step").counters.step.clone()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)
@@ -165,7 +165,7 @@ class Task:
 
     def _refuse_if_frozen(self, name: str) -> None:
         # A property may forward to a field or parameter. If it assigns, that is refused in turn.
-        if _tie(self).loan is not None and not isinstance(
+        if _env_link(self).attachment is not None and not isinstance(
             getattr(type(self), name, None), property
         ):
             raise frozen_error(f"{type(self).__name__}.{name}")
@@ -193,15 +193,15 @@ def run_build_hook(task: Task, num_envs: int, device: torch.device) -> SceneBuil
     task.device = device
     task.num_envs = num_envs
     before = own_timestep()
-    tie = _tie(task)
-    tie.builder = builder = SceneBuilder(timestep=before)
+    link = _env_link(task)
+    link.builder = builder = SceneBuilder(timestep=before)
     builder.blueprint.device = device
     task.build(builder)
     if (after := own_timestep()) != before:
         builder.option.timestep = positive_number("timestep", after)
     task.timestep = builder.option.timestep
-    tie.builder = None
-    if stale := set(tie.timesteps_read) - {task.timestep}:
+    link.builder = None
+    if stale := set(link.timesteps_read) - {task.timestep}:
         raise ValueError(
             f"{type(task).__name__} read its timestep or dt while that was {stale.pop()}, and it "
             f"then became {task.timestep}; set timestep on the class, or read it after adding the "
@@ -211,17 +211,17 @@ def run_build_hook(task: Task, num_envs: int, device: torch.device) -> SceneBuil
     return builder
 
 
-def lend(task: Task, loan: Loan) -> None:
+def attach(task: Task, attachment: Attachment) -> None:
     """Give a task its scene and its draws. From then on its attributes cannot be assigned."""
-    _tie(task).loan = loan
+    _env_link(task).attachment = attachment
 
 
-def _loan(task: Task, name: str) -> Loan:
-    if (loan := _tie(task).loan) is None:
+def _attachment(task: Task, name: str) -> Attachment:
+    if (attachment := _env_link(task).attachment) is None:
         raise RuntimeError(
             f"a task has no {name} until build() has returned; use it in another hook"
         )
-    return loan
+    return attachment
 
 
 def _missing(task: Task, signature: str) -> NotImplementedError:

@@ -14,6 +14,8 @@ _LIBRARIES = {
 
 
 class Line(NamedTuple):
+    """A line of source code, which prints as its place and its text."""
+
     file: str
     number: int
 
@@ -37,16 +39,16 @@ class TaskCode:
         return package in self._own or not (is_installed or is_generated)
 
     def locate(self, error: BaseException) -> str:
-        """Where it arose, and the first line of the first error."""
+        """Say at which line of task code an error arose, with the first line of its message."""
         error = self._first(error)
         return self.where(error) + str(error).partition("\n")[0]
 
     def where(self, error: BaseException) -> str:
-        """The innermost line of task code behind `error` and a colon, or else nothing."""
+        """Return the innermost line of task code behind `error` and a colon, or else nothing."""
         return "".join(f"{line}: " for line in self._lines(self._first(error))[-1:])
 
     def _first(self, error: BaseException) -> BaseException:
-        """`error`, or one that it followed, if only that passed through task code."""
+        """Return `error`, or one that it followed if only that passed through task code."""
         while error.__context__ is not None and not self._lines(error):
             error = error.__context__
         return error
