@@ -50,7 +50,7 @@ class TaskEnv(gym.Env[Any, Any]):
             options: "episode" names the episode to start.
 
         Returns:
-            The observation, as an array or a dict of them in `observation_space`, and an empty info.
+            The observation, as an array or a dict of them in `observation_space`, and no info.
         """
         observation, _ = self._batch.reset(seed=seed, options=options)
         if isinstance(seed, int):
