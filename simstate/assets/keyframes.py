@@ -1,9 +1,12 @@
 """Poses of a model by the names of its parts, which stay valid when the model is changed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import mujoco
 import numpy as np
+
+from simstate.structs.mimics import Mimic, with_coupled_joints
 
 
 @dataclass
@@ -41,6 +44,19 @@ def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyf
                 key.ctrl[actuator.name] = data.ctrl[ctrl].copy()
             key.act[actuator.name] = data.act[act].copy()
     return keyframes
+
+
+def rest_keyframe(
+    model: mujoco.MjModel, mimics: dict[str, Mimic], held: Mapping[str, float]
+) -> Keyframe:
+    """A URDF names no pose, and zero may lie outside a joint's limits."""
+    qpos = {
+        joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
+        for joint in map(model.joint, range(model.njnt))
+        if len(joint.qpos0) == 1 and joint.name not in mimics
+    }
+    qpos |= {name: np.array([position]) for name, position in held.items()}
+    return Keyframe(with_coupled_joints(qpos, mimics))
 
 
 def actuator_spans(model: mujoco.MjModel, actuator: int) -> tuple[slice, slice]:

@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 import mujoco
-import numpy as np
 
 from simstate.assets import editing, files, limits, meshes, mjcf
 from simstate.assets.base import Base, is_actor, settle_base
-from simstate.assets.keyframes import Keyframe, read_keyframes
-from simstate.assets.mimics import read_mimics
+from simstate.assets.keyframes import Keyframe, read_keyframes, rest_keyframe
 from simstate.assets.options import Stated, stated_options
 from simstate.assets.repairs import Repairs, center_frames, exclude_overlaps
 from simstate.assets.urdf import Urdf, is_xacro, parse_urdf
 from simstate.storage.files import PathLike
-from simstate.structs.mimics import Mimic, with_coupled_joints
+from simstate.structs.mimics import Mimic
 
 Source: TypeAlias = PathLike | mujoco.MjSpec
 
@@ -191,8 +189,8 @@ def _prepare(
     editing.bake_stripped_paths(spec)
     model = spec.compile()
     keyframes = read_keyframes(spec, model)
-    mimics = read_mimics(model)
-    rest = Keyframe() if urdf is None else _urdf_rest(model, mimics, urdf)
+    mimics = _read_mimics(model)
+    rest = Keyframe() if urdf is None else rest_keyframe(model, mimics, urdf.held)
     spec.nkey = 0
     for key in spec.keys:  # their sizes would no longer fit
         spec.delete(key)
@@ -219,12 +217,13 @@ def _prepare(
     )
 
 
-def _urdf_rest(model: mujoco.MjModel, mimics: dict[str, Mimic], urdf: Urdf) -> Keyframe:
-    """A URDF names no pose, and zero may lie outside a joint's limits."""
-    qpos = {
-        joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
-        for joint in map(model.joint, range(model.njnt))
-        if len(joint.qpos0) == 1 and joint.name not in mimics
-    }
-    qpos |= {name: np.array([position]) for name, position in urdf.held.items()}
-    return Keyframe(with_coupled_joints(qpos, mimics))
+def _read_mimics(model: mujoco.MjModel) -> dict[str, Mimic]:
+    mimics = {}
+    for each in map(model.equality, range(model.neq)):
+        couples_joints = each.type[0] == mujoco.mjtEq.mjEQ_JOINT and each.obj2id[0] >= 0
+        if couples_joints and each.active0[0] and not each.data[2:5].any():
+            joint = model.joint(each.obj1id[0])
+            leader = model.joint(each.obj2id[0])
+            offset = joint.qpos0[0] + each.data[0] - each.data[1] * leader.qpos0[0]
+            mimics[joint.name] = Mimic(leader.name, float(offset), float(each.data[1]))
+    return mimics

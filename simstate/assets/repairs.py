@@ -1,22 +1,13 @@
 """Mends what URDF files often get wrong, and keeps a list of it for one warning."""
 
 import math
-import xml.etree.ElementTree as ET
 from collections import defaultdict
 
 import mujoco
 import numpy as np
 
-from simstate.assets.editing import ensure_child
-from simstate.assets.urdf_values import number
-
-_ENTRIES = {
-    **{"ixx": (0, 0), "iyy": (1, 1), "izz": (2, 2)},
-    **{"ixy": (0, 1), "ixz": (0, 2), "iyz": (1, 2)},
-}
 _TOKEN_MASS = 1e-3  # kg
 _TOKEN_ARMATURE = 0.01  # kg m²
-_DENSITY = 1000  # kg/m³
 _DEEPEST_TOUCH = 1e-3  # m
 _MOST_NAMES = 8
 
@@ -34,36 +25,6 @@ class Repairs:
             return ", ".join(names[:_MOST_NAMES]) + rest
 
         return "; ".join(f"{what}: {listed([*names])}" for what, names in self._names.items())
-
-
-def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
-    """Moves an impossible inertia to the nearest that a body can have."""
-    if (inertial := link.find("inertial")) is None:
-        return
-    mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
-    mass = number(link, mass_element, "value")
-    if mass < 0:
-        raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
-    inertia = np.zeros((3, 3))
-    for key, (i, j) in _ENTRIES.items():
-        inertia[i, j] = inertia[j, i] = number(link, element, key)
-
-    # An inertia is possible if the second moments of its mass, about each axis, are not negative.
-    moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
-    if mass == 0:
-        if inertia.any():
-            repairs.add("the inertia of a link with no mass was dropped", str(link.get("name")))
-        inertia[:] = 0
-    elif moments[0] < 1e-9 * moments[2] or moments[2] < 1e-13:
-        is_rounding = moments[0] > -1e-6 * moments[2] and moments[2] >= 1e-13
-        if moments[2] < 1e-13:
-            moments[:] = _ball_inertia(mass) / 2
-        moments = moments.clip(min=(1e-9 if is_rounding else 1e-3) * moments[2] + 1e-13)
-        inertia = moments.sum() * np.eye(3) - axes @ np.diag(moments) @ axes.T
-        if not is_rounding:
-            repairs.add("an impossible or zero inertia was replaced", str(link.get("name")))
-    mass_element.set("value", repr(mass))
-    element.attrib.update({key: repr(float(inertia[place])) for key, place in _ENTRIES.items()})
 
 
 def mend_massless(spec: mujoco.MjSpec, repairs: Repairs) -> None:
@@ -135,7 +96,3 @@ def _has_shape(body: mujoco.MjsBody) -> bool:
 def _has_load(body: mujoco.MjsBody) -> bool:
     own = body.mass > 0 if body.explicitinertial else _has_shape(body)
     return own or any(_has_load(child) for child in body.bodies if not child.joints)
-
-
-def _ball_inertia(mass: float) -> float:
-    return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)

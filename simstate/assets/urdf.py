@@ -13,11 +13,10 @@ import mujoco
 from simstate.assets import limits
 from simstate.assets.editing import ensure_child
 from simstate.assets.mesh_paths import MeshFinder
-from simstate.assets.repairs import Repairs, mend_inertial, mend_massless
-from simstate.assets.urdf_ignored import list_ignored
+from simstate.assets.repairs import Repairs, mend_massless
+from simstate.assets.urdf_elements import convert_quaternions, list_ignored
 from simstate.assets.urdf_joints import constrain_joints, settle_joints
-from simstate.assets.urdf_shapes import UrdfShapes
-from simstate.assets.urdf_values import convert_quaternions
+from simstate.assets.urdf_links import UrdfShapes, mend_inertial
 
 _KEPT = ("link", "joint", "material", "mujoco")
 _PLUGINS = ("gazebo", "ros2_control")  # an expanded file may keep substitutions in these

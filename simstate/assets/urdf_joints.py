@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ET
 import mujoco
 
 from simstate.assets.repairs import Repairs
-from simstate.assets.urdf_values import number
+from simstate.assets.urdf_elements import number
 
 LIMITED = ("revolute", "prismatic")
 _ONE_AXIS = (*LIMITED, "continuous")

@@ -19,7 +19,7 @@ from simstate.assets.model import load
 from simstate.assets.repairs import Repairs
 from simstate.assets.urdf import Urdf
 from simstate.assets.urdf_joints import bounds
-from simstate.assets.urdf_shapes import sizes_of
+from simstate.assets.urdf_links import sizes_of
 from simstate.scene.blueprint import Robot
 from simstate.scene.provenance import digest
 from simstate.scene.start import resolve_start

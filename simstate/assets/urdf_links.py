@@ -1,16 +1,28 @@
 """The visual and collision shapes of a URDF, and the meshes that they name."""
 
+import math
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import mujoco
+import numpy as np
 
 from simstate.assets import files
+from simstate.assets.editing import ensure_child
 from simstate.assets.mesh_paths import MeshFinder
 from simstate.assets.meshes import Triangles, read_mesh
 from simstate.assets.repairs import Repairs
-from simstate.assets.urdf_values import numbers
+from simstate.assets.urdf_elements import number, numbers
 
+_INERTIA_ENTRIES = {
+    "ixx": (0, 0),
+    "iyy": (1, 1),
+    "izz": (2, 2),
+    "ixy": (0, 1),
+    "ixz": (0, 2),
+    "iyz": (1, 2),
+}
+_DENSITY = 1000  # kg/m³
 _THINNEST = 1e-3  # m
 # The attributes that give each shape's size, and how many numbers each holds.
 _SIZES = {
@@ -20,6 +32,38 @@ _SIZES = {
     "capsule": {"radius": 1, "length": 1},
 }
 _HIDDEN_GROUP = 3
+
+
+def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
+    """Moves an impossible inertia to the nearest that a body can have."""
+    if (inertial := link.find("inertial")) is None:
+        return
+    mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
+    mass = number(link, mass_element, "value")
+    if mass < 0:
+        raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
+    inertia = np.zeros((3, 3))
+    for key, (i, j) in _INERTIA_ENTRIES.items():
+        inertia[i, j] = inertia[j, i] = number(link, element, key)
+
+    # An inertia is possible if the second moments of its mass, about each axis, are not negative.
+    moments, axes = np.linalg.eigh(np.trace(inertia) / 2 * np.eye(3) - inertia)
+    if mass == 0:
+        if inertia.any():
+            repairs.add("the inertia of a link with no mass was dropped", str(link.get("name")))
+        inertia[:] = 0
+    elif moments[0] < 1e-9 * moments[2] or moments[2] < 1e-13:
+        is_rounding = moments[0] > -1e-6 * moments[2] and moments[2] >= 1e-13
+        if moments[2] < 1e-13:
+            moments[:] = _ball_inertia(mass) / 2
+        moments = moments.clip(min=(1e-9 if is_rounding else 1e-3) * moments[2] + 1e-13)
+        inertia = moments.sum() * np.eye(3) - axes @ np.diag(moments) @ axes.T
+        if not is_rounding:
+            repairs.add("an impossible or zero inertia was replaced", str(link.get("name")))
+    mass_element.set("value", repr(mass))
+    element.attrib.update(
+        {key: repr(float(inertia[place])) for key, place in _INERTIA_ENTRIES.items()}
+    )
 
 
 class UrdfShapes:
@@ -103,3 +147,7 @@ def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
     for key in (key for key in counts if key not in shape.attrib):
         raise ValueError(f"link {link.get('name')!r} has a {shape.tag} with no {key}")
     return {key: numbers(link, shape, key, count) for key, count in counts.items()}
+
+
+def _ball_inertia(mass: float) -> float:
+    return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)
