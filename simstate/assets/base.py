@@ -8,28 +8,26 @@ import mujoco
 import numpy as np
 
 from simstate.assets.editing import bake_asset_paths, delete, ensure_child
-from simstate.assets.repairs import Repairs, give_load
+from simstate.assets.repairs import Repairs, ensure_mass
 
 
 @dataclass(frozen=True)
 class Base:
-    roots: tuple[str, ...]  # the bodies that share the root's row
-    mounts: tuple[str, ...]  # those of them that were added here, and so are not links
+    roots: tuple[str, ...]
+    mounts: tuple[str, ...]
     fixed: bool
-    # The bodies that were made mocap here, which in the file are part of the world. MuJoCo lets
-    # the world collide with the links that are jointed to it, but not a mocap body.
     welded: tuple[str, ...] = ()
 
 
-def settle_base(
+def resolve_base(
     spec: mujoco.MjSpec, model: mujoco.MjModel, fixed: bool | None, repairs: Repairs | None
 ) -> tuple[mujoco.MjSpec, Base]:
     """`None` follows the model. The spec returned may be a new one."""
     top = spec.worldbody.bodies
-    robots = top if len(top) == 1 else [body for body in top if _moves_inside(body)]
+    robots = top if len(top) == 1 else [body for body in top if _is_articulated(body)]
     floating = _floating_robot(spec, model)
     if fixed is False or (fixed is None and floating is not None):
-        return _free(spec, model, robots if floating is None else [floating], repairs)
+        return _free_base(spec, model, robots if floating is None else [floating], repairs)
     if fixed and len(robots) == 1 and _is_free(robots[0]):
         name = robots[0].name
         delete(spec, robots[0].joints)
@@ -44,7 +42,7 @@ def fix_base(
     top = spec.worldbody.bodies
     anchored = [body for body in top if not (body.mocap or _is_free(body))]
     if len(top) == 1 and not anchored:
-        return spec, Base((top[0].name,), (), fixed=bool(top[0].mocap))
+        return spec, Base((top[0].name,), mounts=(), fixed=bool(top[0].mocap))
     names = tuple(body.name for body in anchored)
     mounts = tuple[str, ...]()
     if len(anchored) == 1 and not anchored[0].joints:
@@ -53,7 +51,7 @@ def fix_base(
         spec, mounts = _mount(spec, model, names)
     pairs = zip(mounts or names, names, strict=False)
     welded = tuple(root for root, name in pairs if name != was_free)
-    return spec, Base(mounts or names, mounts, True, welded)
+    return spec, Base(mounts or names, mounts, fixed=True, welded=welded)
 
 
 def left_on_the_world(model: mujoco.MjModel) -> list[str]:
@@ -84,21 +82,21 @@ def _is_free(body: mujoco.MjsBody) -> bool:
     return any(joint.type == mujoco.mjtJoint.mjJNT_FREE for joint in body.joints)
 
 
-def _moves_inside(body: mujoco.MjsBody) -> bool:
+def _is_articulated(body: mujoco.MjsBody) -> bool:
     return any(joint.type != mujoco.mjtJoint.mjJNT_FREE for joint in body.find_all("joint"))
 
 
 def _floating_robot(spec: mujoco.MjSpec, model: mujoco.MjModel) -> mujoco.MjsBody | None:
     """The one free tree that has joints. Trees with actuators go before those without."""
     top = spec.worldbody.bodies
-    names = _driven_trees(model)
-    driven = [body for body in top if body.name in names]
-    robots = [*filter(_moves_inside, driven)] or driven or [*filter(_moves_inside, top)]
+    names = _actuated_trees(model)
+    actuated = [body for body in top if body.name in names]
+    robots = [*filter(_is_articulated, actuated)] or actuated or [*filter(_is_articulated, top)]
     free = [body for body in robots if _is_free(body)]
     return free[0] if len(free) == 1 else None
 
 
-def _driven_trees(model: mujoco.MjModel) -> set[str]:
+def _actuated_trees(model: mujoco.MjModel) -> set[str]:
     """The top-level bodies of the trees that an actuator moves."""
     data = mujoco.MjData(model)
     for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_transmission):
@@ -108,7 +106,7 @@ def _driven_trees(model: mujoco.MjModel) -> set[str]:
     return {model.body(model.body_rootid[model.dof_bodyid[dof]]).name for dof in dofs}
 
 
-def _free(
+def _free_base(
     spec: mujoco.MjSpec,
     model: mujoco.MjModel,
     robots: list[mujoco.MjsBody],
@@ -129,14 +127,14 @@ def _free(
     if not root.joints:
         root.add_freejoint()
         if repairs is not None:
-            give_load(root, repairs)
+            ensure_mass(root, repairs)
     anchored = [body for body in spec.worldbody.bodies if not (body.mocap or _is_free(body))]
     welded = tuple(body.name for body in anchored if not body.joints)
     for body in anchored:
         body.mocap = not body.joints
     if jointed := [body.name for body in anchored if body.joints]:
         spec, _ = _mount(spec, model, jointed)
-    return spec, Base((name,), (), False, welded)
+    return spec, Base((name,), mounts=(), fixed=False, welded=welded)
 
 
 def _mount(

@@ -12,21 +12,17 @@ from pugixml import pugi
 from simstate.assets.limits import check_tags
 from simstate.storage.files import PathLike
 
-# For each file. The largest robot meshes in public packages are about 30 MiB.
+# The limit for one file. The largest robot meshes in public packages are about 30 MiB.
 MOST_BYTES = 128 * 2**20
 
 
 def source_path(source: PathLike, kind: str, formats: str) -> Path:
     path = Path(source).expanduser().absolute()
     if not path.is_file():
-        raise FileNotFoundError(
-            f"there is no {kind} file at {path}; "
-            + (
-                case_advice([path])
-                or f"give the path of {formats} file "
-                "(a relative one starts from the working folder)"
-            )
+        advice = case_advice([path]) or (
+            f"give the path of {formats} file (a relative one starts from the working folder)"
         )
+        raise FileNotFoundError(f"there is no {kind} file at {path}; {advice}")
     return path
 
 
@@ -34,7 +30,7 @@ def existing_file(path: Path) -> Path | None:
     """`path`, or the one file beside it whose name differs only in case, as on Windows."""
     if os.path.isfile(path):
         return path
-    found = [each for each in _in_any_case(path) if os.path.isfile(each)]
+    found = [each for each in _case_variants(path) if os.path.isfile(each)]
     return found[0] if len(found) == 1 else None
 
 
@@ -45,7 +41,7 @@ def case_advice(missing: Iterable[Path]) -> str:
         for part in path.relative_to(found).parts:
             found /= part
             if not os.path.exists(found):
-                found = next(iter(_in_any_case(found)), found)
+                found = next(iter(_case_variants(found)), found)
         if found != path and os.path.exists(found):
             return f"there is {os.path.normpath(found)}, whose letter case differs"
     return ""
@@ -102,7 +98,7 @@ def parse_xml(text: str) -> ET.Element:
     pending = [(document.root(), top)]
     while pending:
         parent, element = pending.pop()
-        for node in _from(parent.first_child(), pugi.XMLNode.next_sibling):
+        for node in _walk(parent.first_child(), pugi.XMLNode.next_sibling):
             if node.type() == pugi.NODE_DOCTYPE and "<!ENTITY" in node.value():
                 raise ValueError("it declares an XML entity, and entities are not supported")
             if node.type() != pugi.NODE_ELEMENT:
@@ -111,7 +107,7 @@ def parse_xml(text: str) -> ET.Element:
                 raise malformed(f"<{node.name()}> follows the root's end", node.offset_debug())
             child = ET.SubElement(element, node.name())
             child.text = node.child_value()
-            for attribute in _from(node.first_attribute(), pugi.XMLAttribute.next_attribute):
+            for attribute in _walk(node.first_attribute(), pugi.XMLAttribute.next_attribute):
                 if attribute.name() in child.attrib:
                     raise malformed(f"{attribute.name()}= is repeated", node.offset_debug())
                 child.set(attribute.name(), attribute.value())
@@ -119,12 +115,12 @@ def parse_xml(text: str) -> ET.Element:
     return top[0]
 
 
-def _from(item: Any, after: Callable[[Any], Any]) -> Iterator[Any]:
+def _walk(item: Any, after: Callable[[Any], Any]) -> Iterator[Any]:
     """Walks a list of pugixml's, whose own iterators take a C++ exception to end."""
     while item:
         yield item
         item = after(item)
 
 
-def _in_any_case(path: Path) -> list[Path]:
+def _case_variants(path: Path) -> list[Path]:
     return [each for each in entries(path.parent) if each.name.lower() == path.name.lower()]

@@ -13,11 +13,11 @@ from simstate.structs.mimics import Mimic, with_coupled_joints
 class Keyframe:
     """What it leaves out keeps the model's own value. It holds no velocities."""
 
-    qpos: dict[str, np.ndarray] = field(default_factory=dict)  # of joints that are not free
-    poses: dict[str, np.ndarray] = field(default_factory=dict)  # of free and mocap bodies
+    qpos: dict[str, np.ndarray] = field(default_factory=dict)
+    poses: dict[str, np.ndarray] = field(default_factory=dict)
     ctrl: dict[str, np.ndarray] = field(default_factory=dict)
     act: dict[str, np.ndarray] = field(default_factory=dict)
-    given: dict[str, np.ndarray] = field(default_factory=dict)  # what the caller chose of `qpos`
+    overrides: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyframe]:

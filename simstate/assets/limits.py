@@ -21,11 +21,18 @@ SITES = "sites"
 COPIES = "copies in a <replicate>"
 DEPTH = "bodies in one chain"
 LIMITS = {BODIES: 5_000, DOFS: 8_000, GEOMS: 20_000, SITES: 20_000, COPIES: 20_000, DEPTH: 500}
-Size = Counter[str]
+Size = Counter[str]  # a count for each key of `LIMITS`
 
 _JOINT_DOFS = {mujoco.mjtJoint.mjJNT_FREE: 6, mujoco.mjtJoint.mjJNT_BALL: 3}
-_TAGS = {"body": BODIES, "link": BODIES, "geom": GEOMS, "collision": GEOMS, "visual": GEOMS}
-_TAGS["site"] = SITES
+_TAGS = {
+    "body": BODIES,
+    "link": BODIES,
+    "geom": GEOMS,
+    "collision": GEOMS,
+    "visual": GEOMS,
+    "site": SITES,
+}
+# What these elements hold only refers to parts, or gives defaults for them.
 _WITHOUT_PARTS = ("default", "equality", "tendon", "transmission", "gazebo", "ros2_control")
 _TYPE_DOFS = {"free": 6, "floating": 6, "ball": 3, "planar": 3, "fixed": 0}
 
@@ -65,9 +72,10 @@ def check_spec(spec: mujoco.MjSpec) -> None:
     size = Size()
     pending = [(spec.worldbody, 0)]
     while pending:
-        body, size[DEPTH] = pending.pop()
+        body, depth = pending.pop()
+        size[DEPTH] = depth
         bodies = children(body.first_body, body.next_body, BODIES)
-        pending += ((child, size[DEPTH] + 1) for child in bodies)
+        pending += ((child, depth + 1) for child in bodies)
         size[BODIES] += len(bodies)
         size[DOFS] += sum(_JOINT_DOFS.get(joint.type, 1) for joint in body.joints)
         size[GEOMS] += len(children(body.first_geom, body.next_geom, GEOMS))

@@ -34,15 +34,16 @@ class MeshFinder:
         what = f"the mesh {name!r} of link {link!r}"
         for spelling in dict.fromkeys([rest, unquote(rest) if scheme else rest]):
             for first, *others in filter(None, search(spelling)):
-                for other in (x for x in others if not filecmp.cmp(first, x, shallow=False)):
+                differing = (x for x in others if not filecmp.cmp(first, x, shallow=False))
+                if other := next(differing, None):
                     raise ValueError(
                         f"{what} could be {first} or {other}; pass package_dirs= with only the "
                         "right package's folder, or give the mesh's path from the URDF's folder"
                     )
                 return first
         if self._mesh_dir:
-            for found in self._holding([self._urdf.parent / self._mesh_dir], Path(rest).name):
-                if not in_package or self._may_be_of(found, rest.lstrip("/").partition("/")[0]):
+            for found in self._files_in([self._urdf.parent / self._mesh_dir], Path(rest).name):
+                if not in_package or self._may_belong_to(found, rest.lstrip("/").partition("/")[0]):
                     return found
         advice = files.case_advice(self._tried)
         if not advice and in_package:
@@ -50,34 +51,34 @@ class MeshFinder:
         advice = advice or f"there is no file at {os.path.normpath(self._tried[0])}"
         raise FileNotFoundError(f"{self._urdf}: {what} is missing; {advice}")
 
-    def _may_be_of(self, file: Path, package: str) -> bool:
+    def _may_belong_to(self, file: Path, package: str) -> bool:
         """Whether no package.xml above a file gives it to another package."""
         owner = next(filter(self._name_of, parent_folders(file)), None)
         return owner is None or package in (owner.name, self._name_of(owner))
 
     def _by_path(self, path: str) -> Iterator[list[Path]]:
         """Yields groups of files that have an equal claim, the likeliest group first."""
-        yield self._holding([self._urdf.parent / self._mesh_dir, self._urdf.parent], path)[:1]
-        yield self._holding(self._package_dirs, path) + self._holding(self._parents, path)[:1]
+        yield self._files_in([self._urdf.parent / self._mesh_dir, self._urdf.parent], path)[:1]
+        yield self._files_in(self._package_dirs, path) + self._files_in(self._parents, path)[:1]
 
     def _in_package(self, path: str) -> Iterator[list[Path]]:
         """As `_by_path`, for a path that starts with the name of a package."""
         if os.path.isabs(path):
-            yield self._holding([self._urdf.parent], path)
+            yield self._files_in([self._urdf.parent], path)
         package, _, inside = path.lstrip("/").partition("/")
         groups = []
         for group in self._package_folders(package):
             groups.append(group)
-            yield self._holding([x for x in group if self._name_of(x) in (package, None)], inside)
+            yield self._files_in([x for x in group if self._name_of(x) in (package, None)], inside)
         if any(self._name_of(folder) == package for group in groups for folder in group):
             return
         # A URDF may call its own package by its folder's name, whatever its package.xml says.
-        yield self._holding([x for x in self._parents if x.name == package], inside)[:1]
+        yield self._files_in([x for x in self._parents if x.name == package], inside)[:1]
         # A folder that names no package may be this one, renamed or copied in part.
-        yield self._holding([x for x in self._package_dirs if not self._name_of(x)], inside)
+        yield self._files_in([x for x in self._package_dirs if not self._name_of(x)], inside)
         for folder in (x for x in self._parents if not self._name_of(x)):
             is_namesake = f"{folder.name}-".startswith(f"{package}-")  # as an archive unpacks
-            if (found := self._holding([folder], inside)) and not is_namesake:
+            if (found := self._files_in([folder], inside)) and not is_namesake:
                 what = "a folder was taken for a package that was not found in package_dirs"
                 self._repairs.add(what, f"{folder} for {package}")
             yield found
@@ -85,17 +86,17 @@ class MeshFinder:
     def _package_folders(self, package: str) -> Iterator[list[Path]]:
         """The folders that have this name or declare it, in groups from the nearest on."""
 
-        def is_it(folder: Path) -> bool:
+        def is_package(folder: Path) -> bool:
             return package in (folder.name, self._name_of(folder))
 
         def within(folder: Path) -> list[Path]:
             declaring = [x for x in files.entries(folder) if self._name_of(x) == package]
             return [folder / package, *declaring]
 
-        given = self._package_dirs
-        yield [*filter(is_it, given), *(x for folder in given for x in within(folder))]
+        listed = self._package_dirs
+        yield [*filter(is_package, listed), *(x for folder in listed for x in within(folder))]
         for folder in self._parents:
-            yield [folder] * is_it(folder)
+            yield [folder] if is_package(folder) else []
             yield within(folder)
 
     def _package_advice(self, path: str) -> str:
@@ -106,11 +107,11 @@ class MeshFinder:
         advice = f"pass package_dirs= with the folder of the package {package!r}, or its parent"
         namesakes = [x for group in self._package_folders(package) for x in group]
         for folder in (*namesakes, *self._package_dirs, *self._parents):
-            if (other := self._name_of(folder)) and self._holding([folder], inside):
+            if (other := self._name_of(folder)) and self._files_in([folder], inside):
                 return f"{advice}. {folder} has such a file, but its package.xml names {other!r}"
         return advice
 
-    def _holding(self, folders: Iterable[Path], path: str) -> list[Path]:
+    def _files_in(self, folders: Iterable[Path], path: str) -> list[Path]:
         """The file at `path` in each folder that has one."""
         candidates = [folder / path for folder in dict.fromkeys(folders)]
         self._tried += candidates

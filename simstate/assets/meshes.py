@@ -16,13 +16,13 @@ from simstate.assets import files
 
 SUFFIXES = (".stl", ".obj", ".dae", ".glb", ".gltf", ".ply")
 FORMATS = "an STL, OBJ, DAE, GLB, glTF or PLY"
-_MOST_STL_FACES = 200_000  # that MuJoCo reads
+_MOST_STL_FACES = 200_000  # MuJoCo reads no more
 _DAE_MATERIALS = ("bind_material", "library_images", "library_effects", "library_materials")
 _GLTF_COMPRESSIONS = (b"KHR_draco_mesh_compression", b"_meshopt_compression")
 
 
 class Triangles(NamedTuple):
-    vertices: np.ndarray  # flat, as are the indices of the faces
+    vertices: np.ndarray
     faces: np.ndarray
 
     def fill(self, mesh: mujoco.MjsMesh) -> None:

@@ -24,10 +24,10 @@ class Mjcf:
     """An MJCF file, and those that it includes or attaches, which `parse_mjcf` adds."""
 
     path: Path
-    texts: dict[Path, bytes] = field(default_factory=dict)  # in UTF-8, as MuJoCo needs them
+    texts: dict[Path, bytes] = field(default_factory=dict)
     roots: dict[Path, ET.Element] = field(default_factory=dict)
-    linked: dict[ET.Element, ET.Element] = field(default_factory=dict)  # what each element names
-    models: list[Path] = field(default_factory=list)  # the folders of the attached models
+    linked: dict[ET.Element, ET.Element] = field(default_factory=dict)
+    model_folders: list[Path] = field(default_factory=list)
 
     def read(self, path: Path) -> ET.Element:
         """Adds an XML file, and returns its root element."""
@@ -37,30 +37,30 @@ class Mjcf:
         return self.roots[path]
 
 
-def parse_mjcf(found: Mjcf) -> mujoco.MjSpec:
+def parse_mjcf(mjcf: Mjcf) -> mujoco.MjSpec:
     """The model's own file must have been read, if it is XML."""
-    path = found.path
-    texts = found.texts
-    models = found.models
+    path = mjcf.path
+    texts = mjcf.texts
     files.check_size(path)
-    if path in found.roots:
-        _read_includes(path, path.parent, (), found)
-    if any(root.find(".//flexcomp") is not None for root in found.roots.values()):
+    if path in mjcf.roots:
+        _read_includes(path, path.parent, (), mjcf)
+    if any(root.find(".//flexcomp") is not None for root in mjcf.roots.values()):
         raise ValueError(NO_FLEX)  # before MuJoCo spends minutes on a large one
-    if path in found.roots:
-        limits.check_xml(found.roots[path], _with_attachments(found))
-    stand_ins = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
+    if path in mjcf.roots:
+        limits.check_xml(mjcf.roots[path], _with_attachments(mjcf))
+    # MuJoCo gets the UTF-8 text in place of each file that is encoded otherwise.
+    overrides = {str(each): text for each, text in texts.items() if text != each.read_bytes()}
     name = str(path)
     if path.suffix != ".xml" and is_xml(path):
-        stand_ins.pop(name, None)
+        overrides.pop(name, None)
         name += ".xml"  # MuJoCo picks its parser by the suffix
-        stand_ins[name] = texts[path]
-    spec = mujoco.MjSpec.from_file(name, include=stand_ins or None)
+        overrides[name] = texts[path]
+    spec = mujoco.MjSpec.from_file(name, include=overrides or None)
     bake_stripped_paths(spec)
     includes = [each.parent for each in texts]
     for mesh in (mesh for mesh in spec.meshes if mesh.file):
-        folders = [path.parent] if mesh.compiler is spec.compiler else models
-        _check_mesh(mesh, folders, includes)
+        folders = [path.parent] if mesh.compiler is spec.compiler else mjcf.model_folders
+        _resolve_mesh(mesh, folders, includes)
     for texture in (texture for texture in spec.textures if texture.file):
         _check_case(texture.file, [path.parent / spec.compiler.texturedir / texture.file])
     return spec
@@ -84,60 +84,61 @@ def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
     ]
 
 
-def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjcf: Mjcf) -> None:
     """Reads the files that an already read one names. MuJoCo reports the missing ones."""
-    root = found.roots[path]
+    root = mjcf.roots[path]
     for element in (*root.iter("include"), *root.iter("model")):
         name = element.get("file", "").replace("\\", "/")
         candidates = [base / name for base in (folder, path.parent)]
         _check_case(name, candidates)
         if child := next((each for each in candidates if each.is_file()), None):
             home = child.parent if element.tag == "model" else folder
-            found.models += [home] * (element.tag == "model")
-            _read_with_includes(child, home, (*parents, path), found)
-            if child in found.roots:
-                found.linked[element] = found.roots[child]
+            if element.tag == "model":
+                mjcf.model_folders.append(home)
+            _read_with_includes(child, home, (*parents, path), mjcf)
+            if child in mjcf.roots:
+                mjcf.linked[element] = mjcf.roots[child]
 
 
-def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], found: Mjcf) -> None:
+def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjcf: Mjcf) -> None:
     """Finds cycles, and oversized or broken files."""
     if any(path.samefile(parent) for parent in parents):
         cycle = " includes ".join(each.name for each in (*parents, path))
         raise ValueError(f"its includes form a cycle: {cycle}")
     files.check_size(path)
-    if path in found.roots or not is_xml(path):
+    if path in mjcf.roots or not is_xml(path):
         return
     try:
-        found.read(path)
+        mjcf.read(path)
     except ValueError as error:
         raise ValueError(f"in {path}, {error}") from None
-    _read_includes(path, folder, parents, found)
+    _read_includes(path, folder, parents, mjcf)
 
 
-def _with_attachments(found: Mjcf) -> dict[ET.Element, ET.Element]:
+def _with_attachments(mjcf: Mjcf) -> dict[ET.Element, ET.Element]:
     """A `<model>` adds nothing where it is declared, and each `<attach>` adds the part named."""
-    linked = {x: root for x, root in found.linked.items() if x.tag == "include"}
+    linked = {x: root for x, root in mjcf.linked.items() if x.tag == "include"}
     models = {
         x.get("name") or root.get("model"): root
-        for x, root in found.linked.items()
+        for x, root in mjcf.linked.items()
         if x.tag == "model"
     }
-    for attach in (x for root in found.roots.values() for x in root.iter("attach")):
+    for attach in (x for root in mjcf.roots.values() for x in root.iter("attach")):
         if (root := models.get(attach.get("model"))) is None:
             continue
         tag = next((tag for tag in ("body", "frame") if attach.get(tag)), None)
         linked[attach] = taken = ET.Element("attached")
-        taken.extend([root] if tag is None else _named(root, tag, attach.get(tag), linked))
+        taken.extend([root] if tag is None else _find_named(root, tag, attach.get(tag), linked))
     return linked
 
 
-def _named(
+def _find_named(
     root: ET.Element, tag: str, name: str | None, linked: dict[ET.Element, ET.Element]
 ) -> Iterator[ET.Element]:
     """Finds the elements of this tag and name in a document, and in those that it includes."""
     yield from (x for x in root.iter(tag) if x.get("name") == name)
     for include in (x for x in root.iter("include") if x in linked):
-        yield from _named(linked[include], tag, name, linked)
+        yield from _find_named(linked[include], tag, name, linked)
 
 
 def _check_case(name: str, candidates: list[Path]) -> None:
@@ -146,12 +147,12 @@ def _check_case(name: str, candidates: list[Path]) -> None:
         raise ValueError(f"the file {name!r} is missing; {advice}")
 
 
-def _check_mesh(mesh: mujoco.MjsMesh, homes: list[Path], includes: list[Path]) -> None:
-    """Its model lies in one of `homes`. MuJoCo is left to deal with a missing or ambiguous mesh."""
+def _resolve_mesh(mesh: mujoco.MjsMesh, model_folders: list[Path], includes: list[Path]) -> None:
+    """Its model lies in one of `model_folders`. MuJoCo is left to deal with a missing or ambiguous mesh."""
     file = Path(mesh.file.replace("\\", "/"))
     # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
     names = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]
-    folders = [home / mesh.compiler.meshdir for home in homes]
+    folders = [home / mesh.compiler.meshdir for home in model_folders]
     found: set[Path | None] = set()
     for name in names:
         found = found or {files.existing_file(folder / name) for folder in folders} - {None}

@@ -12,10 +12,10 @@ from typing import TypeAlias
 import mujoco
 
 from simstate.assets import editing, files, limits, meshes, mjcf
-from simstate.assets.base import Base, is_actor, settle_base
+from simstate.assets.base import Base, is_actor, resolve_base
 from simstate.assets.keyframes import Keyframe, read_keyframes, rest_keyframe
-from simstate.assets.options import Stated, stated_options
-from simstate.assets.repairs import Repairs, center_frames, exclude_overlaps
+from simstate.assets.options import OptionValues, stated_options
+from simstate.assets.repairs import Repairs, center_massless_bodies, exclude_overlaps
 from simstate.assets.urdf import Urdf, is_xacro, parse_urdf
 from simstate.storage.files import PathLike
 from simstate.structs.mimics import Mimic
@@ -24,7 +24,7 @@ Source: TypeAlias = PathLike | mujoco.MjSpec
 
 
 @dataclass(frozen=True)
-class Choices:
+class ImportOptions:
     """The caller's options, as `SceneBuilder.add_articulation` describes them."""
 
     fixed_base: bool | None
@@ -33,21 +33,20 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedModel:
     """A model in which all has a name, and every top-level body is free or mocap."""
 
     spec: mujoco.MjSpec
-    model: mujoco.MjModel  # `spec`, compiled alone
+    model: mujoco.MjModel
     base: Base
-    rest: Keyframe  # where it starts unless told otherwise
+    rest: Keyframe
     keyframes: dict[str, Keyframe]
     mimics: dict[str, Mimic]
-    options: Stated
-    # The spec before its base was settled, if a floating root was picked among several bodies.
-    as_written: mujoco.MjSpec | None
-    frames: tuple[str, ...]  # the bodies with no inertia, whose centre of mass was set here
+    options: OptionValues
+    original_spec: mujoco.MjSpec | None
+    massless: tuple[str, ...]
     urdf: Urdf | None
-    choices: Choices
+    import_options: ImportOptions
 
     @property
     def is_urdf(self) -> bool:
@@ -78,21 +77,21 @@ def import_model(
     package_dirs: PathLike | Sequence[PathLike] = (),
     actuators: bool = True,
     self_collision: bool = True,
-) -> Imported:
+) -> ImportedModel:
     if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise TypeError(
             f"source must be the path of an MJCF file or a URDF file, or an MjSpec, got {source!r}"
         )
-    folders = _folders(package_dirs)
-    choices = Choices(fixed_base, actuators, self_collision)
+    folders = _package_folders(package_dirs)
+    import_options = ImportOptions(fixed_base, actuators, self_collision)
     label = "the MjSpec"
     repairs = Repairs()
     if isinstance(source, mujoco.MjSpec):
-        imported = load(source, label, choices, repairs)
+        imported = load(source, label, import_options, repairs)
     else:
         label = str(source)
         path = files.source_path(source, "model", "an MJCF or URDF")
-        imported = load(_read_file(path, label, folders), label, choices, repairs)
+        imported = load(_read_file(path, label, folders), label, import_options, repairs)
     if str(repairs):
         warnings.warn(f"{label} was mended; {repairs}", stacklevel=3)
     if not imported.is_urdf and (ranges := mjcf.ignored_ranges(imported.spec)):
@@ -105,11 +104,14 @@ def import_model(
 
 
 def load(
-    source: mujoco.MjSpec | mjcf.Mjcf | Urdf, label: str, choices: Choices, repairs: Repairs
-) -> Imported:
+    source: mujoco.MjSpec | mjcf.Mjcf | Urdf,
+    label: str,
+    import_options: ImportOptions,
+    repairs: Repairs,
+) -> ImportedModel:
     """Imports a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
     urdf = None
-    problem = _invalid(label, isinstance(source, Urdf))
+    problem = _invalid_message(label, isinstance(source, Urdf))
     try:
         with editing.quietly():
             if isinstance(source, Urdf):
@@ -124,7 +126,7 @@ def load(
             problem = f"{label} cannot be used"
             if model.nflex:
                 raise ValueError(mjcf.NO_FLEX)
-            return _prepare(spec, urdf, choices, repairs)
+            return _prepare(spec, urdf, import_options, repairs)
     except limits.TooLargeError as error:
         raise ValueError(f"{label} is too large: {error}") from None
     except ValueError as error:
@@ -134,13 +136,13 @@ def load(
         raise ValueError(f"{problem}: {message}") from None
 
 
-def _invalid(label: str, is_urdf: bool) -> str:
+def _invalid_message(label: str, is_urdf: bool) -> str:
     return f"{label} is not a valid {'URDF' if is_urdf else 'MJCF'} model; correct this"
 
 
-def _folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
-    given = [package_dirs] if isinstance(package_dirs, str | os.PathLike) else package_dirs
-    folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in given]
+def _package_folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
+    listed = [package_dirs] if isinstance(package_dirs, str | os.PathLike) else package_dirs
+    folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in listed]
     for folder in folders:
         if not folder.is_dir():
             problem = f"package_dirs names {folder}, which is not a folder"
@@ -162,7 +164,7 @@ def _read_file(path: Path, label: str, package_dirs: Sequence[Path]) -> mjcf.Mjc
         except limits.TooLargeError as error:
             raise ValueError(f"{label} is too large: {error}") from None
         except ValueError as error:
-            raise ValueError(f"{_invalid(label, suffix == '.urdf')}: {error}") from None
+            raise ValueError(f"{_invalid_message(label, suffix == '.urdf')}: {error}") from None
         robot = root if root.tag == "robot" else None
     if suffix == ".xacro" or (robot is not None and is_xacro(robot)):
         raise ValueError(
@@ -181,8 +183,8 @@ def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 def _prepare(
-    spec: mujoco.MjSpec, urdf: Urdf | None, choices: Choices, repairs: Repairs
-) -> Imported:
+    spec: mujoco.MjSpec, urdf: Urdf | None, import_options: ImportOptions, repairs: Repairs
+) -> ImportedModel:
     options = stated_options(spec)
     editing.name_everything(spec)
     editing.bake_total_mass(spec)
@@ -194,26 +196,36 @@ def _prepare(
     spec.nkey = 0
     for key in spec.keys:  # their sizes would no longer fit
         spec.delete(key)
-    if not choices.actuators:
+    if not import_options.actuators:
         editing.delete(spec, spec.actuators)
         for keyframe in keyframes.values():
             keyframe.ctrl = {}
             keyframe.act = {}
 
-    is_picked = choices.fixed_base is None and len(spec.worldbody.bodies) > 1
-    as_written = spec.copy() if is_picked else None
-    spec, base = settle_base(spec, model, choices.fixed_base, None if urdf is None else repairs)
+    picks_root = import_options.fixed_base is None and len(spec.worldbody.bodies) > 1
+    original_spec = spec.copy() if picks_root else None
+    urdf_repairs = None if urdf is None else repairs
+    spec, base = resolve_base(spec, model, import_options.fixed_base, urdf_repairs)
     if urdf is not None:  # in a URDF, no link collides with its parent
         base = replace(base, welded=())
-    if not choices.self_collision:
+    if not import_options.self_collision:
         editing.exclude_self_collisions(spec, base.roots)
     elif urdf is not None:
         exclude_overlaps(spec, rest.qpos, repairs)
-    as_written = None if base.fixed else as_written
-    frames = center_frames(spec, model, urdf is not None)
-    return Imported(
-        *(spec, spec.compile(), base, rest, keyframes, mimics, options, as_written),
-        *(frames, urdf, choices),
+    original_spec = None if base.fixed else original_spec
+    massless = center_massless_bodies(spec, model, urdf is not None)
+    return ImportedModel(
+        spec=spec,
+        model=spec.compile(),
+        base=base,
+        rest=rest,
+        keyframes=keyframes,
+        mimics=mimics,
+        options=options,
+        original_spec=original_spec,
+        massless=massless,
+        urdf=urdf,
+        import_options=import_options,
     )
 
 

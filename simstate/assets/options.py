@@ -35,11 +35,11 @@ class _Key(NamedTuple):
 
 
 _KEYS = [_Key(name, bit) for name in FIELDS for bit in (_BITS if name in _FLAGS else [0])]
-Stated = Mapping[_Key, Any]
-ELLIPTIC_CONES: Stated = {_Key("cone"): int(mujoco.mjtCone.mjCONE_ELLIPTIC)}
+OptionValues = Mapping[_Key, Any]
+ELLIPTIC_CONES: OptionValues = {_Key("cone"): int(mujoco.mjtCone.mjCONE_ELLIPTIC)}
 
 
-def stated_options(spec: mujoco.MjSpec) -> Stated:
+def stated_options(spec: mujoco.MjSpec) -> OptionValues:
     """The options that a model's file names, and any others that differ from MuJoCo's defaults."""
 
     def is_named(key: _Key) -> bool:
@@ -61,12 +61,13 @@ class Options:
     _spec: mujoco.MjSpec  # it holds the values
     _seen: dict[_Key, Any]  # those values, as they were when a file was last added
     _assigned: set[_Key]
-    _files: dict[str, Stated]
+    _files: dict[str, OptionValues]  # what each file states, by its owner
 
     def __init__(self) -> None:
         spec = mujoco.MjSpec()
         spec.option.timestep = DEFAULT_TIMESTEP
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        # `__setattr__` takes only options.
         vars(self).update(_spec=spec, _seen=_read(spec.option), _assigned=set(), _files={})
 
     def __getattr__(self, name: str) -> Any:
@@ -80,25 +81,25 @@ class Options:
         return _Flags(value, 0) if name in _FLAGS else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        getattr(self, name)
+        getattr(self, name)  # raises for an unknown option
         setattr(self._spec.option, name, value)
         bits = value.touched if isinstance(value, _Flags) else -1
         self._assigned.update(k for k in _KEYS if k.field == name and (k.bit & bits or not k.bit))
 
-    def add_file(self, owner: str, stated: Stated) -> None:
+    def add_file(self, owner: str, stated: OptionValues) -> None:
         """Adopts what a model file states or a shape needs, except for assigned options."""
-        chosen = self._chosen()
-        _write(self._spec.option, {key: x for key, x in stated.items() if key not in chosen})
+        assigned = self._assigned_values()
+        _write(self._spec.option, {key: x for key, x in stated.items() if key not in assigned})
         self._seen.update(_read(self._spec.option))
         self._files[owner] = stated
 
     def without_files(self) -> Options:
         """The options as they would be if no file stated any."""
         options = Options()
-        _write(options._spec.option, self._chosen())
+        _write(options._spec.option, self._assigned_values())
         return options
 
-    def disputed(self) -> dict[_Key, dict[Any, str]]:
+    def conflicts(self) -> dict[_Key, dict[Any, str]]:
         """The options on which files disagree, with a file's owner for each value."""
         files = self._files.items()
         owners = {k: {stated[k]: owner for owner, stated in files if k in stated} for k in _KEYS}
@@ -106,24 +107,24 @@ class Options:
 
     def write_to(self, option: mujoco.MjOption) -> None:
         """Raises if two files disagree on an option that was not assigned."""
-        chosen = self._chosen()
-        conflicts = []
-        for key, owners in self.disputed().items():
-            if key not in chosen:
+        assigned = self._assigned_values()
+        problems = []
+        for key, owners in self.conflicts().items():
+            if key not in assigned:
                 values = " and ".join(f"{_describe(key, x)} in {owners[x]}" for x in owners)
-                conflicts.append(f"{key.field} is {values}")
-        if conflicts:
+                problems.append(f"{key.field} is {values}")
+        if problems:
             raise ValueError(
-                f"a scene has one set of options, and its models disagree: {'; '.join(conflicts)}. "
-                f"Choose by assigning builder.option.{conflicts[0].split()[0]}"
-                + (", and the others too" if len(conflicts) > 1 else "")
+                f"a scene has one set of options, and its models disagree: {'; '.join(problems)}. "
+                f"Choose by assigning builder.option.{problems[0].split()[0]}"
+                + (", and the others too" if len(problems) > 1 else "")
             )
         _write(option, _read(self._spec.option))
 
     def __repr__(self) -> str:
         return f"Options({', '.join(f'{name}={getattr(self, name)}' for name in FIELDS)})"
 
-    def _chosen(self) -> dict[_Key, Any]:
+    def _assigned_values(self) -> dict[_Key, Any]:
         values = _read(self._spec.option)
         self._assigned.update(key for key in _KEYS if values[key] != self._seen[key])
         return {key: values[key] for key in self._assigned}
@@ -163,7 +164,7 @@ def _read(option: mujoco.MjOption) -> dict[_Key, Any]:
     return {key: values[key.field] & key.bit if key.bit else values[key.field] for key in _KEYS}
 
 
-def _write(option: mujoco.MjOption, values: Stated) -> None:
+def _write(option: mujoco.MjOption, values: OptionValues) -> None:
     for (name, bit), value in values.items():
         setattr(option, name, getattr(option, name) & ~bit | value if bit else value)
 

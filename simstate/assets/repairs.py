@@ -6,9 +6,9 @@ from collections import defaultdict
 import mujoco
 import numpy as np
 
-_TOKEN_MASS = 1e-3  # kg
-_TOKEN_ARMATURE = 0.01  # kg m²
-_DEEPEST_TOUCH = 1e-3  # m
+_PLACEHOLDER_MASS = 1e-3  # kg
+_PLACEHOLDER_ARMATURE = 0.01  # kg m²
+_ALLOWED_OVERLAP = 1e-3  # m
 _MOST_NAMES = 8
 
 
@@ -27,18 +27,18 @@ class Repairs:
         return "; ".join(f"{what}: {listed([*names])}" for what, names in self._names.items())
 
 
-def mend_massless(spec: mujoco.MjSpec, repairs: Repairs) -> None:
+def repair_massless_links(spec: mujoco.MjSpec, repairs: Repairs) -> None:
     """A link with no mass is a mere frame, unless nothing else gives its joint a load."""
     for body in spec.bodies[1:]:
         if not body.explicitinertial and _has_shape(body):
             repairs.add("a missing inertia was taken from the collision shapes", body.name)
         elif body.joints:
-            give_load(body, repairs)
+            ensure_mass(body, repairs)
 
 
-def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
+def ensure_mass(body: mujoco.MjsBody, repairs: Repairs) -> None:
     """Sees to it that a body which will move has a mass, its own or one fixed to it."""
-    if _has_load(body):
+    if _has_mass(body):
         return
     if _has_shape(body):
         body.explicitinertial = False
@@ -47,21 +47,25 @@ def give_load(body: mujoco.MjsBody, repairs: Repairs) -> None:
     else:
         body.explicitinertial = True
         body.ipos = [0, 0, 0]
-        body.mass = _TOKEN_MASS
+        body.mass = _PLACEHOLDER_MASS
         body.inertia = [1e-6] * 3
         for joint in body.joints:  # or a chain of such links is singular where two axes line up
-            joint.armature = 0 if joint.type == mujoco.mjtJoint.mjJNT_FREE else _TOKEN_ARMATURE
+            joint.armature = (
+                0 if joint.type == mujoco.mjtJoint.mjJNT_FREE else _PLACEHOLDER_ARMATURE
+            )
         repairs.add("a moving link with no inertia was given 1 g and some armature", body.name)
 
 
-def center_frames(spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool) -> tuple[str, ...]:
+def center_massless_bodies(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool
+) -> tuple[str, ...]:
     """Puts the centre of mass of each body without an inertia at its origin. Returns their names.
 
     MuJoCo copies such a body's offset from its parent there. `model` has the bodies' masses, but
     for mounts, which are left alone. In MJCF, so is a body to which `boundmass` gave a mass.
     """
     masses = {model.body(i).name: model.body_mass[i] for i in range(model.nbody)}
-    frames = [
+    massless = [
         body
         for body in spec.bodies[1:]
         if math.isnan(body.ipos[0])
@@ -69,9 +73,9 @@ def center_frames(spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool) -> 
         and (masses[body.name] == 0 or is_urdf)
         and not (is_urdf and _has_shape(body))
     ]
-    for body in frames:
+    for body in massless:
         body.ipos = [0, 0, 0]
-    return tuple(body.name for body in frames)
+    return tuple(body.name for body in massless)
 
 
 def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:
@@ -82,7 +86,7 @@ def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: 
         data.joint(joint).qpos = value
     mujoco.mj_kinematics(model, data)
     mujoco.mj_collision(model, data)
-    pairs = model.geom_bodyid[data.contact.geom[data.contact.dist < -_DEEPEST_TOUCH]]
+    pairs = model.geom_bodyid[data.contact.geom[data.contact.dist < -_ALLOWED_OVERLAP]]
     for pair in sorted({tuple(sorted(pair)) for pair in pairs.tolist() if 0 not in pair}):
         first, second = (model.body(body).name for body in pair)
         spec.add_exclude(bodyname1=first, bodyname2=second)
@@ -93,6 +97,6 @@ def _has_shape(body: mujoco.MjsBody) -> bool:
     return any(geom.contype for geom in body.geoms)
 
 
-def _has_load(body: mujoco.MjsBody) -> bool:
+def _has_mass(body: mujoco.MjsBody) -> bool:
     own = body.mass > 0 if body.explicitinertial else _has_shape(body)
-    return own or any(_has_load(child) for child in body.bodies if not child.joints)
+    return own or any(_has_mass(child) for child in body.bodies if not child.joints)

@@ -13,10 +13,10 @@ import mujoco
 from simstate.assets import limits
 from simstate.assets.editing import ensure_child
 from simstate.assets.mesh_paths import MeshFinder
-from simstate.assets.repairs import Repairs, mend_massless
-from simstate.assets.urdf_elements import convert_quaternions, list_ignored
-from simstate.assets.urdf_joints import constrain_joints, settle_joints
-from simstate.assets.urdf_links import UrdfShapes, mend_inertial
+from simstate.assets.repairs import Repairs, repair_massless_links
+from simstate.assets.urdf_elements import convert_quaternions, report_ignored
+from simstate.assets.urdf_joints import constrain_joints, repair_joints
+from simstate.assets.urdf_links import UrdfShapes, repair_inertial
 
 _KEPT = ("link", "joint", "material", "mujoco")
 _PLUGINS = ("gazebo", "ros2_control")  # an expanded file may keep substitutions in these
@@ -30,8 +30,8 @@ class Urdf:
     path: Path
     robot: ET.Element
     package_dirs: Sequence[Path]
-    meshes: Mapping[str, Path] = field(default_factory=dict)  # by their names in the file
-    held: Mapping[str, float] = field(default_factory=dict)  # the joints with no room, and where
+    meshes: Mapping[str, Path] = field(default_factory=dict)
+    held: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def mesh_dir(self) -> str:
@@ -50,24 +50,24 @@ def is_xacro(robot: ET.Element) -> bool:
 def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
     limits.check_xml(urdf.robot, {})
     robot = copy.deepcopy(urdf.robot)
-    list_ignored(robot, repairs)
+    report_ignored(robot, repairs)
     robot[:] = [element for element in robot if element.tag in _KEPT]
     for element in robot.iter():  # no value is text, and `_to_spec` counts lines
         element.text = None
     _check_tree(robot)
-    held = settle_joints(robot, repairs)
+    held = repair_joints(robot, repairs)
     _choose_world(robot)
     _set_compiler(robot)
     for element in robot:
         convert_quaternions(element)
     shapes = UrdfShapes(MeshFinder(urdf.path, urdf.mesh_dir, urdf.package_dirs, repairs), repairs)
     for link in robot.findall("link"):
-        mend_inertial(link, repairs)
+        repair_inertial(link, repairs)
         shapes.prepare(link)
 
     spec = _to_spec(robot)
     shapes.finish(spec)
-    mend_massless(spec, repairs)
+    repair_massless_links(spec, repairs)
     constrain_joints(spec, held)
     return spec, replace(urdf, meshes=shapes.paths, held=held)
 
@@ -83,7 +83,8 @@ def _check_tree(robot: ET.Element) -> None:
                 raise ValueError(f"the name of {tag} {name!r} is repeated")
     parents: dict[str, str] = {}
     for joint in robot.findall("joint"):
-        parent, child = (_end_of(joint, end, links) for end in ("parent", "child"))
+        parent = _end_of(joint, "parent", links)
+        child = _end_of(joint, "child", links)
         if child in parents:
             raise ValueError(f"link {child!r} is the child of two joints, but links form a tree")
         parents[child] = parent

@@ -30,8 +30,8 @@ _ATTRIBUTES = {
     "mimic": ("joint", "multiplier", "offset"),
     "mesh": ("filename", "scale"),
 }
-_OF_ORIGIN = ("xyz", "rpy", "quat_xyzw")
-_OF_MUJOCO = ("compiler", "option", "size", "visual", "statistic", "asset")
+_ORIGIN_ATTRIBUTES = ("xyz", "rpy", "quat_xyzw")
+_MUJOCO_SECTIONS = ("compiler", "option", "size", "visual", "statistic", "asset")
 _SPRINGS = ("stiffness", "spring_stiffness", "springStiffness", "armature")
 _LOOPS = ("loop_joint", "constraint", "drake:ball_constraint", "drake:linear_bushing_rpy")
 _FRICTIONS = ("lateral_friction", "mu", "mu1", "mu2")
@@ -75,11 +75,11 @@ def convert_quaternions(owner: ET.Element) -> None:
             )
 
 
-def list_ignored(robot: ET.Element, repairs: Repairs) -> None:
+def report_ignored(robot: ET.Element, repairs: Repairs) -> None:
     for tag in _misspelt(robot):
         repairs.add(_IGNORED, f"<{tag}>")
     for element in robot.findall("mujoco/*"):
-        if element.tag not in _OF_MUJOCO:
+        if element.tag not in _MUJOCO_SECTIONS:
             repairs.add(_IGNORED, f"<{element.tag}> in <mujoco>")
     for element in (*(x for x in robot if x.tag in _LOOPS), *robot.findall("gazebo/joint[child]")):
         repairs.add("a joint that closes a loop was ignored", element.get("name", element.tag))
@@ -88,11 +88,11 @@ def list_ignored(robot: ET.Element, repairs: Repairs) -> None:
             repairs.add(_IGNORED, f"{what} of {owner.get('name')}")
     for joint in robot.findall("joint[limit]"):
         moves = joint.get("type") != "fixed" and joint.find("mimic") is None
-        if moves and _value(joint.findall("limit")[0].get("effort")) == 0:
+        if moves and _float_or_none(joint.findall("limit")[0].get("effort")) == 0:
             repairs.add("an effort of 0 was taken for no force limit", joint.get("name", ""))
     for link in robot.findall("link[collision]"):
         frictions = (x.get("value", x.text) for x in link.iter() if x.tag in _FRICTIONS)
-        if any(_value(text) not in (None, 1) for text in frictions):
+        if any(_float_or_none(text) not in (None, 1) for text in frictions):
             repairs.add("the friction in a link was ignored, and is 1", link.get("name", ""))
 
 
@@ -120,8 +120,8 @@ def _unread(owner: ET.Element) -> list[str]:
         found += [f"<{tag}>" for tag in _misspelt(element)]
         for key, text in element.attrib.items():
             if (
-                (element.tag == "origin" and key not in _OF_ORIGIN)
-                or (element.tag == "dynamics" and key in _SPRINGS and _value(text))
+                (element.tag == "origin" and key not in _ORIGIN_ATTRIBUTES)
+                or (element.tag == "dynamics" and key in _SPRINGS and _float_or_none(text))
                 or _resembles(key, _ATTRIBUTES.get(element.tag, ()))
             ):
                 found.append(f"{element.tag} {key}=")
@@ -136,7 +136,7 @@ def _resembles(name: str, known: tuple[str, ...]) -> bool:
     return name not in known and bool(difflib.get_close_matches(name.lower(), known, cutoff=0.8))
 
 
-def _value(text: str | None) -> float | None:
+def _float_or_none(text: str | None) -> float | None:
     try:
         return float(text or "")
     except ValueError:

@@ -11,13 +11,13 @@ LIMITED = ("revolute", "prismatic")
 _ONE_AXIS = (*LIMITED, "continuous")
 
 
-def settle_joints(robot: ET.Element, repairs: Repairs) -> dict[str, float]:
+def repair_joints(robot: ET.Element, repairs: Repairs) -> dict[str, float]:
     """Returns the position of each joint that has no room to move, for `constrain_joints`."""
     joints = {joint.get("name", ""): joint for joint in robot.findall("joint")}
     held = {}
     for name, joint in joints.items():
-        by_mimic = _settle_mimic(joint, joints, repairs)
-        by_limits = _settle_limits(joint, repairs)
+        by_mimic = _repair_mimic(joint, joints, repairs)
+        by_limits = _repair_limits(joint, repairs)
         if (position := by_limits if by_mimic is None else by_mimic) is not None:
             held[name] = position
             _remove_bounds(joint)
@@ -42,7 +42,7 @@ def bounds(joint: ET.Element) -> tuple[float, float] | None:
     return number(joint, limit, "lower", finite=False), number(joint, limit, "upper", finite=False)
 
 
-def _settle_mimic(
+def _repair_mimic(
     joint: ET.Element, joints: dict[str, ET.Element], repairs: Repairs
 ) -> float | None:
     """Removes a mimic that couples no two axes. The follower of a fixed joint is at its offset."""
@@ -64,7 +64,7 @@ def _settle_mimic(
     return None
 
 
-def _settle_limits(joint: ET.Element, repairs: Repairs) -> float | None:
+def _repair_limits(joint: ET.Element, repairs: Repairs) -> float | None:
     """Returns the one position that the limits allow, if they leave no room."""
     name = joint.get("name", "")
     kind = joint.get("type")

@@ -34,11 +34,12 @@ _SIZES = {
 _HIDDEN_GROUP = 3
 
 
-def mend_inertial(link: ET.Element, repairs: Repairs) -> None:
+def repair_inertial(link: ET.Element, repairs: Repairs) -> None:
     """Moves an impossible inertia to the nearest that a body can have."""
     if (inertial := link.find("inertial")) is None:
         return
-    mass_element, element = (ensure_child(inertial, tag) for tag in ("mass", "inertia"))
+    mass_element = ensure_child(inertial, "mass")
+    element = ensure_child(inertial, "inertia")
     mass = number(link, mass_element, "value")
     if mass < 0:
         raise ValueError(f"link {link.get('name')!r} has a negative mass, {mass:g}")
@@ -72,14 +73,14 @@ class UrdfShapes:
     def __init__(self, finder: MeshFinder, repairs: Repairs) -> None:
         self._finder = finder
         self._repairs = repairs
-        self.paths: dict[str, Path] = {}  # the file of each mesh, by its name in the URDF
-        self._stand_ins: dict[Path, str] = {}
+        self.paths: dict[str, Path] = {}
+        self._placeholders: dict[Path, str] = {}
         self._triangles: dict[str, Triangles] = {}
 
     def prepare(self, link: ET.Element) -> None:
         for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
             holder.set("name", f"{holder.tag} {index} of {link.get('name')}")  # for errors
-            if not (self._settle_size(link, holder) and self._read_mesh(link, holder)):
+            if not (self._repair_size(link, holder) and self._read_mesh(link, holder)):
                 link.remove(holder)
 
     def finish(self, spec: mujoco.MjSpec) -> None:
@@ -94,7 +95,7 @@ class UrdfShapes:
                 for geom in body.geoms:
                     geom.group = _HIDDEN_GROUP if geom.contype else geom.group
 
-    def _settle_size(self, link: ET.Element, holder: ET.Element) -> bool:
+    def _repair_size(self, link: ET.Element, holder: ET.Element) -> bool:
         """False for a shape of no size at all, which is a common way to say that there is none."""
 
         def report(what: str) -> None:
@@ -125,7 +126,7 @@ class UrdfShapes:
         if (name := mesh.get("filename", "")) not in self.paths:
             self.paths[name] = self._finder.find(name, link.get("name", ""))
         path = self.paths[name]
-        if path not in self._stand_ins:
+        if path not in self._placeholders:
             files.check_size(path)
             try:
                 triangles = read_mesh(path)
@@ -135,17 +136,18 @@ class UrdfShapes:
                 self._repairs.add("a visual was left out", f"{link.get('name')} ({error})")
                 return False
             # MuJoCo names a mesh by its file, and wants a suffix that it knows.
-            self._stand_ins[path] = f"{path.name} ({len(self._stand_ins)}).stl"
-            self._triangles[self._stand_ins[path]] = triangles
-        mesh.set("filename", self._stand_ins[path])
+            self._placeholders[path] = f"{path.name} ({len(self._placeholders)}).stl"
+            self._triangles[self._placeholders[path]] = triangles
+        mesh.set("filename", self._placeholders[path])
         return True
 
 
 def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
     """The numbers of a shape's size, by attribute. A mesh has none."""
     counts = _SIZES.get(shape.tag, {})
-    for key in (key for key in counts if key not in shape.attrib):
-        raise ValueError(f"link {link.get('name')!r} has a {shape.tag} with no {key}")
+    for key in counts:
+        if key not in shape.attrib:
+            raise ValueError(f"link {link.get('name')!r} has a {shape.tag} with no {key}")
     return {key: numbers(link, shape, key, count) for key, count in counts.items()}
 
 

@@ -16,7 +16,7 @@ _FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
 _SKY = np.array([218, 228, 240], np.float32)
 _NEAR = 0.001  # m
 _FAR = 2000.0  # m
-_SQUARES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, the sizes for a floor's
+_SQUARE_SIZES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, for a floor's pattern
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Appearance:
     camera: Camera = field(default_factory=Camera)
     markers: list[Marker] = field(default_factory=list)
 
-    def dress(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
+    def apply_to(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
         """Turns a scene's spec into one for drawing. Its bodies keep their ids."""
-        _strip(spec)
+        _strip_unseen(spec)
         world = spec.worldbody
         world.add_camera(fovy=self.camera.fov)
         sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
         world.add_light(type=sun, dir=[-0.2, 0.4, -1], diffuse=[0.55] * 3, specular=[0.15] * 3)
-        fill = spec.visual.headlight
-        fill.active = 1
-        fill.ambient = [0.33] * 3
-        fill.diffuse = [0.27] * 3
-        fill.specular = [0] * 3
+        headlight = spec.visual.headlight
+        headlight.active = 1
+        headlight.ambient = [0.33] * 3
+        headlight.diffuse = [0.27] * 3
+        headlight.specular = [0] * 3
         spec.stat.extent = 1
         spec.visual.map.znear = _NEAR
         spec.visual.map.zfar = _FAR
@@ -69,7 +69,7 @@ class Appearance:
         eye = self.camera.position
         target = self.camera.target
         distance = 3 * draft.stat.extent if eye is None else np.linalg.norm(eye - target)
-        square = _SQUARES[abs(np.log(10 * _SQUARES / distance)).argmin()]
+        square = _SQUARE_SIZES[abs(np.log(10 * _SQUARE_SIZES / distance)).argmin()]
         material = spec.add_material(name="/floor", texrepeat=[1 / square] * 2)
         material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = texture.name
         material.texuniform = True
@@ -99,7 +99,7 @@ def marker_name(index: int) -> str:
     return f"/marker {index}"
 
 
-def _strip(spec: mujoco.MjSpec) -> None:
+def _strip_unseen(spec: mujoco.MjSpec) -> None:
     """MuJoCo Warp refuses some of what does not show, and the scene may run on the C engine."""
     for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "cameras", "lights"):
         for part in getattr(spec, kind):

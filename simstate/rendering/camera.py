@@ -25,13 +25,13 @@ class Camera:
     position: np.ndarray | None = None
     target: np.ndarray | None = None
     body: Frame | None = None
-    turns: bool = False
+    is_attached: bool = False
     fov: float = DEFAULT_FOV
     size: Size = DEFAULT_SIZE
 
 
 def make_camera(
-    position: Any, target: Any, body: Frame | None, turns: bool, fov: float, size: Any
+    position: Any, target: Any, body: Frame | None, is_attached: bool, fov: float, size: Any
 ) -> Camera:
     eye = _point("position", position)
     target = _point("target", target)
@@ -39,7 +39,7 @@ def make_camera(
         raise ValueError(f"a camera's position and target must differ, but both are {eye.tolist()}")
     if positive_number("fov", fov) >= 180:
         raise ValueError(f"fov is in degrees, and must be below 180, got {fov}")
-    return Camera(eye, target, body, turns, float(fov), resolve_size(size))
+    return Camera(eye, target, body, is_attached, float(fov), resolve_size(size))
 
 
 def resolve_size(size: Any) -> Size:
@@ -49,20 +49,22 @@ def resolve_size(size: Any) -> Size:
     return width, height
 
 
-def framing(home: np.ndarray, box: np.ndarray, fov: float) -> tuple[np.ndarray, np.ndarray]:
-    """An eye and a target that show `home`, slid and grown no more than it takes to hold `box`.
+def default_view(
+    start_box: np.ndarray, box: np.ndarray, fov: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """An eye and a target that show `start_box`, slid and grown no more than it takes to hold `box`.
 
     Each of the two is a low and a high corner.
     """
-    size = home[1] - home[0]
-    low = np.minimum(box[0], np.maximum(home[0], box[1] - size))
+    size = start_box[1] - start_box[0]
+    low = np.minimum(box[0], np.maximum(start_box[0], box[1] - size))
     high = np.maximum(box[1], low + size)
     target = (low + high) / 2
     radius = np.linalg.norm(high - low) / 2
     return target + _DEFAULT_DIRECTION * radius / np.sin(np.radians(fov / 2)), target
 
 
-def look_axes(eye: np.ndarray, target: np.ndarray) -> np.ndarray:
+def camera_axes(eye: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Columns to the right, up and back. Up is towards z, or y for a view along z."""
     back = (eye - target) / np.linalg.norm(eye - target)
     right = np.cross([0, 0, 1] if abs(back[2]) < 1 - 1e-9 else [0, 1, 0], back)

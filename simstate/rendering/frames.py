@@ -10,14 +10,14 @@ from simstate.rendering.renderer import FramePoses, Renderer
 
 
 class Frames(Sequence[np.ndarray]):
-    """A picture of each env at one moment, drawn when it is asked for."""
+    """A picture of each env at one poses, drawn when it is asked for."""
 
-    def __init__(self, renderer: Renderer, moment: FramePoses) -> None:
+    def __init__(self, renderer: Renderer, poses: FramePoses) -> None:
         self._renderer = renderer
-        self._moment = moment
+        self._poses = poses
 
     def __len__(self) -> int:
-        return len(self._moment.bodies)
+        return len(self._poses.bodies)
 
     @overload
     def __getitem__(self, index: int) -> np.ndarray: ...
@@ -27,7 +27,7 @@ class Frames(Sequence[np.ndarray]):
         chosen = range(len(self))[index]
         if isinstance(chosen, range):
             return [self[i] for i in chosen]
-        return self._renderer.draw(self._moment, chosen, self._renderer.appearance.camera.size)
+        return self._renderer.draw(self._poses, chosen, self._renderer.appearance.camera.size)
 
 
 class FrameLists(Sequence[list[np.ndarray]]):
@@ -38,20 +38,21 @@ class FrameLists(Sequence[list[np.ndarray]]):
 
     def __init__(self, num_envs: int) -> None:
         self._states: list[Frames] = []
-        self._firsts = np.zeros(num_envs, int)  # where each env's episode starts among them
-        self._holds: list[np.ndarray] = []  # for each state, the envs whose lists have it
+        self._episode_starts = np.zeros(num_envs, int)  # as indices into `_states`
+        self._env_masks: list[np.ndarray] = []  # for each state, the envs whose lists have it
 
     def add(self, frames: Frames, starts: Tensor, envs: Tensor | None = None) -> None:
         """Adds a state for the envs in the mask `envs`, or all. Those in `starts` begin anew."""
-        self._firsts[starts.cpu().numpy()] = len(self._states)
+        self._episode_starts[starts.cpu().numpy()] = len(self._states)
         self._states.append(frames)
-        self._holds.append(np.ones(len(self), bool) if envs is None else envs.cpu().numpy())
-        unused = self._firsts.min()
-        del self._states[:unused], self._holds[:unused]
-        self._firsts -= unused
+        self._env_masks.append(np.ones(len(self), bool) if envs is None else envs.cpu().numpy())
+        unused = self._episode_starts.min()
+        del self._states[:unused]
+        del self._env_masks[:unused]
+        self._episode_starts -= unused
 
     def __len__(self) -> int:
-        return len(self._firsts)
+        return len(self._episode_starts)
 
     @overload
     def __getitem__(self, index: int) -> list[np.ndarray]: ...
@@ -61,5 +62,5 @@ class FrameLists(Sequence[list[np.ndarray]]):
         env = range(len(self))[index]
         if isinstance(env, range):
             return [self[i] for i in env]
-        states = range(self._firsts[env], len(self._states))
-        return [self._states[i][env] for i in states if self._holds[i][env]]
+        states = range(self._episode_starts[env], len(self._states))
+        return [self._states[i][env] for i in states if self._env_masks[i][env]]

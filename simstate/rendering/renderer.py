@@ -17,12 +17,12 @@ from simstate.compute.tensors import CPU, as_tensor
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
 from simstate.rendering.appearance import Appearance, add_haze, marker_name
-from simstate.rendering.camera import Size, framing, look_axes
+from simstate.rendering.camera import Size, camera_axes, default_view
 
 if TYPE_CHECKING:
     from simstate.engines.mjwarp.raytracer import RayTracer
 
-_FARTHEST = 1e6  # m: what lies beyond, or is not finite, is not drawn
+_FARTHEST = 1e6  # m; what lies beyond, or is not finite, is not drawn
 _MARGIN = 0.2  # m at most around a new scene, in the default view
 
 
@@ -30,8 +30,8 @@ _MARGIN = 0.2  # m at most around a new scene, in the default view
 class FramePoses:
     """All that a picture shows of each env, on the host."""
 
-    bodies: Tensor  # (n, num_bodies, 7)
-    mount: Tensor | None  # (n, 7): the pose of the camera's body
+    bodies: Tensor
+    camera_body: Tensor | None
     markers: list[Tensor]
 
 
@@ -40,12 +40,12 @@ class Renderer:
 
     def __init__(
         self,
-        look: Appearance,
+        appearance: Appearance,
         compile_model: Callable[[], mujoco.MjModel],
         body_rows: Sequence[int],
         context: WriteContext,
     ) -> None:
-        self.appearance = look
+        self.appearance = appearance
         self._compile_model = compile_model
         self._device = context.device
         self._lock = context.lock
@@ -60,12 +60,12 @@ class Renderer:
             [marker.field.value[envs].float().cpu() for marker in self.appearance.markers],
         )
 
-    def draw(self, moment: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
+    def draw(self, poses: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
         """A smooth picture takes four rays for each pixel."""
         with CPU:
-            geoms = self._place_geoms(moment, index)
-            mount = None if moment.mount is None else _sound(moment.mount[index])
-            eye, axes, distance = self._view(geoms, mount)
+            geoms = self._place_geoms(poses, index)
+            camera_body = None if poses.camera_body is None else _drawable(poses.camera_body[index])
+            eye, axes, distance = self._view(geoms, camera_body)
         scale = 2 if smooth else 1
         with self._lock:
             tracer = self._tracer((scale * size[0], scale * size[1]))
@@ -73,16 +73,16 @@ class Renderer:
         picture = add_haze(self._model, colours, depths, hits, distance)
         return np.array(Image.fromarray(picture).reduce(scale))
 
-    def draw_grid(self, moment: FramePoses, size: Size | None, smooth: bool = True) -> np.ndarray:
+    def draw_grid(self, poses: FramePoses, size: Size | None, smooth: bool = True) -> np.ndarray:
         """Row by row, with white lines between. By default a grid is at most two pictures wide."""
-        count = len(moment.bodies)
+        count = len(poses.bodies)
         columns = math.ceil(math.sqrt(count))
         shrunk = (max(side // math.ceil(columns / 2), 1) for side in self.appearance.camera.size)
         width, height = size or shrunk
         grid = np.full((math.ceil(count / columns) * height, columns * width, 3), 255, np.uint8)
         for index in range(count):
             tile = grid[index // columns * height :, index % columns * width :]
-            tile[:height, :width] = self.draw(moment, index, (width, height), smooth)
+            tile[:height, :width] = self.draw(poses, index, (width, height), smooth)
         grid[height::height] = grid[:, width::width] = 255
         return grid
 
@@ -104,31 +104,33 @@ class Renderer:
         except ValueError as error:
             raise ValueError(f"the first picture reads the model's files again: {error}") from None
 
-    def _place_geoms(self, moment: FramePoses, index: int) -> np.ndarray:
+    def _place_geoms(self, poses: FramePoses, index: int) -> np.ndarray:
         model = self._model
-        world = Pose().raw_pose.view(1, 7)  # it is row -1
-        bodies = torch.cat([moment.bodies[index], world])[self._body_rows[model.geom_bodyid]]
+        world = Pose().raw_pose.view(1, 7)  # the world's body row is -1
+        bodies = torch.cat([poses.bodies[index], world])[self._body_rows[model.geom_bodyid]]
         offsets = as_tensor(np.hstack([model.geom_pos, model.geom_quat]), dtype=torch.float32)
-        for i, points in enumerate(moment.markers):
+        for i, points in enumerate(poses.markers):
             bodies[model.geom(marker_name(i)).id, : points.shape[1]] = points[index]
-        return (_sound(bodies) * Pose.from_raw(offsets)).raw_pose.numpy()
+        return (_drawable(bodies) * Pose.from_raw(offsets)).raw_pose.numpy()
 
-    def _view(self, geoms: np.ndarray, mount: Pose | None) -> tuple[np.ndarray, np.ndarray, float]:
+    def _view(
+        self, geoms: np.ndarray, camera_body: Pose | None
+    ) -> tuple[np.ndarray, np.ndarray, float]:
         """The eye, its axes, and how far it looks."""
         camera = self.appearance.camera
         eye = camera.position
         target = camera.target
         if eye is None or target is None:
-            eye, target = framing(self._home, self._bounds(geoms[:, :3]), camera.fov)
-        axes = look_axes(eye, target)
+            eye, target = default_view(self._start_box, self._bounds(geoms[:, :3]), camera.fov)
+        axes = camera_axes(eye, target)
         distance = float(np.linalg.norm(eye - target))
-        if mount is None:
+        if camera_body is None:
             return eye, axes, distance
-        turn = rotations.to_matrix(mount.q).numpy() if camera.turns else np.eye(3)
-        return mount.p.numpy() + turn @ eye, turn @ axes, distance
+        rotation = rotations.to_matrix(camera_body.q).numpy() if camera.is_attached else np.eye(3)
+        return camera_body.p.numpy() + rotation @ eye, rotation @ axes, distance
 
     @cached_property
-    def _home(self) -> np.ndarray:
+    def _start_box(self) -> np.ndarray:
         """While the scene stays within this box, the default view does not move."""
         data = mujoco.MjData(self._model)
         mujoco.mj_kinematics(self._model, data)
@@ -149,7 +151,7 @@ class Renderer:
         return np.stack([(centres - radii).min(axis=0), (centres + radii).max(axis=0)])
 
 
-def _sound(poses: Tensor) -> Pose:
+def _drawable(poses: Tensor) -> Pose:
     """With unit quaternions. A pose that cannot be drawn goes far below the ground."""
     away = poses.new_tensor([0, 0, -_FARTHEST, 1, 0, 0, 0])
     poses = torch.where((poses.abs() < _FARTHEST).all(-1, keepdim=True), poses, away)

@@ -7,13 +7,13 @@ import mujoco
 import numpy as np
 
 from simstate.assets.editing import quietly
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
 from simstate.assets.shapes import Placement
 
 GROUND = "/ground"
 
 
-def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement | None) -> None:
+def attach(spec: mujoco.MjSpec, name: str, imported: ImportedModel, pose: Placement | None) -> None:
     """Adds the model with its names prefixed by `name/`, and its root at `pose`.
 
     The rest of a fixed model's file moves with its root, planes excepted: a floor stays a floor.
@@ -29,8 +29,8 @@ def attach(spec: mujoco.MjSpec, name: str, imported: Imported, pose: Placement |
     frame = spec.worldbody.add_frame()
     if pose is not None and imported.base.fixed:
         root = model.body(imported.base.roots[0])
-        frame.pos, frame.quat = motion((root.pos, root.quat), pose)
-    with quietly():  # it warns of options that differ, which `Options` has settled
+        frame.pos, frame.quat = transform_between((root.pos, root.quat), pose)
+    with quietly():  # it warns of options that differ, which `Options` has resolved
         spec.attach(child, prefix=f"{name}/", frame=frame)
     if pose is not None:
         for element, placement in [*planes, *((root, pose) for root in roots)]:
@@ -46,7 +46,9 @@ def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
     """
 
     def rank(geom: mujoco.MjsGeom) -> int:
-        return 0 if geom.name != GROUND else -1 if geom.priority else 1
+        if geom.name != GROUND:
+            return 0
+        return -1 if geom.priority else 1
 
     floors: dict[tuple[float, ...], Any] = {}
     for geom in sorted(spec.worldbody.geoms, key=rank):
@@ -76,7 +78,7 @@ def _redirect_sensors(spec: mujoco.MjSpec, old: str, new: str) -> None:
 
 
 def compile_scene(
-    spec: mujoco.MjSpec, models: Iterable[Imported], finish: Callable[[mujoco.MjModel], None]
+    spec: mujoco.MjSpec, models: Iterable[ImportedModel], finish: Callable[[mujoco.MjModel], None]
 ) -> mujoco.MjModel:
     """`finish` gets a draft of the model, and may make last changes to the spec."""
     with quietly():  # each compile repeats what attaching warned of
@@ -116,12 +118,12 @@ def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Seque
             spec.add_exclude(bodyname1=model.body(parent).name, bodyname2=model.body(child).name)
 
 
-def motion(start: Placement, end: Placement) -> Placement:
+def transform_between(start: Placement, end: Placement) -> Placement:
     """The rigid motion that takes `start` to `end`."""
-    back_p = np.zeros(3)
-    back_q = np.zeros(4)
+    inverse_p = np.zeros(3)
+    inverse_q = np.zeros(4)
     p = np.zeros(3)
     q = np.zeros(4)
-    mujoco.mju_negPose(back_p, back_q, *start)
-    mujoco.mju_mulPose(p, q, *end, back_p, back_q)
+    mujoco.mju_negPose(inverse_p, inverse_q, *start)
+    mujoco.mju_mulPose(p, q, *end, inverse_p, inverse_q)
     return p, q

@@ -20,7 +20,7 @@ wp.set_module_options(MODULE)
 
 
 @wp.kernel
-def _spoil(
+def _set_failed_to_nan(
     has_stepped: int,
     controls_in: wp.array2d[wp.int64],
     limits_in: wp.array2d[int],
@@ -63,10 +63,16 @@ class Guard:
         limits = np.ones((len(controls), 2), np.int32)
         limits[:, 0] = np.where(may_be_huge, bits_of(mujoco.mjMAXVAL), bits_of(np.inf) + 1)
         reports = host_mailbox(num_envs, device)
-        flags = (sum(overflows.bits.values()), overflows.diverged)
-        inputs = (controls, torch.from_numpy(limits).to(device), words, *flags)
-        fixed = (*inputs, overflows.recent, overflows.earlier, reports)
-        self._launch = Launcher(_spoil, device, fixed)
+        overflowed = sum(overflows.bits.values())
+        inputs = (
+            controls,
+            torch.from_numpy(limits).to(device),
+            words,
+            overflowed,
+            overflows.diverged,
+        )
+        outputs = (overflows.recent, overflows.earlier, reports)
+        self._launch = Launcher(_set_failed_to_nan, device, (*inputs, *outputs))
         self._dim = (num_envs, lanes.lanes(device))
         self._reports = reports.numpy()
 

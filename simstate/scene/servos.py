@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from simstate.assets.editing import claim_name
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
 from simstate.assets.shapes import as_numbers
 from simstate.compute.options import positive_number
 from simstate.structs.articulation import Articulation
@@ -18,11 +18,11 @@ from simstate.structs.names import Selection, as_patterns
 @dataclass(frozen=True)
 class Servo:
     name: str
-    kind: str  # "position" or "velocity"
+    kind: str
     joint: str
     kp: float | None
     kd: float
-    force_limit: float | None  # `None` keeps the joint's own
+    force_limit: float | None
     armature: float | None
 
     def add_to(self, spec: mujoco.MjSpec, prefix: str) -> None:
@@ -41,7 +41,7 @@ class Servo:
             actuator.forcerange = joint.actfrcrange if is_limited else [0, 0]
             return
         limit = min(self.force_limit, mujoco.mjMAXVAL)
-        (low, high) = joint.actfrcrange
+        low, high = joint.actfrcrange
         actuator.forcerange = [-limit, limit] if math.isfinite(self.force_limit) else [0, 0]
         if is_limited and low < high:  # or the joint's own limit would silently cap a larger one
             joint.actfrcrange = [min(low, -limit), max(high, limit)]
@@ -50,7 +50,7 @@ class Servo:
 def make_servos(
     kind: str,
     articulation: Articulation,
-    imported: Imported,
+    imported: ImportedModel,
     existing: list[Servo],
     joints: Selection,
     values: dict[str, Any],
@@ -69,7 +69,7 @@ def make_servos(
 
 
 def _drivable_joints(
-    articulation: Articulation, imported: Imported, joints: Selection
+    articulation: Articulation, imported: ImportedModel, joints: Selection
 ) -> list[str]:
     """A pattern passes over ball joints, and over a mimic joint if it also selects the leader."""
     named = () if joints is None else as_patterns("joint", joints)

@@ -10,54 +10,59 @@ import numpy as np
 
 from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe, actuator_spans
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
 from simstate.assets.shapes import as_numbers
 from simstate.engines.quantities import servo_kind
-from simstate.scene.attach import motion
+from simstate.scene.attach import transform_between
 from simstate.structs.mimics import with_coupled_joints
 from simstate.structs.names import find, unknown_name
 
-FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # of MjData
-_DYNAMICS = mujoco.mjtDyn
+FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # the start's fields of MjData
 _CLEARANCE = 1e-3  # m
 _MOST_LIFTS = 100
 
 
 def resolve_start(
-    owner: str, imported: Imported, keyframe: str | int | None, qpos: Any
+    owner: str, imported: ImportedModel, keyframe: str | int | None, qpos: Any
 ) -> Keyframe:
     """The file's rest pose or its `keyframe`, changed by `qpos`."""
-    start = copy.deepcopy(imported.rest if keyframe is None else _key(owner, imported, keyframe))
+    start = copy.deepcopy(
+        imported.rest if keyframe is None else _find_keyframe(owner, imported, keyframe)
+    )
     if qpos is not None:
         model = imported.model
-        start.given = _joint_values(owner, model, qpos)
-        given = with_coupled_joints(start.given, imported.mimics)
-        start.qpos |= given
-        if outside := [name for name in given if is_outside_limits(imported, name, given[name])]:
+        start.overrides = _joint_values(owner, model, qpos)
+        moved = with_coupled_joints(start.overrides, imported.mimics)
+        start.qpos |= moved
+        if outside := [name for name in moved if is_outside_limits(imported, name, moved[name])]:
             warnings.warn(
                 f"the default_qpos of {owner} is outside the limits of {', '.join(outside)}, "
                 "which will kick it; angles are in radians",
                 stacklevel=3,
             )
         for actuator in range(model.nactuator):
-            if _servo_joint(model, actuator) in given:
+            if _servo_joint(model, actuator) in moved:
                 start.ctrl.pop(model.actuator(actuator).name, None)
     return start
 
 
 def write_start(
-    name: str, start: Keyframe, alone: mujoco.MjModel, model: mujoco.MjModel, data: mujoco.MjData
+    name: str,
+    start: Keyframe,
+    own_model: mujoco.MjModel,
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
 ) -> None:
-    """Into the data of the scene's `model`. `alone` is the articulation's own."""
+    """Into the data of the scene's `model`. `own_model` is the articulation's own."""
     for joint, value in start.qpos.items():
         data.joint(f"{name}/{joint}").qpos = value
     for body_name, pose in start.poses.items():
-        before = alone.body(body_name)
+        before = own_model.body(body_name)
         body = model.body(f"{name}/{body_name}")
         p = np.zeros(3)
         q = np.zeros(4)
-        moved = motion((before.pos, before.quat), (body.pos, body.quat))
-        mujoco.mju_mulPose(p, q, *moved, pose[:3], pose[3:])
+        transform = transform_between((before.pos, before.quat), (body.pos, body.quat))
+        mujoco.mju_mulPose(p, q, *transform, pose[:3], pose[3:])
         if body.mocapid[0] >= 0:
             data.mocap_pos[body.mocapid[0]] = p
             data.mocap_quat[body.mocapid[0]] = q
@@ -72,13 +77,13 @@ def write_start(
         data.ctrl[ctrl] = start.ctrl.get(own_name, data.ctrl[ctrl])
         data.act[act] = start.act.get(own_name, data.act[act])
         joint = _servo_joint(model, actuator)
-        is_added = mujoco.mj_name2id(alone, mujoco.mjtObj.mjOBJ_ACTUATOR, own_name) < 0
+        is_added = mujoco.mj_name2id(own_model, mujoco.mjtObj.mjOBJ_ACTUATOR, own_name) < 0
         is_moved = joint.partition("/")[2] in start.qpos and own_name not in start.ctrl
         if joint and (is_added or is_moved):
             _hold(model, data, actuator, data.joint(joint).qpos[0])
 
 
-def has_no_height(imported: Imported, start: Keyframe) -> bool:
+def has_no_height(imported: ImportedModel, start: Keyframe) -> bool:
     """Whether the root floats, and its file relates it to no ground. A URDF never does."""
     model = imported.model
     root = imported.base.roots[0]
@@ -107,12 +112,12 @@ def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
     raise ValueError(f"{root!r} starts inside the ground, and no height clears it; give it a pose")
 
 
-def is_outside_limits(imported: Imported, name: str, qpos: np.ndarray) -> bool:
+def is_outside_limits(imported: ImportedModel, name: str, qpos: np.ndarray) -> bool:
     low, high = imported.limits(name)
     return len(qpos) == 1 and not low - 1e-6 <= qpos[0] <= high + 1e-6
 
 
-def _key(owner: str, imported: Imported, keyframe: str | int) -> Keyframe:
+def _find_keyframe(owner: str, imported: ImportedModel, keyframe: str | int) -> Keyframe:
     names = list(imported.keyframes)
     if type(keyframe) is int and 0 <= keyframe < len(names):
         keyframe = names[keyframe]
@@ -137,8 +142,9 @@ def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.
             )
         spans = np.split(np.broadcast_to(values, edges[-1]).copy(), edges[1:])
         found |= dict(zip(names, spans, strict=False))
-    for name in (name for name, value in found.items() if len(value) == 4 and not value.any()):
-        raise ValueError(f"default_qpos for the ball joint {name} is a quaternion of zeros")
+    for name, value in found.items():
+        if len(value) == 4 and not value.any():
+            raise ValueError(f"default_qpos for the ball joint {name} is a quaternion of zeros")
     return found
 
 
@@ -159,5 +165,5 @@ def _hold(model: mujoco.MjModel, data: mujoco.MjData, actuator: int, position: f
     target = -(bias[0] + bias[1] * gear * position) / model.actuator_gainprm[actuator, 0]
     ctrl, act = actuator_spans(model, actuator)
     data.act[act] = target
-    if model.actuator_dyntype[actuator] != _DYNAMICS.mjDYN_INTEGRATOR:
+    if model.actuator_dyntype[actuator] != mujoco.mjtDyn.mjDYN_INTEGRATOR:
         data.ctrl[ctrl] = target

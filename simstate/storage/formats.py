@@ -24,7 +24,7 @@ class DamagedFileError(ValueError):
 
 @dataclass(frozen=True)
 class Format:
-    """Each of `migrations` changes a file's `about` from one version to the next, from 1 on."""
+    """Each of `migrations` changes a file's `metadata` from one version to the next, from 1 on."""
 
     kind: str
     migrations: Sequence[Callable[[Any], None]]
@@ -51,47 +51,47 @@ class Format:
                 f"{self.version}; upgrade simstate"
             )
 
-    def migrate(self, header: Mapping[str, Any], about: Any) -> Any:
-        """Brings `about` up to the newest version. The `header` must have passed `check`."""
+    def migrate(self, header: Mapping[str, Any], metadata: Any) -> Any:
+        """Brings `metadata` up to the newest version. The `header` must have passed `check`."""
         for migration in self.migrations[int(header["format_version"]) - 1 :]:
-            migration(about)
-        return about
+            migration(metadata)
+        return metadata
 
-    def to_bytes(self, arrays: Mapping[str, np.ndarray], about: Any) -> bytes:
-        """Return the content of a safetensors file that has `about` as JSON in its metadata."""
+    def to_bytes(self, arrays: Mapping[str, np.ndarray], metadata: Any) -> bytes:
+        """Return the content of a safetensors file that has `metadata` as JSON in its metadata."""
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        text = json.dumps(about, allow_nan=False)
+        text = json.dumps(metadata, allow_nan=False)
         sums = [zlib.crc32(text.encode()), {name: _checksum(a) for name, a in arrays.items()}]
-        metadata = {**self.header, "about": text, "checksums": json.dumps(sums)}
-        return safetensors.numpy.save(arrays, metadata)
+        header = {**self.header, "about": text, "checksums": json.dumps(sums)}
+        return safetensors.numpy.save(arrays, header)
 
-    def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], about: Any) -> None:
+    def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], metadata: Any) -> None:
         with writing(path):
-            content = self.to_bytes(arrays, about)
+            content = self.to_bytes(arrays, metadata)
         write_file(path, content)
 
     def load(
         self, path: PathLike, prefix: str = "", decode: Callable[[Any, Arrays], Any] | None = None
     ) -> tuple[Arrays, Any]:
-        """The arrays whose names start with `prefix`, and `about`, decoded and then migrated."""
+        """The arrays whose names start with `prefix`, and `metadata`, decoded and then migrated."""
         path = Path(path)
         if not path.is_file():
             folder = ": it is a folder" if path.is_dir() else ""
             raise FileNotFoundError(f"there is no {self.kind} file {path}{folder}")
         with self.reading(path), safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            self.check(path, metadata)
-            of_about, of_arrays = json.loads(metadata["checksums"])
-            if zlib.crc32(metadata["about"].encode()) != of_about:
+            header = file.metadata() or {}
+            self.check(path, header)
+            metadata_sum, array_sums = json.loads(header["checksums"])
+            if zlib.crc32(header["about"].encode()) != metadata_sum:
                 raise DamagedFileError(path, self.kind, "its metadata fails its checksum")
-            arrays = {name: file.get_tensor(name) for name in of_arrays if name.startswith(prefix)}
+            arrays = {name: file.get_tensor(name) for name in array_sums if name.startswith(prefix)}
             for name, array in arrays.items():
-                if _checksum(array) != of_arrays[name]:
+                if _checksum(array) != array_sums[name]:
                     raise DamagedFileError(path, self.kind, f"{name!r} fails its checksum")
-            about = json.loads(metadata["about"])
-            return arrays, self.migrate(
-                metadata, about if decode is None else decode(about, arrays)
-            )
+            metadata = json.loads(header["about"])
+            if decode is not None:
+                metadata = decode(metadata, arrays)
+            return arrays, self.migrate(header, metadata)
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
@@ -114,21 +114,21 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.tobytes(), zlib.crc32(f"{array.dtype.name}{array.shape}".encode()))
 
 
-def _snapshot_to_2(about: dict[str, Any]) -> None:
-    about["origin"]["corrections"] = []
+def _snapshot_to_2(metadata: dict[str, Any]) -> None:
+    metadata["origin"]["corrections"] = []
 
 
-def _recording_to_2(about: dict[str, Any]) -> None:
-    if "origin" in about:  # or else it is a chunk's
-        _snapshot_to_2(about)
-        _drop_own_on_fault(about["setup"]["options"])
+def _recording_to_2(metadata: dict[str, Any]) -> None:
+    if "origin" in metadata:  # a chunk's metadata has none
+        _snapshot_to_2(metadata)
+        _drop_own_on_fault(metadata["setup"]["options"])
 
 
-def _checkpoint_to_2(about: dict[str, Any]) -> None:
-    for rank in about["ranks"]:
+def _checkpoint_to_2(metadata: dict[str, Any]) -> None:
+    for rank in metadata["ranks"]:
         _snapshot_to_2(rank["about"])
-    _drop_own_on_fault(about["plan"]["options"])
-    about["curve"] = _quote_carriage_returns(about["curve"])
+    _drop_own_on_fault(metadata["plan"]["options"])
+    metadata["curve"] = _quote_carriage_returns(metadata["curve"])
 
 
 def _quote_carriage_returns(table: str) -> str:

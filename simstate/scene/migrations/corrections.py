@@ -18,7 +18,7 @@ from simstate.scene.migrations import urdf
 from simstate.sensors.contact import Contacts
 from simstate.storage.files import Arrays, under
 
-# Among the parts that `Corrector.causes` takes: faults of a replay that its recording lacks.
+# The part in which `Corrector.causes` gets the faults of a replay that its recording lacks.
 NEW_FAULTS = "replay/new_faults"
 
 
@@ -27,24 +27,24 @@ class Correction:
     """One change to how a scene's code is read or run.
 
     `rewrite` takes it back in a URDF's text, and `undo` in a model that is already imported.
-    `may_show` is for an effect that the model does not show.
+    `may_differ` is for an effect that the model does not show.
     """
 
     description: str
-    rewrite: Callable[[urdf.Draft], bool] = lambda draft: False
+    rewrite: Callable[[urdf.UrdfDraft], bool] = lambda draft: False
     undo: Callable[[Blueprint], Blueprint] = lambda blueprint: blueprint
-    may_show: Callable[[Blueprint, Arrays], bool] = lambda blueprint, parts: False
+    may_differ: Callable[[Blueprint, Arrays], bool] = lambda blueprint, parts: False
 
 
 def _each_robot(undo: Callable[[Robot], Robot]) -> Callable[[Blueprint], Blueprint]:
     return lambda blueprint: blueprint.variant(robots=map(undo, blueprint.robots.values()))
 
 
-def _with_frames_off_center(robot: Robot) -> Robot:
-    if not robot.imported.frames:
+def _with_massless_off_center(robot: Robot) -> Robot:
+    if not robot.imported.massless:
         return robot
     spec = robot.imported.spec.copy()
-    for name in robot.imported.frames:
+    for name in robot.imported.massless:
         spec.body(name).ipos = [math.nan, 0, 0]
     with quietly():
         return replace(robot, imported=replace(robot.imported, spec=spec, model=spec.compile()))
@@ -65,10 +65,10 @@ def _without_base_contacts(robot: Robot) -> Robot:
 
 def _as_fixed(robot: Robot) -> Robot:
     imported = robot.imported
-    if imported.as_written is None:
+    if imported.original_spec is None:
         return robot
     with quietly():
-        spec, base = fix_base(imported.as_written.copy(), imported.as_written.compile())
+        spec, base = fix_base(imported.original_spec.copy(), imported.original_spec.compile())
         imported = replace(imported, spec=spec, model=spec.compile(), base=base)
     return _without_base_contacts(replace(robot, imported=imported))
 
@@ -77,7 +77,7 @@ def _has_actors_on_a_fixed_base(blueprint: Blueprint, _: Arrays) -> bool:
     return any(x.fixed_base and x.actors_map for x in blueprint.contents.articulations.values())
 
 
-def _loads_frames(blueprint: Blueprint, parts: Arrays) -> bool:
+def _uses_massless_center(blueprint: Blueprint, parts: Arrays) -> bool:
     """Whether a force, a mass or a sensor may be at the centre of a link with no inertia."""
     is_loaded = bool(parts.keys() & {"physics/force", "physics/mass"})
     return any(
@@ -86,7 +86,7 @@ def _loads_frames(blueprint: Blueprint, parts: Arrays) -> bool:
         or any(_is_on(sensor, name) for sensor in robot.imported.spec.sensors)
         for robot in blueprint.robots.values()
         for model in [robot.imported.model]
-        for name in robot.imported.frames
+        for name in robot.imported.massless
     )
 
 
@@ -108,11 +108,11 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 CORRECTIONS = {
     "task faults": Correction(
         "a NaN in a reward, an observation or a field, or a huge control, now ends the episode",
-        may_show=lambda _, parts: bool(np.any(parts.get(NEW_FAULTS, 0))),
+        may_differ=lambda _, parts: bool(np.any(parts.get(NEW_FAULTS, 0))),
     ),
     "control memory": Correction(
         "an actuator's delay or filter now starts from the control that a reset leaves",
-        may_show=lambda blueprint, _: any(
+        may_differ=lambda blueprint, _: any(
             remembers_controls(robot.imported.model) for robot in blueprint.robots.values()
         ),
     ),
@@ -122,7 +122,7 @@ CORRECTIONS = {
     ),
     "mimic setters": Correction(
         "set_qpos and set_qvel now move a mimic joint and its leader together",
-        may_show=_has_moved_mimics,
+        may_differ=_has_moved_mimics,
     ),
     "packages": Correction(
         "a URDF's mesh now comes from the package that it names", rewrite=urdf.take_first_meshes
@@ -140,13 +140,13 @@ CORRECTIONS = {
     ),
     "frames": Correction(
         "the centre of mass of a link with no inertia is now its origin",
-        undo=_each_robot(_with_frames_off_center),
-        may_show=_loads_frames,
+        undo=_each_robot(_with_massless_off_center),
+        may_differ=_uses_massless_center,
     ),
     "options": Correction(
         "the options that a model file states, or that a low friction needs, now apply",
         undo=lambda blueprint: blueprint.variant(option=blueprint.option.without_files()),
-        may_show=lambda blueprint, _: bool(blueprint.option.disputed()),
+        may_differ=lambda blueprint, _: bool(blueprint.option.conflicts()),
     ),
     "ground": Correction(
         "a floating robot with no pose now starts clear of the ground",
@@ -162,9 +162,9 @@ CORRECTIONS = {
     ),
     "actors": Correction(
         "set_pose on a fixed model now moves the actors of its file too",
-        may_show=_has_actors_on_a_fixed_base,
+        may_differ=_has_actors_on_a_fixed_base,
     ),
     "quaternions": Correction(
-        "setters now scale a quaternion to unit length", may_show=_has_long_quaternion
+        "setters now scale a quaternion to unit length", may_differ=_has_long_quaternion
     ),
 }

@@ -27,19 +27,19 @@ from simstate.sensors.mjcf import MjcfSensors
 from simstate.storage.files import Arrays
 from simstate.structs.names import list_briefly
 
-_OF_BODIES = [name for name, quantity in QUANTITIES.items() if quantity.per == "body"]
-# These alone do not show that a run may differ: `_loads_frames` decides.
-_OF_FRAMES = ("body_ipos", "body_iquat")
+_BODY_QUANTITIES = [name for name, quantity in QUANTITIES.items() if quantity.per == "body"]
+# A change in these digests alone need not change a run. A correction's `may_differ` decides.
+_INERTIAL_FRAMES = ("body_ipos", "body_iquat")
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ModelVersion:
     """A scene's code, as a release with only some of the corrections read it."""
 
     blueprint: Blueprint
     model: mujoco.MjModel
     digests: dict[str, str]
-    undone: tuple[str, ...]  # the corrections that made a difference
+    undone: tuple[str, ...]
 
 
 class Corrector:
@@ -48,27 +48,29 @@ class Corrector:
     def __init__(self, blueprint: Blueprint, engine: str) -> None:
         self._blueprint = blueprint
         self._engine = engine
-        self._readings: dict[Hashable, _Reading] = {}
+        self._versions: dict[Hashable, _ModelVersion] = {}
 
     def check_model(self, provenance: Provenance, saved: Provenance, what: str) -> None:
         """Raises if the user has changed the model. `provenance` is the scene's."""
-        if _lacking(saved):
-            provenance = replace(provenance, model=self._compared(self._then(saved), saved))
+        if _missing_corrections(saved):
+            provenance = replace(
+                provenance, model=self._comparable_digests(self._version_of(saved), saved)
+            )
         provenance.check_model(saved, what)
 
     def causes(self, saved: Provenance, parts: Arrays) -> list[str]:
         """The corrections that may keep a run from repeating. `parts` are some of its states."""
         return [
             f"simstate was corrected since: {CORRECTIONS[name].description}"
-            for name in _lacking(saved)
-            if name in self._then(saved).undone
-            or CORRECTIONS[name].may_show(self._blueprint, parts)
+            for name in _missing_corrections(saved)
+            if name in self._version_of(saved).undone
+            or CORRECTIONS[name].may_differ(self._blueprint, parts)
         ]
 
     def snapshot(self, snapshot: Snapshot, provenance: Provenance, what: str) -> Snapshot:
         """With today's parts and `provenance`. Its model must have passed `check_model`."""
         saved = snapshot.data.provenance
-        if not _lacking(saved):
+        if not _missing_corrections(saved):
             return snapshot
         parts = self.parts(saved, snapshot.data.parts())
         parameters = snapshot.data.parameter_arrays()
@@ -78,31 +80,13 @@ class Corrector:
 
     def parts(self, saved: Provenance, parts: Arrays) -> Arrays:
         """Moves each value to where today's model has it."""
-        if not _lacking(saved):
+        if not _missing_corrections(saved):
             return parts
-        then = self._then(saved)
-        now = self._now
+        earlier = self._version_of(saved)
         parts = dict(parts)
-        # A held joint is a new equality. The C engine stores which are active, which never changes.
-        if then.model.neq != now.model.neq and saved.engine == "mujoco" and "engine/qpos" in parts:
-            active = now.model.eq_active0.astype(np.float64)
-            parts["engine/eq_active"] = np.tile(active, (len(parts["engine/qpos"]), 1))
-        # After the model's own sensors, the C engine has some for each pair of a contact's bodies.
-        if then.model.nsensordata != now.model.nsensordata and "engine/qpos" in parts:
-            own = now.model.sensor_dim[: len(now.blueprint.sensors.handles(MjcfSensors))].sum()
-            sensors = np.zeros((len(parts["engine/qpos"]), now.model.nsensordata), np.float32)
-            sensors[:, :own] = parts.pop("readings/sensors", sensors)[:, :own]
-            parts |= {"readings/sensors": sensors} if sensors.size else {}
-        if "floating" not in then.undone:
-            return parts
-        for name, robot in now.blueprint.robots.items():
-            if robot.imported.as_written is not None:
-                parts |= _rows_of_floating(robot, then, parts.pop(f"bodies/{name}"))
-                parts[f"bodies/{name}"] = parts.pop(f"bodies/{name}/{robot.imported.base.roots[0]}")
-        bodies = [then.model.body(now.model.body(i).name).id for i in range(now.model.nbody)]
-        for name in parts.keys() & {f"physics/{quantity}" for quantity in _OF_BODIES}:
-            rows = parts[name].reshape(len(parts[name]), then.model.nbody, -1)
-            parts[name] = rows[:, bodies].reshape(len(rows), -1)
+        _fit_engine_parts(parts, earlier, self._current, saved.engine)
+        if "floating" in earlier.undone:
+            _fit_floating_robots(parts, earlier, self._current)
         return parts
 
     def _add_former_attributes(
@@ -122,63 +106,68 @@ class Corrector:
             )
 
     @cached_property
-    def _now(self) -> _Reading:
+    def _current(self) -> _ModelVersion:
         return self._compile(self._blueprint, ())
 
-    def _then(self, saved: Provenance) -> _Reading:
-        """The reading that a file was made with, or the nearest if the user changed the model."""
-        key = (_lacking(saved), *saved.model.items())
-        if key not in self._readings:
+    def _version_of(self, saved: Provenance) -> _ModelVersion:
+        """The version that a file was made with, or the nearest if the user changed the model."""
+        key = (_missing_corrections(saved), *saved.model.items())
+        if key not in self._versions:
             robots = self._blueprint.robots.items()
             urdfs = {name: robot.imported.urdf for name, robot in robots if robot.imported.urdf}
-            by_changes: dict[int, _Reading] = {}
-            for guess in urdf.before_mending(urdfs, self._now.model, saved.model):
-                reading = self._undo(_lacking(saved), guess)
-                digests = self._compared(reading, saved).items()
-                by_changes.setdefault(sum(saved.model.get(k, x) != x for k, x in digests), reading)
+            by_changes: dict[int, _ModelVersion] = {}
+            for guess in urdf.guess_earlier_urdfs(urdfs, self._current.model, saved.model):
+                version = self._undo(_missing_corrections(saved), guess)
+                digests = self._comparable_digests(version, saved).items()
+                changes = sum(saved.model.get(k, x) != x for k, x in digests)
+                by_changes.setdefault(changes, version)
                 if 0 in by_changes:
                     break
-            self._readings[key] = by_changes[min(by_changes)]
-        return self._readings[key]
+            self._versions[key] = by_changes[min(by_changes)]
+        return self._versions[key]
 
-    def _compared(self, reading: _Reading, saved: Provenance) -> dict[str, str]:
+    def _comparable_digests(self, version: _ModelVersion, saved: Provenance) -> dict[str, str]:
         """Its digests, but for the options that the user has had to assign as files disagree."""
-        disputed = self._blueprint.option.disputed() if "options" in _lacking(saved) else ()
-        forced = {f"opt.{key.field}" for key in disputed}
-        return {name: x for name, x in reading.digests.items() if name not in forced}
+        conflicts = (
+            self._blueprint.option.conflicts() if "options" in _missing_corrections(saved) else ()
+        )
+        forced = {f"opt.{key.field}" for key in conflicts}
+        return {name: x for name, x in version.digests.items() if name not in forced}
 
-    def _undo(self, names: tuple[str, ...], urdfs: Mapping[str, Urdf]) -> _Reading:
+    def _undo(self, names: tuple[str, ...], urdfs: Mapping[str, Urdf]) -> _ModelVersion:
         """All the rewrites come first, since they import a robot anew."""
-        reading = self._now
+        version = self._current
         robots = []
         undone = tuple[str, ...]()
         for robot, file in urdfs.items():
-            draft = urdf.Draft(self._blueprint.robots[robot], file)
+            draft = urdf.UrdfDraft(self._blueprint.robots[robot], file)
             if rewritten := tuple(name for name in names if CORRECTIONS[name].rewrite(draft)):
                 robots.append(draft.to_robot())
                 undone += rewritten
         if robots:
-            reading = self._compile(self._blueprint.variant(robots=robots), undone)
+            version = self._compile(self._blueprint.variant(robots=robots), undone)
         for name in names:
-            if (blueprint := CORRECTIONS[name].undo(reading.blueprint)) is not reading.blueprint:
-                before = reading
-                reading = self._compile(blueprint, reading.undone)
-                if _differ(before, reading):
-                    reading = replace(reading, undone=(*reading.undone, name))
-        return reading
+            if (blueprint := CORRECTIONS[name].undo(version.blueprint)) is not version.blueprint:
+                before = version
+                version = self._compile(blueprint, version.undone)
+                if _differ(before, version):
+                    version = replace(version, undone=(*version.undone, name))
+        return version
 
-    def _compile(self, blueprint: Blueprint, undone: tuple[str, ...]) -> _Reading:
+    def _compile(self, blueprint: Blueprint, undone: tuple[str, ...]) -> _ModelVersion:
         model, declared = blueprint.compile(self._engine)
         digests = model_digests(model, declared)
-        return _Reading(blueprint, model, digests, undone)
+        return _ModelVersion(blueprint, model, digests, undone)
 
 
-def _differ(first: _Reading, second: _Reading) -> bool:
+def _differ(first: _ModelVersion, second: _ModelVersion) -> bool:
     changed = {name for name, x in first.digests.items() if second.digests[name] != x}
-    return bool(changed - {*_OF_FRAMES}) or _roots(first.blueprint) != _roots(second.blueprint)
+    return bool(changed - {*_INERTIAL_FRAMES}) or _roots(first.blueprint) != _roots(
+        second.blueprint
+    )
 
 
-def _lacking(saved: Provenance) -> tuple[str, ...]:
+def _missing_corrections(saved: Provenance) -> tuple[str, ...]:
     return tuple(name for name in CORRECTIONS if name not in saved.corrections)
 
 
@@ -186,11 +175,44 @@ def _roots(blueprint: Blueprint) -> list[tuple[str, ...]]:
     return [robot.imported.base.roots for robot in blueprint.robots.values()]
 
 
-def _rows_of_floating(robot: Robot, then: _Reading, root: np.ndarray) -> Mapping[str, np.ndarray]:
+def _fit_engine_parts(
+    parts: Arrays, earlier: _ModelVersion, current: _ModelVersion, engine: str
+) -> None:
+    if "engine/qpos" not in parts:
+        return
+    count = len(parts["engine/qpos"])
+    model = current.model
+    # A held joint is a new equality. The C engine stores which are active, which never changes.
+    if earlier.model.neq != model.neq and engine == "mujoco":
+        parts["engine/eq_active"] = np.tile(model.eq_active0.astype(np.float64), (count, 1))
+    # After the model's own sensors, the C engine has some for each pair of a contact's bodies.
+    if earlier.model.nsensordata != model.nsensordata:
+        own = model.sensor_dim[: len(current.blueprint.sensors.handles(MjcfSensors))].sum()
+        sensors = np.zeros((count, model.nsensordata), np.float32)
+        sensors[:, :own] = parts.pop("readings/sensors", sensors)[:, :own]
+        if sensors.size:
+            parts["readings/sensors"] = sensors
+
+
+def _fit_floating_robots(parts: Arrays, earlier: _ModelVersion, current: _ModelVersion) -> None:
+    for name, robot in current.blueprint.robots.items():
+        if robot.imported.original_spec is not None:
+            parts |= _kinematic_rows(robot, earlier, parts.pop(f"bodies/{name}"))
+            parts[f"bodies/{name}"] = parts.pop(f"bodies/{name}/{robot.imported.base.roots[0]}")
+    model = current.model
+    bodies = [earlier.model.body(model.body(i).name).id for i in range(model.nbody)]
+    for name in parts.keys() & {f"physics/{quantity}" for quantity in _BODY_QUANTITIES}:
+        rows = parts[name].reshape(len(parts[name]), earlier.model.nbody, -1)
+        parts[name] = rows[:, bodies].reshape(len(rows), -1)
+
+
+def _kinematic_rows(
+    robot: Robot, earlier: _ModelVersion, root: np.ndarray
+) -> Mapping[str, np.ndarray]:
     """Rows for the bodies that moved with the fixed `root`, and are now kinematic actors."""
-    former = then.blueprint.robots[robot.name].imported
-    data = mujoco.MjData(then.model)
-    mujoco.mj_kinematics(then.model, data)
+    former = earlier.blueprint.robots[robot.name].imported
+    data = mujoco.MjData(earlier.model)
+    mujoco.mj_kinematics(earlier.model, data)
 
     def at_rest(body: str) -> Pose:
         found = data.body(f"{robot.name}/{body}")

@@ -1,6 +1,6 @@
 """Rewrites a URDF so that today's import gives the model that version 0.1.0 made of it.
 
-Each rewrite changes a `Draft`, and returns whether that makes a difference.
+Each rewrite changes a `UrdfDraft`, and returns whether that makes a difference.
 """
 
 import copy
@@ -25,53 +25,53 @@ from simstate.scene.provenance import digest
 from simstate.scene.start import resolve_start
 
 _FAR = 1e30  # a limit that is never reached
-_MOST_GUESSES = 20_000  # of the joints whose limits were swapped; any three of 48 are fewer
+_MOST_GUESSES = 20_000  # sets of joints with swapped limits; enough for any three of 48
 
 
-class Draft:
+class UrdfDraft:
     """A copy of a robot's URDF to rewrite. It has no visuals, since no digest covers those."""
 
     def __init__(self, robot: Robot, urdf: Urdf) -> None:
         self._robot = robot
         self.urdf = replace(urdf, robot=copy.deepcopy(urdf.robot))
         self.tree = self.urdf.robot
-        self.unused_ranges: dict[str, tuple[float, float]] = {}  # of joints that had no limit
+        self.unused_ranges: dict[str, tuple[float, float]] = {}
         for link in self.tree.findall("link"):
             link[:] = [element for element in link if element.tag != "visual"]
 
     def to_robot(self) -> Robot:
         robot = self._robot
-        imported = load(self.urdf, str(self.urdf.path), robot.imported.choices, Repairs())
-        for spec in filter(None, (imported.spec, imported.as_written)):
+        imported = load(self.urdf, str(self.urdf.path), robot.imported.import_options, Repairs())
+        for spec in filter(None, (imported.spec, imported.original_spec)):
             for name, pair in self.unused_ranges.items():
                 joint = spec.joint(name)
                 joint.limited = mujoco.mjtLimited.mjLIMITED_FALSE
                 joint.range = pair
         with quietly(), warnings.catch_warnings(action="ignore"):
             imported = replace(imported, model=imported.spec.compile())
-            start = resolve_start(robot.name, imported, None, robot.start.given)
+            start = resolve_start(robot.name, imported, None, robot.start.overrides)
         return replace(robot, imported=imported, start=start)
 
 
-def take_first_meshes(draft: Draft) -> bool:
+def take_first_meshes(draft: UrdfDraft) -> bool:
     """A mesh was the first file that fitted its path, in whichever package that lay."""
     differs = False
     for mesh in draft.tree.findall("link/collision/geometry/mesh"):
-        if now := draft.urdf.meshes.get(name := mesh.get("filename", "")):
-            then = _first_mesh(name, draft.urdf) or now
-            mesh.set("filename", str(then))
-            differs |= then.resolve() != now.resolve()
+        if current := draft.urdf.meshes.get(name := mesh.get("filename", "")):
+            earlier = _first_mesh(name, draft.urdf) or current
+            mesh.set("filename", str(earlier))
+            differs |= earlier.resolve() != current.resolve()
     return differs
 
 
-def drop_quaternions(draft: Draft) -> bool:
+def drop_quaternions(draft: UrdfDraft) -> bool:
     origins = draft.tree.findall(".//origin[@quat_xyzw]")
     for origin in origins:
         del origin.attrib["quat_xyzw"]
     return any("rpy" not in origin.attrib for origin in origins)
 
 
-def drop_flat_shapes(draft: Draft) -> bool:
+def drop_flat_shapes(draft: UrdfDraft) -> bool:
     differs = False
     for link in draft.tree.findall("link"):
         for collision in link.findall("collision"):
@@ -83,7 +83,7 @@ def drop_flat_shapes(draft: Draft) -> bool:
     return differs
 
 
-def free_held_joints(draft: Draft) -> bool:
+def free_held_joints(draft: UrdfDraft) -> bool:
     """Limits that left no room were ignored, and so was a mimic of a fixed joint."""
     fixed = {joint.get("name") for joint in draft.tree.findall("joint[@type='fixed']")}
     for joint in draft.tree.findall("joint"):
@@ -96,7 +96,7 @@ def free_held_joints(draft: Draft) -> bool:
     return bool(draft.urdf.held or draft.unused_ranges)
 
 
-def before_mending(
+def guess_earlier_urdfs(
     urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
 ) -> Iterator[Mapping[str, Urdf]]:
     """Guesses at the robots' URDFs before the user did what one of today's errors asks for.
@@ -109,7 +109,9 @@ def before_mending(
         yield swapped
     # Folders were added at the end, to one robot's or to those of all.
     counts = {name: len(urdf.package_dirs) for name, urdf in urdfs.items() if urdf.package_dirs}
-    groups = [[name] for name in counts] + [list(counts)] * (len(counts) > 1)
+    groups = [[name] for name in counts]
+    if len(counts) > 1:
+        groups.append(list(counts))
     for names in groups:
         for count in range(max(counts[name] for name in names)):
             fewer = {
@@ -141,15 +143,15 @@ def _with_swapped_limits(
         return urdfs
     swapped = {name: replace(urdf, robot=copy.deepcopy(urdf.robot)) for name, urdf in urdfs.items()}
     for row in rows:
-        (robot, index) = candidates[row]
-        (lower, upper) = ranges[row].tolist()
+        robot, index = candidates[row]
+        lower, upper = ranges[row].tolist()
         limit = swapped[robot].robot.findall("joint")[index].findall("limit")[0]
         limit.attrib.update(lower=repr(upper), upper=repr(lower))
     return swapped
 
 
 def _first_mesh(name: str, urdf: Urdf) -> Path | None:
-    (scheme, rest) = split_uri(name)
+    scheme, rest = split_uri(name)
     home = urdf.path.parent
     folders = [*urdf.package_dirs, *parent_folders(urdf.path)]
     if scheme in ("package", "model"):
