@@ -1,4 +1,4 @@
-"""Gives a model one root, and makes every top-level body free or mocap."""
+"""Gives a model a fixed or a floating base, and makes every top-level body free or mocap."""
 
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,16 @@ from simstate.assets.repairs import Repairs, ensure_mass
 
 @dataclass(frozen=True)
 class Base:
+    """The bodies by which an imported model is placed in the world.
+
+    Attributes:
+        roots: The top-level bodies that share the pose of the articulation's root.
+        mounts: Those roots that the import added, which are not links.
+        fixed: Whether physics leaves the roots in place.
+        welded: The bodies that are part of the world in the file, and that the import made mocap.
+            MuJoCo lets the world collide with the links jointed to it, but not a mocap body.
+    """
+
     roots: tuple[str, ...]
     mounts: tuple[str, ...]
     fixed: bool
@@ -22,7 +32,14 @@ class Base:
 def resolve_base(
     spec: mujoco.MjSpec, model: mujoco.MjModel, fixed: bool | None, repairs: Repairs | None
 ) -> tuple[mujoco.MjSpec, Base]:
-    """`None` follows the model. The spec returned may be a new one."""
+    """Fix or free a model's base, and return its spec, which may be a new one, and that base.
+
+    Args:
+        spec: The model, which is changed in place.
+        model: The compiled `spec`.
+        fixed: Whether to fix the base. With `None`, the model decides.
+        repairs: Where to report that a freed root was given a mass. With `None`, it gets none.
+    """
     top = spec.worldbody.bodies
     robots = top if len(top) == 1 else [body for body in top if _is_articulated(body)]
     floating = _floating_robot(spec, model)
@@ -38,7 +55,12 @@ def resolve_base(
 def fix_base(
     spec: mujoco.MjSpec, model: mujoco.MjModel, was_free: str | None = None
 ) -> tuple[mujoco.MjSpec, Base]:
-    """The root is the one jointless top-level body, or else the file's origin."""
+    """Make a model's base mocap, and return its spec, which may be a new one, and that base.
+
+    The root is the one jointless top-level body, or else the file's origin. A model that is only
+    one free or mocap body stays as it is. `was_free` names a body whose free joint was just
+    deleted, and which therefore is no part of the file's world.
+    """
     top = spec.worldbody.bodies
     anchored = [body for body in top if not (body.mocap or _is_free(body))]
     if len(top) == 1 and not anchored:
@@ -55,7 +77,10 @@ def fix_base(
 
 
 def left_on_the_world(model: mujoco.MjModel) -> list[str]:
-    """Describes all but the planes that a file fixes to its world, which all envs share."""
+    """Describe the geoms, sites and equalities that a file fixes to its world, planes excepted.
+
+    All envs share these, so they cannot move with one env's root.
+    """
 
     def describe(kind: str, ids: np.ndarray) -> list[str]:
         parts = (getattr(model, "eq" if kind == "equality" else kind)(i) for i in ids)
@@ -72,7 +97,7 @@ def left_on_the_world(model: mujoco.MjModel) -> list[str]:
 
 
 def is_actor(model: mujoco.MjModel, body: int) -> bool:
-    """Whether a body is free or mocap."""
+    """Return whether a body is free or mocap."""
     first = model.body_jntadr[body]
     free = first >= 0 and model.jnt_type[first] == mujoco.mjtJoint.mjJNT_FREE
     return bool(free or model.body_mocapid[body] >= 0)
@@ -83,11 +108,16 @@ def _is_free(body: mujoco.MjsBody) -> bool:
 
 
 def _is_articulated(body: mujoco.MjsBody) -> bool:
+    """Return whether a body's tree has any joint other than a free one."""
     return any(joint.type != mujoco.mjtJoint.mjJNT_FREE for joint in body.find_all("joint"))
 
 
 def _floating_robot(spec: mujoco.MjSpec, model: mujoco.MjModel) -> mujoco.MjsBody | None:
-    """The one free tree that has joints. Trees with actuators go before those without."""
+    """Return the top-level body of the model's one floating robot, or `None` if it has no such.
+
+    Trees with actuators and joints are considered first, then those with actuators alone, and last
+    those with joints alone.
+    """
     top = spec.worldbody.bodies
     names = _actuated_trees(model)
     actuated = [body for body in top if body.name in names]
@@ -97,7 +127,7 @@ def _floating_robot(spec: mujoco.MjSpec, model: mujoco.MjModel) -> mujoco.MjsBod
 
 
 def _actuated_trees(model: mujoco.MjModel) -> set[str]:
-    """The top-level bodies of the trees that an actuator moves."""
+    """Return the names of the top-level bodies of the trees that an actuator moves."""
     data = mujoco.MjData(model)
     for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_transmission):
         stage(model, data)
@@ -112,7 +142,10 @@ def _free_base(
     robots: list[mujoco.MjsBody],
     repairs: Repairs | None,
 ) -> tuple[mujoco.MjSpec, Base]:
-    """The file's other top-level bodies become actors, or hang from one if they are jointed."""
+    """Put the one body in `robots` on a free joint, and return the spec and its base.
+
+    The file's other top-level bodies become actors, or hang from one if they are jointed.
+    """
     if len(robots) != 1:
         names = ", ".join(body.name for body in robots or spec.worldbody.bodies) or "none"
         raise ValueError(f"fixed_base=False needs one tree of links to free, but it has: {names}")
@@ -140,10 +173,13 @@ def _free_base(
 def _mount(
     spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Sequence[str]
 ) -> tuple[mujoco.MjSpec, tuple[str, ...]]:
-    """Puts each of these top-level bodies on a mocap body at the origin, so envs can move it.
+    """Put each of some top-level bodies on a mocap body at the origin, so that envs can move it.
 
-    One mount for all would turn off collisions between them, as between a parent and its child.
-    A spec cannot move a body to another parent, so this goes through its XML, which is exact.
+    One mount for all would turn off collisions between them, as between a parent and its child. A
+    spec cannot move a body to another parent, so this goes through its XML, which is exact.
+
+    Returns:
+        A new spec, and the names of its mounts, of which there is at least one.
     """
     bake_asset_paths(spec, model)
     spec.compiler.savecompiled = spec.compiler.savecanonical = False
@@ -167,7 +203,7 @@ def _mount(
 
 
 def _split_frames(parent: ET.Element) -> Iterator[tuple[ET.Element, ET.Element]]:
-    """Each element under `parent` and its frames: bare, and inside its own copy of those frames."""
+    """Yield each element under `parent` as a pair: bare, and inside a copy of its `<frame>`s."""
     for child in parent:
         if child.tag != "frame":
             yield child, child

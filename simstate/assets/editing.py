@@ -1,4 +1,4 @@
-"""Changes to a spec or its XML that attaching it, or the caller's options, call for."""
+"""Edits a spec or its XML, so that it survives attaching and follows the caller's options."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from simstate.engines.quantities import colliding_geoms
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Drops MuJoCo's warnings about what the import itself deals with, and its log file."""
+    """Suppress MuJoCo's log, and its warnings about what the import itself deals with."""
     before = mujoco.MjLogConfig.get()
     silent = mujoco.MjLogConfig.get()
     silent.logto_console = silent.logto_file = False
@@ -31,7 +31,10 @@ def quietly() -> Iterator[None]:
 
 
 def name_everything(spec: mujoco.MjSpec) -> None:
-    """Unnamed parts are numbered; an actuator takes its joint's name where that is free."""
+    """Give a name to each body, joint, actuator, site and sensor that has none.
+
+    Parts are numbered, but an actuator takes its target's name where that is free.
+    """
     for kind, parts in (
         ("body", spec.bodies),
         ("joint", spec.joints),
@@ -48,7 +51,7 @@ def name_everything(spec: mujoco.MjSpec) -> None:
 
 
 def claim_name(name: str, taken: set[str]) -> str:
-    """Lengthens `name` until it is free, and adds it to `taken`."""
+    """Return `name` with as many underscores appended as make it free, and add that to `taken`."""
     while name in taken:
         name += "_"
     taken.add(name)
@@ -56,12 +59,13 @@ def claim_name(name: str, taken: set[str]) -> str:
 
 
 def ensure_child(parent: ET.Element, tag: str) -> ET.Element:
+    """Return the first child with this tag, after adding one if there is none."""
     found = parent.find(tag)
     return ET.SubElement(parent, tag) if found is None else found
 
 
 def bake_total_mass(spec: mujoco.MjSpec) -> None:
-    """Attaching drops `settotalmass`, so it is applied to the masses themselves."""
+    """Apply the compiler's `settotalmass` to the masses themselves, since attaching drops it."""
     total = spec.compiler.settotalmass
     spec.compiler.settotalmass = -1
     if total <= 0:
@@ -77,14 +81,17 @@ def bake_total_mass(spec: mujoco.MjSpec) -> None:
 
 
 def bake_stripped_paths(spec: mujoco.MjSpec) -> None:
-    """Attaching drops `strippath` too."""
+    """Apply the compiler's `strippath` to the assets' paths, since attaching drops it."""
     for asset in (*spec.meshes, *spec.textures, *spec.hfields) if spec.strippath else ():
         asset.file = PureWindowsPath(asset.file).name  # it splits at either slash
     spec.strippath = False
 
 
 def bake_asset_paths(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
-    """Saving forgets the folder of a model that was attached. `model` is `spec` compiled."""
+    """Give absolute paths to the assets of attached models, whose folders saving would forget.
+
+    `model` is the compiled `spec`.
+    """
     for assets, starts in (
         (spec.meshes, model.mesh_pathadr),
         (spec.textures, model.tex_pathadr),
@@ -97,7 +104,7 @@ def bake_asset_paths(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
 
 
 def delete(spec: mujoco.MjSpec, parts: Sequence[Any]) -> None:
-    """Deletes joints or actuators, and the sensors on them."""
+    """Delete some joints or actuators, and the sensors on them."""
     for part in parts:
         is_joint = isinstance(part, mujoco.MjsJoint)
         kind = mujoco.mjtObj.mjOBJ_JOINT if is_joint else mujoco.mjtObj.mjOBJ_ACTUATOR
@@ -108,7 +115,7 @@ def delete(spec: mujoco.MjSpec, parts: Sequence[Any]) -> None:
 
 
 def exclude_self_collisions(spec: mujoco.MjSpec, roots: Sequence[str]) -> None:
-    """Between all the bodies under `roots`."""
+    """Exclude the collisions between all the bodies in the trees of `roots`."""
     model = spec.compile()
     root_ids = [model.body(root).id for root in roots]
     solid = np.unique(model.geom_bodyid[colliding_geoms(model)])

@@ -17,6 +17,10 @@ MOST_BYTES = 128 * 2**20
 
 
 def source_path(source: PathLike, kind: str, formats: str) -> Path:
+    """Return the absolute path of a file that the user named, or raise if there is none.
+
+    The error calls it a `kind` file, and lists the `formats` that are accepted.
+    """
     path = Path(source).expanduser().absolute()
     if not path.is_file():
         advice = case_advice([path]) or (
@@ -27,7 +31,10 @@ def source_path(source: PathLike, kind: str, formats: str) -> Path:
 
 
 def existing_file(path: Path) -> Path | None:
-    """`path`, or the one file beside it whose name differs only in case, as on Windows."""
+    """Return `path` if it is a file, or else the one beside it whose name differs only in case.
+
+    So a model that was made on Windows loads anywhere. Without such a file, return `None`.
+    """
     if os.path.isfile(path):
         return path
     found = [each for each in _case_variants(path) if os.path.isfile(each)]
@@ -35,7 +42,7 @@ def existing_file(path: Path) -> Path | None:
 
 
 def case_advice(missing: Iterable[Path]) -> str:
-    """Names a path that differs from a missing one only in letter case, or else returns ""."""
+    """Return a hint that names a path which differs from a missing one only in case, or else ""."""
     for path in missing:
         found = Path(path.anchor)
         for part in path.relative_to(found).parts:
@@ -48,7 +55,7 @@ def case_advice(missing: Iterable[Path]) -> str:
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, by name. One that is missing or closed to us holds nothing."""
+    """Return a folder's entries sorted by name, or none if it is missing or cannot be read."""
     try:
         return sorted(folder.iterdir())
     except OSError:
@@ -56,6 +63,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def check_size(path: Path) -> None:
+    """Raise if a file is larger than `MOST_BYTES`."""
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(
             f"{path} is too large: {size / 2**20:,.1f} MiB, over the limit of "
@@ -64,20 +72,24 @@ def check_size(path: Path) -> None:
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a file's content, after checking its size."""
     check_size(path)
     return path.read_bytes()
 
 
 def read_text(path: Path) -> str:
-    """A byte-order mark decides the encoding. Without one, UTF-8 goes before a declared one."""
+    """Return a file's text, in whichever encoding it has.
+
+    A byte-order mark decides the encoding. Without one, UTF-8 goes before a declared one.
+    """
     return UnicodeDammit(read_bytes(path), user_encodings=["utf-8"]).unicode_markup or ""
 
 
 def parse_xml(text: str) -> ET.Element:
-    """Returns the root element. A tag keeps its prefix, since files use undeclared ones.
+    """Parse a model's XML as loosely as ROS and MuJoCo do, and return its root element.
 
-    Robot files often break XML's rules for comments and declarations, because the parsers of ROS
-    and MuJoCo allow it. So does pugixml, which still refuses a file that is cut off.
+    Robot files often break XML's rules for comments and declarations. pugixml allows that, and
+    still refuses a file that is cut off. A tag keeps its prefix, since files use undeclared ones.
     """
     document = pugi.XMLDocument()
     result = document.load_string(text, pugi.PARSE_DEFAULT | pugi.PARSE_DOCTYPE)
@@ -116,11 +128,12 @@ def parse_xml(text: str) -> ET.Element:
 
 
 def _walk(item: Any, after: Callable[[Any], Any]) -> Iterator[Any]:
-    """Walks a list of pugixml's, whose own iterators take a C++ exception to end."""
+    """Yield the items of a pugixml list, whose own iterators take a C++ exception to end."""
     while item:
         yield item
         item = after(item)
 
 
 def _case_variants(path: Path) -> list[Path]:
+    """Return the entries of a path's folder that have its name, in any letter case."""
     return [each for each in entries(path.parent) if each.name.lower() == path.name.lower()]

@@ -1,4 +1,4 @@
-"""Poses of a model by the names of its parts, which stay valid when the model is changed."""
+"""Describes a model's poses by the names of its parts, which stay valid when the model changes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,18 @@ from simstate.structs.mimics import Mimic, with_coupled_joints
 
 @dataclass
 class Keyframe:
-    """What it leaves out keeps the model's own value. It holds no velocities."""
+    """A model's positions and controls, without velocities.
+
+    What it leaves out keeps the model's own value.
+
+    Attributes:
+        qpos: The position of each joint that is not free, in radians, metres or as a quaternion.
+        poses: The position in metres and wxyz quaternion of each free or mocap body, in the frame
+            of the file's world.
+        ctrl: The controls of each actuator.
+        act: The activations of each actuator.
+        overrides: The entries of `qpos` that the user chose with `default_qpos`.
+    """
 
     qpos: dict[str, np.ndarray] = field(default_factory=dict)
     poses: dict[str, np.ndarray] = field(default_factory=dict)
@@ -21,7 +32,7 @@ class Keyframe:
 
 
 def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyframe]:
-    """`model` is `spec` compiled."""
+    """Return a model's keyframes by name. `model` is the compiled `spec`."""
     with_controls = {key.id for key in spec.keys if len(key.ctrl)}
     data = mujoco.MjData(model)
     keyframes = {}
@@ -49,7 +60,10 @@ def read_keyframes(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, Keyf
 def rest_keyframe(
     model: mujoco.MjModel, mimics: dict[str, Mimic], held: Mapping[str, float]
 ) -> Keyframe:
-    """A URDF names no pose, and zero may lie outside a joint's limits."""
+    """Return the pose that a URDF starts in, with each joint as near to zero as its limits allow.
+
+    The joints in `held` are at the positions there, and mimic joints follow their leaders.
+    """
     qpos = {
         joint.name: joint.qpos0.clip(*joint.range) if joint.limited[0] else joint.qpos0.copy()
         for joint in map(model.joint, range(model.njnt))
@@ -60,7 +74,7 @@ def rest_keyframe(
 
 
 def actuator_spans(model: mujoco.MjModel, actuator: int) -> tuple[slice, slice]:
-    """Its entries in `ctrl`, and in `act`."""
+    """Return the slices of `ctrl` and of `act` that belong to an actuator."""
     ctrl = model.actuator_ctrladr[actuator]
     act = max(model.actuator_actadr[actuator], 0)
     return (

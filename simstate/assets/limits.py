@@ -1,7 +1,7 @@
-"""The largest scene that can be built, and checks that refuse a larger one before MuJoCo sees it.
+"""Refuses a model or a scene that is too large to build, before MuJoCo sees it.
 
-MuJoCo's parser and compiler take time and memory that grow with the square of these counts, so an
-oversized model would hang, or fail in an allocation.
+MuJoCo's parser and compiler take time and memory that grow with the square of the counts in
+`LIMITS`, so an oversized model would hang, or fail in an allocation.
 """
 
 from __future__ import annotations
@@ -38,11 +38,11 @@ _TYPE_DOFS = {"free": 6, "floating": 6, "ball": 3, "planar": 3, "fixed": 0}
 
 
 class TooLargeError(ValueError):
-    """A model or scene is valid, but over a limit."""
+    """The error for a model or scene that is valid, but over a limit."""
 
 
 def check_size(size: Size, what: str) -> None:
-    """Raises if a count is over its limit. `what` starts the sentence, as in "it has"."""
+    """Raise if a count is over its limit. `what` starts the message, as in "it has"."""
     for kind, limit in LIMITS.items():
         if size[kind] > limit:
             raise TooLargeError(
@@ -52,13 +52,17 @@ def check_size(size: Size, what: str) -> None:
 
 
 def size_of_model(model: mujoco.MjModel) -> Size:
+    """Count a compiled model's bodies, degrees of freedom, geoms and sites."""
     return Counter(
         {BODIES: model.nbody - 1, DOFS: model.nv, GEOMS: model.ngeom, SITES: model.nsite}
     )
 
 
 def check_spec(spec: mujoco.MjSpec) -> None:
-    """Stops counting at a limit, because MuJoCo lists a spec's elements in quadratic time too."""
+    """Raise if a spec is over a limit.
+
+    The counting stops at that limit, because MuJoCo lists a spec's elements in quadratic time too.
+    """
 
     def children(first: Callable[[], Any], after: Callable[[Any], Any], kind: str) -> list[Any]:
         def each() -> Iterator[Any]:
@@ -84,7 +88,10 @@ def check_spec(spec: mujoco.MjSpec) -> None:
 
 
 def check_tags(count: Callable[[str], int]) -> None:
-    """A first check of a large file, from `count`, which gives how often a tag occurs in it."""
+    """Raise if a file's tags alone put it over a limit, which is quick even for a large one.
+
+    `count` returns how often a tag occurs in the file.
+    """
     size = Size({DOFS: 6 * count("freejoint")})
     for tag, kind in _TAGS.items():
         size[kind] += count(tag)
@@ -92,7 +99,7 @@ def check_tags(count: Callable[[str], int]) -> None:
 
 
 def check_xml(root: ET.Element, linked: Mapping[ET.Element, ET.Element]) -> None:
-    """Checks an MJCF or URDF document, with its `<replicate>` elements multiplied out.
+    """Raise if an MJCF or URDF document is over a limit, with each `<replicate>` multiplied out.
 
     `linked` has the root of the document that each `<include>` or `<attach>` stands for.
     """

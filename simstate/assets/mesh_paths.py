@@ -12,7 +12,14 @@ from simstate.assets.repairs import Repairs
 
 
 class MeshFinder:
-    """Looks around the file `urdf`, and in `package_dirs`. `mesh_dir` is the file's `meshdir`."""
+    """A search for the meshes of one URDF, around its file and in `package_dirs`.
+
+    Args:
+        urdf: The path of the URDF.
+        mesh_dir: The `meshdir` that the file states, or "".
+        package_dirs: ROS packages, or folders that hold them.
+        repairs: Where to report that a folder was taken for a package.
+    """
 
     def __init__(
         self, urdf: Path, mesh_dir: str, package_dirs: Sequence[Path], repairs: Repairs
@@ -26,7 +33,7 @@ class MeshFinder:
         self._tried: list[Path] = []
 
     def find(self, name: str, link: str) -> Path:
-        """Raises if there is no such file, or if there are two that differ."""
+        """Return the file of a link's mesh, or raise if there is none or two that differ."""
         scheme, rest = split_uri(name)
         in_package = scheme in ("package", "model")
         self._tried = []
@@ -52,17 +59,17 @@ class MeshFinder:
         raise FileNotFoundError(f"{self._urdf}: {what} is missing; {advice}")
 
     def _may_belong_to(self, file: Path, package: str) -> bool:
-        """Whether no package.xml above a file gives it to another package."""
+        """Return whether no package.xml above a file assigns it to another package."""
         owner = next(filter(self._name_of, parent_folders(file)), None)
         return owner is None or package in (owner.name, self._name_of(owner))
 
     def _by_path(self, path: str) -> Iterator[list[Path]]:
-        """Yields groups of files that have an equal claim, the likeliest group first."""
+        """Yield the files that a plain path may mean, in groups from the likeliest on."""
         yield self._files_in([self._urdf.parent / self._mesh_dir, self._urdf.parent], path)[:1]
         yield self._files_in(self._package_dirs, path) + self._files_in(self._parents, path)[:1]
 
     def _in_package(self, path: str) -> Iterator[list[Path]]:
-        """As `_by_path`, for a path that starts with the name of a package."""
+        """Yield groups as `_by_path` does, for a path that starts with the name of a package."""
         if os.path.isabs(path):
             yield self._files_in([self._urdf.parent], path)
         package, _, inside = path.lstrip("/").partition("/")
@@ -84,7 +91,7 @@ class MeshFinder:
             yield found
 
     def _package_folders(self, package: str) -> Iterator[list[Path]]:
-        """The folders that have this name or declare it, in groups from the nearest on."""
+        """Yield the folders that have this name or declare it, in groups from the nearest on."""
 
         def is_package(folder: Path) -> bool:
             return package in (folder.name, self._name_of(folder))
@@ -100,6 +107,7 @@ class MeshFinder:
             yield within(folder)
 
     def _package_advice(self, path: str) -> str:
+        """Explain why a path in a package was not found, and what to do about it."""
         package, _, inside = path.lstrip("/").partition("/")
         for group in self._package_folders(package):
             for folder in (x for x in group if self._name_of(x) == package):
@@ -112,25 +120,25 @@ class MeshFinder:
         return advice
 
     def _files_in(self, folders: Iterable[Path], path: str) -> list[Path]:
-        """The file at `path` in each folder that has one."""
+        """Return the file at `path` in each folder that has one, and note the paths tried."""
         candidates = [folder / path for folder in dict.fromkeys(folders)]
         self._tried += candidates
         return [*filter(None, map(files.existing_file, candidates))]
 
 
 def split_uri(name: str) -> tuple[str, str]:
-    """Returns the scheme, which a plain path lacks, and the rest with forward slashes."""
+    """Split a mesh's name into its scheme, "" for a plain path, and the rest with slashes."""
     scheme, _, rest = name.strip().replace("\\", "/").rpartition("://")
     return scheme, rest.removeprefix("localhost") if rest.startswith("localhost/") else rest
 
 
 def parent_folders(path: Path) -> list[Path]:
-    """From the nearest on, as the path is written and then through its symbolic links."""
+    """Return the folders above a path from the nearest on, as written and then through links."""
     return [*dict.fromkeys([*Path(os.path.normpath(path)).parents, *path.resolve().parents])]
 
 
 def _package_name(folder: Path) -> str | None:
-    """The name in a folder's package.xml, if it has one that can be read."""
+    """Return the name in a folder's package.xml, or `None` if it has none that can be read."""
     try:
         manifest = files.parse_xml(files.read_text(folder / "package.xml"))
     except (OSError, ValueError):

@@ -22,17 +22,25 @@ _GLTF_COMPRESSIONS = (b"KHR_draco_mesh_compression", b"_meshopt_compression")
 
 
 class Triangles(NamedTuple):
+    """A triangle mesh, in flat arrays as MuJoCo takes them.
+
+    Attributes:
+        vertices: Three float32 coordinates for each vertex.
+        faces: Three indices of vertices for each triangle.
+    """
+
     vertices: np.ndarray
     faces: np.ndarray
 
     def fill(self, mesh: mujoco.MjsMesh) -> None:
+        """Make these triangles the content of a spec's mesh, in place of its file."""
         mesh.file = mesh.content_type = ""
         mesh.uservert = self.vertices.tolist()
         mesh.userface = self.faces.tolist()
 
 
 def read_mesh(path: Path) -> Triangles:
-    """As one piece, and without its materials."""
+    """Read a mesh file as one piece, without its materials."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"{path} is not {FORMATS} file; convert it to one of those")
     with _reading(path):
@@ -40,7 +48,7 @@ def read_mesh(path: Path) -> Triangles:
 
 
 def mujoco_reads(path: Path) -> bool:
-    """Whether an MJCF file's mesh is left to MuJoCo, which keeps it as in plain MuJoCo."""
+    """Return whether an MJCF file's mesh is left to MuJoCo, so that it is as in plain MuJoCo."""
     suffix = path.suffix.lower()
     if suffix != ".stl":
         return suffix == ".obj" or suffix not in SUFFIXES
@@ -54,7 +62,7 @@ def mujoco_reads(path: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Turns whatever a damaged file makes its reader raise into one error that names the file."""
+    """Turn whatever a damaged file makes its reader raise into one error that names the file."""
     files.check_size(path)
     try:
         with warnings.catch_warnings(action="ignore"):  # the readers' own deprecations
@@ -77,7 +85,7 @@ class _Buffers(dict[str, bytes]):
 
 
 def _load(path: Path) -> Any:
-    """Returns a `trimesh.Scene`."""
+    """Read a mesh file as a `trimesh.Scene`."""
     import trimesh  # takes a while, and most scenes need no mesh read
 
     kind = path.suffix[1:].lower()
@@ -100,7 +108,7 @@ def _load(path: Path) -> Any:
 
 
 def _is_cut_off(kind: str, content: bytes, pieces: Iterable[Any]) -> bool:
-    """trimesh reads a text file of these two kinds as far as it goes, and reports nothing."""
+    """Return whether a text STL or PLY file ends early, which trimesh does not report."""
     if kind == "stl":
         return content.count(b"endfacet") > sum(len(piece.faces) for piece in pieces)
     tables = (table for x in pieces for table in x.metadata.get("_ply_raw", {}).values())
@@ -113,13 +121,14 @@ def _is_cut_off(kind: str, content: bytes, pieces: Iterable[Any]) -> bool:
 
 
 def _without_materials(collada: ET.Element) -> bytes:
-    """A broken material would silently take its triangles with it."""
+    """Return a DAE file without materials, since a broken one silently drops its triangles."""
     for element in list(collada.iter()):
         element[:] = [child for child in element if child.tag not in _DAE_MATERIALS]
     return ET.tostring(collada)
 
 
 def _triangles(scene: Any) -> Triangles:
+    """Join the pieces of a `trimesh.Scene` into one mesh, in which equal vertices are shared."""
     import trimesh
 
     pieces = [piece for piece in scene.dump() if isinstance(piece, trimesh.Trimesh)]

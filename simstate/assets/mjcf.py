@@ -1,4 +1,4 @@
-"""Parses an MJCF file, having checked the files that it draws in."""
+"""Parses an MJCF file, after checking the files that it includes, attaches or takes meshes from."""
 
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
@@ -16,12 +16,21 @@ NO_FLEX = "deformable bodies are not supported; remove its flex"
 
 
 def is_xml(path: Path) -> bool:
+    """Return whether a model file is read as XML, going by its suffix."""
     return path.suffix.lower() not in _NOT_XML
 
 
 @dataclass
 class Mjcf:
-    """An MJCF file, and those that it includes or attaches, which `parse_mjcf` adds."""
+    """An MJCF file, with those that it includes or attaches once `parse_mjcf` has read them.
+
+    Attributes:
+        path: The model's own file.
+        texts: The content of each XML file in UTF-8, as MuJoCo needs it.
+        roots: The root element of each XML file.
+        linked: The root element of the file that each `<include>` or `<model>` names.
+        model_folders: The folders of the attached models.
+    """
 
     path: Path
     texts: dict[Path, bytes] = field(default_factory=dict)
@@ -30,7 +39,7 @@ class Mjcf:
     model_folders: list[Path] = field(default_factory=list)
 
     def read(self, path: Path) -> ET.Element:
-        """Adds an XML file, and returns its root element."""
+        """Read and keep an XML file, and return its root element."""
         text = files.read_text(path)
         self.texts[path] = text.encode()
         self.roots[path] = files.parse_xml(text)
@@ -38,7 +47,7 @@ class Mjcf:
 
 
 def parse_mjcf(mjcf: Mjcf) -> mujoco.MjSpec:
-    """The model's own file must have been read, if it is XML."""
+    """Return the spec of an MJCF model, whose own file must have been read if it is XML."""
     path = mjcf.path
     texts = mjcf.texts
     files.check_size(path)
@@ -67,7 +76,7 @@ def parse_mjcf(mjcf: Mjcf) -> mujoco.MjSpec:
 
 
 def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
-    """Describes the ranges that leave no room, which MuJoCo silently takes for no limit."""
+    """Describe the ranges that leave no room, which MuJoCo silently takes for no limit."""
     ranges = [
         *(("joint", x, "range", x.limited) for x in spec.joints),
         *(("joint", x, "actfrcrange", x.actfrclimited) for x in spec.joints),
@@ -85,7 +94,11 @@ def ignored_ranges(spec: mujoco.MjSpec) -> list[str]:
 
 
 def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjcf: Mjcf) -> None:
-    """Reads the files that an already read one names. MuJoCo reports the missing ones."""
+    """Read the files that an already read one names, and leave the missing ones to MuJoCo.
+
+    `folder` is that of the model which `path` is part of, and `parents` are the files that led to
+    it.
+    """
     root = mjcf.roots[path]
     for element in (*root.iter("include"), *root.iter("model")):
         name = element.get("file", "").replace("\\", "/")
@@ -101,7 +114,7 @@ def _read_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjcf: Mj
 
 
 def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjcf: Mjcf) -> None:
-    """Finds cycles, and oversized or broken files."""
+    """Read a file and those that it names, and raise for a cycle or an oversized or broken file."""
     if any(path.samefile(parent) for parent in parents):
         cycle = " includes ".join(each.name for each in (*parents, path))
         raise ValueError(f"its includes form a cycle: {cycle}")
@@ -116,7 +129,10 @@ def _read_with_includes(path: Path, folder: Path, parents: tuple[Path, ...], mjc
 
 
 def _with_attachments(mjcf: Mjcf) -> dict[ET.Element, ET.Element]:
-    """A `<model>` adds nothing where it is declared, and each `<attach>` adds the part named."""
+    """Return the elements that each `<include>` and `<attach>` adds, for `limits.check_xml`.
+
+    A `<model>` adds nothing where it is declared, and each `<attach>` adds the part that it names.
+    """
     linked = {x: root for x, root in mjcf.linked.items() if x.tag == "include"}
     models = {
         x.get("name") or root.get("model"): root
@@ -135,20 +151,24 @@ def _with_attachments(mjcf: Mjcf) -> dict[ET.Element, ET.Element]:
 def _find_named(
     root: ET.Element, tag: str, name: str | None, linked: dict[ET.Element, ET.Element]
 ) -> Iterator[ET.Element]:
-    """Finds the elements of this tag and name in a document, and in those that it includes."""
+    """Yield the elements of this tag and name in a document, and in those that it includes."""
     yield from (x for x in root.iter(tag) if x.get("name") == name)
     for include in (x for x in root.iter("include") if x in linked):
         yield from _find_named(linked[include], tag, name, linked)
 
 
 def _check_case(name: str, candidates: list[Path]) -> None:
-    """Raises for a file that only Windows and macOS would find."""
+    """Raise for a file that only Windows and macOS would find."""
     if not any(each.exists() for each in candidates) and (advice := files.case_advice(candidates)):
         raise ValueError(f"the file {name!r} is missing; {advice}")
 
 
 def _resolve_mesh(mesh: mujoco.MjsMesh, model_folders: list[Path], includes: list[Path]) -> None:
-    """Its model lies in one of `model_folders`. MuJoCo is left to deal with a missing or ambiguous mesh."""
+    """Find a mesh's file, and read it here if MuJoCo would refuse or misread it.
+
+    The mesh's model lies in one of `model_folders`, and `includes` are the folders of all XML
+    files. MuJoCo is left to deal with a missing or ambiguous mesh.
+    """
     file = Path(mesh.file.replace("\\", "/"))
     # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
     names = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]

@@ -25,7 +25,7 @@ Source: TypeAlias = PathLike | mujoco.MjSpec
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """The caller's options, as `SceneBuilder.add_articulation` describes them."""
+    """The user's options for one model, as `SceneBuilder.add_articulation` describes them."""
 
     fixed_base: bool | None
     actuators: bool
@@ -34,7 +34,22 @@ class ImportOptions:
 
 @dataclass(frozen=True)
 class ImportedModel:
-    """A model in which all has a name, and every top-level body is free or mocap."""
+    """A model that is ready to attach, with named parts and only free or mocap top-level bodies.
+
+    Attributes:
+        spec: The model, without its keyframes.
+        model: The `spec`, compiled alone.
+        base: The bodies by which it is placed.
+        rest: The pose that it starts in by default.
+        keyframes: The file's keyframes, by name.
+        mimics: The joints that follow others, by name.
+        options: The solver options that the file states.
+        original_spec: The spec before its base was resolved, if a floating root was picked among
+            several top-level bodies. Only migrations need it.
+        massless: The bodies with no inertia, whose centre of mass the import set.
+        urdf: The file, if it is a URDF.
+        import_options: The options that it was imported with.
+    """
 
     spec: mujoco.MjSpec
     model: mujoco.MjModel
@@ -50,10 +65,14 @@ class ImportedModel:
 
     @property
     def is_urdf(self) -> bool:
+        """Whether the model came from a URDF file."""
         return self.urdf is not None
 
     def limits(self, name: str) -> tuple[float, float]:
-        """A joint's limits: infinite if it has none, and equal if it is held in place."""
+        """Return a joint's lower and upper limit, in radians or metres.
+
+        They are infinite if it has none, and equal if it is held in place.
+        """
         if self.urdf is not None and name in self.urdf.held:
             return self.urdf.held[name], self.urdf.held[name]
         joint = self.model.joint(name)
@@ -78,6 +97,10 @@ def import_model(
     actuators: bool = True,
     self_collision: bool = True,
 ) -> ImportedModel:
+    """Import an MJCF file, a URDF file or a spec, and warn of what was repaired or ignored.
+
+    The arguments are those of `SceneBuilder.add_articulation`.
+    """
     if not isinstance(source, str | os.PathLike | mujoco.MjSpec):
         raise TypeError(
             f"source must be the path of an MJCF file or a URDF file, or an MjSpec, got {source!r}"
@@ -109,7 +132,7 @@ def load(
     import_options: ImportOptions,
     repairs: Repairs,
 ) -> ImportedModel:
-    """Imports a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
+    """Import a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
     urdf = None
     problem = _invalid_message(label, isinstance(source, Urdf))
     try:
@@ -141,6 +164,7 @@ def _invalid_message(label: str, is_urdf: bool) -> str:
 
 
 def _package_folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
+    """Return `package_dirs` as absolute paths, or raise if one is not a folder."""
     listed = [package_dirs] if isinstance(package_dirs, str | os.PathLike) else package_dirs
     folders = [Path(os.path.abspath(Path(folder).expanduser())) for folder in listed]
     for folder in folders:
@@ -151,7 +175,7 @@ def _package_folders(package_dirs: PathLike | Sequence[PathLike]) -> list[Path]:
 
 
 def _read_file(path: Path, label: str, package_dirs: Sequence[Path]) -> mjcf.Mjcf | Urdf:
-    """Reads a model's own file, whose root element tells its kind."""
+    """Read a model's own file, whose root element tells whether it is MJCF or URDF."""
     suffix = path.suffix.lower()
     robot = None
     file = mjcf.Mjcf(path)
@@ -175,6 +199,7 @@ def _read_file(path: Path, label: str, package_dirs: Sequence[Path]) -> mjcf.Mjc
 
 
 def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    """Compile a spec, after refusing negative masses."""
     for body in spec.bodies:  # MuJoCo would raise a negative mass to zero, or not name the body
         for mass in (body.mass, *(geom.mass for geom in body.geoms)):
             if mass < 0:
@@ -185,6 +210,7 @@ def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
 def _prepare(
     spec: mujoco.MjSpec, urdf: Urdf | None, import_options: ImportOptions, repairs: Repairs
 ) -> ImportedModel:
+    """Edit a parsed spec until it is ready to attach, and gather what a scene needs of it."""
     options = stated_options(spec)
     editing.name_everything(spec)
     editing.bake_total_mass(spec)
@@ -230,6 +256,7 @@ def _prepare(
 
 
 def _read_mimics(model: mujoco.MjModel) -> dict[str, Mimic]:
+    """Return the joints that follow others: URDF's mimics, and MJCF's linear joint equalities."""
     mimics = {}
     for each in map(model.equality, range(model.neq)):
         couples_joints = each.type[0] == mujoco.mjtEq.mjEQ_JOINT and each.obj2id[0] >= 0

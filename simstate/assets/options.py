@@ -1,4 +1,4 @@
-"""Settles a scene's solver options: the user's choice, or else a model file's, or else ours."""
+"""Resolves a scene's solver options: the user's choice, or else a model file's, or the default."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ ELLIPTIC_CONES: OptionValues = {_Key("cone"): int(mujoco.mjtCone.mjCONE_ELLIPTIC
 
 
 def stated_options(spec: mujoco.MjSpec) -> OptionValues:
-    """The options that a model's file names, and any others that differ from MuJoCo's defaults."""
+    """Return the options that a model's file names, and others that are not MuJoCo's defaults."""
 
     def is_named(key: _Key) -> bool:
         if key.bit:
@@ -53,9 +53,33 @@ def stated_options(spec: mujoco.MjSpec) -> OptionValues:
 
 
 class Options:
-    """It has the fields of `mujoco.MjOption`, and remembers which of them were assigned.
+    """MuJoCo's solver options for a whole scene, which `SceneBuilder.option` returns.
 
-    A field that was not assigned reads as the model files added so far state it.
+    It has every field of `mujoco.MjOption`, and those below are the usual ones. A field that you do
+    not assign is as the model files added so far state it, or else at its default. If two files
+    disagree on one, the build raises until you assign it. On a field of flags, `|=` and `&=` decide
+    only the bits that they name.
+
+    Attributes:
+        timestep (float): The seconds in one substep, by default 0.005.
+        gravity (numpy.ndarray): The acceleration of gravity in m/s² and world axes, of shape
+            `(3,)`, by default `(0, 0, -9.81)`.
+        wind (numpy.ndarray): The velocity of the medium in m/s and world axes, of shape `(3,)`, by
+            default zero.
+        density (float): The density of the medium in kg/m³, by default 0.
+        viscosity (float): The viscosity of the medium in Pa s, by default 0.
+        integrator (int): A `mujoco.mjtIntegrator`, by default implicitfast.
+        solver (int): A `mujoco.mjtSolver`, by default Newton.
+        cone (int): The friction cone as a `mujoco.mjtCone`, by default pyramidal. A shape or ground
+            with a friction between 0 and 0.01 states elliptic, as a file would.
+        impratio (float): The ratio of a contact's frictional to its normal impedance, by default 1.
+        iterations (int): The most iterations of the solver, by default 100.
+        tolerance (float): The threshold at which the solver stops early, by default 1e-8.
+        ls_iterations (int): The most iterations of the solver's line search, by default 50.
+        noslip_iterations (int): The most iterations of the no-slip solver, by default 0 for none.
+        ccd_iterations (int): The most iterations of a convex collision, by default 35.
+        disableflags (int): The `mujoco.mjtDisableBit` bits of the features to turn off.
+        enableflags (int): The `mujoco.mjtEnableBit` bits of the features to turn on.
     """
 
     _spec: mujoco.MjSpec  # it holds the values
@@ -87,26 +111,29 @@ class Options:
         self._assigned.update(k for k in _KEYS if k.field == name and (k.bit & bits or not k.bit))
 
     def add_file(self, owner: str, stated: OptionValues) -> None:
-        """Adopts what a model file states or a shape needs, except for assigned options."""
+        """Adopt the options that a model file states or a shape needs, but for assigned ones.
+
+        `owner` names that file or shape in the error for a conflict.
+        """
         assigned = self._assigned_values()
         _write(self._spec.option, {key: x for key, x in stated.items() if key not in assigned})
         self._seen.update(_read(self._spec.option))
         self._files[owner] = stated
 
     def without_files(self) -> Options:
-        """The options as they would be if no file stated any."""
+        """Return the options as they would be if no file stated any."""
         options = Options()
         _write(options._spec.option, self._assigned_values())
         return options
 
     def conflicts(self) -> dict[_Key, dict[Any, str]]:
-        """The options on which files disagree, with a file's owner for each value."""
+        """Return the options on which files disagree, with the owner of a file for each value."""
         files = self._files.items()
         owners = {k: {stated[k]: owner for owner, stated in files if k in stated} for k in _KEYS}
         return {key: each for key, each in owners.items() if len(each) > 1}
 
     def write_to(self, option: mujoco.MjOption) -> None:
-        """Raises if two files disagree on an option that was not assigned."""
+        """Copy all values into `option`, or raise if files disagree on an unassigned one."""
         assigned = self._assigned_values()
         problems = []
         for key, owners in self.conflicts().items():
@@ -125,13 +152,14 @@ class Options:
         return f"Options({', '.join(f'{name}={getattr(self, name)}' for name in FIELDS)})"
 
     def _assigned_values(self) -> dict[_Key, Any]:
+        """Return the options that the user assigned, or changed in place."""
         values = _read(self._spec.option)
         self._assigned.update(key for key in _KEYS if values[key] != self._seen[key])
         return {key: values[key] for key in self._assigned}
 
 
 class _Vector(np.ndarray):
-    """It reports `option.gravity[2] = x`, even where that is the value which it had."""
+    """A vector option that reports `option.gravity[2] = x`, even if the value stays the same."""
 
     on_write: Callable[[], None] | None = None
 
@@ -142,7 +170,7 @@ class _Vector(np.ndarray):
 
 
 class _Flags(int):
-    """It knows which bits `|` and `&` have decided, so that the others are left to the files."""
+    """A field of flags that knows which bits `|` and `&` decided, and leaves the rest to files."""
 
     touched: int
 
@@ -159,6 +187,7 @@ class _Flags(int):
 
 
 def _read(option: mujoco.MjOption) -> dict[_Key, Any]:
+    """Return the value of every option, with a tuple for a vector."""
     values = {name: getattr(option, name) for name in FIELDS}
     values |= {name: tuple(x.tolist()) for name, x in values.items() if isinstance(x, np.ndarray)}
     return {key: values[key.field] & key.bit if key.bit else values[key.field] for key in _KEYS}
@@ -170,6 +199,7 @@ def _write(option: mujoco.MjOption, values: OptionValues) -> None:
 
 
 def _describe(key: _Key, value: Any) -> str:
+    """Format an option's value for an error message."""
     if key.bit:
         kind = _FLAGS[key.field]
         flag = f"group {key.bit.bit_length() - 1}" if kind is None else kind(key.bit).name

@@ -1,4 +1,4 @@
-"""Mends what URDF files often get wrong, and keeps a list of it for one warning."""
+"""Repairs the masses and collisions of a model's spec, and lists all repairs for one warning."""
 
 import math
 from collections import defaultdict
@@ -13,10 +13,13 @@ _MOST_NAMES = 8
 
 
 class Repairs:
+    """A list of what the import of one file changed or ignored, which prints as a warning."""
+
     def __init__(self) -> None:
         self._names: dict[str, dict[str, None]] = defaultdict(dict)  # as ordered sets
 
     def add(self, what: str, name: str) -> None:
+        """Note that the repair described by `what` was made to the part `name`."""
         self._names[what][name] = None
 
     def __str__(self) -> str:
@@ -28,7 +31,10 @@ class Repairs:
 
 
 def repair_massless_links(spec: mujoco.MjSpec, repairs: Repairs) -> None:
-    """A link with no mass is a mere frame, unless nothing else gives its joint a load."""
+    """Give a mass to each moving link of a URDF that lacks one, and report inferred inertias.
+
+    A link with no mass stays a mere frame, unless nothing else gives its joint a load.
+    """
     for body in spec.bodies[1:]:
         if not body.explicitinertial and _has_shape(body):
             repairs.add("a missing inertia was taken from the collision shapes", body.name)
@@ -37,7 +43,7 @@ def repair_massless_links(spec: mujoco.MjSpec, repairs: Repairs) -> None:
 
 
 def ensure_mass(body: mujoco.MjsBody, repairs: Repairs) -> None:
-    """Sees to it that a body which will move has a mass, its own or one fixed to it."""
+    """Give a mass to a body that will move, unless it or a body fixed to it has one."""
     if _has_mass(body):
         return
     if _has_shape(body):
@@ -59,7 +65,7 @@ def ensure_mass(body: mujoco.MjsBody, repairs: Repairs) -> None:
 def center_massless_bodies(
     spec: mujoco.MjSpec, model: mujoco.MjModel, is_urdf: bool
 ) -> tuple[str, ...]:
-    """Puts the centre of mass of each body without an inertia at its origin. Returns their names.
+    """Put the centre of mass of each body without an inertia at its origin, and return their names.
 
     MuJoCo copies such a body's offset from its parent there. `model` has the bodies' masses, but
     for mounts, which are left alone. In MJCF, so is a body to which `boundmass` gave a mass.
@@ -79,7 +85,7 @@ def center_massless_bodies(
 
 
 def exclude_overlaps(spec: mujoco.MjSpec, qpos: dict[str, np.ndarray], repairs: Repairs) -> None:
-    """Links that start inside each other would be thrown apart, so they never collide."""
+    """Exclude the collisions of links that overlap at `qpos`, which would throw them apart."""
     model = spec.compile()
     data = mujoco.MjData(model)
     for joint, value in qpos.items():
@@ -98,5 +104,6 @@ def _has_shape(body: mujoco.MjsBody) -> bool:
 
 
 def _has_mass(body: mujoco.MjsBody) -> bool:
+    """Return whether a body, or one that is fixed to it, has a mass or a shape that gives one."""
     own = body.mass > 0 if body.explicitinertial else _has_shape(body)
     return own or any(_has_mass(child) for child in body.bodies if not child.joints)

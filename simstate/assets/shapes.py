@@ -21,22 +21,30 @@ Shape = Callable[[mujoco.MjSpec], dict[str, Any]]
 
 
 class ShapeOptions(TypedDict, total=False):
-    """The keywords that every shape takes."""
+    """The keywords that `SceneBuilder.add_box` and the other shapes take. All are optional.
+
+    Attributes:
+        mass: The mass in kg. By default it follows from the density of water, 1000 kg/m³.
+        pose: Where the actor starts and where a reset puts it, in the world frame. It is a `Pose`,
+            or a position in metres and a wxyz quaternion of shape `(7,)`. By default it is the
+            origin.
+        friction: The sliding friction coefficient, which overrides that of any geom without a
+            priority. By default it is 1.
+        color: Red, green, blue and optional alpha, each from 0 to 1.
+        kinematic: Whether the actor moves only when its pose is written. By default it is free.
+        collide: Whether it collides with anything, which it does by default.
+    """
 
     mass: float | None
-    """In kg. The default follows from the density of water."""
     pose: Any
-    """A `Pose` or 7 numbers: where the actor starts, and where a reset puts it."""
     friction: float | None
-    """The sliding coefficient. It overrides that of any geom without a priority."""
     color: Sequence[float] | None
-    """RGB or RGBA, from 0 to 1."""
     kinematic: bool
-    """Whether it moves only when its pose is written."""
     collide: bool
 
 
 def resolve_placement(pose: Any) -> Placement:
+    """Check one pose, and return its position and unit quaternion. `None` is the identity."""
     pose = Pose() if pose is None else pose
     raw = as_numbers("pose", pose.raw_pose if isinstance(pose, Pose) else pose)
     if raw.shape not in ((7,), (1, 7)):
@@ -51,17 +59,20 @@ def resolve_placement(pose: Any) -> Placement:
 
 
 def box_shape(half_size: Any) -> Shape:
+    """Return a box with half sizes in metres, from one number or three."""
     size = _per_axis("half_size", half_size)
     return lambda spec: {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": size}
 
 
 def round_shape(kind: str, radius: float, half_length: float | None = None) -> Shape:
+    """Return a "SPHERE", "CAPSULE" or "CYLINDER", with sizes in metres."""
     length = 0.0 if half_length is None else positive_number("half_length", half_length)
     size = [positive_number("radius", radius), length, 0.0]
     return lambda spec: {"type": getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), "size": size}
 
 
 def mesh_shape(name: str, source: PathLike, scale: Any) -> Shape:
+    """Read a mesh file, and return it as the convex shape of the actor `name`."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be the path of a mesh file, got {source!r}")
     factors = _per_axis("scale", scale)
@@ -76,6 +87,7 @@ def mesh_shape(name: str, source: PathLike, scale: Any) -> Shape:
 
 
 def _per_axis(what: str, value: Any) -> list[float]:
+    """Return three positive numbers, from one or three."""
     sizes = as_numbers(what, value)
     if sizes.shape not in ((), (3,)):
         raise ValueError(f"{what} must be one number or three, got {value!r}")
@@ -83,6 +95,7 @@ def _per_axis(what: str, value: Any) -> list[float]:
 
 
 def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
+    """Check a shape's options, and return the attributes that they give its geom."""
     for key in options:
         if key not in ShapeOptions.__annotations__:
             known = ", ".join(ShapeOptions.__annotations__)
@@ -104,6 +117,7 @@ def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
 
 
 def resolve_color(color: Sequence[float]) -> list[float]:
+    """Check an RGB or RGBA colour, and return it as RGBA."""
     values = as_numbers("color", color)
     if values.shape not in ((3,), (4,)) or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"color must be 3 or 4 numbers from 0 to 1, got {color!r}")
@@ -111,4 +125,5 @@ def resolve_color(color: Sequence[float]) -> list[float]:
 
 
 def as_numbers(what: str, value: Any) -> np.ndarray:
+    """Convert an argument to a float64 array on the host. Errors call it `what`."""
     return as_tensor(value, CPU, torch.float64, what=what).numpy()

@@ -1,4 +1,4 @@
-"""Parses a URDF file with MuJoCo's parser, having done what that leaves undone."""
+"""Parses a URDF file with MuJoCo's parser, and does before and after it what that leaves undone."""
 
 import copy
 import re
@@ -25,7 +25,15 @@ _SUBSTITUTION = re.compile(r"\$\{|\$\((?:find|arg|eval|env|optenv)\b")
 
 @dataclass(frozen=True)
 class Urdf:
-    """A URDF file as it is written. `parse_urdf` fills in the last two fields."""
+    """A URDF file as it is written, of which `parse_urdf` fills in `meshes` and `held`.
+
+    Attributes:
+        path: The file.
+        robot: Its root element.
+        package_dirs: The folders to search for ROS packages.
+        meshes: The file of each mesh, by its name in the URDF.
+        held: The position of each joint that has no room to move, in radians or metres.
+    """
 
     path: Path
     robot: ET.Element
@@ -35,11 +43,13 @@ class Urdf:
 
     @property
     def mesh_dir(self) -> str:
+        """The `meshdir` in the file's `<mujoco>` element, or ""."""
         compiler = self.robot.find("mujoco/compiler")
         return "" if compiler is None else compiler.get("meshdir", "")
 
 
 def is_xacro(robot: ET.Element) -> bool:
+    """Return whether a file is a xacro template, with macros or substitutions left to expand."""
     used = (each for child in robot if child.tag not in _PLUGINS for each in child.iter())
     return any(
         x.tag.startswith("xacro:") or _SUBSTITUTION.search(" ".join(x.attrib.values()))
@@ -48,6 +58,7 @@ def is_xacro(robot: ET.Element) -> bool:
 
 
 def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
+    """Return the spec of a URDF, and a copy of `urdf` with its meshes and held joints."""
     limits.check_xml(urdf.robot, {})
     robot = copy.deepcopy(urdf.robot)
     report_ignored(robot, repairs)
@@ -73,7 +84,7 @@ def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
 
 
 def _check_tree(robot: ET.Element) -> None:
-    """MuJoCo's own errors for these name no link or joint."""
+    """Raise unless the links form trees, since MuJoCo's own errors name no link or joint."""
     links = {link.get("name") for link in robot.findall("link")}
     if not links:
         raise ValueError("it has no link")
@@ -101,7 +112,11 @@ def _check_tree(robot: ET.Element) -> None:
 
 
 def _choose_world(robot: ET.Element) -> None:
-    """MuJoCo takes a link named "world" for the world, which is never a fixed base."""
+    """Rename a link to or from "world", which MuJoCo takes for the world and not for a body.
+
+    The link that a floating joint hangs from becomes the world. A link "world" that has a collision
+    shape becomes a fixed base.
+    """
     links = {link.get("name"): link for link in robot.findall("link")}
     children = {child.get("link") for child in robot.findall("joint/child")}
     anchors = [each.get("link") for each in robot.findall("joint[@type='floating']/parent")]
@@ -119,6 +134,7 @@ def _rename_link(robot: ET.Element, old: str | None, new: str) -> None:
 
 
 def _end_of(joint: ET.Element, end: str, links: set[str | None]) -> str:
+    """Return the name of a joint's "parent" or "child" link, or raise if it is unknown."""
     element = joint.find(end)
     link = None if element is None else element.get("link")
     if link is None or link not in links:
@@ -127,14 +143,17 @@ def _end_of(joint: ET.Element, end: str, links: set[str | None]) -> str:
 
 
 def _set_compiler(robot: ET.Element) -> None:
-    """Keeps visuals and fixed links. The meshes are found here, so MuJoCo gets no `meshdir`."""
+    """Have MuJoCo keep visuals and fixed links, and drop `meshdir`, as meshes are found here."""
     compiler = ensure_child(ensure_child(robot, "mujoco"), "compiler")
     compiler.attrib.update(discardvisual="false", fusestatic="false", strippath="false")
     compiler.attrib.pop("meshdir", "")
 
 
 def _to_spec(robot: ET.Element) -> mujoco.MjSpec:
-    """Gives each element a line of its own, so that the line of an error names its element."""
+    """Parse the document with MuJoCo, and have an error name its link or joint.
+
+    Each of those gets a line of its own, so that the line of an error tells which it is.
+    """
     lines = ["<robot>", *(ET.tostring(element, "unicode") for element in robot), "</robot>"]
     try:
         return mujoco.MjSpec.from_string("\n".join(lines))

@@ -1,8 +1,4 @@
-"""Lists what a URDF says about its physics that the import does not apply.
-
-What only concerns a controller, a sensor or another engine's solver is passed over, since most
-files have some.
-"""
+"""Reads the values in a URDF's elements, and reports the physics that the import does not read."""
 
 import difflib
 import math
@@ -41,7 +37,10 @@ _IGNORED = "what the import does not read was ignored"
 def numbers(
     owner: ET.Element, element: ET.Element, key: str, count: int, *, finite: bool = True
 ) -> list[float]:
-    """Zeros if the attribute is left out. `owner` is the link or joint that an error names."""
+    """Return the `count` numbers in an attribute, or zeros if it is left out.
+
+    `owner` is the link or joint that an error names. With `finite`, infinities are refused.
+    """
     text = element.get(key, "0 " * count)
     try:
         values = [float(word) for word in text.split()]
@@ -54,11 +53,12 @@ def numbers(
 
 
 def number(owner: ET.Element, element: ET.Element, key: str, *, finite: bool = True) -> float:
+    """Return the one number in an attribute, as `numbers` does."""
     return numbers(owner, element, key, 1, finite=finite)[0]
 
 
 def convert_quaternions(owner: ET.Element) -> None:
-    """Restates each `quat_xyzw` in a link or joint as `rpy`, which is all that MuJoCo reads."""
+    """Restate each `quat_xyzw` in a link or joint as `rpy`, which is all that MuJoCo reads."""
     for origin in owner.iterfind(".//origin[@quat_xyzw]"):
         quat = np.roll(numbers(owner, origin, "quat_xyzw", 4), 1)
         if not quat.any():
@@ -76,6 +76,11 @@ def convert_quaternions(owner: ET.Element) -> None:
 
 
 def report_ignored(robot: ET.Element, repairs: Repairs) -> None:
+    """Add to `repairs` what a URDF says about its physics that the import does not apply.
+
+    What only concerns a controller, a sensor or another engine's solver is passed over, since most
+    files have some.
+    """
     for tag in _misspelt(robot):
         repairs.add(_IGNORED, f"<{tag}>")
     for element in robot.findall("mujoco/*"):
@@ -97,7 +102,10 @@ def report_ignored(robot: ET.Element, repairs: Repairs) -> None:
 
 
 def _to_rpy(quat: np.ndarray) -> tuple[float, float, float]:
-    """Roll is read after the yaw is undone, so it is also right at a pitch of a quarter turn."""
+    """Return the roll, pitch and yaw of a wxyz quaternion, in radians.
+
+    Roll is read after the yaw is undone, so it is also right at a pitch of a quarter turn.
+    """
     matrix = np.zeros((3, 3))
     mujoco.mju_quat2Mat(matrix.reshape(9), quat)
     yaw = math.atan2(matrix[1, 0], matrix[0, 0])
@@ -113,7 +121,7 @@ def _label(owner: ET.Element) -> str:
 
 
 def _unread(owner: ET.Element) -> list[str]:
-    """Describes what is misspelt or unsupported in a link or joint, outside its visuals."""
+    """Describe what is misspelt or unsupported in a link or joint, outside its visuals."""
     read = (child for child in owner if child.tag in _CHILDREN[owner.tag])
     found = []
     for element in (owner, *(each for child in read for each in child.iter())):
@@ -129,6 +137,7 @@ def _unread(owner: ET.Element) -> list[str]:
 
 
 def _misspelt(element: ET.Element) -> list[str]:
+    """Return the tags of an element's children that nearly match one which is read."""
     return [x.tag for x in element if _resembles(x.tag, _CHILDREN.get(element.tag, ()))]
 
 

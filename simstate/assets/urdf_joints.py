@@ -1,4 +1,4 @@
-"""The limits and mimics of a URDF's joints, where MuJoCo's parser would refuse or drop them."""
+"""Applies the limits and mimics of a URDF's joints that MuJoCo's parser would refuse or drop."""
 
 import xml.etree.ElementTree as ET
 
@@ -12,7 +12,11 @@ _ONE_AXIS = (*LIMITED, "continuous")
 
 
 def repair_joints(robot: ET.Element, repairs: Repairs) -> dict[str, float]:
-    """Returns the position of each joint that has no room to move, for `constrain_joints`."""
+    """Rewrite the limits and mimics of a URDF's joints, so that MuJoCo's parser takes them.
+
+    Returns:
+        The position of each joint that has no room to move, for `constrain_joints`.
+    """
     joints = {joint.get("name", ""): joint for joint in robot.findall("joint")}
     held = {}
     for name, joint in joints.items():
@@ -25,7 +29,10 @@ def repair_joints(robot: ET.Element, repairs: Repairs) -> dict[str, float]:
 
 
 def constrain_joints(spec: mujoco.MjSpec, held: dict[str, float]) -> None:
-    """A held joint stays a joint, so that `qpos` has a column for each that the file lets move."""
+    """Hold each joint in `held` at its position by an equality, and stiffen all equalities.
+
+    A held joint stays a joint, so that `qpos` has a column for each that the file lets move.
+    """
     for name, position in held.items():
         equality = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=name)
         equality.objtype = mujoco.mjtObj.mjOBJ_JOINT
@@ -36,7 +43,10 @@ def constrain_joints(spec: mujoco.MjSpec, held: dict[str, float]) -> None:
 
 
 def bounds(joint: ET.Element) -> tuple[float, float] | None:
-    """The lower and upper limit, each 0 by default, of a revolute or prismatic joint."""
+    """Return the lower and upper limit of a revolute or prismatic joint, each 0 by default.
+
+    Any other joint, or one without a `<limit>`, gives `None`.
+    """
     if joint.get("type") not in LIMITED or (limit := joint.find("limit")) is None:
         return None
     return number(joint, limit, "lower", finite=False), number(joint, limit, "upper", finite=False)
@@ -45,7 +55,11 @@ def bounds(joint: ET.Element) -> tuple[float, float] | None:
 def _repair_mimic(
     joint: ET.Element, joints: dict[str, ET.Element], repairs: Repairs
 ) -> float | None:
-    """Removes a mimic that couples no two axes. The follower of a fixed joint is at its offset."""
+    """Remove a joint's mimic unless it couples two joints of one axis each.
+
+    Returns:
+        The mimic's offset if its leader is fixed, which is where the joint is held, or else `None`.
+    """
     if (mimic := joint.find("mimic")) is None:
         return None
     name = joint.get("name", "")
@@ -65,7 +79,7 @@ def _repair_mimic(
 
 
 def _repair_limits(joint: ET.Element, repairs: Repairs) -> float | None:
-    """Returns the one position that the limits allow, if they leave no room."""
+    """Check and complete a joint's limits, and return its position if they hold it in place."""
     name = joint.get("name", "")
     kind = joint.get("type")
     limit = joint.find("limit")

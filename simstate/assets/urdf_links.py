@@ -1,4 +1,4 @@
-"""The visual and collision shapes of a URDF, and the meshes that they name."""
+"""Prepares a URDF's links for MuJoCo: their inertias, their shapes, and the meshes of those."""
 
 import math
 import xml.etree.ElementTree as ET
@@ -35,7 +35,7 @@ _HIDDEN_GROUP = 3
 
 
 def repair_inertial(link: ET.Element, repairs: Repairs) -> None:
-    """Moves an impossible inertia to the nearest that a body can have."""
+    """Replace a link's impossible inertia with the nearest that a body can have."""
     if (inertial := link.find("inertial")) is None:
         return
     mass_element = ensure_child(inertial, "mass")
@@ -68,7 +68,13 @@ def repair_inertial(link: ET.Element, repairs: Repairs) -> None:
 
 
 class UrdfShapes:
-    """MuJoCo's parser sees a stand-in name for each mesh, and the spec then gets its triangles."""
+    """The visual and collision shapes of one URDF, on their way through MuJoCo's parser.
+
+    The parser sees a placeholder name for each mesh, and the spec then gets its triangles.
+
+    Attributes:
+        paths: The file of each mesh, by its name in the URDF.
+    """
 
     def __init__(self, finder: MeshFinder, repairs: Repairs) -> None:
         self._finder = finder
@@ -78,12 +84,14 @@ class UrdfShapes:
         self._triangles: dict[str, Triangles] = {}
 
     def prepare(self, link: ET.Element) -> None:
+        """Repair a link's shapes and read their meshes, and remove those that are of no use."""
         for index, holder in enumerate((*link.findall("visual"), *link.findall("collision"))):
             holder.set("name", f"{holder.tag} {index} of {link.get('name')}")  # for errors
             if not (self._repair_size(link, holder) and self._read_mesh(link, holder)):
                 link.remove(holder)
 
     def finish(self, spec: mujoco.MjSpec) -> None:
+        """Fill in the parsed spec's meshes, and hide the collision shapes of links with visuals."""
         colliding = {geom.meshname for geom in spec.geoms if geom.contype}
         inertia = mujoco.mjtMeshInertia
         for mesh in spec.meshes:  # one for each scale of a file
@@ -96,7 +104,10 @@ class UrdfShapes:
                     geom.group = _HIDDEN_GROUP if geom.contype else geom.group
 
     def _repair_size(self, link: ET.Element, holder: ET.Element) -> bool:
-        """False for a shape of no size at all, which is a common way to say that there is none."""
+        """Thicken a flat shape, and return whether to keep the `<visual>` or `<collision>`.
+
+        One of no size at all is dropped, since that is a common way to say that there is none.
+        """
 
         def report(what: str) -> None:
             if holder.tag == "collision":
@@ -120,7 +131,10 @@ class UrdfShapes:
         return True
 
     def _read_mesh(self, link: ET.Element, holder: ET.Element) -> bool:
-        """False for a visual that is there but cannot be read: physics can do without it."""
+        """Read the mesh of a `<visual>` or `<collision>`, and return whether to keep that.
+
+        A visual whose file is there but cannot be read is dropped, since physics can do without it.
+        """
         if (mesh := holder.find("geometry/mesh")) is None:
             return True
         if (name := mesh.get("filename", "")) not in self.paths:
@@ -143,7 +157,7 @@ class UrdfShapes:
 
 
 def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
-    """The numbers of a shape's size, by attribute. A mesh has none."""
+    """Return the numbers of a shape's size in metres, by attribute. A mesh has none."""
     counts = _SIZES.get(shape.tag, {})
     for key in counts:
         if key not in shape.attrib:
@@ -152,4 +166,5 @@ def sizes_of(link: ET.Element, shape: ET.Element) -> dict[str, list[float]]:
 
 
 def _ball_inertia(mass: float) -> float:
+    """Return the moment of inertia of a ball of water with this mass, in kg m²."""
     return 0.4 * mass * (3 * mass / (4 * math.pi * _DENSITY)) ** (2 / 3)

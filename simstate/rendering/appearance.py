@@ -1,4 +1,4 @@
-"""What a scene has only in pictures: a camera, a light, a chequered floor, haze and markers."""
+"""Adds what a scene has only in pictures: a camera, lights, a chequered floor, haze and markers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,12 +21,15 @@ _SQUARE_SIZES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, for a f
 
 @dataclass(frozen=True)
 class Marker:
+    """A ball in pictures, at the position that a field holds. Its radius is in metres."""
+
     field: Field
     radius: float
     rgba: list[float]
 
 
 def make_marker(field: Field, radius: float, color: Sequence[float]) -> Marker:
+    """Check the arguments of `SceneBuilder.add_marker`, and return the marker."""
     if field.shape not in ((2,), (3,)):
         raise ValueError(f"a marker needs a field of shape 3 or 2, but {field!r} has {field.shape}")
     return Marker(field, positive_number("radius", radius), resolve_color(color))
@@ -34,11 +37,16 @@ def make_marker(field: Field, radius: float, color: Sequence[float]) -> Marker:
 
 @dataclass
 class Appearance:
+    """The camera and the markers of a scene."""
+
     camera: Camera = field(default_factory=Camera)
     markers: list[Marker] = field(default_factory=list)
 
     def apply_to(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
-        """Turns a scene's spec into one for drawing. Its bodies keep their ids."""
+        """Turn a scene's spec into one for drawing, in which the bodies keep their ids.
+
+        `draft` is the spec as compiled before this call.
+        """
         _strip_unseen(spec)
         world = spec.worldbody
         world.add_camera(fovy=self.camera.fov)
@@ -60,7 +68,10 @@ class Appearance:
             geom.contype = geom.conaffinity = 0
 
     def _chequer_floors(self, spec: mujoco.MjSpec, draft: mujoco.MjModel) -> None:
-        """A square is about a tenth of the distance from the camera to its target."""
+        """Give a chequered pattern to each plane that has no material.
+
+        A square is about a tenth of the distance from the camera to its target.
+        """
         texture = spec.add_texture(name="/floor", type=mujoco.mjtTexture.mjTEXTURE_2D)
         texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_CHECKER
         texture.width = texture.height = 256
@@ -88,7 +99,18 @@ def add_haze(
     geoms: np.ndarray,
     distance: float,
 ) -> np.ndarray:
-    """Fades floors into the sky beyond the camera's target, where their pattern would flicker."""
+    """Paint the sky, and fade floors into it far away, where their pattern would flicker.
+
+    Args:
+        model: The model that was drawn.
+        colours: The picture as uint8 RGB, of shape `(height, width, 3)`.
+        depths: The depth of each pixel in metres, of shape `(height, width)`.
+        geoms: The id of the geom in each pixel or -1 for the sky, of shape `(height, width)`.
+        distance: The metres from the camera to its target, beyond which the haze begins.
+
+    Returns:
+        A new picture like `colours`.
+    """
     clear = max(1.5 * distance, 1.5)
     on_floor = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE.value
     haze = np.where(geoms < 0, 1, on_floor * (1 - (clear / np.maximum(depths, clear)) ** 2))
@@ -96,11 +118,15 @@ def add_haze(
 
 
 def marker_name(index: int) -> str:
+    """Return the name of a marker's geom in the model for drawing."""
     return f"/marker {index}"
 
 
 def _strip_unseen(spec: mujoco.MjSpec) -> None:
-    """MuJoCo Warp refuses some of what does not show, and the scene may run on the C engine."""
+    """Remove from a spec the parts that do not show, and the files' cameras, lights and options.
+
+    MuJoCo Warp refuses some of those, which a scene on the C engine may have.
+    """
     for kind in ("sensors", "actuators", "equalities", "tendons", "pairs", "cameras", "lights"):
         for part in getattr(spec, kind):
             spec.delete(part)

@@ -1,4 +1,4 @@
-"""Where a scene is seen from."""
+"""Describes the camera of a scene's pictures, and works out where it is and how it is turned."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,15 @@ _DEFAULT_DIRECTION = np.array([0.6, -0.68, 0.42])  # from the target to the eye
 
 @dataclass(frozen=True)
 class Camera:
-    """Without a `position` it frames the whole scene.
+    """The camera of a scene's pictures.
 
-    With a `body`, the two points are offsets from that: in its own axes if it `turns`.
+    Attributes:
+        position: Where it is, in metres, of shape `(3,)`. With `None` it frames the whole scene.
+        target: The point that it looks at, likewise.
+        body: The body or site that both points are offsets from, or `None` for the world.
+        is_attached: Whether the offsets are in that body's axes, and not in the world's.
+        fov: The vertical angle of view, in degrees.
+        size: The width and height in pixels.
     """
 
     position: np.ndarray | None = None
@@ -33,6 +39,7 @@ class Camera:
 def make_camera(
     position: Any, target: Any, body: Frame | None, is_attached: bool, fov: float, size: Any
 ) -> Camera:
+    """Check the arguments of `SceneBuilder.set_camera`, and return the camera."""
     eye = _point("position", position)
     target = _point("target", target)
     if np.array_equal(eye, target):
@@ -43,6 +50,7 @@ def make_camera(
 
 
 def resolve_size(size: Any) -> Size:
+    """Check a picture's width and height in pixels, and return them."""
     if not isinstance(size, tuple | list) or len(size) != 2:
         raise TypeError(f"size must be (width, height) in pixels, got {size!r}")
     width, height = (whole_number("each side of size", side, below=4097) for side in size)
@@ -52,9 +60,10 @@ def resolve_size(size: Any) -> Size:
 def default_view(
     start_box: np.ndarray, box: np.ndarray, fov: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An eye and a target that show `start_box`, slid and grown no more than it takes to hold `box`.
+    """Return the eye and the target of a camera that frames a scene, in the world frame.
 
-    Each of the two is a low and a high corner.
+    It shows `start_box`, slid and grown no more than it takes to hold `box`. Each box is a low and
+    a high corner in metres, of shape `(2, 3)`, and `fov` is in degrees.
     """
     size = start_box[1] - start_box[0]
     low = np.minimum(box[0], np.maximum(start_box[0], box[1] - size))
@@ -65,7 +74,10 @@ def default_view(
 
 
 def camera_axes(eye: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Columns to the right, up and back. Up is towards z, or y for a view along z."""
+    """Return a camera's rotation matrix, whose columns point to its right, up and back.
+
+    Up is towards z, or towards y for a view along z.
+    """
     back = (eye - target) / np.linalg.norm(eye - target)
     right = np.cross([0, 0, 1] if abs(back[2]) < 1 - 1e-9 else [0, 1, 0], back)
     right /= np.linalg.norm(right)

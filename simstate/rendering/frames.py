@@ -1,4 +1,4 @@
-"""The sequences of pictures that an env's `render` returns, drawn when they are asked for."""
+"""Holds the pictures that an env's `render` returns as poses, and draws each when it is read."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -10,7 +10,10 @@ from simstate.rendering.renderer import FramePoses, Renderer
 
 
 class Frames(Sequence[np.ndarray]):
-    """A picture of each env at one poses, drawn when it is asked for."""
+    """A sequence with a picture of each env in one state, which is drawn when it is read.
+
+    A picture is uint8 RGB, of shape `(height, width, 3)`.
+    """
 
     def __init__(self, renderer: Renderer, poses: FramePoses) -> None:
         self._renderer = renderer
@@ -31,9 +34,9 @@ class Frames(Sequence[np.ndarray]):
 
 
 class FrameLists(Sequence[list[np.ndarray]]):
-    """For each env, a list with a picture of each state of its episode that was added.
+    """A sequence with a list for each env, of the pictures that were added in its episode.
 
-    It holds poses, and draws an env's pictures when its list is asked for.
+    It holds poses, and draws an env's pictures when its list is read.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -42,7 +45,13 @@ class FrameLists(Sequence[list[np.ndarray]]):
         self._env_masks: list[np.ndarray] = []  # for each state, the envs whose lists have it
 
     def add(self, frames: Frames, starts: Tensor, envs: Tensor | None = None) -> None:
-        """Adds a state for the envs in the mask `envs`, or all. Those in `starts` begin anew."""
+        """Append a state to the lists of some envs.
+
+        Args:
+            frames: The state of all envs.
+            starts: A bool mask of shape `(num_envs,)`, of the envs whose lists begin anew with it.
+            envs: A like mask of the envs whose lists get it. By default all do.
+        """
         self._episode_starts[starts.cpu().numpy()] = len(self._states)
         self._states.append(frames)
         self._env_masks.append(np.ones(len(self), bool) if envs is None else envs.cpu().numpy())

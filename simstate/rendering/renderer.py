@@ -1,4 +1,4 @@
-"""Draws envs from their body rows."""
+"""Draws pictures of envs from the poses of their bodies."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +28,13 @@ _MARGIN = 0.2  # m at most around a new scene, in the default view
 
 @dataclass(frozen=True)
 class FramePoses:
-    """All that a picture shows of each env, on the host."""
+    """A copy on the host of all that pictures of `n` envs show, in metres in the world frame.
+
+    Attributes:
+        bodies: The position and wxyz quaternion of each body, of shape `(n, num_bodies, 7)`.
+        camera_body: The pose of the body that the camera moves with, of shape `(n, 7)`, if any.
+        markers: The position of each marker, of shape `(n, 3)` or `(n, 2)`.
+    """
 
     bodies: Tensor
     camera_body: Tensor | None
@@ -36,7 +42,14 @@ class FramePoses:
 
 
 class Renderer:
-    """It compiles its model at the first picture."""
+    """The maker of a scene's pictures, which compiles a model for them at the first one.
+
+    Args:
+        appearance: The camera and the markers.
+        compile_model: A function that compiles the model for drawing.
+        body_rows: The row in the scene's buffer of each body in that model, and -1 for the world.
+        context: The scene's device and lock.
+    """
 
     def __init__(
         self,
@@ -53,6 +66,10 @@ class Renderer:
         self._tracers: dict[Size, RayTracer] = {}
 
     def capture(self, bodies: Tensor, envs: Tensor) -> FramePoses:
+        """Copy to the host what pictures show of the envs at the positions `envs`.
+
+        `bodies` is the scene's buffer, of shape `(num_envs, num_bodies, 13)`.
+        """
         body = self.appearance.camera.body
         return FramePoses(
             bodies[envs, :, :7].cpu(),
@@ -61,7 +78,10 @@ class Renderer:
         )
 
     def draw(self, poses: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
-        """A smooth picture takes four rays for each pixel."""
+        """Draw the env at `index` in `poses`, as uint8 RGB of shape `(height, width, 3)`.
+
+        `size` is the width and height. A `smooth` picture takes four rays for each pixel.
+        """
         with CPU:
             geoms = self._place_geoms(poses, index)
             camera_body = None if poses.camera_body is None else _drawable(poses.camera_body[index])
@@ -74,7 +94,11 @@ class Renderer:
         return np.array(Image.fromarray(picture).reduce(scale))
 
     def draw_grid(self, poses: FramePoses, size: Size | None, smooth: bool = True) -> np.ndarray:
-        """Row by row, with white lines between. By default a grid is at most two pictures wide."""
+        """Draw all the envs in `poses` as one picture, row by row with white lines between.
+
+        `size` is the width and height of each tile. By default the grid is at most two of the
+        camera's pictures wide.
+        """
         count = len(poses.bodies)
         columns = math.ceil(math.sqrt(count))
         shrunk = (max(side // math.ceil(columns / 2), 1) for side in self.appearance.camera.size)
@@ -87,10 +111,11 @@ class Renderer:
         return grid
 
     def prepare(self) -> mujoco.MjModel:
-        """Reads the mesh and texture files now, and not at the first picture."""
+        """Compile and return the model now, so that the first picture need not read its files."""
         return self._model
 
     def _tracer(self, size: Size) -> "RayTracer":
+        """Return a ray tracer for this size. Only the last one is kept."""
         if size not in self._tracers:
             from simstate.engines.mjwarp.raytracer import RayTracer  # loads MuJoCo Warp
 
@@ -105,6 +130,7 @@ class Renderer:
             raise ValueError(f"the first picture reads the model's files again: {error}") from None
 
     def _place_geoms(self, poses: FramePoses, index: int) -> np.ndarray:
+        """Return the pose of each geom of one env in the world frame, of shape `(ngeom, 7)`."""
         model = self._model
         world = Pose().raw_pose.view(1, 7)  # the world's body row is -1
         bodies = torch.cat([poses.bodies[index], world])[self._body_rows[model.geom_bodyid]]
@@ -116,7 +142,7 @@ class Renderer:
     def _view(
         self, geoms: np.ndarray, camera_body: Pose | None
     ) -> tuple[np.ndarray, np.ndarray, float]:
-        """The eye, its axes, and how far it looks."""
+        """Return the camera's position, its axes, and the distance to its target."""
         camera = self.appearance.camera
         eye = camera.position
         target = camera.target
@@ -131,7 +157,7 @@ class Renderer:
 
     @cached_property
     def _start_box(self) -> np.ndarray:
-        """While the scene stays within this box, the default view does not move."""
+        """The corners of a box around the new scene, within which the default view stays still."""
         data = mujoco.MjData(self._model)
         mujoco.mj_kinematics(self._model, data)
         low, high = self._bounds(data.geom_xpos)
@@ -139,7 +165,7 @@ class Renderer:
         return np.stack([low - margin, high + margin])
 
     def _bounds(self, centres: np.ndarray) -> np.ndarray:
-        """The low and high corner of the bodies and markers, or else the origin."""
+        """Return the low and high corner of the bodies and markers, or zeros if none shows."""
         model = self._model
         shown = model.geom_bodyid > 0
         shown[[model.geom(marker_name(i)).id for i in range(len(self.appearance.markers))]] = True
@@ -152,7 +178,7 @@ class Renderer:
 
 
 def _drawable(poses: Tensor) -> Pose:
-    """With unit quaternions. A pose that cannot be drawn goes far below the ground."""
+    """Return poses with unit quaternions, and those that cannot be drawn far below the ground."""
     away = poses.new_tensor([0, 0, -_FARTHEST, 1, 0, 0, 0])
     poses = torch.where((poses.abs() < _FARTHEST).all(-1, keepdim=True), poses, away)
     p, q = poses.split([3, 4], dim=-1)

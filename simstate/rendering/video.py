@@ -24,7 +24,13 @@ def check_video_path(path: PathLike) -> None:
 
 
 def encode_video(path: PathLike, frames: Iterable[np.ndarray], seconds_each: float) -> bytes:
-    """Return the content of a video file, in the format that the suffix of `path` names."""
+    """Return the content of a video file, in the format that the suffix of `path` names.
+
+    Args:
+        path: A name that ends in .mp4 or .gif. Nothing is written there.
+        frames: Pictures as uint8 RGB, all of one shape `(height, width, 3)`.
+        seconds_each: How long each picture shows. A GIF shows one for at least 0.02 seconds.
+    """
     write = _write_gif if Path(path).suffix.lower() == ".gif" else _write_mp4
     out = io.BytesIO()
     write(out, frames, seconds_each)

@@ -1,4 +1,4 @@
-"""Joins an imported model to a scene's spec."""
+"""Joins imported models to a scene's spec, and compiles that."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ GROUND = "/ground"
 
 
 def attach(spec: mujoco.MjSpec, name: str, imported: ImportedModel, pose: Placement | None) -> None:
-    """Adds the model with its names prefixed by `name/`, and its root at `pose`.
+    """Add a model to a scene's spec, with its names prefixed by `name/` and its root at `pose`.
 
     The rest of a fixed model's file moves with its root, planes excepted: a floor stays a floor.
     """
@@ -40,7 +40,7 @@ def attach(spec: mujoco.MjSpec, name: str, imported: ImportedModel, pose: Placem
 
 
 def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
-    """Of planes that coincide, only one collides and shows. Two would double each contact.
+    """Let only one of any planes that coincide collide and show, since two double each contact.
 
     It is the scene's ground if that was given a friction, and otherwise the first from a file.
     """
@@ -70,6 +70,7 @@ def _merge_floors(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
 
 
 def _redirect_sensors(spec: mujoco.MjSpec, old: str, new: str) -> None:
+    """Point the contact sensors on the geom `old` at the geom `new`."""
     for sensor in (each for each in spec.sensors if each.type == mujoco.mjtSensor.mjSENS_CONTACT):
         if (sensor.objtype, sensor.objname) == (mujoco.mjtObj.mjOBJ_GEOM, old):
             sensor.objname = new
@@ -80,7 +81,10 @@ def _redirect_sensors(spec: mujoco.MjSpec, old: str, new: str) -> None:
 def compile_scene(
     spec: mujoco.MjSpec, models: Iterable[ImportedModel], finish: Callable[[mujoco.MjModel], None]
 ) -> mujoco.MjModel:
-    """`finish` gets a draft of the model, and may make last changes to the spec."""
+    """Compile a scene's spec, with its floors merged and enough memory for each of `models`.
+
+    `finish` gets a draft of the compiled model, and may make last changes to the spec.
+    """
     with quietly():  # each compile repeats what attaching warned of
         draft = spec.compile()
         _merge_floors(spec, draft)
@@ -92,7 +96,7 @@ def compile_scene(
 
 
 def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Sequence[str]) -> None:
-    """Lets the mocap bodies `welded` collide with the links jointed to them, as the world does.
+    """Let the mocap bodies `welded` collide with the links jointed to them, as the world does.
 
     MuJoCo filters out either every pair of a parent and its child, or none. So if one of them can
     collide, the filter goes off, and all the others are excluded by name.
@@ -119,7 +123,7 @@ def keep_base_contacts(spec: mujoco.MjSpec, model: mujoco.MjModel, welded: Seque
 
 
 def transform_between(start: Placement, end: Placement) -> Placement:
-    """The rigid motion that takes `start` to `end`."""
+    """Return the rigid transform that takes the pose `start` to `end`, in the world frame."""
     inverse_p = np.zeros(3)
     inverse_q = np.zeros(4)
     p = np.zeros(3)

@@ -31,6 +31,11 @@ def _set_failed_to_nan(
     earlier_out: wp.array[int],
     reports_out: wp.array[wp.int64],
 ) -> None:
+    """Fill an env's words with NaN if it overflowed, diverged or was stepped with a bad control.
+
+    Its flags then move from `recent_out` to `earlier_out`, and after an overflow also go to the
+    host in `reports_out`.
+    """
     env, lane = wp.tid()
     flags = lanes.bitwise_or(recent_out[env])  # so that every lane has read them before they go
     has_bad_control = has_stepped * lanes.bitwise_or(scan(controls_in, limits_in, env, lane))
@@ -45,10 +50,15 @@ def _set_failed_to_nan(
 
 
 class Guard:
-    """Makes the `motion` of an env NaN once it has overflowed or diverged, and tells Python.
+    """A check that makes an env NaN once it has overflowed or diverged, and raises for overflows.
 
-    An env also diverges in a step whose `ctrl` holds a NaN, or too large a value for MuJoCo in a
-    column of the mask `may_be_huge`.
+    An env also diverges in a step whose `ctrl` holds a NaN, or too large a value for MuJoCo.
+
+    Args:
+        overflows: The engine's flags.
+        motion: The tensors to make NaN, each of shape `(num_envs, ...)`.
+        ctrl: The controls, of shape `(num_envs, n)`.
+        may_be_huge: A bool mask of shape `(n,)`, of the controls that no clamp keeps small enough.
     """
 
     def __init__(
@@ -77,13 +87,16 @@ class Guard:
         self._reports = reports.numpy()
 
     def check(self, grow: Callable[[], None], has_stepped: bool = False) -> None:
-        """Called after the engine has run. It does not wait for the device."""
+        """Make the failed envs NaN after the engine has run, and `poll` unless a graph is captured.
+
+        It does not wait for the device. The controls count only if the engine `has_stepped`.
+        """
         self._launch(self._dim, int(has_stepped))
         if not is_capturing(self._overflows.recent.device):
             self.poll(grow)
 
     def poll(self, grow: Callable[[], None] = lambda: None) -> None:
-        """Raises for the overflows that have arrived, after making room where that is possible."""
+        """Raise for the overflows that have arrived, after `grow` has made what room it can."""
         if not self._reports.any():
             return
         grow()  # waits, so that the steps still queued have reported too

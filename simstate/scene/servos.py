@@ -1,4 +1,4 @@
-"""Position and velocity servos, which the engine runs at every substep."""
+"""Makes position and velocity servos, which the engine runs at every substep."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,18 @@ from simstate.structs.names import Selection, as_patterns
 
 @dataclass(frozen=True)
 class Servo:
+    """A servo on one hinge or slide.
+
+    Attributes:
+        name: The name of its actuator within the articulation.
+        kind: "position" or "velocity".
+        joint: The name of its joint within the articulation.
+        kp: The stiffness in N m/rad or N/m, or `None` for a velocity servo.
+        kd: The damping in N m s/rad or N s/m.
+        force_limit: The largest force in N m or N, or `None` for the joint's own.
+        armature: The rotor's inertia in kg m² or kg, or `None` for the joint's own.
+    """
+
     name: str
     kind: str
     joint: str
@@ -26,6 +38,7 @@ class Servo:
     armature: float | None
 
     def add_to(self, spec: mujoco.MjSpec, prefix: str) -> None:
+        """Add the actuator to a scene's spec, where the articulation's names have `prefix`."""
         joint = spec.joint(prefix + self.joint)
         actuator = spec.add_actuator(
             name=prefix + self.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT
@@ -55,7 +68,11 @@ def make_servos(
     joints: Selection,
     values: dict[str, Any],
 ) -> list[Servo]:
-    """`values` has `Servo`'s numbers, each as one value or one per joint."""
+    """Check the arguments of a builder's `add_*_servos`, and return a servo for each joint.
+
+    `existing` are the articulation's servos so far. `values` has the numbers of `Servo` by name,
+    each as one value or one for each joint.
+    """
     names = _drivable_joints(articulation, imported, joints)
     columns = {key: _per_joint(kind, key, value, len(names)) for key, value in values.items()}
     taken = set(articulation.actuator_names)
@@ -71,7 +88,10 @@ def make_servos(
 def _drivable_joints(
     articulation: Articulation, imported: ImportedModel, joints: Selection
 ) -> list[str]:
-    """A pattern passes over ball joints, and over a mimic joint if it also selects the leader."""
+    """Return the names of the joints in a selection that get a servo, or raise if none does.
+
+    A pattern passes over ball joints, and over a mimic joint if it also selects the leader.
+    """
     named = () if joints is None else as_patterns("joint", joints)
     found = articulation.find_joints(None if joints is None else named)
     balls = [name for name in found if len(imported.model.joint(name).qpos0) > 1]
@@ -89,6 +109,7 @@ def _drivable_joints(
 
 
 def _per_joint(kind: str, key: str, value: Any, count: int) -> list[Any]:
+    """Check one of the servos' numbers, and return its value for each of `count` joints."""
     is_needed = key == "kd" or (key, kind) == ("kp", "position")
     if value is None and not is_needed:
         return [None] * count

@@ -1,4 +1,4 @@
-"""Where an articulation starts, and where a reset puts it."""
+"""Works out where an articulation starts, which is also where a reset puts it."""
 
 import copy
 import warnings
@@ -25,7 +25,11 @@ _MOST_LIFTS = 100
 def resolve_start(
     owner: str, imported: ImportedModel, keyframe: str | int | None, qpos: Any
 ) -> Keyframe:
-    """The file's rest pose or its `keyframe`, changed by `qpos`."""
+    """Return the file's rest pose or its `keyframe`, with the user's `qpos` on top.
+
+    `keyframe` and `qpos` are as `SceneBuilder.add_articulation` takes them, and `owner` names the
+    articulation in errors.
+    """
     start = copy.deepcopy(
         imported.rest if keyframe is None else _find_keyframe(owner, imported, keyframe)
     )
@@ -53,7 +57,11 @@ def write_start(
     model: mujoco.MjModel,
     data: mujoco.MjData,
 ) -> None:
-    """Into the data of the scene's `model`. `own_model` is the articulation's own."""
+    """Write the start of the articulation `name` into the `data` of the scene's `model`.
+
+    A position servo holds its joint there if the builder added it, or if `start` has the joint's
+    position and no control for the servo. `own_model` is the articulation compiled alone.
+    """
     for joint, value in start.qpos.items():
         data.joint(f"{name}/{joint}").qpos = value
     for body_name, pose in start.poses.items():
@@ -84,7 +92,10 @@ def write_start(
 
 
 def has_no_height(imported: ImportedModel, start: Keyframe) -> bool:
-    """Whether the root floats, and its file relates it to no ground. A URDF never does."""
+    """Return whether a model floats, and its file says nothing of its height above a ground.
+
+    A keyframe says so, as does a geom on the file's world, or in MJCF a root that is not at z = 0.
+    """
     model = imported.model
     root = imported.base.roots[0]
     is_placed = root in start.poses or (model.body(root).pos[2] != 0 and not imported.is_urdf)
@@ -92,7 +103,7 @@ def has_no_height(imported: ImportedModel, start: Keyframe) -> bool:
 
 
 def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
-    """Raises a free body that lies inside the world's geoms until it is just above them."""
+    """Lift a free body that lies inside the world's geoms until it is just above them."""
     body = model.body(root)
     qpos = data.joint(body.jntadr[0]).qpos
 
@@ -113,11 +124,13 @@ def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
 
 
 def is_outside_limits(imported: ImportedModel, name: str, qpos: np.ndarray) -> bool:
+    """Return whether `qpos` is beyond the limits of a hinge or slide. A ball joint's never is."""
     low, high = imported.limits(name)
     return len(qpos) == 1 and not low - 1e-6 <= qpos[0] <= high + 1e-6
 
 
 def _find_keyframe(owner: str, imported: ImportedModel, keyframe: str | int) -> Keyframe:
+    """Return the keyframe with this name or index, or raise if there is none."""
     names = list(imported.keyframes)
     if type(keyframe) is int and 0 <= keyframe < len(names):
         keyframe = names[keyframe]
@@ -127,6 +140,7 @@ def _find_keyframe(owner: str, imported: ImportedModel, keyframe: str | int) -> 
 
 
 def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.ndarray]:
+    """Check the user's `default_qpos`, and return the values of each joint that it sets."""
     joints = map(model.joint, range(model.njnt))
     widths = {joint.name: len(joint.qpos0) for joint in joints if len(joint.qpos0) != 7}
     by_pattern = qpos if isinstance(qpos, Mapping) else {None: qpos}
@@ -149,7 +163,7 @@ def _joint_values(owner: str, model: mujoco.MjModel, qpos: Any) -> dict[str, np.
 
 
 def _servo_joint(model: mujoco.MjModel, actuator: int) -> str:
-    """The hinge or slide that a position servo drives, or else ""."""
+    """Return the name of the hinge or slide that a position servo drives, or else ""."""
     on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
     plain = model.actuator_gaintype[actuator] == mujoco.mjtGain.mjGAIN_FIXED
     if not (on_joint and plain and model.actuator_gainprm[actuator, 0]):
@@ -159,7 +173,7 @@ def _servo_joint(model: mujoco.MjModel, actuator: int) -> str:
 
 
 def _hold(model: mujoco.MjModel, data: mujoco.MjData, actuator: int, position: float) -> None:
-    """Gives a position servo the target at which it exerts no force."""
+    """Give a position servo the target at which it exerts no force at `position`."""
     bias = model.actuator_biasprm[actuator]
     gear = model.actuator_gear[actuator, 0]
     target = -(bias[0] + bias[1] * gear * position) / model.actuator_gainprm[actuator, 0]

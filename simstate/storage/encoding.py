@@ -1,6 +1,6 @@
-"""Python values as JSON, in which what JSON lacks is a dict whose one key names its type.
+"""Converts Python values to JSON and back, as part of the formats of recordings and checkpoints.
 
-This is part of the formats of recordings and checkpoints.
+A value of a type that JSON lacks becomes a dict whose one key names that type.
 """
 
 import math
@@ -16,7 +16,10 @@ from simstate.storage.files import Arrays
 
 
 def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
-    """With `arrays`, each array goes there, under `name` and the keys on the way to it."""
+    """Return a value in a form that JSON can hold, or raise `TypeError` if it has none.
+
+    With `arrays`, each array goes there, under `name` and the keys on the way to it.
+    """
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
     if type(value) is float and not math.isfinite(value):
@@ -43,6 +46,7 @@ def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
 
 
 def decode(value: Any, arrays: Arrays | None = None) -> Any:
+    """Undo `encode`, with the `arrays` that it filled. Tensors come back on the CPU."""
     if not isinstance(value, dict):
         return [decode(item, arrays) for item in value] if isinstance(value, list) else value
     ((kind, content),) = value.items()

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and that say what they are and when they are hurt."""
+"""Writes files whole or not at all, and groups the arrays of a file by prefixes of their names."""
 
 import os
 import secrets
@@ -16,6 +16,7 @@ DRAFTS = f".{'[0-9a-f]' * 16}.partial"  # matches the hidden files that `write_f
 
 
 def check_destination(path: Path) -> None:
+    """Raise if `path` has no folder, or is something other than a regular file."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_dir():
@@ -74,9 +75,10 @@ def reworded(error: OSError, message: str) -> OSError:
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """Return the arrays with `prefix` in front of each name."""
     return {prefix + name: array for name, array in arrays.items()}
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
-    """Undoes `with_prefix`, and drops the other arrays."""
+    """Return the arrays whose names start with `prefix`, by the rest of their names."""
     return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}

@@ -1,4 +1,7 @@
-"""The formats of stored files, each with a step from every released version to the next."""
+"""Defines the formats of stored files, each with a step from every released version to the next.
+
+A file says what it is, and has checksums that show when it is damaged.
+"""
 
 import csv
 import io
@@ -18,27 +21,37 @@ from simstate.storage.files import Arrays, PathLike, write_file, writing
 
 
 class DamagedFileError(ValueError):
+    """The error for a file that is cut off, corrupted, or not of the expected structure."""
+
     def __init__(self, path: Path, kind: str, cause: object) -> None:
         super().__init__(f"{path} is truncated or damaged, or is no simstate {kind}: {cause}")
 
 
 @dataclass(frozen=True)
 class Format:
-    """Each of `migrations` changes a file's `metadata` from one version to the next, from 1 on."""
+    """A kind of stored file, which holds named arrays and JSON metadata.
+
+    Attributes:
+        kind: What files and errors call it, such as "snapshot".
+        migrations: Functions that each change a file's metadata in place from one version to the
+            next, from version 1 on.
+    """
 
     kind: str
     migrations: Sequence[Callable[[Any], None]]
 
     @property
     def version(self) -> int:
-        """The newest, which is the one written."""
+        """The newest version, which is the one that is written."""
         return len(self.migrations) + 1
 
     @property
     def header(self) -> dict[str, str]:
+        """The entries by which a file states its format and version."""
         return {"format": f"simstate {self.kind}", "format_version": str(self.version)}
 
     def check(self, path: Path, header: Mapping[str, Any]) -> None:
+        """Raise unless a file's header states this format, in a version that can be read."""
         if (found := header.get("format")) != self.header["format"]:
             what = f"a {found}" if str(found).startswith("simstate ") else "something else"
             raise ValueError(f"{path} is not a simstate {self.kind}, but {what}")
@@ -52,13 +65,16 @@ class Format:
             )
 
     def migrate(self, header: Mapping[str, Any], metadata: Any) -> Any:
-        """Brings `metadata` up to the newest version. The `header` must have passed `check`."""
+        """Bring `metadata` up to the newest version in place, and return it.
+
+        The `header` must have passed `check`.
+        """
         for migration in self.migrations[int(header["format_version"]) - 1 :]:
             migration(metadata)
         return metadata
 
     def to_bytes(self, arrays: Mapping[str, np.ndarray], metadata: Any) -> bytes:
-        """Return the content of a safetensors file that has `metadata` as JSON in its metadata."""
+        """Return the content of a safetensors file with `metadata` as JSON in its header."""
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         text = json.dumps(metadata, allow_nan=False)
         sums = [zlib.crc32(text.encode()), {name: _checksum(a) for name, a in arrays.items()}]
@@ -66,6 +82,7 @@ class Format:
         return safetensors.numpy.save(arrays, header)
 
     def save(self, path: PathLike, arrays: Mapping[str, np.ndarray], metadata: Any) -> None:
+        """Write a file of this format, whole or not at all."""
         with writing(path):
             content = self.to_bytes(arrays, metadata)
         write_file(path, content)
@@ -73,7 +90,14 @@ class Format:
     def load(
         self, path: PathLike, prefix: str = "", decode: Callable[[Any, Arrays], Any] | None = None
     ) -> tuple[Arrays, Any]:
-        """The arrays whose names start with `prefix`, and `metadata`, decoded and then migrated."""
+        """Read and check a file, and return its arrays and its metadata in the newest version.
+
+        Args:
+            path: The file.
+            prefix: The start of the names of the arrays to read. By default all are read.
+            decode: A function of the metadata and the arrays, which returns the metadata to
+                migrate.
+        """
         path = Path(path)
         if not path.is_file():
             folder = ": it is a folder" if path.is_dir() else ""
@@ -95,7 +119,7 @@ class Format:
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
-        """Gives one error for all that malformed content can raise."""
+        """Turn all that malformed content can raise into a `DamagedFileError`."""
         try:
             yield
         except KeyError as error:
@@ -111,6 +135,7 @@ class Format:
 
 
 def _checksum(array: np.ndarray) -> int:
+    """Return a CRC-32 of an array's dtype, shape and bytes."""
     return zlib.crc32(array.tobytes(), zlib.crc32(f"{array.dtype.name}{array.shape}".encode()))
 
 
@@ -132,7 +157,7 @@ def _checkpoint_to_2(metadata: dict[str, Any]) -> None:
 
 
 def _quote_carriage_returns(table: str) -> str:
-    """Rows of this CSV end in a line feed, and a carriage return in a name could lack quotes."""
+    """Quote the carriage returns in a version 1 CSV table, whose rows end in a line feed."""
     escaped = table.replace("\\", "\\\\").replace("\r", "\\\r")
     text = io.StringIO()
     csv.writer(text).writerows(csv.reader(io.StringIO(escaped), escapechar="\\"))
@@ -140,7 +165,7 @@ def _quote_carriage_returns(table: str) -> str:
 
 
 def _drop_own_on_fault(options: dict[str, Any]) -> None:
-    """A task could have an option of this name, which the env would now get."""
+    """Drop a task's own option named `on_fault`, which the env would take for its own."""
     if options.get("on_fault") not in ("warn", "raise", "ignore"):
         options.pop("on_fault", None)
 

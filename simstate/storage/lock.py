@@ -13,15 +13,18 @@ LOCK_FILE = ".lock"
 
 
 class FolderGoneError(FileNotFoundError):
-    """The folder that a writer began in is no longer at its path."""
+    """The error for a folder that a writer began in, and that is no longer at its path."""
 
 
 class FolderLock:
-    """Makes the folder if need be, and holds it until `release` or the end of the process.
+    """A lock on a folder, which it makes if need be and holds until `release` or the process ends.
 
-    The folder is known by its lock file. That file stays open, so no other can get its inode, and
-    a folder that was made again under the same name is told apart. `activity` says in errors what
-    the holder does, as in "training".
+    The folder is known by its lock file. That file stays open, so no other can get its inode, and a
+    folder that was made again under the same name is told apart.
+
+    Args:
+        path: The folder.
+        activity: What the holder does, for errors, as in "training".
     """
 
     def __init__(self, path: Path, activity: str) -> None:
@@ -72,6 +75,7 @@ class FolderLock:
             draft.unlink(missing_ok=True)
 
     def release(self) -> None:
+        """Give up the lock. In a forked child this does nothing."""
         if not self.is_inherited:
             self._lock.release()
 
@@ -82,6 +86,7 @@ class FolderLock:
 
     @contextmanager
     def _taking(self) -> Iterator[None]:
+        """Make an error in taking the lock say which folder, and why."""
         try:
             yield
         except Timeout:

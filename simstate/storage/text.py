@@ -1,4 +1,4 @@
-"""Text in columns."""
+"""Formats text for a terminal, in columns and without control characters."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""All that opening a file of an earlier release takes. The rest knows only today's."""
+"""Opens the files of earlier releases, so that the rest of simstate knows only the current one."""

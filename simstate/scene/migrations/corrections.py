@@ -1,4 +1,4 @@
-"""The corrections that simstate has had, each with a way to undo it on a scene's blueprint."""
+"""Lists the corrections to how a scene is read or run, each with a way to take it back."""
 
 from __future__ import annotations
 
@@ -24,10 +24,14 @@ NEW_FAULTS = "replay/new_faults"
 
 @dataclass(frozen=True)
 class Correction:
-    """One change to how a scene's code is read or run.
+    """One change between releases to how a scene's code is read or run.
 
-    `rewrite` takes it back in a URDF's text, and `undo` in a model that is already imported.
-    `may_differ` is for an effect that the model does not show.
+    Attributes:
+        description: What changed, as the user is told.
+        rewrite: A function that takes it back in a URDF, and returns whether that matters.
+        undo: A function that takes it back in a blueprint, whose models are already imported.
+        may_differ: A function of the blueprint and a file's states, which returns whether the
+            change may have an effect that the compiled model does not show.
     """
 
     description: str
@@ -37,10 +41,12 @@ class Correction:
 
 
 def _each_robot(undo: Callable[[Robot], Robot]) -> Callable[[Blueprint], Blueprint]:
+    """Turn a function that changes one robot into one that changes all of a blueprint's."""
     return lambda blueprint: blueprint.variant(robots=map(undo, blueprint.robots.values()))
 
 
 def _with_massless_off_center(robot: Robot) -> Robot:
+    """Return a robot whose bodies with no inertia have MuJoCo's default centre of mass."""
     if not robot.imported.massless:
         return robot
     spec = robot.imported.spec.copy()
@@ -51,6 +57,7 @@ def _with_massless_off_center(robot: Robot) -> Robot:
 
 
 def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
+    """Return a blueprint whose contact sensors count no robot's bodies as ground."""
     if not blueprint.sensors.handles(Contacts):
         return blueprint
     return blueprint.variant(
@@ -59,11 +66,13 @@ def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
 
 
 def _without_base_contacts(robot: Robot) -> Robot:
+    """Return a robot whose fixed base does not collide with the links jointed to it."""
     base = replace(robot.imported.base, welded=())
     return replace(robot, imported=replace(robot.imported, base=base))
 
 
 def _as_fixed(robot: Robot) -> Robot:
+    """Return a robot with a fixed base, if its floating root was picked among several bodies."""
     imported = robot.imported
     if imported.original_spec is None:
         return robot
@@ -78,7 +87,7 @@ def _has_actors_on_a_fixed_base(blueprint: Blueprint, _: Arrays) -> bool:
 
 
 def _uses_massless_center(blueprint: Blueprint, parts: Arrays) -> bool:
-    """Whether a force, a mass or a sensor may be at the centre of a link with no inertia."""
+    """Return whether a force, a mass or a sensor may be at the centre of a link with no inertia."""
     is_loaded = bool(parts.keys() & {"physics/force", "physics/mass"})
     return any(
         (is_loaded and model.body(name).pos.any())
@@ -91,6 +100,7 @@ def _uses_massless_center(blueprint: Blueprint, parts: Arrays) -> bool:
 
 
 def _is_on(sensor: mujoco.MjsSensor, body: str) -> bool:
+    """Return whether a sensor has a body's inertial frame as its object or its reference."""
     ends = ((sensor.objtype, sensor.objname), (sensor.reftype, sensor.refname))
     return (mujoco.mjtObj.mjOBJ_BODY, body) in ends
 
@@ -100,6 +110,7 @@ def _has_moved_mimics(blueprint: Blueprint, _: Arrays) -> bool:
 
 
 def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
+    """Return whether any stored body has a quaternion that is not of unit length."""
     squares = (np.square(rows[:, 3:7]).sum(axis=1) for rows in under("bodies/", parts).values())
     return any((abs(square - 1) > UNIT_TOLERANCE).any() for square in squares)
 

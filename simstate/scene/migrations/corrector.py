@@ -34,7 +34,11 @@ _INERTIAL_FRAMES = ("body_ipos", "body_iquat")
 
 @dataclass(frozen=True)
 class _ModelVersion:
-    """A scene's code, as a release with only some of the corrections read it."""
+    """A scene's model, as a release with only some of the corrections compiled it.
+
+    Attributes:
+        undone: The corrections whose undoing made a difference.
+    """
 
     blueprint: Blueprint
     model: mujoco.MjModel
@@ -43,7 +47,11 @@ class _ModelVersion:
 
 
 class Corrector:
-    """It compiles nothing until it meets a file that lacks a correction."""
+    """An adapter from the files of earlier releases to one scene.
+
+    It compiles nothing until it meets a file that lacks a correction. In its methods, `saved` is
+    the file's provenance, `provenance` is the scene's, and `what` names the file in messages.
+    """
 
     def __init__(self, blueprint: Blueprint, engine: str) -> None:
         self._blueprint = blueprint
@@ -51,7 +59,7 @@ class Corrector:
         self._versions: dict[Hashable, _ModelVersion] = {}
 
     def check_model(self, provenance: Provenance, saved: Provenance, what: str) -> None:
-        """Raises if the user has changed the model. `provenance` is the scene's."""
+        """Raise if the user has changed the model since a file was made."""
         if _missing_corrections(saved):
             provenance = replace(
                 provenance, model=self._comparable_digests(self._version_of(saved), saved)
@@ -59,7 +67,7 @@ class Corrector:
         provenance.check_model(saved, what)
 
     def causes(self, saved: Provenance, parts: Arrays) -> list[str]:
-        """The corrections that may keep a run from repeating. `parts` are some of its states."""
+        """Describe the corrections that may keep a run from repeating, given some of its states."""
         return [
             f"simstate was corrected since: {CORRECTIONS[name].description}"
             for name in _missing_corrections(saved)
@@ -68,7 +76,10 @@ class Corrector:
         ]
 
     def snapshot(self, snapshot: Snapshot, provenance: Provenance, what: str) -> Snapshot:
-        """With today's parts and `provenance`. Its model must have passed `check_model`."""
+        """Return a snapshot with the scene's parts and provenance, in place of an older one.
+
+        Its model must have passed `check_model`.
+        """
         saved = snapshot.data.provenance
         if not _missing_corrections(saved):
             return snapshot
@@ -79,7 +90,7 @@ class Corrector:
         return Snapshot(SnapshotData.from_parts(parts, parameters, provenance))
 
     def parts(self, saved: Provenance, parts: Arrays) -> Arrays:
-        """Moves each value to where today's model has it."""
+        """Return a file's states with each value where the scene's model has it."""
         if not _missing_corrections(saved):
             return parts
         earlier = self._version_of(saved)
@@ -92,7 +103,11 @@ class Corrector:
     def _add_former_attributes(
         self, parts: Arrays, parameters: Arrays, count: int, what: str
     ) -> None:
-        """A task of 0.1.0 could keep state in attributes, which are now fields or parameters."""
+        """Add the fields and parameters that a file of version 0.1.0 lacks, and warn of fields.
+
+        A task of that version could keep such state in attributes. Fields get their defaults, and
+        parameters keep their present values.
+        """
         contents = self._blueprint.contents
         fields = {k: x for k, x in contents.fields.items() if f"fields/{k}" not in parts}
         shared = {k: x for k, x in contents.parameters.items() if k not in parameters}
@@ -110,7 +125,7 @@ class Corrector:
         return self._compile(self._blueprint, ())
 
     def _version_of(self, saved: Provenance) -> _ModelVersion:
-        """The version that a file was made with, or the nearest if the user changed the model."""
+        """Return the model that a file was made with, or the nearest if the user changed it."""
         key = (_missing_corrections(saved), *saved.model.items())
         if key not in self._versions:
             robots = self._blueprint.robots.items()
@@ -127,7 +142,7 @@ class Corrector:
         return self._versions[key]
 
     def _comparable_digests(self, version: _ModelVersion, saved: Provenance) -> dict[str, str]:
-        """Its digests, but for the options that the user has had to assign as files disagree."""
+        """Return a model's digests, but for options that a conflict has made the user assign."""
         conflicts = (
             self._blueprint.option.conflicts() if "options" in _missing_corrections(saved) else ()
         )
@@ -135,7 +150,10 @@ class Corrector:
         return {name: x for name, x in version.digests.items() if name not in forced}
 
     def _undo(self, names: tuple[str, ...], urdfs: Mapping[str, Urdf]) -> _ModelVersion:
-        """All the rewrites come first, since they import a robot anew."""
+        """Compile the model without the corrections `names`, with `urdfs` as the robots' files.
+
+        All the rewrites come first, since they import a robot anew.
+        """
         version = self._current
         robots = []
         undone = tuple[str, ...]()
@@ -161,6 +179,7 @@ class Corrector:
 
 
 def _differ(first: _ModelVersion, second: _ModelVersion) -> bool:
+    """Return whether two models differ in their roots, or in more than inertial frames."""
     changed = {name for name, x in first.digests.items() if second.digests[name] != x}
     return bool(changed - {*_INERTIAL_FRAMES}) or _roots(first.blueprint) != _roots(
         second.blueprint
@@ -178,6 +197,7 @@ def _roots(blueprint: Blueprint) -> list[tuple[str, ...]]:
 def _fit_engine_parts(
     parts: Arrays, earlier: _ModelVersion, current: _ModelVersion, engine: str
 ) -> None:
+    """Resize in place the parts of the C engine's state whose size a correction has changed."""
     if "engine/qpos" not in parts:
         return
     count = len(parts["engine/qpos"])
@@ -195,6 +215,7 @@ def _fit_engine_parts(
 
 
 def _fit_floating_robots(parts: Arrays, earlier: _ModelVersion, current: _ModelVersion) -> None:
+    """Move in place the rows of the robots that had a fixed base in the file, and now float."""
     for name, robot in current.blueprint.robots.items():
         if robot.imported.original_spec is not None:
             parts |= _kinematic_rows(robot, earlier, parts.pop(f"bodies/{name}"))
@@ -209,7 +230,7 @@ def _fit_floating_robots(parts: Arrays, earlier: _ModelVersion, current: _ModelV
 def _kinematic_rows(
     robot: Robot, earlier: _ModelVersion, root: np.ndarray
 ) -> Mapping[str, np.ndarray]:
-    """Rows for the bodies that moved with the fixed `root`, and are now kinematic actors."""
+    """Return rows for the bodies that moved with the fixed `root`, and are now kinematic actors."""
     former = earlier.blueprint.robots[robot.name].imported
     data = mujoco.MjData(earlier.model)
     mujoco.mj_kinematics(earlier.model, data)

@@ -1,4 +1,4 @@
-"""Rewrites a URDF so that today's import gives the model that version 0.1.0 made of it.
+"""Rewrites a URDF so that importing it gives the model that version 0.1.0 made of it.
 
 Each rewrite changes a `UrdfDraft`, and returns whether that makes a difference.
 """
@@ -29,7 +29,13 @@ _MOST_GUESSES = 20_000  # sets of joints with swapped limits; enough for any thr
 
 
 class UrdfDraft:
-    """A copy of a robot's URDF to rewrite. It has no visuals, since no digest covers those."""
+    """A copy of a robot's URDF to rewrite. It has no visuals, since no digest covers those.
+
+    Attributes:
+        urdf: The copy.
+        tree: Its root element.
+        unused_ranges: The ranges that joints keep in the model, though they limit nothing.
+    """
 
     def __init__(self, robot: Robot, urdf: Urdf) -> None:
         self._robot = robot
@@ -40,6 +46,7 @@ class UrdfDraft:
             link[:] = [element for element in link if element.tag != "visual"]
 
     def to_robot(self) -> Robot:
+        """Import the rewritten URDF, and return the robot with that model."""
         robot = self._robot
         imported = load(self.urdf, str(self.urdf.path), robot.imported.import_options, Repairs())
         for spec in filter(None, (imported.spec, imported.original_spec)):
@@ -54,7 +61,7 @@ class UrdfDraft:
 
 
 def take_first_meshes(draft: UrdfDraft) -> bool:
-    """A mesh was the first file that fitted its path, in whichever package that lay."""
+    """Point each collision mesh at the first file that fits its path, in whichever package."""
     differs = False
     for mesh in draft.tree.findall("link/collision/geometry/mesh"):
         if current := draft.urdf.meshes.get(name := mesh.get("filename", "")):
@@ -65,6 +72,7 @@ def take_first_meshes(draft: UrdfDraft) -> bool:
 
 
 def drop_quaternions(draft: UrdfDraft) -> bool:
+    """Remove the `quat_xyzw` of every origin, which version 0.1.0 ignored."""
     origins = draft.tree.findall(".//origin[@quat_xyzw]")
     for origin in origins:
         del origin.attrib["quat_xyzw"]
@@ -72,6 +80,7 @@ def drop_quaternions(draft: UrdfDraft) -> bool:
 
 
 def drop_flat_shapes(draft: UrdfDraft) -> bool:
+    """Remove the collision shapes that have a size of zero along some axes but not all."""
     differs = False
     for link in draft.tree.findall("link"):
         for collision in link.findall("collision"):
@@ -84,7 +93,7 @@ def drop_flat_shapes(draft: UrdfDraft) -> bool:
 
 
 def free_held_joints(draft: UrdfDraft) -> bool:
-    """Limits that left no room were ignored, and so was a mimic of a fixed joint."""
+    """Free the joints whose limits leave no room, and those that mimic a fixed joint."""
     fixed = {joint.get("name") for joint in draft.tree.findall("joint[@type='fixed']")}
     for joint in draft.tree.findall("joint"):
         name = joint.get("name", "")
@@ -99,10 +108,10 @@ def free_held_joints(draft: UrdfDraft) -> bool:
 def guess_earlier_urdfs(
     urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
 ) -> Iterator[Mapping[str, Urdf]]:
-    """Guesses at the robots' URDFs before the user did what one of today's errors asks for.
+    """Yield guesses at the robots' URDFs before the user did what an import error asks for.
 
-    Those are to swap reversed limits, and to pass `package_dirs`. The first guess is that nothing
-    was mended. `model` is the scene's, and `stored` has the digests of an older file.
+    Those errors ask to swap reversed limits, and to pass `package_dirs`. The first guess is that
+    nothing was changed. `model` is the scene's, and `stored` has the digests of an older file.
     """
     yield urdfs
     if (swapped := _with_swapped_limits(urdfs, model, stored)) is not urdfs:
@@ -123,7 +132,10 @@ def guess_earlier_urdfs(
 def _with_swapped_limits(
     urdfs: Mapping[str, Urdf], model: mujoco.MjModel, stored: Mapping[str, str]
 ) -> Mapping[str, Urdf]:
-    """Finds the fewest joints whose limits, reversed, give the stored digest of all limits."""
+    """Return the URDFs with the fewest limits reversed that give the stored digest of all limits.
+
+    If none need be, or no such set is found, return `urdfs` itself.
+    """
     ranges = model.jnt_range.copy()
     candidates = {}
     for robot, urdf in urdfs.items():
@@ -151,6 +163,7 @@ def _with_swapped_limits(
 
 
 def _first_mesh(name: str, urdf: Urdf) -> Path | None:
+    """Return the file that version 0.1.0 took for a mesh's name, if there is one."""
     scheme, rest = split_uri(name)
     home = urdf.path.parent
     folders = [*urdf.package_dirs, *parent_folders(urdf.path)]
