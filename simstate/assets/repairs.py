@@ -56,9 +56,8 @@ def ensure_mass(body: mujoco.MjsBody, repairs: Repairs) -> None:
         body.mass = _PLACEHOLDER_MASS
         body.inertia = [1e-6] * 3
         for joint in body.joints:  # or a chain of such links is singular where two axes line up
-            joint.armature = (
-                0 if joint.type == mujoco.mjtJoint.mjJNT_FREE else _PLACEHOLDER_ARMATURE
-            )
+            is_free = joint.type == mujoco.mjtJoint.mjJNT_FREE
+            joint.armature = 0 if is_free else _PLACEHOLDER_ARMATURE
         repairs.add("a moving link with no inertia was given 1 g and some armature", body.name)
 
 

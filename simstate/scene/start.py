@@ -30,9 +30,8 @@ def resolve_start(
     `keyframe` and `qpos` are as `SceneBuilder.add_articulation` takes them, and `owner` names the
     articulation in errors.
     """
-    start = copy.deepcopy(
-        imported.rest if keyframe is None else _find_keyframe(owner, imported, keyframe)
-    )
+    key = imported.rest if keyframe is None else _find_keyframe(owner, imported, keyframe)
+    start = copy.deepcopy(key)
     if qpos is not None:
         model = imported.model
         start.overrides = _joint_values(owner, model, qpos)

@@ -61,13 +61,12 @@ class Corrector:
     def check_model(self, provenance: Provenance, saved: Provenance, what: str) -> None:
         """Raise if the user has changed the model since a file was made."""
         if _missing_corrections(saved):
-            provenance = replace(
-                provenance, model=self._comparable_digests(self._version_of(saved), saved)
-            )
+            digests = self._comparable_digests(self._version_of(saved), saved)
+            provenance = replace(provenance, model=digests)
         provenance.check_model(saved, what)
 
     def causes(self, saved: Provenance, parts: Arrays) -> list[str]:
-        """Describe the corrections that may keep a run from repeating, given some of its states."""
+        """Describe the corrections that may keep a run with the states `parts` from repeating."""
         return [
             f"simstate was corrected since: {CORRECTIONS[name].description}"
             for name in _missing_corrections(saved)
@@ -143,9 +142,8 @@ class Corrector:
 
     def _comparable_digests(self, version: _ModelVersion, saved: Provenance) -> dict[str, str]:
         """Return a model's digests, but for options that a conflict has made the user assign."""
-        conflicts = (
-            self._blueprint.option.conflicts() if "options" in _missing_corrections(saved) else ()
-        )
+        ignored_files = "options" in _missing_corrections(saved)
+        conflicts = self._blueprint.option.conflicts() if ignored_files else ()
         forced = {f"opt.{key.field}" for key in conflicts}
         return {name: x for name, x in version.digests.items() if name not in forced}
 
@@ -181,9 +179,8 @@ class Corrector:
 def _differ(first: _ModelVersion, second: _ModelVersion) -> bool:
     """Return whether two models differ in their roots, or in more than inertial frames."""
     changed = {name for name, x in first.digests.items() if second.digests[name] != x}
-    return bool(changed - {*_INERTIAL_FRAMES}) or _roots(first.blueprint) != _roots(
-        second.blueprint
-    )
+    changed.difference_update(_INERTIAL_FRAMES)
+    return bool(changed) or _roots(first.blueprint) != _roots(second.blueprint)
 
 
 def _missing_corrections(saved: Provenance) -> tuple[str, ...]:
