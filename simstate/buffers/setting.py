@@ -43,7 +43,8 @@ def _screen(
     if source < 0:
         return
     for i in range(columns_in.shape[0]):
-        value, before = values_in[source, i], matrix_in[env, int(columns_in[i])]
+        value = values_in[source, i]
+        before = matrix_in[env, int(columns_in[i])]
         if value != before and not (value >= least and value <= _LARGEST):
             good_out[env] = False
             refuse(mailbox_out, code, wp.int64(env))

@@ -51,7 +51,8 @@ def _write(
 ) -> None:
     """One thread per element, so that neighbouring threads touch neighbouring memory."""
     env, element = wp.tid()
-    row, column = look_up(rows_in, env), look_up(columns_in, element)
+    row = look_up(rows_in, env)
+    column = look_up(columns_in, element)
     source = source_of(env, mask_in, source_in, scope_in)
     if source >= 0:
         matrix_out[row, column] = values_in[source, element]
@@ -73,17 +74,22 @@ def _write_many(
     A lane loads several before it stores any, which keeps the memory busy.
     """
     group, lane = wp.tid()
-    first, width = group * lanes.count(), values_in.shape[1]
+    first = group * lanes.count()
+    width = values_in.shape[1]
     is_selected = (
         first + lane < num_envs and source_of(first + lane, mask_in, source_in, scope_in) >= 0
     )
     selected = lanes.bitwise_or(int(is_selected) << lane)
     if selected == 0:
         return
-    env, element = lane // width, lane % width
-    envs_on, elements_on = lanes.count() // width, lanes.count() % width  # spares more divisions
+    env = lane // width
+    element = lane % width
+    envs_on = lanes.count() // width  # stepping by these two spares more divisions
+    elements_on = lanes.count() % width
     for start in range(0, width, _SEVERAL):
-        rows, columns, words = _Several(-1), _Several(), _Several()
+        rows = _Several(-1)
+        columns = _Several()
+        words = _Several()
         for i in range(_SEVERAL):
             if start + i < width and (selected >> env) & 1 != 0:
                 rows[i] = look_up(rows_in, first + env)

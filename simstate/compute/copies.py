@@ -27,7 +27,9 @@ def _copy(targets: _Addresses, pieces_in: wp.array2d[wp.int64]) -> None:
     index, thread = wp.tid()
     piece = pieces_in[index]
     offset = piece[3] + wp.int64(8 * thread)
-    source, target, left = piece[1] + offset, targets[int(piece[0])] + offset, piece[2] - offset
+    source = piece[1] + offset
+    target = targets[int(piece[0])] + offset
+    left = piece[2] - offset
     if left >= wp.int64(8):
         word = wp.array(ptr=wp.uint64(target), shape=(1,), dtype=wp.int64)
         word[0] = wp.array(ptr=wp.uint64(source), shape=(1,), dtype=wp.int64)[0]

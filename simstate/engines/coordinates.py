@@ -29,8 +29,10 @@ def copy(source: wp.array[Any], start: int, count: int, out: wp.array[Any], to: 
 @wp.func
 def _unit(wxyz: wp.array[float], start: int, zero: Any) -> Any:
     """Normalises a quaternion, in the precision of `zero`. As in MuJoCo, zeros mean no rotation."""
-    w, x = type(zero)(wxyz[start]), type(zero)(wxyz[start + 1])
-    y, z = type(zero)(wxyz[start + 2]), type(zero)(wxyz[start + 3])
+    w = type(zero)(wxyz[start])
+    x = type(zero)(wxyz[start + 1])
+    y = type(zero)(wxyz[start + 2])
+    z = type(zero)(wxyz[start + 3])
     length = wp.sqrt(w * w + x * x + y * y + z * z)
     if length == zero:
         return wp.quaternion(zero, zero, zero, type(zero)(1.0))
@@ -91,7 +93,8 @@ def root_was_written(
     row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
 ) -> bool:
     """It counts, and never returns early, so that all its loads can start at once."""
-    spin, changes = world_spin(qpos, pos, qvel, vel), 0
+    spin = world_spin(qpos, pos, qvel, vel)
+    changes = 0
     for i in range(7):
         changes += int(_differs(row[i], qpos[pos + i]))
     for i in range(3):

@@ -160,7 +160,9 @@ def _width(item: wp.array[int]) -> int:
 @wp.func
 def _share_out(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
     """A thread's env, item and kind. Each kind gets its own warps, which take no other branch."""
-    kind, first, count = FREE, starts[0], starts[1]
+    kind = FREE
+    first = starts[0]
+    count = starts[1]
     for later in range(1, KINDS):
         if thread >= num_envs * starts[later]:
             kind = later
@@ -188,10 +190,14 @@ def _push(
     mocap_quat_out: wp.array3d[Any],
 ) -> None:
     own = _share_out(wp.tid(), bodies_in.shape[0], starts)
-    env, item = own[0], items_in[own[1]]
-    kind, place, pos, vel = own[2], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
-    base_qpos, base_qvel = base_qpos_in[env], base_qvel_in[env]
-    first, zero = item[BUFFER_VEL], qpos_out.dtype(0.0)
+    env = own[0]
+    item = items_in[own[1]]
+    kind = own[2]
+    # One statement binds references, which are read at each use. Four would take more registers.
+    place, first, pos, vel = item[BUFFER_POS], item[BUFFER_VEL], item[ENGINE_POS], item[ENGINE_VEL]
+    base_qpos = base_qpos_in[env]
+    base_qvel = base_qvel_in[env]
+    zero = qpos_out.dtype(0.0)
     if kind != MOCAP and kind != CTRL and dead_in and dead_in[env]:
         for i in range(wp.where(kind == FREE, 7, wp.where(kind == BALL, 4, 1))):
             qpos_out[env, pos + i] = qpos_out.dtype(wp.nan)
@@ -234,9 +240,14 @@ def _pull(
     qvel_in: wp.array2d[Any],
 ) -> None:
     own = _share_out(wp.tid(), bodies_out.shape[0], starts)
-    env, item = own[0], items_in[own[1]]
-    kind, place, pos, vel = own[2], item[BUFFER_POS], item[ENGINE_POS], item[ENGINE_VEL]
-    qpos, qvel = qpos_in[env], qvel_in[env]
+    env = own[0]
+    item = items_in[own[1]]
+    kind = own[2]
+    place = item[BUFFER_POS]
+    pos = item[ENGINE_POS]
+    vel = item[ENGINE_VEL]
+    qpos = qpos_in[env]
+    qvel = qvel_in[env]
     first = item[BUFFER_VEL]
     if kind == FREE:
         spin = coordinates.world_spin(qpos, pos, qvel, vel)
@@ -248,7 +259,8 @@ def _pull(
             )
         return
     for k in range(wp.where(kind == BALL, 4, 1)):
-        position, velocity = qpos[pos + k], qvel[vel + wp.min(k, 2)]
+        position = qpos[pos + k]
+        velocity = qvel[vel + wp.min(k, 2)]
         base_qpos_out[env, pos + k] = position
         joint_qpos_out[env, place + k] = wp.float32(position)
         if k < 3:
@@ -268,7 +280,8 @@ def _pull_links(
     """A link is its row, its body and the root of its tree."""
     env, index = wp.tid()
     row = bodies_out[env, links_in[index, 0]]
-    body, root = links_in[index, 1], links_in[index, 2]
+    body = links_in[index, 1]
+    root = links_in[index, 2]
     # cvel is (angular, linear), taken about the centre of mass of the whole tree.
     arm = coordinates.vector(xpos_in[env, body], 0) - coordinates.vector(
         subtree_com_in[env, root], 0
@@ -290,8 +303,10 @@ def _pull_poses(
     xquat_in: wp.array3d[Any],
 ) -> None:
     env, place = wp.tid()
-    index, i = place // 7, place % 7
-    row, body = links_in[index, 0], links_in[index, 1]
+    index = place // 7
+    i = place % 7
+    row = links_in[index, 0]
+    body = links_in[index, 1]
     if i < 3:
         bodies_out[env, row, i] = wp.float32(xpos_in[env, body, i])
     else:

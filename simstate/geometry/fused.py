@@ -44,7 +44,8 @@ def _rotate(q_in: wp.array2d[float], v_in: wp.array2d[float], out: wp.array2d[fl
     row = wp.tid()
     q = quaternion_at(q_in[row], 0)
     q = q / length_to_remove(q)
-    axis, v = wp.vec3(q[1], q[2], q[3]), vector_at(v_in[row], 0)
+    axis = wp.vec3(q[1], q[2], q[3])
+    v = vector_at(v_in[row], 0)
     t = 2.0 * wp.cross(axis, v)
     turned = v + q[0] * t + wp.cross(axis, t)
     for i in range(3):
@@ -54,7 +55,10 @@ def _rotate(q_in: wp.array2d[float], v_in: wp.array2d[float], out: wp.array2d[fl
 @wp.kernel
 def _multiply(a_in: wp.array2d[float], b_in: wp.array2d[float], out: wp.array2d[float]) -> None:
     row = wp.tid()
-    aw, av, bw, bv = a_in[row, 0], vector_at(a_in[row], 1), b_in[row, 0], vector_at(b_in[row], 1)
+    aw = a_in[row, 0]
+    av = vector_at(a_in[row], 1)
+    bw = b_in[row, 0]
+    bv = vector_at(b_in[row], 1)
     axis = aw * bv + bw * av + wp.cross(av, bv)
     out[row, 0] = aw * bw - (av[0] * bv[0] + av[1] * bv[1] + av[2] * bv[2])
     for i in range(3):

@@ -21,10 +21,14 @@ _log_series, _sin_series, _cos_series = (
 
 @wp.func
 def _philox(counter: wp.vec4ui, key_low: wp.uint32, key_high: wp.uint32) -> wp.vec4ui:
-    c, k0, k1 = counter, key_low, key_high
+    c = counter
+    k0 = key_low
+    k1 = key_high
     for _ in range(d.ROUNDS):
-        p0, p1 = wp.uint64(c[0]) * _MULTIPLIER_0, wp.uint64(c[2]) * _MULTIPLIER_1
-        high0, high1 = wp.uint32(p0 >> wp.uint64(32)), wp.uint32(p1 >> wp.uint64(32))
+        p0 = wp.uint64(c[0]) * _MULTIPLIER_0
+        p1 = wp.uint64(c[2]) * _MULTIPLIER_1
+        high0 = wp.uint32(p0 >> wp.uint64(32))
+        high1 = wp.uint32(p1 >> wp.uint64(32))
         c = wp.vec4ui(high1 ^ c[1] ^ k0, wp.uint32(p1), high0 ^ c[3] ^ k1, wp.uint32(p0))
         k0 += _KEY_STEP_0
         k1 += _KEY_STEP_1
@@ -96,7 +100,8 @@ def _uniform_kernel(
     env, i = wp.tid()
     words = _block(counters_in[env], salt, by_episode, by_step, i >> 2)
     unit = float(words[i & 3] >> wp.uint32(8)) * d.PER_24_BITS
-    low, high = low_in[env, i], high_in[env, i]
+    low = low_in[env, i]
+    high = high_in[env, i]
     value = low + (high - low) * unit
     values_out[env, i] = wp.where(value == high, low, value)
 
@@ -152,7 +157,8 @@ def _integers_kernel(
 ) -> None:
     env, i = wp.tid()
     words = _block(counters_in[env], salt, by_episode, by_step, i >> 1)
-    upper, lower = words[2 * (i & 1)] >> wp.uint32(1), words[2 * (i & 1) + 1]
+    upper = words[2 * (i & 1)] >> wp.uint32(1)
+    lower = words[2 * (i & 1) + 1]
     bits = (wp.int64(upper) << wp.int64(32)) | wp.int64(lower)
     span = wp.int64(wp.uint64(high_in[env, i]) - wp.uint64(low_in[env, i]))
     values_out[env, i] = low_in[env, i] + bits % wp.max(span, wp.int64(1))

@@ -49,7 +49,8 @@ def _collect(
 ) -> None:
     """Gives each env whose inertia changed a slot among the few, while there is room."""
     env, lane = wp.tid()
-    changed, slot = wp.int32(0), wp.int32(0)
+    changed = wp.int32(0)
+    slot = wp.int32(0)
     for i in range(lane, seen_out.shape[1], lanes.count()):
         if seen_out[env, i] != inertia_in[env, i]:
             seen_out[env, i] = inertia_in[env, i]

@@ -72,10 +72,12 @@ def _sum_forces(
     env, lane = wp.tid()
     count = wp.min(nefc_in[env], row_type_in.shape[1])
     for start in range(0, wp.max(count, 1), lanes.count()):
-        row, id = start + lane, wp.int32(-1)
+        row = start + lane
+        id = wp.int32(-1)
         if row < count and private.is_contact(row_type_in[env, row]):
             id = row_contact_in[env, row]
-        force, geoms = wp.vec3(), wp.vec2i(-1)
+        force = wp.vec3()
+        geoms = wp.vec2i(-1)
         if id >= 0 and id < geoms_in.shape[0] and rows_in[id, 0] == row:
             geoms = geoms_in[id]
         is_queried = wp.int32(0)

@@ -26,6 +26,8 @@ _QUADRATIC, _CONE = (private.ConstraintState[name].value for name in ("QUADRATIC
 _mass_product = private.mass_product(False)
 _SHARED_DOFS = 64  # a larger Hessian in shared memory would leave room for too few blocks
 _BLOCKS_PER_SM = 16  # which limits a thread to 128 registers
+# Below, `a, b = x[i], y[i]` is deliberate. It binds references, which are read at each use. Two
+# statements would load at once, and the solver has no registers to spare for the values.
 
 
 @wp.struct
@@ -128,9 +130,11 @@ def _pair(place: int) -> wp.vec2i:
 @wp.func
 def _find_blocks(rows: _Rows, scratch: _Scratch, env: int, lane: int, count: int) -> int:
     """Fills `scratch.blocks`, ends it with `count`, and gives the number of blocks."""
-    found, columns = wp.int32(0), rows.J_colind[env, 0]
+    found = wp.int32(0)
+    columns = rows.J_colind[env, 0]
     for start in range(0, count, lanes.count()):
-        row, is_first = start + lane, wp.bool(start + lane == 0)
+        row = start + lane
+        is_first = wp.bool(start + lane == 0)
         if row > 0 and row < count:
             width = rows.J_rownnz[env, row]
             here, above = rows.J_rowadr[env, row], rows.J_rowadr[env, row - 1]
@@ -185,19 +189,27 @@ def _assemble(
     for dof in range(lane, model.nv, lanes.count()):
         hessian[_at(dof + 1, 0)] = rows.Ma[env, dof] - data.qfrc_smooth[env, dof]
     lanes.sync()
-    columns, jacobian, vectors = rows.J_colind[env, 0], rows.J[env, 0], scratch.hessian_rows[env, 0]
-    addresses, weights, forces = rows.J_rowadr[env], scratch.weight[env], rows.force[env]
+    columns = rows.J_colind[env, 0]
+    jacobian = rows.J[env, 0]
+    vectors = scratch.hessian_rows[env, 0]
+    addresses = rows.J_rowadr[env]
+    weights = scratch.weight[env]
+    forces = rows.force[env]
     for block in range(blocks):
         first, end = scratch.blocks[env, block], scratch.blocks[env, block + 1]
         address, width = addresses[first], rows.J_rownnz[env, first]
         for place in range(lane, _at(width, 0), lanes.count()):
-            pair, entry, force = _pair(place), wp.float32(0.0), wp.float32(0.0)
+            pair = _pair(place)
+            entry = wp.float32(0.0)
+            force = wp.float32(0.0)
             for row in range(first, end):
-                a, b = addresses[row] + pair[0], addresses[row] + pair[1]
+                a = addresses[row] + pair[0]
+                b = addresses[row] + pair[1]
                 product = vectors[a] * vectors[b]  # which is not set where the weight is 0
                 entry += wp.where(weights[row] != 0.0, weights[row] * product, 0.0)
                 force += forces[row] * jacobian[a]
-            i, j = columns[address + pair[0]] + 1, columns[address + pair[1]] + 1
+            i = columns[address + pair[0]] + 1
+            j = columns[address + pair[1]] + 1
             target = _at(wp.max(i, j), wp.min(i, j))
             hessian[target] = hessian[target] + entry
             if i == j:
@@ -210,7 +222,8 @@ def _eliminate(hessian: wp.array[float], nv: int, lane: int) -> None:
     """Factors in place. The entries after the triangle list the pivot row's nonzero columns."""
     listed = _at(nv + 1, 0)
     for k in range(nv, 0, -1):
-        pivots, count = _at(k, 0), wp.int32(0)
+        pivots = _at(k, 0)
+        count = wp.int32(0)
         for start in range(0, k, lanes.count()):
             is_nonzero = start + lane < k and hessian[pivots + wp.min(start + lane, k)] != 0.0
             place = lanes.rank(is_nonzero)
@@ -221,7 +234,8 @@ def _eliminate(hessian: wp.array[float], nv: int, lane: int) -> None:
         inverse = 1.0 / hessian[pivots + k]
         for entry in range(lane, _at(count, 0), lanes.count()):
             pair = _pair(entry)
-            i, j = int(hessian[listed + pair[0]]), int(hessian[listed + pair[1]])
+            i = int(hessian[listed + pair[0]])
+            j = int(hessian[listed + pair[1]])
             update = hessian[pivots + i] * inverse * hessian[pivots + j]
             hessian[_at(i, j)] = hessian[_at(i, j)] - update
         lanes.sync()
@@ -306,7 +320,9 @@ def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
         hessian = wp.array(ptr=address, shape=(s.hessian.shape[1],), dtype=float)
         scale = _inverse_trace(model, data, env, lane)
         tolerance = options.tolerance[env % options.tolerance.shape[0]]
-        grad_scale, grad_dot, decrement = wp.float32(1.0), wp.float32(0.0), wp.float32(0.0)
+        grad_scale = wp.float32(1.0)
+        grad_dot = wp.float32(0.0)
+        decrement = wp.float32(0.0)
         s.inertia_scale[env] = scale
         s.done[env] = False
         s.ls_exhausted[env] = True  # which asks for a new direction

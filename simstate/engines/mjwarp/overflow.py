@@ -84,7 +84,9 @@ def _check(*filter_options: int) -> wp.Kernel:
         wp.atomic_max(demand_out, 0, (used + shares - 1) // shares)
         is_hit = wp.bool(False)
         for pair in range(geoms_in.shape[0]):
-            a, b, ids = geoms_in[pair][0], geoms_in[pair][1], ids_in[pair]
+            a = geoms_in[pair][0]
+            b = geoms_in[pair][1]
+            ids = ids_in[pair]
             is_sensed = ids[1] >= 0
             is_hit = is_hit or is_sensed or may_touch(
                 aabb_in, rbound_in, margin_in, gap_in, pair_margin_in, pair_gap_in, xpos_in,

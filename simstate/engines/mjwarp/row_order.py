@@ -78,7 +78,8 @@ def _key(
 ) -> wp.vec4i:
     """The start of the engine's key. It tells all constraints apart but for a few contacts."""
     if private.is_contact(kind):
-        geoms, x = contacts.geom[id], int(contacts.pos[id, 0])
+        geoms = contacts.geom[id]
+        x = int(contacts.pos[id, 0])
         return wp.vec4i(kind, geoms[0], geoms[1], wp.where(x < 0, x ^ 0x7FFFFFFF, x))
     if kind == _EQUALITY:
         return wp.vec4i(kind, equality_types[id], id, 0)
@@ -108,7 +109,9 @@ def _list_constraints(
     found = wp.int32(0)
     for start in range(0, count, lanes.count()):
         row = wp.min(start + lane, count - 1)
-        kind, id, above = kinds[row], ids[row], wp.max(row - 1, 0)
+        kind = kinds[row]
+        id = ids[row]
+        above = wp.max(row - 1, 0)
         is_first = row == start + lane and (row == 0 or kind != kinds[above] or id != ids[above])
         place = lanes.rank(is_first)
         if is_first:
@@ -129,11 +132,13 @@ def _place(
     own: int,
 ) -> int:
     """Counts the rows of all the constraints that sort before one."""
-    key, earlier = keys[own], wp.int32(0)
+    key = keys[own]
+    earlier = wp.int32(0)
     for other in range(constraints):
         order = _compare(keys[other], key)
         if order == 0 and other != own:  # of two contacts that are alike in all, the lower id wins
-            id, rival = ids[starts[own]], ids[starts[other]]
+            id = ids[starts[own]]
+            rival = ids[starts[other]]
             swapped = private.contact_less(contacts, 0, wp.max(rival, id), wp.min(rival, id))
             order = wp.where(swapped != (rival < id), -1, 1)
         earlier += wp.where(order < 0, starts[other + 1] - starts[other], 0)
@@ -157,17 +162,23 @@ def _sort(
 ) -> None:
     """Rows that move go through the spare arrays. The rows of an env that overflowed stay."""
     env, lane = wp.tid()
-    count, quads = nefc_in[env], jacobian_out.shape[2]
+    count = nefc_in[env]
+    quads = jacobian_out.shape[2]
     if count < 2 or count > keys_out.shape[1]:
         return
-    keys, starts, places, ids = keys_out[env], starts_out[env], places_out[env], rows_out.id[env]
+    keys = keys_out[env]
+    starts = starts_out[env]
+    places = places_out[env]
+    ids = rows_out.id[env]
     constraints = _list_constraints(
         contacts_in, equality_types_in, rows_out.type[env], ids, count, lane, keys, starts
     )
     lanes.sync()
     for own in range(lane, constraints, lanes.count()):
-        first, kind = starts[own], keys[own][0]
-        place, id = _place(contacts_in, keys, starts, ids, constraints, own), ids[first]
+        first = starts[own]
+        kind = keys[own][0]
+        place = _place(contacts_in, keys, starts, ids, constraints, own)
+        id = ids[first]
         for within in range(starts[own + 1] - first):
             places[first + within] = place + within
             if private.is_contact(kind):
@@ -179,7 +190,8 @@ def _sort(
         if places[row] != row:
             spare_rows_out[env, places[row]] = _read(rows_out, env, row)
     for i in range(lane, count * quads, lanes.count()):
-        row, quad = i // quads, i % quads
+        row = i // quads
+        quad = i % quads
         if places[row] != row:
             spare_jacobian_out[env, places[row], quad] = jacobian_out[env, row, quad]
     lanes.sync()
@@ -187,7 +199,8 @@ def _sort(
         if places[row] != row:
             _write(rows_out, env, row, spare_rows_out[env, row])
     for i in range(lane, count * quads, lanes.count()):
-        row, quad = i // quads, i % quads
+        row = i // quads
+        quad = i % quads
         if places[row] != row:
             jacobian_out[env, row, quad] = spare_jacobian_out[env, row, quad]
 

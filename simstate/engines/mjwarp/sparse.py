@@ -27,7 +27,8 @@ def _contact_velocities(
     velocities_out: wp.array2d[float],
 ) -> None:
     env, lane = wp.tid()
-    first, end = ne_in[env] + nf_in[env] + nl_in[env], wp.min(nefc_in[env], widths_in.shape[1])
+    first = ne_in[env] + nf_in[env] + nl_in[env]
+    end = wp.min(nefc_in[env], widths_in.shape[1])
     for row in range(first + lane, end, lanes.count()):
         velocities_out[env, row] = private.row_product(
             widths_in, addresses_in, columns_in, jacobian_in, env, row, qvel_in
@@ -56,7 +57,9 @@ def _substitute(
 ) -> None:
     """A row of the factor holds a degree of freedom's ancestors, and then its diagonal."""
     env, lane = wp.tid()
-    nv, factor, x = blocks_in.shape[0], factor_in[env], x_out[env]
+    nv = blocks_in.shape[0]
+    factor = factor_in[env]
+    x = x_out[env]
     for dof in range(lane, nv, lanes.count()):
         if blocks_in[dof] == private.SPARSE_MASS_BLOCK:
             x[dof] = y_in[env, dof]

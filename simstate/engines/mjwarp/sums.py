@@ -82,7 +82,8 @@ def _rewrite(axes: Axes, launch: Launch, model: mjw.Model, data: mjw.Data) -> li
 def _contacts_of(envs: wp.array[int], used: wp.array[int], env: int) -> wp.vec2i:
     """Finds where an env's contacts start and end in the sorted pool."""
     count = wp.min(used[0], envs.shape[0])
-    start, end = wp.int32(0), wp.int32(count)
+    start = wp.int32(0)
+    end = wp.int32(count)
     while start < end:
         middle = (start + end) // 2
         if envs[middle] < env:

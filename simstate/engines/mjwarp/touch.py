@@ -28,7 +28,8 @@ def _subtract_adhesion(
     """Takes it from each contact's first row, which the sensor counts with either kind of cone."""
     contact = wp.tid()
     if contact < used_in[0]:
-        env, row = envs_in[contact], rows_in[contact, 0]
+        env = envs_in[contact]
+        row = rows_in[contact, 0]
         if row >= 0 and row < forces_out.shape[1]:
             forces_out[env, row] = forces_out[env, row] - adhesion_in[contact]
 
