@@ -83,7 +83,7 @@ def _write_rows(
     source_in: wp.array[wp.int64],
     scope_in: wp.array[wp.bool],
     matrix_out: wp.array2d[float],
-    plain_out: wp.array[wp.bool],
+    is_unit_out: wp.array[wp.bool],
     start: int,
     starts_in: wp.array[int],
     columns_in: wp.array[wp.int64],
@@ -92,20 +92,20 @@ def _write_rows(
 ) -> None:
     """Has a thread for each env. Without `matrix_out` it only refuses zero quaternions.
 
-    Given `plain_out`, it marks there the rows that need no scaling, and leaves them to the caller.
+    Given `is_unit_out`, it marks there the rows that need no scaling, and leaves them to the caller.
     """
     env = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
-    if plain_out:
-        plain_out[env] = False
+    if is_unit_out:
+        is_unit_out[env] = False
     if source < 0:
         return
     row = values_in[source]
     kind = _worst_kind(row, start, starts_in)
     if kind == _ZERO:
         refuse(mailbox_out, code, wp.int64(env))
-    elif plain_out and kind == _UNIT:
-        plain_out[env] = True
+    elif is_unit_out and kind == _UNIT:
+        is_unit_out[env] = True
     elif matrix_out:
         for column in range(row.shape[0]):
             value = wp.float32(row[column])
@@ -159,14 +159,14 @@ class QuaternionView(View):
         on_host = not self._is_on_gpu
         is_warp = self.context.backend == "warp"
         with torch.inference_mode(False):
-            plain = None if is_warp else matrix.new_empty(self.num_envs, dtype=torch.bool)
+            is_unit = None if is_warp else matrix.new_empty(self.num_envs, dtype=torch.bool)
             starts = as_tensor(self._starts, matrix.device, torch.int32)
         code = refusals.code(ValueError, self._problem)
         fixed = (self._starts[0], starts, self._columns, code, refusals.mailbox)
         if is_warp and not on_host:
             elements = Launcher(_write_elements, matrix.device, (matrix, *fixed))
             return partial(elements, (self.num_envs, self._width))
-        launch = partial(Launcher(_write_rows, matrix.device, (plain, *fixed)), (self.num_envs,))
+        launch = partial(Launcher(_write_rows, matrix.device, (is_unit, *fixed)), (self.num_envs,))
         copy = None if is_warp else super()._make_writer()
 
         def write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
@@ -175,6 +175,6 @@ class QuaternionView(View):
                 refusals.poll()
             launch(values, mask, source, scope, matrix)
             if copy is not None:
-                copy(values, None, source, plain)
+                copy(values, None, source, is_unit)
 
         return write

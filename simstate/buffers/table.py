@@ -94,7 +94,7 @@ class Layout:
 # What is known of a word: where env 0 has it, the bytes to the next env's, whether it is one byte
 # in memory, and its column in a row.
 ADDRESS, STRIDE, IS_BYTE, COLUMN = range(4)
-VALUE = COLUMN  # which takes the column's place in a filling
+VALUE = COLUMN  # which takes the column's place in the rows that `fill` reads
 
 
 @wp.func

@@ -141,7 +141,9 @@ class View:
             ids = as_ids(env_ids, self.num_envs, context.device)
             count = len(ids)
             values = self._as_rows(value, count, "one per entry of env_ids")
-            source = self._backend.last_mention(ids, self.num_envs, context.refusals, self._bad_id)
+            source = self._backend.last_occurrence(
+                ids, self.num_envs, context.refusals, self._bad_id
+            )
         elif mask is not None and self._has_other_row_count(value):
             count = int(mask.sum())  # the one form that waits for the device
             meaning = f"one per true entry of the mask, or {self.num_envs} for one per env"

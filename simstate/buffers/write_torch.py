@@ -35,9 +35,9 @@ class Writer:
         if selected is not None:
             selected = selected[:, None]
         if self._spread is not None:
-            written, origin = self._spread
+            written, source_columns = self._spread
             selected = _both(selected, written)
-            values = values.index_select(1, origin)
+            values = values.index_select(1, source_columns)
 
         if self._rows is not None:
             if selected is not None:
@@ -52,7 +52,9 @@ class Writer:
 make_writer = Writer
 
 
-def last_mention(ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int) -> torch.Tensor:
+def last_occurrence(
+    ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int
+) -> torch.Tensor:
     """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
     outside = (ids < -num_envs) | (ids >= num_envs)
     if ids.is_cuda:  # the host has checked the others

@@ -13,9 +13,9 @@ from simstate.compute.launch import MODULE, Launcher, shared_launcher
 
 wp.set_module_options(MODULE)
 
-_MANY = 2**16  # envs, from which a GPU is better off with fewer threads than elements
-_SEVERAL = 7
-_Several = wp.types.vector(length=_SEVERAL, dtype=int)
+_MANY_ENVS = 2**16  # envs, from which a GPU is better off with fewer threads than elements
+_UNROLL = 7  # elements that a lane loads before it stores any
+_Unrolled = wp.types.vector(length=_UNROLL, dtype=int)
 
 
 @wp.func
@@ -84,27 +84,27 @@ def _write_many(
         return
     env = lane // width
     element = lane % width
-    envs_on = lanes.count() // width  # stepping by these two spares more divisions
-    elements_on = lanes.count() % width
-    for start in range(0, width, _SEVERAL):
-        rows = _Several(-1)
-        columns = _Several()
-        words = _Several()
-        for i in range(_SEVERAL):
+    env_stride = lanes.count() // width  # stepping by these two spares more divisions
+    element_stride = lanes.count() % width
+    for start in range(0, width, _UNROLL):
+        rows = _Unrolled(-1)
+        columns = _Unrolled()
+        words = _Unrolled()
+        for i in range(_UNROLL):
             if start + i < width and (selected >> env) & 1 != 0:
                 rows[i] = look_up(rows_in, first + env)
                 columns[i] = look_up(columns_in, element)
                 words[i] = values_in[look_up(source_in, first + env), element]
-            carry = int(element + elements_on >= width)
-            env += envs_on + carry
-            element += elements_on - carry * width
-        for i in range(_SEVERAL):
+            carry = int(element + element_stride >= width)
+            env += env_stride + carry
+            element += element_stride - carry * width
+        for i in range(_UNROLL):
             if rows[i] >= 0:
                 matrix_out[rows[i], columns[i]] = words[i]
 
 
 @wp.kernel
-def _last_mention(
+def _last_occurrence(
     ids_in: wp.array[wp.int64],
     source_out: wp.array[wp.int64],
     code: int,
@@ -136,15 +136,17 @@ def make_writer(
     width = matrix.shape[1] if columns is None else len(columns)
     size = matrix.element_size()
     fixed = (rows, columns, matrix)
-    if size != 4 or (matrix.is_cuda and num_envs < _MANY):
+    if size != 4 or (matrix.is_cuda and num_envs < _MANY_ENVS):
         return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
     count = lanes.lanes(matrix.device)
     launch = Launcher(_write_many, matrix.device, (*fixed, num_envs))
     return partial(launch, (-(-num_envs // count), count))
 
 
-def last_mention(ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int) -> torch.Tensor:
+def last_occurrence(
+    ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int
+) -> torch.Tensor:
     """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
     source = ids.new_full((num_envs,), -1)
-    shared_launcher(_last_mention, ids.device)((len(ids),), ids, source, code, refusals.mailbox)
+    shared_launcher(_last_occurrence, ids.device)((len(ids),), ids, source, code, refusals.mailbox)
     return source

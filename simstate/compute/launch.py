@@ -70,15 +70,21 @@ class Launcher:
     def _native_call(self) -> Callable[[], int]:
         """What `wp.Launch.launch` ends in."""
         launch = self._launch
-        hooks = self._launch.hooks
+        hooks = launch.hooks
         if self._gpu is None:
             return partial(hooks.forward, ctypes.byref(launch.bounds), ctypes.byref(self._block))
         return partial(
             warp_context.runtime.core["wp_cuda_launch_kernel"],  # unchecked, which saves 1.5 µs
             *map(ctypes.c_void_p, (launch.device.context, hooks.forward)),
             ctypes.c_size_t(launch.bounds.size),
-            *(launch.max_blocks, launch.block_dim, int(launch.grid_stride), launch.cluster_dim),
-            *(hooks.forward_smem_bytes, launch.params_addr, self._stream, None),
+            launch.max_blocks,
+            launch.block_dim,
+            int(launch.grid_stride),
+            launch.cluster_dim,
+            hooks.forward_smem_bytes,
+            launch.params_addr,
+            self._stream,
+            None,
         )
 
     def _bind(self, arguments: Sequence[Argument], start: int) -> None:

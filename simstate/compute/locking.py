@@ -13,7 +13,7 @@ if hasattr(os, "register_at_fork"):  # or a child could inherit it held, by a th
     os.register_at_fork(
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
-_builders: list[int] = []  # the processes that have built a scene, this one and its ancestors
+_builder_pids: list[int] = []  # the processes that have built a scene, this one and its ancestors
 
 
 def note_build() -> None:
@@ -21,10 +21,10 @@ def note_build() -> None:
 
     Torch's pool of threads does not survive a fork, and the child would hang at its first large op.
     """
-    if os.getpid() not in _builders:
-        if _builders:
+    if os.getpid() not in _builder_pids:
+        if _builder_pids:
             torch.set_num_threads(1)
-        _builders.append(os.getpid())
+        _builder_pids.append(os.getpid())
 
 
 class SceneLock:

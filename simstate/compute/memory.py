@@ -32,7 +32,7 @@ def check_fit(bytes_per_env: Mapping[str, int], num_envs: int, device: torch.dev
 
 
 @contextmanager
-def making_room(what: str, num_envs: int, device: torch.device) -> Iterator[None]:
+def explain_out_of_memory(what: str, num_envs: int, device: torch.device) -> Iterator[None]:
     """Names `what` in the error of any allocation that fails inside it."""
     try:
         yield

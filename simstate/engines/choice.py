@@ -6,7 +6,6 @@ import torch
 from simstate.compute.options import DeviceLike, one_of, resolve_device
 from simstate.compute.streams import warp_scope
 from simstate.compute.tensors import CPU
-from simstate.engines.contacts import add_contact_sensors
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.protocol import Buffers, Engine, Queries, Settings
 
@@ -27,6 +26,8 @@ def prepare_spec(name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, queries:
     if queries.contacts and model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_SENSOR:
         raise ValueError("add_contact needs sensors; clear mjDSBL_SENSOR in builder.option")
     if name == "mujoco":
+        from simstate.engines.mujoco_c import add_contact_sensors
+
         add_contact_sensors(spec, model, queries.contacts)
 
 

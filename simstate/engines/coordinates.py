@@ -60,13 +60,13 @@ def _any_differs(
 
 
 @wp.func
-def world_spin(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int) -> Any:
+def world_angular_velocity(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int) -> Any:
     """MuJoCo keeps a free joint's angular velocity in the body's axes."""
     return wp.quat_rotate(_quaternion(qpos, pos + 3), vector(qvel, vel + 3))
 
 
 @wp.func
-def chosen(written: wp.float32, baseline: Any) -> Any:
+def written_or_baseline(written: wp.float32, baseline: Any) -> Any:
     return wp.where(_differs(written, baseline), type(baseline)(written), baseline)
 
 
@@ -93,29 +93,29 @@ def root_was_written(
     row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
 ) -> bool:
     """It counts, and never returns early, so that all its loads can start at once."""
-    spin = world_spin(qpos, pos, qvel, vel)
+    angular = world_angular_velocity(qpos, pos, qvel, vel)
     changes = 0
     for i in range(7):
         changes += int(_differs(row[i], qpos[pos + i]))
     for i in range(3):
-        changes += int(_differs(row[7 + i], qvel[vel + i])) + int(_differs(row[10 + i], spin[i]))
+        changes += int(_differs(row[7 + i], qvel[vel + i])) + int(_differs(row[10 + i], angular[i]))
     return changes > 0
 
 
 @wp.func
-def handed_over(row: wp.array[float], i: int, zero: Any) -> Any:
+def in_engine_coordinates(row: wp.array[float], i: int, zero: Any) -> Any:
     """Column `i` of a root's row, in MuJoCo's coordinates."""
     if i < 3 or (i >= 7 and i < 10):
         return type(zero)(row[i])
     q = _unit(row, 3, zero)
     if i < 7:
         return _wxyz(q, i - 3)
-    spin = wp.vector(type(zero)(row[10]), type(zero)(row[11]), type(zero)(row[12]))
-    return xyz(wp.quat_rotate_inv(q, spin), i - 10)
+    angular = wp.vector(type(zero)(row[10]), type(zero)(row[11]), type(zero)(row[12]))
+    return xyz(wp.quat_rotate_inv(q, angular), i - 10)
 
 
 @wp.func
-def push_part(
+def push_ball_joint(
     written: wp.array[float],
     start: int,
     count: int,

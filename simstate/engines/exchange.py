@@ -7,10 +7,10 @@ writing back what was read changes nothing, direct writes into the buffers count
 engine keeps its precision wherever nobody wrote.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import mujoco
 import numpy as np
@@ -25,7 +25,32 @@ from simstate.engines.protocol import Buffers
 
 wp.set_module_options(EXACT_MODULE)
 
-Table = list[tuple[int, ...]]
+KINDS = 5
+FREE, MOCAP, BALL, SCALAR, CTRL = range(KINDS)
+# The items are sorted by kind. This has where each kind's start, and where the last ends.
+_Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
+# The fields of an `_Item`, as kernels index them.
+KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, WIDTH = range(6)
+
+
+class _Item(NamedTuple):
+    """One joint, mocap body or control, and where it lies in the buffers and in the engine.
+
+    Attributes:
+        kind: `FREE`, `MOCAP`, `BALL`, `SCALAR` or `CTRL`.
+        buffer_pos: Its first column of the `qpos` or `ctrl` buffer, or else its body's row.
+        buffer_vel: Its first column of the `qvel` buffer, or else of the body's row.
+        engine_pos: Its address in the engine's `qpos` or `ctrl`, or else its mocap id.
+        engine_vel: Its address in the engine's `qvel`.
+        width: How many columns of a body's row it handles.
+    """
+
+    kind: int
+    buffer_pos: int
+    buffer_vel: int
+    engine_pos: int
+    engine_vel: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +89,7 @@ class Exchange:
         self.handed = {x: getattr(engine, x) for x in ("qpos", "qvel", "mocap_pos", "mocap_quat")}
         joints = _joint_items(model, buffers.body_rows)
         mocaps = _mocap_items(model, buffers.body_rows)
-        controls = [(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
+        controls = [_Item(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
         scene = (buffers.bodies, buffers.qpos, buffers.qvel)
         state = (*self.baseline.values(), engine.qpos, engine.qvel)
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
@@ -84,25 +109,26 @@ class Exchange:
 
         self.pull()
         buffers.ctrl.copy_(engine.ctrl)
-        for _, row, _, mocap, *_ in mocaps:
-            buffers.bodies[:, row, :3] = engine.mocap_pos[:, mocap]
-            buffers.bodies[:, row, 3:7] = engine.mocap_quat[:, mocap]
+        for item in mocaps:
+            buffers.bodies[:, item.buffer_pos, :3] = engine.mocap_pos[:, item.engine_pos]
+            buffers.bodies[:, item.buffer_pos, 3:7] = engine.mocap_quat[:, item.engine_pos]
 
 
-def _bind_items(kernel: Any, items: Table, *arrays: Tensor) -> Callable[..., None]:
+def _bind_items(kernel: Any, items: list[_Item], *arrays: Tensor) -> Callable[..., None]:
     """One thread for each env and item."""
     if arrays[0].is_cuda:
         items = [part for item in items for part in _by_column(item)]
-    starts = [sum(item[0] < kind for item in items) for kind in range(KINDS + 1)]
+    starts = [sum(item.kind < kind for item in items) for kind in range(KINDS + 1)]
     return _bind(kernel, (len(arrays[0]) * len(items),), sorted(items), starts, *arrays)
 
 
-def _by_column(item: tuple[int, ...]) -> Table:
-    kind, row, _, pos, vel, width = item
-    return [(kind, row, i, pos, vel, 1) for i in range(width)] or [item]
+def _by_column(item: _Item) -> list[_Item]:
+    return [item._replace(buffer_vel=i, width=1) for i in range(item.width)] or [item]
 
 
-def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callable[..., None]:
+def _bind(
+    kernel: Any, dim: tuple[int, ...], table: Sequence[tuple[int, ...]], *rest: Any
+) -> Callable[..., None]:
     if not table:
         return lambda *arguments: None
     device = rest[-1].device
@@ -110,27 +136,27 @@ def _bind(kernel: Any, dim: tuple[int, ...], table: Table, *rest: Any) -> Callab
     return partial(Launcher(kernel, device, fixed=(rows, *rest)), dim)
 
 
-def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
-    items: Table = []
+def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[_Item]:
+    items: list[_Item] = []
     free = 0  # the joint buffers leave out free joints
     for joint in range(model.njnt):
         pos = int(model.jnt_qposadr[joint])
         vel = int(model.jnt_dofadr[joint])
         if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
-            items.append((FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel, 13))
+            items.append(_Item(FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel, 13))
             free += 1
         else:
             kind = BALL if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else SCALAR
-            items.append((kind, pos - 7 * free, vel - 6 * free, pos, vel, 0))
+            items.append(_Item(kind, pos - 7 * free, vel - 6 * free, pos, vel, 0))
     return items
 
 
-def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
+def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[_Item]:
     pairs = zip(body_rows, model.body_mocapid.tolist(), strict=True)
-    return [(MOCAP, row, 0, mocap, 0, 7) for row, mocap in pairs if mocap >= 0]
+    return [_Item(MOCAP, row, 0, mocap, 0, 7) for row, mocap in pairs if mocap >= 0]
 
 
-def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
+def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[tuple[int, int, int]]:
     """Every top-level body is free or mocap, so the links are the rest."""
     return [
         (body_rows[body], body, int(model.body_rootid[body]))
@@ -142,14 +168,6 @@ def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> Table:
 # `push` must compute from the baseline the very bits that `pull` wrote.
 # Two kernels keep `grid_stride`. Without it, NVRTC copies their array arguments to local memory.
 
-KINDS = 5
-FREE, MOCAP, BALL, SCALAR, CTRL = range(KINDS)
-# The items are sorted by kind. This has where each kind's start, and where the last ends.
-_Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
-# An item's columns. The buffer's places are columns of qpos, qvel or ctrl; or a body's row, and the
-# first of the `WIDTH` columns that the item handles.
-KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, WIDTH = range(6)
-
 
 @wp.func
 def _width(item: wp.array[int]) -> int:
@@ -158,7 +176,7 @@ def _width(item: wp.array[int]) -> int:
 
 
 @wp.func
-def _share_out(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
+def _assign_thread(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
     """A thread's env, item and kind. Each kind gets its own warps, which take no other branch."""
     kind = FREE
     first = starts[0]
@@ -189,7 +207,7 @@ def _push(
     mocap_pos_out: wp.array3d[Any],
     mocap_quat_out: wp.array3d[Any],
 ) -> None:
-    own = _share_out(wp.tid(), bodies_in.shape[0], starts)
+    own = _assign_thread(wp.tid(), bodies_in.shape[0], starts)
     env = own[0]
     item = items_in[own[1]]
     kind = own[2]
@@ -207,11 +225,11 @@ def _push(
         for i in range(first, first + _width(item)):
             value = coordinates.root_part(base_qpos, pos, base_qvel, vel, i)
             if was_written:
-                value = coordinates.handed_over(row, i, zero)
+                value = coordinates.in_engine_coordinates(row, i, zero)
             coordinates.set_root_part(qpos_out[env], pos, qvel_out[env], vel, i, value)
     elif kind == MOCAP:
         for i in range(first, first + _width(item)):
-            value = coordinates.handed_over(bodies_in[env, place], i, zero)
+            value = coordinates.in_engine_coordinates(bodies_in[env, place], i, zero)
             if i < 3:
                 mocap_pos_out[env, pos, i] = value
             else:
@@ -219,12 +237,14 @@ def _push(
     elif kind == CTRL:
         coordinates.copy(ctrl_in[env], place, 1, ctrl_out[env], pos)
     elif kind == SCALAR:
-        position = coordinates.chosen(joint_qpos_in[env, place], base_qpos[pos])
-        qvel_out[env, vel] = coordinates.chosen(joint_qvel_in[env, first], base_qvel[vel])
+        position = coordinates.written_or_baseline(joint_qpos_in[env, place], base_qpos[pos])
+        qvel_out[env, vel] = coordinates.written_or_baseline(
+            joint_qvel_in[env, first], base_qvel[vel]
+        )
         qpos_out[env, pos] = position
     else:
-        coordinates.push_part(joint_qpos_in[env], place, 4, base_qpos, qpos_out[env], pos)
-        coordinates.push_part(joint_qvel_in[env], first, 3, base_qvel, qvel_out[env], vel)
+        coordinates.push_ball_joint(joint_qpos_in[env], place, 4, base_qpos, qpos_out[env], pos)
+        coordinates.push_ball_joint(joint_qvel_in[env], first, 3, base_qvel, qvel_out[env], vel)
 
 
 @wp.kernel
@@ -239,7 +259,7 @@ def _pull(
     qpos_in: wp.array2d[Any],
     qvel_in: wp.array2d[Any],
 ) -> None:
-    own = _share_out(wp.tid(), bodies_out.shape[0], starts)
+    own = _assign_thread(wp.tid(), bodies_out.shape[0], starts)
     env = own[0]
     item = items_in[own[1]]
     kind = own[2]
@@ -250,12 +270,12 @@ def _pull(
     qvel = qvel_in[env]
     first = item[BUFFER_VEL]
     if kind == FREE:
-        spin = coordinates.world_spin(qpos, pos, qvel, vel)
+        angular = coordinates.world_angular_velocity(qpos, pos, qvel, vel)
         for i in range(first, first + _width(item)):
             value = coordinates.root_part(qpos, pos, qvel, vel, i)
             coordinates.set_root_part(base_qpos_out[env], pos, base_qvel_out[env], vel, i, value)
             bodies_out[env, place, i] = wp.float32(
-                wp.where(i < 10, value, coordinates.xyz(spin, i - 10))
+                wp.where(i < 10, value, coordinates.xyz(angular, i - 10))
             )
         return
     for k in range(wp.where(kind == BALL, 4, 1)):
@@ -283,9 +303,8 @@ def _pull_links(
     body = links_in[index, 1]
     root = links_in[index, 2]
     # cvel is (angular, linear), taken about the centre of mass of the whole tree.
-    arm = coordinates.vector(xpos_in[env, body], 0) - coordinates.vector(
-        subtree_com_in[env, root], 0
-    )
+    position = coordinates.vector(xpos_in[env, body], 0)
+    arm = position - coordinates.vector(subtree_com_in[env, root], 0)
     cvel = cvel_in[env, body]
     linear = coordinates.vector(cvel, 3) + wp.cross(coordinates.vector(cvel, 0), arm)
     coordinates.copy(xpos_in[env, body], 0, 3, row, 0)

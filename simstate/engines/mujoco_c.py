@@ -4,6 +4,7 @@ import copy
 import ctypes
 import os
 import weakref
+from collections.abc import Sequence
 
 import mujoco
 import numpy as np
@@ -12,12 +13,12 @@ from mujoco.batch import Batch
 from torch import Tensor
 
 from simstate.compute.compiling import usable_cores
-from simstate.engines.contacts import ContactSums
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
-from simstate.engines.protocol import Buffers, Settings
+from simstate.engines.protocol import Buffers, ContactQuery, Settings
+from simstate.engines.quantities import colliding_geoms
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "qacc_warmstart", "eq_active", "userdata", "plugin_state")
@@ -30,6 +31,10 @@ _DIVERGENCE_WARNINGS = [
     mujoco.mjtWarning.mjWARN_BADQVEL.value,
     mujoco.mjtWarning.mjWARN_BADQACC.value,
 ]
+# What a contact sensor is to give, and two of MuJoCo's ways to reduce its contacts to one.
+_FORCE = 1 << mujoco.mjtConDataField.mjCONDATA_FORCE.value
+_STRONGEST = 2
+_NET = 3
 
 _batches = weakref.WeakSet[Batch]()
 
@@ -83,23 +88,23 @@ class MujocoEngine:
         self.actuator_forces = self._array("actuator_force")
         self.sensor_data = self._array("sensordata")
         self.contact_sums = buffers.qpos.new_zeros(num_envs, 4 * len(contacts))
-        self._sum_contacts = ContactSums(model, contacts)
+        self._sum_contacts = _ContactSums(model, contacts)
 
     def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
         self.take_over(dead)
         self._refreshed_bits = None
-        sound = self._sound_envs()
+        valid = self._valid_envs()
         time = self.batch.bind("time")
-        later = time + substeps * self.batch.model.opt.timestep
-        all_are_sound = sound.all()
-        self.batch.step(None if all_are_sound else sound, nstep=substeps)
+        end_time = time + substeps * self.batch.model.opt.timestep
+        all_are_valid = valid.all()
+        self.batch.step(None if all_are_valid else valid, nstep=substeps)
         counts = self.batch.warning[:, :, -1]
-        if np.count_nonzero(counts) or not all_are_sound:
+        if np.count_nonzero(counts) or not all_are_valid:
             self.overflows.recent.numpy()[counts[:, _OVERFLOW_WARNINGS].any(axis=1)] = 1
-            lost = ~sound | counts[:, _DIVERGENCE_WARNINGS].any(axis=1)
+            diverged = ~valid | counts[:, _DIVERGENCE_WARNINGS].any(axis=1)
             self.batch.warning[:, _OVERFLOW_WARNINGS + _DIVERGENCE_WARNINGS] = 0
-            time[lost] = later[lost]
-            self._fill_with_nan(lost, ("qpos", "qvel", "actuator_force", "sensordata"))
+            time[diverged] = end_time[diverged]
+            self._fill_with_nan(diverged, ("qpos", "qvel", "actuator_force", "sensordata"))
         self._exchange.pull()
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
@@ -142,13 +147,13 @@ class MujocoEngine:
         if self._refreshed_bits is not None:
             stale = (self._state_bits != self._refreshed_bits).any(axis=1)
         if stale.any():
-            sound = self._sound_envs()
-            self.batch.forward(stale & sound, stage=mujoco.mjtStage.mjSTAGE_VEL)
-            if not sound.all():
-                self._fill_with_nan(~sound, ("xpos", "xquat", "cvel", "cdof", "M", "sensordata"))
+            valid = self._valid_envs()
+            self.batch.forward(stale & valid, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            if not valid.all():
+                self._fill_with_nan(~valid, ("xpos", "xquat", "cvel", "cdof", "M", "sensordata"))
             self._refreshed_bits = self._state_bits.copy()
 
-    def _sound_envs(self) -> np.ndarray:
+    def _valid_envs(self) -> np.ndarray:
         """A mask of those that MuJoCo can be given. Its collision code can crash on the rest."""
         return (abs(self.batch.state[:, self._motion_columns]) < mujoco.mjMAXVAL).all(axis=1)
 
@@ -162,7 +167,7 @@ class MujocoEngine:
         return array
 
     def _array(self, name: str) -> Tensor:
-        """Bound on first use, since every later call of the batch copies it."""
+        """Bound on first use, since every end_time call of the batch copies it."""
         if name not in self._bound:
             self._bound[name] = _share(self.batch.bind(name))
             self._refreshed_bits = None
@@ -170,6 +175,47 @@ class MujocoEngine:
 
     def _per_env(self, name: str) -> Tensor:
         return self._array(name) if name == "xfrc_applied" else _share(self.batch.expand(name))
+
+
+def add_contact_sensors(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, queries: Sequence[ContactQuery]
+) -> None:
+    """Two for each pair of bodies, after the model's own. `model` is `spec` compiled."""
+    for query in queries:
+        for own, other in _pairs(model, query):
+            for reduction in (_NET, _STRONGEST):
+                sensor = spec.add_sensor(
+                    type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[_FORCE, reduction, 1]
+                )
+                sensor.objtype = mujoco.mjtObj.mjOBJ_BODY
+                sensor.objname = model.body(own).name
+                if other is not None:
+                    sensor.reftype = sensor.objtype
+                    sensor.refname = model.body(other).name
+
+
+class _ContactSums:
+    def __init__(self, model: mujoco.MjModel, queries: Sequence[ContactQuery]) -> None:
+        self._counts = [len(_pairs(model, query)) for query in queries]
+
+    def __call__(self, sensordata: np.ndarray, out: np.ndarray) -> None:
+        start = sensordata.shape[1] - 6 * sum(self._counts)
+        for query, count in enumerate(self._counts):
+            pairs = sensordata[:, start : start + 6 * count].reshape(len(out), count, 2, 3)
+            total = np.zeros((len(out), 3))
+            for pair in range(count):  # a sensor gives the force that its first body exerts
+                total -= pairs[:, pair, 0]
+            out[:, 4 * query : 4 * query + 3] = total
+            out[:, 4 * query + 3] = pairs[:, :, 1].any(axis=(1, 2))
+            start += 6 * count
+
+
+def _pairs(model: mujoco.MjModel, query: ContactQuery) -> list[tuple[int, int | None]]:
+    """`None` stands for every other body."""
+    if len(query.own) == 1 and len(query.others) == model.nbody - 1:
+        return [(query.own[0], None)]
+    solid = set(model.geom_bodyid[colliding_geoms(model)].tolist())
+    return [(a, b) for a in query.own if a in solid for b in query.others if b in solid]
 
 
 def _motion_columns(model: mujoco.MjModel) -> np.ndarray:

@@ -22,7 +22,7 @@ class Overflows:
     """A step sets the engine's own bits in `recent`, int32 `(num_envs,)`.
 
     `bits` has those of each capacity, and `diverged` those of an env whose physics blew up. Whoever
-    clears `recent` must add it to `earlier`. `room` has the size of each capacity that can grow,
+    clears `recent` must add it to `earlier`. `capacities` has the size of each capacity that can grow,
     and is replaced when one does. At an overflow, a step raises that capacity's entry of `demand`.
     """
 
@@ -31,28 +31,30 @@ class Overflows:
         recent: Tensor,
         bits: Mapping[str, int],
         diverged: int = 0,
-        room: Mapping[str, int] | None = None,
+        capacities: Mapping[str, int] | None = None,
     ) -> None:
         self.recent = recent
         self.earlier = torch.zeros_like(recent)
         self.bits = {name: int(x) for name, x in bits.items()}
         self.diverged = int(diverged)
-        self.room = room or {}
-        self.demand = recent.new_zeros(len(self.room))
+        self.capacities = capacities or {}
+        self.demand = recent.new_zeros(len(self.capacities))
 
     def ever(self) -> dict[str, list[int]]:
         flags = self.recent | self.earlier
         found = {name: (flags & bits).nonzero()[:, 0] for name, bits in self.bits.items()}
         return {name: envs.tolist() for name, envs in found.items() if len(envs)}
 
-    def enough_room(self) -> dict[str, int]:
+    def sufficient_capacities(self) -> dict[str, int]:
         """Sizes that leave slack above every demand so far. It waits for the device."""
-        demands = zip(self.room.items(), self.demand.tolist(), strict=True)
+        demands = zip(self.capacities.items(), self.demand.tolist(), strict=True)
         return {name: size if used <= size else 2 * used for (name, size), used in demands}
 
     def describe(self, name: str, envs: str) -> str:
         """Says what overflowed in `envs`, and what to do about it."""
-        advice = f": pass {name}={self.enough_room()[name]}" if name in self.room else ""
+        advice = (
+            f": pass {name}={self.sufficient_capacities()[name]}" if name in self.capacities else ""
+        )
         return _CAUSES[name].format(envs=envs) + advice
 
     def forget(self) -> None:

@@ -132,7 +132,8 @@ class PhysicsExchange:
             fixed = (
                 torch.tensor(places, dtype=torch.int64, device=field.device),
                 torch.tensor(numbers, dtype=field.dtype, device=field.device),
-                *(self._buffer.default_row, matrix),
+                self._buffer.default_row,
+                matrix,
             )
             launcher = Launcher(_PUSH[field.element_size()], field.device, fixed)
             self.push = partial(launcher, (len(matrix), len(places)))

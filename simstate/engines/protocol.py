@@ -114,7 +114,7 @@ class Engine(Protocol):
     def grow(self) -> None:
         """Enlarge the capacities that have overflowed, which may wait for the device.
 
-        It changes no state. A graph that was captured before still steps with the old room.
+        It changes no state. A graph that was captured before still steps with the old sizes.
         """
 
     def refresh_links(self) -> None:

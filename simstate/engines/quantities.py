@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import mujoco
 import numpy as np
 
-from simstate.buffers.setting import Rule
+from simstate.buffers.checked import Rule
 
 # With less, MuJoCo's contacts are so stiff that float32 gives NaN.
 LEAST_FRICTION = 0.01

@@ -47,9 +47,9 @@ def _rotate(q_in: wp.array2d[float], v_in: wp.array2d[float], out: wp.array2d[fl
     axis = wp.vec3(q[1], q[2], q[3])
     v = vector_at(v_in[row], 0)
     t = 2.0 * wp.cross(axis, v)
-    turned = v + q[0] * t + wp.cross(axis, t)
+    rotated = v + q[0] * t + wp.cross(axis, t)
     for i in range(3):
-        out[row, i] = turned[i]
+        out[row, i] = rotated[i]
 
 
 @wp.kernel
@@ -73,10 +73,10 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return _apply(_multiply, rotations.multiply, a, b)
 
 
-def _apply(kernel: Any, twin: Callable[..., Tensor], q: Tensor, other: Tensor) -> Tensor:
+def _apply(kernel: Any, fallback: Callable[..., Tensor], q: Tensor, other: Tensor) -> Tensor:
     """Of float32 tensors on one device, outside autograd, whose batch axes broadcast."""
     if not (_suits_kernel(q) and _suits_kernel(other)):
-        return twin(q, other)
+        return fallback(q, other)
     batch = torch.broadcast_tensors(q[..., 0], other[..., 0])[0].shape
     out = other.new_empty((*batch, other.shape[-1]))
     rows = [x.expand(*batch, -1).reshape(-1, x.shape[-1]) for x in (q, other, out)]

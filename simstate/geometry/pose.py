@@ -31,7 +31,7 @@ class Pose:
     @classmethod
     def from_raw(cls, raw_pose: Any) -> Pose:
         """From rows `(..., 7)` of position and wxyz quaternion. A float32 tensor is not copied."""
-        pose = cls.__new__(cls)
+        pose: Pose = cls.__new__(cls)
         pose._raw = _vectors("raw_pose", raw_pose, 7)
         return pose
 
@@ -102,7 +102,8 @@ class Pose:
         if not isinstance(other, Pose):
             return NotImplemented
         device = device_of(self._raw, other._raw)
-        a, b = (Pose.from_raw(as_tensor(pose._raw, device)) for pose in (self, other))
+        a = Pose.from_raw(as_tensor(self._raw, device))
+        b = Pose.from_raw(as_tensor(other._raw, device))
         return Pose(a.p + a.rotate(b.p), fused.multiply(a.q, b.q))
 
     def __getitem__(self, index: Any) -> Pose:

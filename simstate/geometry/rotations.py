@@ -91,8 +91,8 @@ def from_matrix(matrix: Tensor) -> Tensor:
 def from_euler(angles: Tensor) -> Tensor:
     """From roll, pitch and yaw `(..., 3)`: turns about the fixed x, y and z axes, in that order."""
     half = (angles * 0.5).contiguous()
-    (cr, cp, cy) = half.cos().unbind(-1)
-    (sr, sp, sy) = half.sin().unbind(-1)
+    cr, cp, cy = half.cos().unbind(-1)
+    sr, sp, sy = half.sin().unbind(-1)
     w = cr * cp * cy + sr * sp * sy
     x = sr * cp * cy - cr * sp * sy
     y = cr * sp * cy + sr * cp * sy
@@ -107,8 +107,8 @@ def to_euler(q: Tensor) -> Tensor:
     b = z + x
     c = w + y
     d = z - x
-    half_sum = _atan2(b, a)
-    half_difference = _atan2(d, c)  # of yaw and roll
+    half_sum = _atan2(b, a)  # of yaw and roll
+    half_difference = _atan2(d, c)
     pitch = 2 * _atan2((c * c + d * d).sqrt(), (a * a + b * b).sqrt()) - math.pi / 2
     roll = _wrap(half_sum - half_difference)
     yaw = _wrap(half_sum + half_difference)

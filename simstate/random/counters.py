@@ -86,4 +86,5 @@ class Counters:
             self._drawn.add(name)
         label = "\0".join([per, self.hook if per == "step" else "", name])
         digest = hashlib.blake2b(label.encode(), digest_size=8).digest()
-        return Stream(int.from_bytes(digest, "little", signed=True), per != "env", per == "step")
+        salt = int.from_bytes(digest, "little", signed=True)
+        return Stream(salt, by_episode=per != "env", by_step=per == "step")

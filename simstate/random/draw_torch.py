@@ -57,8 +57,8 @@ def _philox(
 ) -> tuple[Tensor, ...]:
     mask = d.WORD_MASK
     for _ in range(d.ROUNDS):
-        p0 = c0 * d.MULTIPLIERS[0]
-        p1 = c2 * d.MULTIPLIERS[1]  # wrap, and so keep all 64 bits
+        p0 = c0 * d.MULTIPLIERS[0]  # both products wrap, and so keep all 64 bits
+        p1 = c2 * d.MULTIPLIERS[1]
         c0 = ((p1 >> 32) ^ c1 ^ k0) & mask
         c2 = ((p0 >> 32) ^ c3 ^ k1) & mask
         c1 = p1

@@ -67,7 +67,7 @@ class Random:
         device = resolve_device(device)
         backend = resolve_backend(backend)
         counters = Counters(resolve_seed(seed), num_envs, env_offset, device)
-        self._draw_at(counters, backend)
+        self._use_counters(counters, backend)
         context = WriteContext(device, backend)
         self._episode = View.over(context, "episode", counters.episode)
         self._step = View.over(context, "step", counters.step)
@@ -104,10 +104,10 @@ class Random:
         per: str = "step",
     ) -> Tensor:
         """float32 in `[low, high)`."""
-        given = self._arguments(name, shape, torch.float32, low=low, high=high)
-        given.require("low <= high", lambda low, high: low <= high)
+        arguments = self._arguments(name, shape, torch.float32, low=low, high=high)
+        arguments.require("low <= high", lambda low, high: low <= high)
         stream = self._counters.claim(name, per)
-        return given.shaped(self._draw.uniform(self._counters, stream, *given.rows()))
+        return arguments.shaped(self._draw.uniform(self._counters, stream, *arguments.rows()))
 
     def normal(
         self,
@@ -119,10 +119,10 @@ class Random:
         per: str = "step",
     ) -> Tensor:
         """float32, within 6.8 standard deviations of the mean."""
-        given = self._arguments(name, shape, torch.float32, mean=mean, std=std)
-        given.require("std >= 0", lambda mean, std: std >= 0)
+        arguments = self._arguments(name, shape, torch.float32, mean=mean, std=std)
+        arguments.require("std >= 0", lambda mean, std: std >= 0)
         stream = self._counters.claim(name, per)
-        return given.shaped(self._draw.normal(self._counters, stream, *given.rows()))
+        return arguments.shaped(self._draw.normal(self._counters, stream, *arguments.rows()))
 
     def integers(
         self,
@@ -135,19 +135,21 @@ class Random:
     ) -> Tensor:
         """int64 in `[low, high)`, or in `[0, low)` without `high`."""
         low, high = (0, low) if high is None else (low, high)
-        given = self._arguments(name, shape, torch.int64, low=low, high=high)
-        given.require("0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0))
+        arguments = self._arguments(name, shape, torch.int64, low=low, high=high)
+        arguments.require(
+            "0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0)
+        )
         stream = self._counters.claim(name, per)
-        return given.shaped(self._draw.integers(self._counters, stream, *given.rows()))
+        return arguments.shaped(self._draw.integers(self._counters, stream, *arguments.rows()))
 
     def bernoulli(
         self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
     ) -> Tensor:
         """bool, true with probability `p`."""
-        given = self._arguments(name, shape, torch.float32, p=p)
-        given.require("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
-        (p,) = given.rows()
-        return self.uniform(name, shape=given.shape, per=per) < p.reshape(given.full_shape)
+        arguments = self._arguments(name, shape, torch.float32, p=p)
+        arguments.require("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
+        (p,) = arguments.rows()
+        return self.uniform(name, shape=arguments.shape, per=per) < p.reshape(arguments.full_shape)
 
     def choice(
         self,
@@ -200,7 +202,7 @@ class Random:
         standard = self.normal(name, shape=(1, d), per=per)
         return mean + rotations.dot(scale.tril(), standard)[..., 0]
 
-    def _draw_at(self, counters: Counters, backend: str) -> None:
+    def _use_counters(self, counters: Counters, backend: str) -> None:
         self.num_envs = len(counters.table)
         self.device = counters.table.device
         self.backend = backend
@@ -242,7 +244,7 @@ class TaskRandom(Random):
     """The `rng` of a task, which draws at the counters that its env owns and moves."""
 
     def __init__(self, counters: Counters, backend: str) -> None:
-        self._draw_at(counters, backend)
+        self._use_counters(counters, backend)
 
     def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> NoReturn:
         """Raise, since only the env may move the counters."""

@@ -40,14 +40,14 @@ def pool_envs(num_envs: int) -> int:
     return max(num_envs, _SMALLEST_POOL_IN_ENVS)
 
 
-def make_data(host: mujoco.MjModel, room: Mapping[str, int], num_envs: int) -> mjw.Data:
-    pool = room["nconmax"] * pool_envs(num_envs)
-    return mjw.make_data(host, nworld=num_envs, naconmax=pool, njmax=room["njmax"])
+def make_data(host: mujoco.MjModel, sizes: Mapping[str, int], num_envs: int) -> mjw.Data:
+    pool = sizes["nconmax"] * pool_envs(num_envs)
+    return mjw.make_data(host, nworld=num_envs, naconmax=pool, njmax=sizes["njmax"])
 
 
-def grown_data(host: mujoco.MjModel, room: Mapping[str, int], data: mjw.Data) -> mjw.Data:
+def grown_data(host: mujoco.MjModel, sizes: Mapping[str, int], data: mjw.Data) -> mjw.Data:
     """Data with more room, which shares with `data` every array that keeps its shape."""
-    grown = make_data(host, room, data.nworld)
+    grown = make_data(host, sizes, data.nworld)
     arrays = {x.name: getattr(data, x.name) for x in fields(data)}
     arrays = {name: x for name, x in arrays.items() if isinstance(x, wp.array)}
     return replace(grown, **{k: x for k, x in arrays.items() if x.shape == getattr(grown, k).shape})
@@ -61,7 +61,7 @@ def sensor_matches(model: mujoco.MjModel) -> int:
     return max(64, 1 << (expected - 1).bit_length(), *asked)
 
 
-def collision_room(model: mujoco.MjModel) -> Changes:
+def larger_collision_lists(model: mujoco.MjModel) -> Changes:
     """Lengthens two lists of the convex collision kernels, which changes no result that fitted."""
     horizon = {private.EPA_HORIZON_SIZE: lambda steps: private.EPA_FACES_PER_ITERATION * steps + 24}
     if (needed := _prisms(model)) <= private.PRISMS.find():

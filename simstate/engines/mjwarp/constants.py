@@ -26,7 +26,7 @@ wp.set_module_options(MODULE)
 _SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature")
 _RESULTS = ("body_subtreemass", "body_invweight0", "dof_invweight0")
 DERIVED = (*_RESULTS, "tendon_invweight0", "actuator_acc0")
-_FEW = 16  # with more than one env in this many changed, all are derived
+_SUBSET_RATIO = 16  # with more than one env in this many changed, all are derived
 
 
 @wp.func
@@ -38,16 +38,16 @@ def _copy_row(
 
 
 @wp.kernel
-def _collect(
+def _gather_changed(
     inertia_in: wp.array2d[int],
     batch_words_in: wp.array2d[wp.int64],
-    few_words_in: wp.array2d[wp.int64],
-    room: int,
+    subset_words_in: wp.array2d[wp.int64],
+    capacity: int,
     seen_out: wp.array2d[int],
     count_out: wp.array[int],
     slots_out: wp.array[int],
 ) -> None:
-    """Gives each env whose inertia changed a slot among the few, while there is room."""
+    """Gives each env whose inertia changed a slot among the few, while there is capacity."""
     env, lane = wp.tid()
     changed = wp.int32(0)
     slot = wp.int32(0)
@@ -59,32 +59,34 @@ def _collect(
     if changed != 0 and lane == 0:
         slot = wp.atomic_add(count_out, 0, 1)
     slot = lanes.bitwise_or(slot)
-    if changed != 0 and slot < room:
-        _copy_row(batch_words_in, env, few_words_in, slot, lane)
+    if changed != 0 and slot < capacity:
+        _copy_row(batch_words_in, env, subset_words_in, slot, lane)
     else:
         slot = -1
     slots_out[env] = slot
 
 
 @wp.kernel
-def _hand_back(
+def _scatter_results(
     slots_in: wp.array[int],
-    few_words_in: wp.array2d[wp.int64],
+    subset_words_in: wp.array2d[wp.int64],
     batch_words_in: wp.array2d[wp.int64],
-    room: int,
+    capacity: int,
     count_out: wp.array[int],
     too_many_out: wp.array[int],
 ) -> None:
     env, lane = wp.tid()
     if slots_in[env] >= 0:
-        _copy_row(few_words_in, slots_in[env], batch_words_in, env, lane)
+        _copy_row(subset_words_in, slots_in[env], batch_words_in, env, lane)
     if env == 0 and lane == 0:
-        too_many_out[0] = int(count_out[0] > room)
+        too_many_out[0] = int(count_out[0] > capacity)
         count_out[0] = 0
 
 
 @wp.kernel
-def _pick(values_in: wp.array2d[float], columns_in: wp.array[int], out: wp.array2d[float]) -> None:
+def _gather_columns(
+    values_in: wp.array2d[float], columns_in: wp.array[int], out: wp.array2d[float]
+) -> None:
     env, i = wp.tid()
     out[env, i] = values_in[env, columns_in[i]]
 
@@ -153,9 +155,9 @@ class _Deriver:
         inertia: Tensor,
         share: Callable[[wp.array], Tensor],
     ) -> None:
-        self._room = room = -(-data.nworld // _FEW)
-        fields = {name: wp.clone(getattr(model, name)[:room]) for name in (*sources, *_RESULTS)}
-        self._few = _with(model, fields)
+        self._capacity = capacity = -(-data.nworld // _SUBSET_RATIO)
+        fields = {name: wp.clone(getattr(model, name)[:capacity]) for name in (*sources, *_RESULTS)}
+        self._subset = _with(model, fields)
         self._inverse = _Inverse(host, model, data)
         frames = ("xpos", "xquat", "xanchor", "xaxis")  # at `qpos0`, so the same in every env
         self._rest = {x: _repeat(wp.clone(getattr(data, x)[:1]), data.nworld) for x in frames}
@@ -166,19 +168,25 @@ class _Deriver:
                 Table(tensors, len(owner.body_subtreemass), inertia.device).words()
             )
 
-        self._sources = words(model, sources), words(self._few, sources)
-        self._results = words(self._few, _RESULTS), words(model, _RESULTS)
+        self._sources = words(model, sources), words(self._subset, sources)
+        self._results = words(self._subset, _RESULTS), words(model, _RESULTS)
         self._inertia = wp.from_torch(inertia).view(int)
         self._seen = wp.full(inertia.shape, -1, dtype=int)  # a NaN, so that all start as changed
-        self._slots, self._count, self._too_many = (wp.zeros(n, int) for n in (data.nworld, 1, 1))
+        self._slots = wp.zeros(data.nworld, int)
+        self._count = wp.zeros(1, int)
+        self._too_many = wp.zeros(1, int)
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
         dim = (data.nworld, lanes.lanes(self._slots.device))
-        room = self._room
+        capacity = self._capacity
         outputs = [self._seen, self._count, self._slots]
-        wp.launch(_collect, dim, [self._inertia, *self._sources, room], outputs)
-        self._derive(self._few, data, room)
-        wp.launch(_hand_back, dim, [self._slots, *self._results, room, self._count, self._too_many])
+        wp.launch(_gather_changed, dim, [self._inertia, *self._sources, capacity], outputs)
+        self._derive(self._subset, data, capacity)
+        wp.launch(
+            _scatter_results,
+            dim,
+            [self._slots, *self._results, capacity, self._count, self._too_many],
+        )
         wp.capture_if(self._too_many, lambda: self._derive(model, data, data.nworld))
 
     def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
@@ -217,16 +225,21 @@ class _Inverse:
         self._units = _repeat(wp.array(units.astype(np.float32)), data.nworld)
         sizes = host.tree_dofnum[host.dof_treeid]
         self._entries = indices([nv * c + dof for dof in range(nv) for c in range(sizes[dof])])
-        self._solved, self._inverse = (wp.zeros((data.nworld, len(dofs))) for _ in range(2))
+        self._solved = wp.zeros((data.nworld, len(dofs)))
+        self._inverse = wp.zeros((data.nworld, len(dofs)))
 
     def __call__(self, data: mjw.Data) -> wp.array:
         """Each tree's block, row by row."""
         diagonal = self._inverse  # whose memory is free until the end
         if self._needs_diagonal:
-            wp.launch(_pick, (data.nworld, len(self._dofs)), [data.qLDiagInv, self._dofs, diagonal])
+            wp.launch(
+                _gather_columns,
+                (data.nworld, len(self._dofs)),
+                [data.qLDiagInv, self._dofs, diagonal],
+            )
         mjw.solve_m(self._model, _with(data, {"qLDiagInv": diagonal}), self._solved, self._units)
         dim = (data.nworld, len(self._entries))
-        wp.launch(_pick, dim, [self._solved, self._entries, self._inverse])
+        wp.launch(_gather_columns, dim, [self._solved, self._entries, self._inverse])
         return self._inverse
 
 
@@ -248,5 +261,5 @@ def _repeat(row: wp.array, count: int) -> wp.array:
     shape = (count, row.shape[1])
     strides = (0, row.strides[1])
     view = wp.array(ptr=row.ptr, dtype=row.dtype, shape=shape, strides=strides, device=row.device)
-    view._ref = row
+    view._ref = row  # noqa: SLF001  (how a Warp view keeps its memory alive)
     return view

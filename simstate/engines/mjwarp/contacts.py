@@ -4,6 +4,7 @@ Those are sorted, so the bits do not depend on the batch.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import mujoco
 import mujoco_warp as mjw
@@ -14,7 +15,9 @@ from torch import Tensor
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.dispatch import Changes, Launch
 from simstate.engines.protocol import ContactQuery
+from simstate.engines.sensing import has_adhesive_contacts, has_sensor
 
 wp.set_module_options(MODULE)
 
@@ -29,7 +32,7 @@ def _is_between(roles: wp.array[int], geoms: wp.vec2i) -> bool:
 
 
 @wp.func
-def _felt(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
+def _force_on_own(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
     """The force on a query's own side, or zero. A contact's acts on its second geom."""
     if not _is_between(roles, geoms):
         return wp.vec3()
@@ -94,7 +97,7 @@ def _sum_forces(
             if start > 0:
                 for i in range(4):
                     total[i] = contacts_out[env, 4 * query + i]
-            total = _add_in_order(total, _felt(roles_in[query], geoms, force), lane)
+            total = _add_in_order(total, _force_on_own(roles_in[query], geoms, force), lane)
             if lane == 0:
                 for i in range(4):
                     contacts_out[env, 4 * query + i] = total[i]
@@ -119,3 +122,38 @@ class ContactSums:
         inputs += [contact.frame, contact.friction, contact.dim, contact.efc_address]
         inputs += [contact.adhesion, rows.force, data.nacon]
         wp.launch(_sum_forces, (data.nworld, lanes.lanes(self._out.device)), inputs, [self._out])
+
+
+@wp.kernel
+def _subtract_adhesion(
+    used_in: wp.array[int],
+    envs_in: wp.array[int],
+    rows_in: wp.array2d[int],
+    adhesion_in: wp.array[float],
+    forces_out: wp.array2d[float],
+) -> None:
+    """Takes it from each contact's first row, which the sensor counts with either kind of cone."""
+    contact = wp.tid()
+    if contact < used_in[0]:
+        env = envs_in[contact]
+        row = rows_in[contact, 0]
+        if row >= 0 and row < forces_out.shape[1]:
+            forces_out[env, row] = forces_out[env, row] - adhesion_in[contact]
+
+
+def net_of_adhesion(model: mujoco.MjModel) -> Changes:
+    """Changes nothing for a model without both touch sensors and adhesive contacts."""
+    if not (has_sensor(model, "TOUCH") and has_adhesive_contacts(model)):
+        return Changes()
+    # Sensors with a history run in a conditional node of the graph, where nothing may be allocated.
+    # Each kernel also checks for itself whether its sensor is due.
+    always = {private.RUN_SENSORS_IF_DUE: lambda _model, _due, run, **_: run()}
+    return Changes(always, {private.TOUCH_SENSOR: _touch_launches})
+
+
+def _touch_launches(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
+    contact = data.contact
+    net = wp.clone(data.efc.force)
+    inputs = [data.nacon, contact.worldid, contact.efc_address, contact.adhesion, net]
+    arguments = [net if each is data.efc.force else each for each in launch.arguments]
+    return [Launch(_subtract_adhesion, data.naconmax, inputs), replace(launch, arguments=arguments)]

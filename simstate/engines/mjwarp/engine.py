@@ -9,16 +9,17 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.compute.memory import making_room
+from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.streams import is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
-from simstate.engines.mjwarp import capacities, constants, overflow, stages, touch
-from simstate.engines.mjwarp.contacts import ContactSums
+from simstate.engines.mjwarp import capacities, constants, overflow, private
+from simstate.engines.mjwarp.contacts import ContactSums, net_of_adhesion
 from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
+from simstate.engines.sensing import needs_constraints
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
@@ -33,7 +34,7 @@ class MujocoWarpEngine:
         self.guarantee = plan.guarantee
         self.guarantee_reason = plan.reason
         self._host = host_model(model, plan)
-        room = capacities.capacities(model, settings)
+        sizes = capacities.capacities(model, settings)
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
         per_env = [*self._physics.fields, *(constants.DERIVED if self._varies_inertia else ())]
@@ -42,23 +43,25 @@ class MujocoWarpEngine:
         with warp_scope(self._device):
             self.model = put_model(self._host, plan, num_envs, per_env)
             self.model.opt.contact_sensor_maxmatch = capacities.sensor_matches(model)
-            self.data = capacities.make_data(self._host, room, num_envs)
+            self.data = capacities.make_data(self._host, sizes, num_envs)
             flags = self._tensor("overflow")
-            self.overflows = Overflows(flags, overflow.OVERFLOWS, overflow.DIVERGED, room)
-            changes = capacities.collision_room(model) | overflow.checking(self.overflows.demand)
-            changes = touch.net_of_adhesion(model) | plan.changes | changes
+            self.overflows = Overflows(flags, overflow.OVERFLOWS, overflow.DIVERGED, sizes)
+            changes = capacities.larger_collision_lists(model) | overflow.checking(
+                self.overflows.demand
+            )
+            changes = net_of_adhesion(model) | plan.changes | changes
             self.dispatcher = Dispatcher(self._device, changes)
             self._sum_contacts = (
                 ContactSums(model, contacts, self.contact_sums) if contacts else None
             )
-            reads = [stages.kinematics, stages.mass_matrix, stages.sensing(model)]
+            reads = [_kinematics, _mass_matrix, _make_sensor_stage(model)]
             if self._varies_inertia:
                 reads = [constants.with_current_masses(x, self.model) for x in reads]
                 inertia = buffers.physics.matrix[:, : buffers.physics.inertial_width]
                 self._derive_constants = constants.make_deriver(
                     model, self.model, self.data, per_env, inertia, self._share, self.dispatcher
                 )
-        self._kinematics, self._weigh, self._sense = reads
+        self._link_stage, self._mass_stage, self._sensor_stage = reads
         self._graphs: dict[Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
         self._outgrown: list[mjw.Data] = []
@@ -87,30 +90,30 @@ class MujocoWarpEngine:
             self._run(self._derive_constants)
 
     def grow(self) -> None:
-        room = self.overflows.enough_room()
-        if room == self.overflows.room:
+        sizes = self.overflows.sufficient_capacities()
+        if sizes == self.overflows.capacities:
             return
         if self._joined_graphs:  # a user's own graph may still replay on these arrays
             self._outgrown.append(self.data)
-        what = " and ".join(f"{name}={size}" for name, size in room.items())
-        with making_room(what, self.data.nworld, self._device), warp_scope(self._device):
-            self.data = capacities.grown_data(self._host, room, self.data)
-            self.overflows.room = room
+        what = " and ".join(f"{name}={size}" for name, size in sizes.items())
+        with explain_out_of_memory(what, self.data.nworld, self._device), warp_scope(self._device):
+            self.data = capacities.grown_data(self._host, sizes, self.data)
+            self.overflows.capacities = sizes
             self._graphs = {}
             self._graph(mjw.step)  # compiles what the new sizes need, outside any other capture
 
     def refresh_poses(self, has_every_write: bool) -> None:
         if not has_every_write:
             self._exchange.push(None)
-        self._run(stages.poses)
+        self._run(private.body_poses)
         self._exchange.pull_poses()
 
     def refresh_links(self) -> None:
-        self._refresh(self._kinematics)
+        self._refresh(self._link_stage)
         self._exchange.pull_links()
 
     def refresh_sensors(self) -> None:
-        self._refresh(self._sense)
+        self._refresh(self._sensor_stage)
 
     def sum_contacts(self) -> None:
         if self._sum_contacts is not None:
@@ -120,7 +123,7 @@ class MujocoWarpEngine:
         return self._axes
 
     def sparse_mass_matrix(self) -> Tensor:
-        self._refresh(self._weigh)
+        self._refresh(self._mass_stage)
         return self._mass_matrix
 
     def _push(self, dead: Tensor | None) -> None:
@@ -160,3 +163,35 @@ class MujocoWarpEngine:
             return torch.zeros(shape, dtype=torch.float32, device=self._device)
         with self._device:  # or it would copy a CPU array to torch's default device
             return wp.to_torch(array)
+
+
+# The stages that run outside a step. None of them changes the state.
+
+
+def _kinematics(model: mjw.Model, data: mjw.Data) -> None:
+    mjw.kinematics(model, data)
+    mjw.com_pos(model, data)
+    mjw.com_vel(model, data)
+
+
+def _mass_matrix(model: mjw.Model, data: mjw.Data) -> None:
+    mjw.fwd_kinematics(model, data)
+    mjw.crb(model, data)
+    private.tendon_armature(model, data)
+
+
+def _make_sensor_stage(model: mujoco.MjModel) -> Stage:
+    """Position and velocity sensors. Collisions are skipped unless one of them needs those."""
+    with_constraints = needs_constraints(model)
+
+    def sense(model: mjw.Model, data: mjw.Data) -> None:
+        if with_constraints:
+            mjw.fwd_position(model, data, factorize=False)
+        else:
+            mjw.fwd_kinematics(model, data)
+            mjw.transmission(model, data)
+        mjw.sensor_pos(model, data)
+        mjw.fwd_velocity(model, data)
+        mjw.sensor_vel(model, data)
+
+    return sense

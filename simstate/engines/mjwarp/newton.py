@@ -242,7 +242,9 @@ def _eliminate(hessian: wp.array[float], nv: int, lane: int) -> None:
 
 
 @wp.func
-def _direct(scratch: _Scratch, hessian: wp.array[float], nv: int, env: int, lane: int) -> wp.vec3:
+def _find_direction(
+    scratch: _Scratch, hessian: wp.array[float], nv: int, env: int, lane: int
+) -> wp.vec3:
     """Sets Newton's direction. Gives its square, the gradient's, and Newton's decrement."""
     for dof in range(lane, nv, lanes.count()):
         scratch.grad[env, dof] = hessian[_at(dof + 1, 0)]
@@ -350,7 +352,7 @@ def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
                 if wp.static(is_elliptic):
                     _linearise_cones(rows, s, env, lane, count)
                 _assemble(model, data, rows, s, hessian, env, lane, blocks)
-                sums = _direct(s, hessian, nv, env, lane)
+                sums = _find_direction(s, hessian, nv, env, lane)
                 s.search_dot[env] = sums[0]
                 grad_scale = 1.0
                 grad_dot = sums[1]

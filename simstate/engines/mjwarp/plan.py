@@ -28,13 +28,13 @@ from simstate.engines.sensing import DISTANCE_SENSORS, has_sensor
 _ON_CHIP_DOFS_ELLIPTIC = 32
 _DENSE_DOFS = 60  # the most that MuJoCo Warp allows
 _LARGE_DOFS = 96
-_HOPPER = 90
+_HOPPER = 90  # the compute capability for which the engine's choices are made on every GPU
 _JACOBIANS = mujoco.mjtJacobian
 
 # The engine leaves its on-chip solver for a large `njmax`, which says little of the rows in use.
-_ALWAYS = Changes({private.ON_CHIP_ROW_FACTOR: math.inf})
+_KEEP_ON_CHIP_SOLVER = Changes({private.ON_CHIP_ROW_FACTOR: math.inf})
 # These take the place of every choice that reads the batch's size, a capacity or the GPU's model.
-_BY_THE_SCENE_ALONE = Changes(
+_BATCH_INDEPENDENT_CHOICES = Changes(
     {
         # One kernel for each type of convex pair, so that they also compile side by side.
         private.FUSED_COLLISIONS_FROM: math.inf,
@@ -48,7 +48,7 @@ _BY_THE_SCENE_ALONE = Changes(
         private.SORT_ROWS: sort_rows,
     }
 )
-_BEYOND_THE_CHIP = Changes(
+_ORDERED_SPARSE_SOLVER = Changes(
     {private.SOLVE: newton.solve, private.SOLVE_SPARSE_MASS: sparse.solve_sparse_mass},
     {private.SPARSE_CONTACT_ROWS: sparse.with_contact_velocities},
 )
@@ -62,7 +62,7 @@ class Plan:
     reason: str
     determinism: DeterminismType
     jacobian: int
-    changes: Changes = _ALWAYS
+    changes: Changes = _KEEP_ON_CHIP_SOLVER
 
 
 def make_plan(model: mujoco.MjModel, settings: Settings, on_gpu: bool) -> Plan:
@@ -137,7 +137,7 @@ def put_model(
 def _batch_invariant(model: mujoco.MjModel, settings: Settings) -> Plan:
     racing = sums.racing_sums(model, settings.declared)
     determinism = DeterminismType.CONSTRAINT
-    changes = _ALWAYS | _BY_THE_SCENE_ALONE
+    changes = _KEEP_ON_CHIP_SOLVER | _BATCH_INDEPENDENT_CHOICES
     # Of a pair's equally deep contacts, a distance sensor takes the first in the pool.
     if any("contact" in axes for axes in racing.values()) or has_sensor(model, *DISTANCE_SENSORS):
         determinism |= DeterminismType.CONTACTS
@@ -150,7 +150,7 @@ def _batch_invariant(model: mujoco.MjModel, settings: Settings) -> Plan:
             f". Its {model.nv} degrees of freedom are solved as one system, which in scenes of "
             "130 to 150 costs about 8% of the rate of Guarantee.NONE, and more in larger ones"
         )
-    changes |= _BEYOND_THE_CHIP
+    changes |= _ORDERED_SPARSE_SOLVER
     return Plan(Guarantee.BATCH_INVARIANT, reason, determinism, _JACOBIANS.mjJAC_SPARSE, changes)
 
 

@@ -21,32 +21,32 @@ wp.set_module_options(MODULE)
 
 
 @wp.kernel
-def _screen(
+def _validate(
     values_in: wp.array2d[float],
     mask_in: wp.array[wp.bool],
     source_in: wp.array[wp.int64],
     scope_in: wp.array[wp.bool],
-    good_out: wp.array[wp.bool],
+    valid_out: wp.array[wp.bool],
     matrix_in: wp.array2d[float],
     columns_in: wp.array[wp.int64],
     least: float,
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Finds the selected envs whose row is good.
+    """Finds the selected envs whose row is valid.
 
-    A value that does not change is good, such as the zero mass of a mere frame.
+    A value that does not change is valid, such as the zero mass of a mere frame.
     """
     env = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
-    good_out[env] = source >= 0
+    valid_out[env] = source >= 0
     if source < 0:
         return
     for i in range(columns_in.shape[0]):
         value = values_in[source, i]
         before = matrix_in[env, int(columns_in[i])]
         if value != before and not (value >= least and value <= _LARGEST):
-            good_out[env] = False
+            valid_out[env] = False
             refuse(mailbox_out, code, wp.int64(env))
             return
 
@@ -63,7 +63,7 @@ class Rule:
         return values.clamp(self.least, _LARGEST) != values
 
 
-class Setting(View):
+class CheckedView(View):
     """`refusals` has, for each column, why it cannot be written, or `None`."""
 
     def __init__(
@@ -73,23 +73,23 @@ class Setting(View):
         matrix: Tensor,
         columns: Sequence[int],
         rule: Rule,
-        refusals: Sequence[str | None],
+        read_only_reasons: Sequence[str | None],
         row_shape: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(context, name, matrix, columns=columns, row_shape=row_shape)
-        self._places = columns
+        self._column_list = columns
         self._rule = rule
-        self._refusals = refusals
-        self._refusal = next(filter(None, refusals), None)
+        self._read_only_reasons = read_only_reasons
+        self._read_only_reason = next(filter(None, read_only_reasons), None)
 
-    def subset(self, columns: Sequence[int]) -> "Setting":
-        places = [self._places[i] for i in columns]
-        refusals = [self._refusals[i] for i in columns]
-        return Setting(self.context, self.name, self.matrix, places, self._rule, refusals)
+    def subset(self, columns: Sequence[int]) -> "CheckedView":
+        chosen = [self._column_list[i] for i in columns]
+        reasons = [self._read_only_reasons[i] for i in columns]
+        return CheckedView(self.context, self.name, self.matrix, chosen, self._rule, reasons)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
-        if self._refusal is not None:
-            raise ValueError(self._refusal)
+        if self._read_only_reason is not None:
+            raise ValueError(self._read_only_reason)
         if self._rule.wanted is not None:
             on_host = CPU if self.matrix.is_cpu else None
             value = as_tensor(value, on_host, torch.float32, what=self.name)
@@ -120,12 +120,12 @@ class Setting(View):
             ValueError, f"{self.name} must be {self._rule.wanted}, and is not for env "
         )
         fixed = (self.matrix, self._columns, self._rule.least, code, refusals.mailbox)
-        screen = Launcher(_screen, device, fixed)
+        validate = Launcher(_validate, device, fixed)
         num_envs = self.num_envs
 
-        def screen_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
-            good = torch.empty(num_envs, dtype=torch.bool, device=device)
-            screen((num_envs,), values, mask, source, scope, good)
-            write(values, None, source, good)
+        def validate_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
+            valid = torch.empty(num_envs, dtype=torch.bool, device=device)
+            validate((num_envs,), values, mask, source, scope, valid)
+            write(values, None, source, valid)
 
-        return screen_and_write
+        return validate_and_write
