@@ -1,4 +1,4 @@
-"""A view of per-env physics, which refuses what the engine could not use."""
+"""A view of a per-env quantity, which refuses values that the engine could not use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def _validate(
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Finds the selected envs whose row is valid.
+    """Mark the selected envs whose row is valid, and refuse the other selected ones.
 
     A value that does not change is valid, such as the zero mass of a mere frame.
     """
@@ -53,18 +53,28 @@ def _validate(
 
 @dataclass(frozen=True)
 class Rule:
-    """What a quantity may be."""
+    """The values that a quantity may take.
+
+    Attributes:
+        least: The smallest value. All must also be finite.
+        wanted: The rule as an error words it. `None` checks nothing.
+        changes_inertia: Whether the engine must derive its constants again after a write.
+    """
 
     least: float = -_LARGEST
     wanted: str | None = "finite"  # `None` checks nothing
     changes_inertia: bool = False
 
     def is_broken_by(self, values: Tensor) -> Tensor:
+        """Return a mask of the values that are too small, infinite or NaN."""
         return values.clamp(self.least, _LARGEST) != values
 
 
 class CheckedView(View):
-    """`refusals` has, for each column, why it cannot be written, or `None`."""
+    """A view whose written values must keep to a `Rule`.
+
+    `read_only_reasons` has, for each column, why it cannot be written, or `None`.
+    """
 
     def __init__(
         self,
@@ -110,7 +120,7 @@ class CheckedView(View):
             )
 
     def _make_writer(self) -> Callable[..., None]:
-        """It drops and reports the bad rows, which the host may not have seen."""
+        """Make a writer that drops and reports bad rows, which the host may not have seen."""
         write = super()._make_writer()
         device = self.matrix.device
         if self._rule.wanted is None:

@@ -1,4 +1,4 @@
-"""Puts tensors back as they once were, for some envs."""
+"""Default values of per-env tensors, which a reset puts back for some envs."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ def _restore(
     counter_out: wp.array[wp.int64],
     words_in: wp.array2d[wp.int64],
 ) -> None:
+    """Store the default words in each env of the mask, and add 1 to its counter if there is one."""
     env, lane = wp.tid()
     if mask_in[env]:
         fill(words_in, env, lane)
@@ -30,7 +31,7 @@ def _restore(
 
 
 class Defaults:
-    """Remembers env 0 of each `(num_envs, ...)` tensor, as it is now."""
+    """The default values of some `(num_envs, ...)` tensors, which are those of env 0 right now."""
 
     def __init__(self, context: WriteContext, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
@@ -42,7 +43,7 @@ class Defaults:
         self._dim = (table.num_envs, lanes(context.device))
 
     def restore(self, mask: Tensor, counter: Tensor | None = None) -> None:
-        """It also adds 1 to those envs' entries of the int64 `counter`."""
+        """Put the defaults back in the envs of `mask`, and add 1 to their int64 `counter`."""
         self._launch(self._dim, mask, counter)
         for view, row in self._wide:
             view.write(row, mask)

@@ -27,13 +27,17 @@ _ZERO = 2
 
 @wp.func
 def _kind_of(q: wp.vec4) -> int:
+    """Tell whether a quaternion can be stored as it is, must be scaled, or is zero."""
     kind = wp.where(length_to_remove(q) == 1.0, _UNIT, _SCALED)
     return wp.where(wp.dot(q, q) == 0.0, _ZERO, kind)
 
 
 @wp.func
 def _worst_kind(row: wp.array[float], start: int, starts: wp.array[int]) -> int:
-    """`start` repeats the first of `starts`, so that a pose need not wait for that load."""
+    """Return the worst kind among a row's quaternions.
+
+    `start` repeats the first of `starts`, so that a pose need not wait for that load.
+    """
     kind = _kind_of(quaternion_at(row, start))
     for i in range(1, starts.shape[0]):
         kind = wp.max(kind, _kind_of(quaternion_at(row, starts[i])))
@@ -42,6 +46,7 @@ def _worst_kind(row: wp.array[float], start: int, starts: wp.array[int]) -> int:
 
 @wp.func
 def _scaled(row: wp.array[float], column: int, starts: wp.array[int]) -> float:
+    """Return one element of a row, normalised if it is part of a quaternion."""
     for i in range(starts.shape[0]):
         if column >= starts[i] and column < starts[i] + 4:
             return row[column] / length_to_remove(quaternion_at(row, starts[i]))
@@ -61,7 +66,10 @@ def _write_elements(
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Has a thread for each element, which on a GPU is faster than a loop over the columns."""
+    """Write the selected rows with unit quaternions, and refuse those with a zero one.
+
+    It has a thread for each element, which on a GPU is faster than a loop over the columns.
+    """
     env, column = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
     if source < 0:
@@ -90,9 +98,10 @@ def _write_rows(
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
-    """Has a thread for each env. Without `matrix_out` it only refuses zero quaternions.
+    """Do what `_write_elements` does, with a thread for each env.
 
-    Given `is_unit_out`, it marks there the rows that need no scaling, and leaves them to the caller.
+    Without `matrix_out` it only refuses zero quaternions. With `is_unit_out`, it marks there the
+    rows that need no scaling, and leaves them to the caller.
     """
     env = wp.tid()
     source = source_of(env, mask_in, source_in, scope_in)
@@ -115,7 +124,10 @@ def _write_rows(
 
 
 class QuaternionView(View):
-    """`starts` has the first column of each quaternion in a value. A unit one keeps its bits."""
+    """A view that normalises the quaternions in a written value, and refuses zero ones.
+
+    `starts` has the first column of each quaternion in a value. A unit one keeps its bits.
+    """
 
     def __init__(
         self,
@@ -149,11 +161,15 @@ class QuaternionView(View):
                 raise ValueError(f"{self._problem}{int(zeros.nonzero()[0, 0])}")
 
     def _zeros(self, rows: Tensor) -> Tensor:
+        """Return a mask of the rows that hold a zero quaternion."""
         zeros = [~rows[..., start : start + 4].any(dim=-1) for start in self._starts]
         return torch.stack(zeros).any(dim=0)
 
     def _make_writer(self) -> Callable[..., None]:
-        """With the torch backend, the kernel leaves the rows that it would only copy to torch."""
+        """Make a writer that checks and normalises in a kernel.
+
+        With the torch backend, the kernel leaves to torch the rows that it would only copy.
+        """
         matrix = self.matrix
         refusals = self.context.refusals
         on_host = not self._is_on_gpu

@@ -1,4 +1,4 @@
-"""Tells Python of bad input that only the device has seen, without waiting for the device."""
+"""Errors for bad input that only the device has seen, raised later without waiting for it."""
 
 import torch
 import warp as wp
@@ -14,7 +14,7 @@ _LARGEST = 2**31 - 1
 
 @wp.func
 def refuse(mailbox_out: wp.array[wp.int64], code: int, number: wp.int64) -> None:
-    """Posts a refusal as one word, so that Python never reads half of it."""
+    """Post a refusal unless one is waiting. It is one word, so Python never reads half of it."""
     shown = wp.clamp(number, wp.int64(-_LARGEST), wp.int64(_LARGEST)) + wp.int64(_LARGEST)
     if mailbox_out[0] == wp.int64(0):
         mailbox_out[0] = wp.int64(code) << wp.int64(32) | shown
@@ -36,9 +36,10 @@ def _refuse_where(
 
 
 class Refusals:
-    """A kernel that drops a row writes why into `mailbox`, which lies in host memory.
+    """The errors that kernels report when they drop a row of a write.
 
-    It holds one refusal at a time: the others that come before the next `poll` are not named.
+    A kernel writes why into `mailbox`, which lies in host memory. That holds one refusal at a time:
+    the others that come before the next `poll` are not named.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -49,17 +50,17 @@ class Refusals:
         self._word = self.mailbox.numpy().data
 
     def code(self, kind: type[Exception], before: str, after: str = "") -> int:
-        """What a kernel posts to have `kind` raised, with its number between these two texts."""
+        """Return what a kernel posts to have `kind` raised, with its number between two texts."""
         if (kind, before, after) not in self._errors:
             self._errors.append((kind, before, after))
         return self._errors.index((kind, before, after)) + 1
 
     def post(self, code: int, bad: Tensor, numbers: Tensor | None = None) -> None:
-        """Refuses if any of `bad` is true. The number is its position, unless they are given."""
+        """Refuse if any of `bad` is true, with its entry of `numbers` or else its position."""
         shared_launcher(_refuse_where, self._device)((len(bad),), bad, numbers, code, self.mailbox)
 
     def poll(self, *, wait: bool = False) -> None:
-        """Raises the refusal that has arrived, if any. With `wait`, all so far have arrived."""
+        """Raise the refusal that has arrived, if any. With `wait`, wait for the device first."""
         if wait:
             self._wait()
         if word := self._word[0]:
@@ -70,6 +71,7 @@ class Refusals:
             raise kind(message + late * (self._device.type == "cuda"))
 
     def forget(self) -> None:
+        """Wait for the device, and discard any refusal so far."""
         self._wait()
         self._word[0] = 0
 

@@ -1,4 +1,4 @@
-"""Checks `mask` and `env_ids`, and brings them to the device."""
+"""The `mask` and `env_ids` that select envs, checked and brought to the device."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +11,7 @@ from simstate.compute.tensors import CPU, as_tensor, is_integer
 def as_mask(
     mask: Any, sizes: Collection[int], device: torch.device, what: str = "mask"
 ) -> torch.Tensor:
-    """A bool vector on `device`, whose length is one of `sizes`, or any if there are none."""
+    """Return a mask as a bool vector on `device`, whose length must be among any `sizes`."""
     tensor = as_tensor(mask, what=what)
     if tensor.dtype != torch.bool:
         raise TypeError(
@@ -28,7 +28,10 @@ def as_mask(
 
 
 def as_ids(env_ids: Any, num_envs: int, device: torch.device) -> torch.Tensor:
-    """An int64 vector on `device`. The range is checked here only for ids that the host can see."""
+    """Return an int, a list or a slice of positions as an int64 vector on `device`.
+
+    The range is checked here only for ids that the host can see.
+    """
     if isinstance(env_ids, slice):
         start, stop, step = env_ids.indices(num_envs)
         count = len(range(start, stop, step))
@@ -44,7 +47,10 @@ def as_ids(env_ids: Any, num_envs: int, device: torch.device) -> torch.Tensor:
 
 
 def pick(index: Any, count: int, device: torch.device) -> torch.Tensor:
-    """As `as_ids`, but it also takes a mask, and checks everything on the host. Waits."""
+    """Return the positions that ids, a slice or a mask select, as `as_ids` does.
+
+    It checks everything on the host, and so waits for the device.
+    """
     if not isinstance(index, slice):
         index = as_tensor(index, CPU, what="env_ids")
         if index.dtype == torch.bool:

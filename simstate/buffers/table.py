@@ -23,7 +23,7 @@ wp.set_module_options(MODULE)
 
 
 class Part(NamedTuple):
-    """An element of 8 bytes takes two words, and any other one."""
+    """One tensor's share of a row. An element of 8 bytes takes two words, and any other one."""
 
     name: str
     dtype: np.dtype
@@ -31,29 +31,34 @@ class Part(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of words that the part takes in a row."""
         return math.prod(self.shape) * (2 if self.dtype.itemsize == 8 else 1)
 
     @property
     def stored_as(self) -> np.dtype:
+        """The dtype of its elements in a row, where narrow ones are widened to int32."""
         return self.dtype if self.dtype.itemsize >= 4 else np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The parts are sorted by name, so the same parts always have the same layout."""
+    """The parts of a row, sorted by name so that the same parts always have the same layout."""
 
     parts: tuple[Part, ...]
 
     @classmethod
     def of(cls, arrays: Mapping[str, np.ndarray]) -> Layout:
+        """Return the layout of some named `(n, ...)` arrays."""
         return cls(tuple(Part(k, arrays[k].dtype, arrays[k].shape[1:]) for k in sorted(arrays)))
 
     @cached_property
     def width(self) -> int:
+        """The number of words in a row."""
         return sum(part.width for part in self.parts)
 
     @cached_property
     def spans(self) -> dict[str, range]:
+        """The columns of each part, by its name."""
         spans = {}
         start = 0
         for part in self.parts:
@@ -62,14 +67,15 @@ class Layout:
         return spans
 
     def columns(self, keep: Callable[[str], bool]) -> list[int]:
-        """The words of the parts whose names pass `keep`."""
+        """Return the columns of the parts whose names pass `keep`."""
         return [word for name, span in self.spans.items() if keep(name) for word in span]
 
     def only(self, names: Container[str]) -> Layout:
+        """Return the layout of just the parts `names`."""
         return Layout(tuple(part for part in self.parts if part.name in names))
 
     def split(self, rows: np.ndarray, names: Container[str] | None = None) -> dict[str, np.ndarray]:
-        """Copies of the parts `names`, or of all, from int32 `rows`, `(..., width)`."""
+        """Unpack copies of the parts `names`, or of all, from int32 `rows` of `(..., width)`."""
         arrays = {}
         for part in self.parts if names is None else self.only(names).parts:
             span = self.spans[part.name]
@@ -79,7 +85,7 @@ class Layout:
         return arrays
 
     def join(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """int32 rows, `(n, width)`."""
+        """Pack an `(n, ...)` array for each part into int32 rows of shape `(n, width)`."""
         blocks = []
         for part in self.parts:
             values = np.ascontiguousarray(arrays[part.name], part.stored_as)
@@ -87,7 +93,7 @@ class Layout:
         return np.concatenate(blocks, axis=1)
 
     def differences(self, other: Layout) -> list[str]:
-        """The names of the parts that only one of the two has, or that differ in form."""
+        """Return the names of the parts that only one layout has, or that differ in form."""
         return sorted({part.name for part in set(self.parts) ^ set(other.parts)})
 
 
@@ -104,12 +110,13 @@ def _address(word: wp.array[wp.int64], env: int) -> wp.uint64:
 
 @wp.func
 def load_whole(word: wp.array[wp.int64], env: int) -> int:
-    """Of a word that is not a byte."""
+    """Return an env's value of a word that is known not to be a byte."""
     return wp.array(ptr=_address(word, env), shape=(1,), dtype=int)[0]
 
 
 @wp.func
 def load(word: wp.array[wp.int64], env: int) -> int:
+    """Return an env's value of a word, which is described by a row of `Table.words`."""
     if word[IS_BYTE] != wp.int64(0):
         return int(wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)[0])
     return load_whole(word, env)
@@ -117,6 +124,7 @@ def load(word: wp.array[wp.int64], env: int) -> int:
 
 @wp.func
 def put(word: wp.array[wp.int64], env: int, value: int) -> None:
+    """Store an env's value of a word, which is described by a row of `Table.words`."""
     if word[IS_BYTE] != wp.int64(0):
         byte = wp.array(ptr=_address(word, env), shape=(1,), dtype=wp.uint8)
         byte[0] = wp.uint8(value)
@@ -127,14 +135,14 @@ def put(word: wp.array[wp.int64], env: int, value: int) -> None:
 
 @wp.func
 def fill(words: wp.array2d[wp.int64], env: int, lane: int) -> None:
-    """Each of the env's lanes stores its share of `Table.filling`."""
+    """Store this lane's share of the values of `Table.filling` in an env."""
     for word in range(lane, words.shape[0], lanes.count()):
         put(words[word], env, int(words[word, VALUE]))
 
 
 @wp.func
 def scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: int) -> int:
-    """Joins the flags of those of this lane's floats whose size reaches their limit.
+    """Return the OR of the flags of this lane's floats whose size reaches their limit.
 
     A row of `limits` is the `bits_of` a limit, and a flag. Without its sign, a float orders as its
     bits do, and NaN lies above infinity.
@@ -147,7 +155,7 @@ def scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: i
 
 
 def bits_of(number: float) -> int:
-    """The bits of a float32, as the int32 that a table holds."""
+    """Return the bits of a float32, as the int32 that a table holds."""
     return int(np.float32(number).view(np.int32))
 
 
@@ -169,7 +177,10 @@ def _scatter(rows_in: wp.array2d[int], words_in: wp.array2d[wp.int64]) -> None:
 
 
 class Table:
-    """Of tensors with any strides, whose elements have 1, 4 or 8 bytes. Empty ones are left out."""
+    """Named `(num_envs, ...)` tensors, seen as one row of 32-bit words for each env.
+
+    They may have any strides, and elements of 1, 4 or 8 bytes. Empty ones are left out.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], num_envs: int, device: torch.device) -> None:
         self.tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
@@ -184,11 +195,11 @@ class Table:
         self._gather = Launcher(_gather, device, fixed=(self.words(),))
 
     def words(self, keep: Callable[[str], bool] = lambda name: True) -> Tensor:
-        """For `load` and `put`: a row for each word of the parts whose names pass `keep`."""
+        """Describe each word of the parts whose names pass `keep`, for `load` and `put`."""
         return torch.from_numpy(self._words[self.layout.columns(keep)]).to(self.device)
 
     def read(self, envs: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """int32 rows of all envs, or of those at the valid int64 positions `envs`."""
+        """Return the int32 rows of all envs, or of those at the valid int64 positions `envs`."""
         shape = (self.num_envs if envs is None else len(envs), self.layout.width)
         if out is None:
             out = torch.empty(shape, dtype=torch.int32, device=self.device)
@@ -196,13 +207,13 @@ class Table:
         return out
 
     def filling(self) -> Tensor:
-        """For `fill`: all words, each with the value that env 0 has now."""
+        """Describe every word together with the value that env 0 has now, for `fill`."""
         words = self.words()
         words[:, VALUE] = self.read(words.new_zeros(1))[0]
         return words
 
     def writer(self, keep: Callable[[str], bool]) -> Callable[[Tensor], None]:
-        """A function that takes every env's row, and writes the parts whose names pass `keep`."""
+        """Make a function that takes every env's row, and writes the parts that pass `keep`."""
         words = self.words(keep)
         launch = Launcher(_scatter, self.device, fixed=(words,))
         return lambda rows: launch((self.num_envs, len(words)), rows)
@@ -214,7 +225,7 @@ def _part(name: str, tensor: Tensor) -> Part:
 
 
 def _locate(tensor: Tensor) -> np.ndarray:
-    """`ADDRESS`, `STRIDE` and `IS_BYTE` of each word of a row."""
+    """Return the `ADDRESS`, `STRIDE` and `IS_BYTE` of each word of a tensor's row."""
     size = tensor.element_size()
     addresses = np.array(tensor.data_ptr(), np.int64)
     for length, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True):

@@ -18,9 +18,10 @@ from simstate.geometry.pose import Pose
 
 
 class View:
-    """Env `i`'s value is `matrix[rows[i], columns]`, shaped as `row_shape`.
+    """One value for each env in a flat buffer, which can be read and written under a mask.
 
-    `rows` and `columns` default to all of them, in order. `name` appears in error messages.
+    Env `i`'s value is `matrix[rows[i], columns]`, shaped as `row_shape`. `rows` and `columns`
+    default to all of them, in order. `name` appears in error messages.
     """
 
     def __init__(
@@ -52,24 +53,24 @@ class View:
 
     @classmethod
     def over(cls, context: WriteContext, name: str, tensor: torch.Tensor) -> View:
-        """A view of all of a `(num_envs, ...)` tensor."""
+        """Make a view of all of a `(num_envs, ...)` tensor."""
         matrix = tensor.view(len(tensor), math.prod(tensor.shape[1:]))
         return cls(context, name, matrix, row_shape=tuple(tensor.shape[1:]))
 
     def subset(self, columns: Sequence[int]) -> View:
-        """Some of the columns of a view that has them all, in the order given."""
+        """Make a view of some `columns`, in that order. This view must have them all."""
         return View(self.context, self.name, self.matrix, rows=self._rows, columns=columns)
 
     def refresh(self) -> None:
         """Bring `matrix` up to date with every write so far. A plain view always is."""
 
     def peek(self) -> torch.Tensor:
-        """As `read`, but it may be the live matrix: use it at once, and never write into it."""
+        """Return what `read` would, but maybe the live matrix: use it at once, and only read it."""
         is_whole = self._rows is None and self._columns is None and len(self.row_shape) == 1
         return self.matrix if is_whole else self.read()
 
     def read(self) -> torch.Tensor:
-        """A contiguous copy, `(num_envs, *row_shape)`."""
+        """Return a contiguous copy of the values, of shape `(num_envs, *row_shape)`."""
         values = self.matrix
         with LOCK:
             if self._rows is not None:
@@ -81,7 +82,7 @@ class View:
         return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
-        """Copies `value` into the selected envs. All is checked before anything is written."""
+        """Copy `value` into the selected envs. All is checked before anything is written."""
         with LOCK:
             self._write(value, mask, env_ids)
 
@@ -119,10 +120,10 @@ class View:
         self._writer(value, mask, source, scope)
 
     def check(self, value: torch.Tensor, mask: Any, env_ids: Any) -> None:
-        """Raises if the host can see a bad value in a selected row. A plain view takes any."""
+        """Raise if the host can see a bad value in a selected row. A plain view takes any."""
 
     def preview(self, value: Any, mask: Any, env_ids: Any) -> torch.Tensor:
-        """What `read` would give if the selected rows of `value` were copied in as they are."""
+        """Return what `read` would if the selected rows of `value` were copied in as they are."""
         rows = self.read()
         copy = View.over(self.context, self.name, rows)
         copy.shape_hint = self.shape_hint
@@ -132,7 +133,7 @@ class View:
     def _arrange(
         self, value: Any, mask: torch.Tensor | None, env_ids: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        """The values as a matrix, the mask if one is still needed, and the source."""
+        """Return the values as a matrix, the mask if one is still needed, and each env's row."""
         context = self.context
         value = as_tensor(value, context.device, self._dtype, what=self.name)
         source = None  # each env's row of the value, or -1, where that is not simply its own
@@ -156,6 +157,7 @@ class View:
 
     @cached_property
     def _bad_id(self) -> int:
+        """The code of the refusal of an env id that is out of range."""
         after = f", out of range for {self.num_envs} envs"
         return self.context.refusals.code(IndexError, f"env_ids of {self.name} holds ", after)
 
@@ -167,14 +169,14 @@ class View:
         return self._backend.make_writer(self.matrix, self._rows, self._columns)
 
     def _has_other_row_count(self, value: torch.Tensor) -> bool:
-        """Whether `value` is neither one row nor one row per env."""
+        """Tell whether `value` is neither one row nor one row per env."""
         shape = value.shape
         if len(shape) <= len(self.row_shape):
             return shape == (0,) and self._width > 0  # an empty list
         return shape[0] not in (1, self.num_envs)
 
     def _as_rows(self, value: torch.Tensor, count: int, meaning: str) -> torch.Tensor:
-        """`value` as `(count, width)`, in memory that the write does not change."""
+        """Return `value` as `(count, width)`, in memory that the write does not change."""
         if value.data_ptr() in self._addresses:
             value = value.clone()
         shape = value.shape

@@ -1,4 +1,4 @@
-"""The masked write in torch. `write_warp` is its twin.
+"""The masked write in torch, which gives the same bits as `write_warp`.
 
 Values are expanded to one row per env and merged with `where`. That needs no host sync, and
 never reaches the broadcasting `index_put_`, which changes with torch's deterministic flag.
@@ -10,6 +10,12 @@ from simstate.buffers.refusals import Refusals
 
 
 class Writer:
+    """A callable that writes values into some rows and columns of a matrix.
+
+    It takes the values, and a mask, source and scope that may each be `None`. The source has each
+    env's row of the values, or -1.
+    """
+
     def __init__(
         self, matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
     ) -> None:
@@ -55,7 +61,7 @@ make_writer = Writer
 def last_occurrence(
     ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int
 ) -> torch.Tensor:
-    """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
+    """Return each env's last place in `ids`, or -1, and refuse ids that are out of range."""
     outside = (ids < -num_envs) | (ids >= num_envs)
     if ids.is_cuda:  # the host has checked the others
         refusals.post(code, outside, ids)

@@ -1,4 +1,4 @@
-"""The masked write as a Warp kernel. `write_torch` is its twin."""
+"""The masked write as a Warp kernel, which gives the same bits as `write_torch`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ _Unrolled = wp.types.vector(length=_UNROLL, dtype=int)
 
 @wp.func
 def look_up(indices: wp.array[wp.int64], i: int) -> int:
-    """A null array stands for every index in order."""
+    """Return `indices[i]`, or `i` itself if the array is null."""
     if indices:
         return int(indices[i])
     return i
@@ -30,7 +30,7 @@ def look_up(indices: wp.array[wp.int64], i: int) -> int:
 def source_of(
     env: int, mask: wp.array[wp.bool], source: wp.array[wp.int64], scope: wp.array[wp.bool]
 ) -> int:
-    """The row of the values that an env gets, or a negative number."""
+    """Return the row of the values that an env gets, or a negative number if it gets none."""
     row = look_up(source, env)
     if mask:
         row = wp.where(mask[env], row, -1)
@@ -49,7 +49,7 @@ def _write(
     columns_in: wp.array[wp.int64],
     matrix_out: wp.array2d[Any],
 ) -> None:
-    """One thread per element, so that neighbouring threads touch neighbouring memory."""
+    """Write one element in each thread, so that neighbouring threads touch neighbouring memory."""
     env, element = wp.tid()
     row = look_up(rows_in, env)
     column = look_up(columns_in, element)
@@ -69,9 +69,10 @@ def _write_many(
     matrix_out: wp.array2d[int],
     num_envs: int,
 ) -> None:
-    """Each lane reads one env's selection. Then all share the elements of those envs.
+    """Write a group of envs with each set of lanes, which skips a group with none selected.
 
-    A lane loads several before it stores any, which keeps the memory busy.
+    Each lane reads one env's selection, and then all share the elements of those envs. A lane loads
+    several before it stores any, which keeps the memory busy.
     """
     group, lane = wp.tid()
     first = group * lanes.count()
@@ -131,7 +132,11 @@ _WRITE_BY_SIZE = {
 def make_writer(
     matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
 ) -> Callable[..., None]:
-    """A function of the values, and of a mask, source and scope that may each be `None`."""
+    """Make a function that writes values into these rows and columns of `matrix`.
+
+    It takes the values, and a mask, source and scope that may each be `None`. The source has each
+    env's row of the values, or -1.
+    """
     num_envs = matrix.shape[0] if rows is None else len(rows)
     width = matrix.shape[1] if columns is None else len(columns)
     size = matrix.element_size()
@@ -146,7 +151,7 @@ def make_writer(
 def last_occurrence(
     ids: torch.Tensor, num_envs: int, refusals: Refusals, code: int
 ) -> torch.Tensor:
-    """For each env, the last place in `ids` that names it, or -1. It refuses ids out of range."""
+    """Return each env's last place in `ids`, or -1, and refuse ids that are out of range."""
     source = ids.new_full((num_envs,), -1)
     shared_launcher(_last_occurrence, ids.device)((len(ids),), ids, source, code, refusals.mailbox)
     return source

@@ -1,4 +1,4 @@
-"""Compiles Warp's modules side by side on all cores, and shows how many remain."""
+"""Compilation of Warp's modules in parallel on all cores, with a progress bar."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,17 +14,18 @@ _BAR = "compiling kernels, once for this model: {bar:20} {n_fmt} of {total_fmt} 
 
 
 class Variant(NamedTuple):
-    """What Warp compiles at a time: a module, for blocks of one size."""
+    """The unit that Warp compiles: one module, for blocks of one size."""
 
     module: Any
     block_dim: int
 
     @classmethod
     def of(cls, kernel: wp.Kernel, device: wp.Device, block_dim: int) -> "Variant":
+        """Return the variant that a launch of `kernel` needs. A CPU's blocks have one thread."""
         return cls(kernel.module, block_dim if device.is_cuda else 1)
 
     def is_compiled(self, device: wp.Device) -> bool:
-        """Whether it is loaded already, or lies in Warp's cache on disk."""
+        """Tell whether the variant is loaded already, or lies in Warp's cache on disk."""
         if (device.context, self.block_dim) in self.module.execs:
             return True
         folder = self.module.get_module_identifier(self.block_dim)
@@ -32,7 +33,7 @@ class Variant(NamedTuple):
 
 
 def compile_missing(variants: Iterable[Variant], device: wp.Device) -> None:
-    """Compiles and loads those of `variants` that are not compiled yet."""
+    """Compile and load those of `variants` that are not compiled yet."""
     missing = [variant for variant in dict.fromkeys(variants) if not variant.is_compiled(device)]
     if not missing:
         return
@@ -48,7 +49,7 @@ def compile_missing(variants: Iterable[Variant], device: wp.Device) -> None:
 
 @contextmanager
 def quiet_warp() -> Iterator[None]:
-    """Keeps Warp from printing a line for each module, unless its debug log is on."""
+    """Keep Warp from printing a line for each module, unless its debug log is on."""
     level = wp.config.log_level
     wp.config.log_level = wp.LOG_WARNING if level == wp.LOG_INFO else level
     try:
@@ -58,6 +59,7 @@ def quiet_warp() -> Iterator[None]:
 
 
 def usable_cores() -> int:
+    """Return the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -1,4 +1,4 @@
-"""Copies a fixed list of tensors in one launch, where `clone` takes one for each."""
+"""Copies of a fixed list of tensors in one launch, where `clone` takes a launch for each."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -23,7 +23,10 @@ def _bytes_at(address: wp.int64) -> wp.array[wp.uint8]:
 
 @wp.kernel
 def _copy(targets: _Addresses, pieces_in: wp.array2d[wp.int64]) -> None:
-    """A piece is its tensor's index, address and size in bytes, and where in that it starts."""
+    """Copy one piece of a tensor with each row of threads.
+
+    A piece is its tensor's index, address and size in bytes, and the byte at which it starts.
+    """
     index, thread = wp.tid()
     piece = pieces_in[index]
     offset = piece[3] + wp.int64(8 * thread)
@@ -40,7 +43,10 @@ def _copy(targets: _Addresses, pieces_in: wp.array2d[wp.int64]) -> None:
 
 
 class Copier:
-    """Of contiguous tensors on one device, each at the start of its memory."""
+    """A callable that returns new copies of some tensors, with one launch for every 32 of them.
+
+    The tensors must be contiguous, on one device, and each at the start of its memory.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors

@@ -1,4 +1,4 @@
-"""Finds an installation in which MuJoCo's files are a mix of two releases."""
+"""The check for an installation in which MuJoCo's files are a mix of two releases."""
 
 from functools import cache
 from importlib import metadata
@@ -6,7 +6,7 @@ from importlib import metadata
 
 @cache
 def mujoco_clash() -> str | None:
-    """Says how to mend it if `mujoco` 3 or older lies beside `mujoco-core`, and is else `None`."""
+    """Return how to mend a `mujoco` 2 or 3 that lies beside `mujoco-core`, or else `None`."""
     versions = (each.version for each in metadata.distributions(name="mujoco"))
     old = [version for version in versions if version.startswith(("2.", "3."))]
     if not old or not any(metadata.distributions(name="mujoco-core")):
@@ -20,6 +20,9 @@ def mujoco_clash() -> str | None:
 
 
 def require_mujoco() -> None:
-    """Called before MuJoCo is imported, whose own error would not name the cause."""
+    """Raise an `ImportError` if two releases of MuJoCo clash.
+
+    Call it before importing MuJoCo, whose own error would not name the cause.
+    """
     if clash := mujoco_clash():
         raise ImportError(clash)

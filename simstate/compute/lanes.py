@@ -1,4 +1,4 @@
-"""Lets the threads of a CUDA warp share one env's work, as its lanes. A CPU has one lane.
+"""Lanes, the threads of a CUDA warp that share one env's work. A CPU has one lane.
 
 Launch over `(num_envs, lanes(device))`. All of an env's lanes must reach each call that joins them.
 """
@@ -8,6 +8,7 @@ import warp as wp
 
 
 def lanes(device: torch.device | wp.Device) -> int:
+    """Return the number of lanes that an env has on `device`."""
     return 32 if str(device).startswith("cuda") else 1
 
 
@@ -20,17 +21,17 @@ _SHUFFLES = "for (int far = 16; far; far /= 2) bits |= __shfl_xor_sync(~0u, bits
 
 @wp.func_native(_code("return 32;", "return 1;"))
 def count() -> int:  # type: ignore[empty-body]
-    """`lanes`, within a kernel."""
+    """Return the number of lanes, from within a kernel."""
 
 
 @wp.func_native(_code("__syncwarp();", ""))
 def sync():  # type: ignore[no-untyped-def]  # noqa: ANN201
-    """Waits for the other lanes, and makes their writes visible."""
+    """Wait for the other lanes, and make their writes visible."""
 
 
 @wp.func_native(_code(_SHUFFLES, "") + "return bits;\n")
 def bitwise_or(bits: int) -> int:  # type: ignore[empty-body]
-    """Over all the lanes."""
+    """Return the OR of `bits` over all the lanes."""
 
 
 _BALLOT = """unsigned flags = __ballot_sync(~0u, flag);
@@ -40,18 +41,18 @@ _SUM = "for (int far = 16; far; far /= 2) value += __shfl_xor_sync(~0u, value, f
 
 @wp.func_native(_code(_BALLOT, "return wp::vec2i(0, flag);"))
 def rank(flag: bool) -> wp.vec2i:
-    """Counts the lanes whose flag is set: those before this one, and all of them."""
+    """Count the lanes whose flag is set: those before this one, and all of them."""
 
 
 @wp.func_native(_code(_SUM, "") + "return value;\n")
 def total(value: float) -> float:  # type: ignore[empty-body]
-    """Adds over all the lanes in a fixed order, and gives each the same bits."""
+    """Return the sum of `value` over all the lanes, in a fixed order and the same for each."""
 
 
 def scratch(floats: int) -> wp.Function:
-    """A function that gives the address of that many floats in the block's shared memory.
+    """Make a Warp function that returns the address of `floats` floats of shared memory.
 
-    It gives its argument back on a CPU, and where `floats` is 0.
+    On a CPU, and where `floats` is 0, that function returns the address that it is passed.
     """
     otherwise = "return address;"
     shared = f"__shared__ float memory[{floats}]; return (wp::uint64)memory;"

@@ -1,4 +1,4 @@
-"""Launches Warp kernels straight on torch tensors."""
+"""Launches of Warp kernels straight on torch tensors, with little Python on the way."""
 
 import ctypes
 import threading
@@ -68,7 +68,7 @@ class Launcher:
             self._launch.launch(warp_stream(self._gpu))  # fails too, and says why
 
     def _native_call(self) -> Callable[[], int]:
-        """What `wp.Launch.launch` ends in."""
+        """Return the native call that `wp.Launch.launch` ends in, with its arguments bound."""
         launch = self._launch
         hooks = launch.hooks
         if self._gpu is None:
@@ -107,7 +107,7 @@ class Launcher:
 
 
 def in_both_precisions(kernel: Any) -> dict[int, Any]:
-    """Overloads of a kernel whose `Any` arrays hold floats, by the size of those."""
+    """Overload a kernel's `Any` arrays for float32 and float64, keyed by element size."""
 
     def overload(real: type) -> Any:
         generic = (x for x in kernel.adj.args if getattr(x.type, "dtype", None) is Any)
@@ -119,7 +119,10 @@ def in_both_precisions(kernel: Any) -> dict[int, Any]:
 
 
 def shared_launcher(kernel: Any, device: torch.device, block: int = 256) -> Launcher:
-    """One for each thread, because a call rewrites the arguments before it launches."""
+    """Return this thread's cached `Launcher` of a kernel.
+
+    Threads cannot share one, because a call rewrites the arguments before it launches.
+    """
     return _launcher_of_thread(kernel, device, block, threading.get_ident())
 
 
@@ -129,7 +132,7 @@ def _launcher_of_thread(kernel: Any, device: torch.device, block: int, thread: i
 
 
 def _parameter_block(defaults: Sequence[Any]) -> tuple[ctypes.Structure, list[Any]]:
-    """One struct of all parameters, as a CPU kernel takes them, and a view of each."""
+    """Return one struct of all parameters, as a CPU kernel takes them, and a view of each."""
     kinds = [x._type_ * len(x) if isinstance(x, ctypes.Array) else type(x) for x in defaults]
     fields = {f"parameter{i}": kind for i, kind in enumerate(kinds)}
     struct = type("Parameters", (ctypes.Structure,), {"_fields_": list(fields.items())})
@@ -138,6 +141,7 @@ def _parameter_block(defaults: Sequence[Any]) -> tuple[ctypes.Structure, list[An
 
 
 def _describe(param: Any, tensor: Tensor) -> None:
+    """Copy a tensor's shape and strides into a kernel's array parameter."""
     param.ndim = tensor.ndim
     for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         param.shape[axis] = size

@@ -1,4 +1,4 @@
-"""Lets threads take turns at the scenes, and keeps a forked process from using them."""
+"""The locks that make threads take turns at the scenes, and keep a forked process out."""
 
 import os
 import threading
@@ -17,9 +17,9 @@ _builder_pids: list[int] = []  # the processes that have built a scene, this one
 
 
 def note_build() -> None:
-    """Gives torch one thread in a process that was forked from one which had built a scene.
+    """Record a build, and give torch one thread if an ancestor process built a scene too.
 
-    Torch's pool of threads does not survive a fork, and the child would hang at its first large op.
+    Torch's thread pool does not survive a fork, and the child would hang at its first large op.
     """
     if os.getpid() not in _builder_pids:
         if _builder_pids:
@@ -28,7 +28,7 @@ def note_build() -> None:
 
 
 class SceneLock:
-    """Held, with `with`, by whatever runs a scene's engine: a step, a reset, or a read of a link.
+    """The lock held by whatever runs a scene's engine: a step, a reset, or a read of a link.
 
     All of those use the same arrays of the engine. On a GPU their work must not overlap either, so
     a stream waits for the one that was used before it. A plain read or write of a buffer runs no
@@ -65,6 +65,7 @@ class SceneLock:
         LOCK.release()
 
     def _follow_last_stream(self) -> None:
+        """Make the current stream wait for the one that last held the lock, outside a capture."""
         raw_stream = current_raw_stream(self._device.index)
         if raw_stream != self._raw_stream and not torch.cuda.is_current_stream_capturing():
             stream = torch.cuda.current_stream(self._device)

@@ -1,4 +1,4 @@
-"""Says what did not fit when a batch is too large for its device."""
+"""Errors that say what did not fit when a batch is too large for its device."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,17 @@ _TOO_LONG = "signed 32-bit integer"
 
 
 class BatchTooLargeError(torch.OutOfMemoryError, MemoryError):
-    """The types that torch and NumPy raise, for callers that retry with fewer envs."""
+    """The error for a batch that does not fit in memory.
+
+    It has the types that torch and NumPy raise, for callers that retry with fewer envs.
+    """
 
 
 def check_fit(bytes_per_env: Mapping[str, int], num_envs: int, device: torch.device) -> None:
-    """Refuses what cannot fit even an idle device. Linux would grant it, and kill the process."""
+    """Raise if a batch cannot fit even on an idle device.
+
+    On a CPU, Linux would grant the memory and then kill the process.
+    """
     needed = num_envs * sum(bytes_per_env.values())
     total = _total_bytes(device)
     if total is not None and needed > total:
@@ -33,7 +39,7 @@ def check_fit(bytes_per_env: Mapping[str, int], num_envs: int, device: torch.dev
 
 @contextmanager
 def explain_out_of_memory(what: str, num_envs: int, device: torch.device) -> Iterator[None]:
-    """Names `what` in the error of any allocation that fails inside it."""
+    """Turn a failed allocation inside the block into an error that names `what`."""
     try:
         yield
     except BatchTooLargeError:
@@ -56,6 +62,7 @@ def explain_out_of_memory(what: str, num_envs: int, device: torch.device) -> Ite
 
 
 def _total_bytes(device: torch.device) -> int | None:
+    """Return the device's memory, with a CPU's swap, or `None` if that is not known."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     found = re.findall(r"(?:Mem|Swap)Total:\s*(\d+) kB", _read("/proc/meminfo"))

@@ -13,7 +13,7 @@ BACKENDS = ("warp", "torch")
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """The CPU or one numbered GPU. `None` means CUDA where there is one."""
+    """Return the CPU or one numbered GPU. `None` means CUDA where there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -38,22 +38,26 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def resolve_backend(backend: str | None) -> str:
+    """Return the checked name of a backend. `None` means "warp"."""
     return "warp" if backend is None else one_of("backend", backend, BACKENDS)
 
 
 def one_of(what: str, value: Any, choices: Sequence[str]) -> str:
+    """Return `value`, or raise if it is not one of `choices`. `what` names it in the error."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
 
 
 def flag(what: str, value: Any) -> bool:
+    """Return `value` as a bool, or raise if it equals neither `True` nor `False`."""
     if not isinstance(value, Hashable) or value not in (True, False):
         raise TypeError(f"{what} must be True or False, got {value!r}")
     return bool(value)
 
 
 def whole_number(what: str, value: Any, *, least: int = 1, below: int | None = None) -> int:
+    """Return `value` as an int, or raise unless it is an integer in `[least, below)`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an int, got {value!r}")
     number = int(value)
@@ -65,6 +69,7 @@ def whole_number(what: str, value: Any, *, least: int = 1, below: int | None = N
 
 
 def positive_number(what: str, value: Any, *, or_zero: bool = False) -> float:
+    """Return `value` as a float, or raise unless it is finite and positive, or an allowed zero."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, got {value!r}")
     number = float(value)
@@ -75,5 +80,6 @@ def positive_number(what: str, value: Any, *, or_zero: bool = False) -> float:
 
 
 def resolve_shape(shape: ShapeLike) -> tuple[int, ...]:
+    """Return one size or a sequence of sizes as a checked tuple."""
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     return tuple(whole_number("each size in shape", size, least=0) for size in sizes)

@@ -1,4 +1,4 @@
-"""Keeps Warp's work on torch's current stream, and inside torch's graphs."""
+"""Streams and captures that keep Warp's work in order with torch's, and inside torch's graphs."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _wrappers: dict[tuple[int, int], wp.Stream] = {}
 
 @cache
 def start_warp() -> None:
-    """Starts Warp, and has each of its calls put back the CUDA context that it found.
+    """Start Warp, and have each of its calls put back the CUDA context that it found.
 
     Torch's current device is that of the current context. Warp would otherwise leave it on the GPU
     that it last worked on, so that `device="cuda"` would mean another GPU after a write.
@@ -31,7 +31,7 @@ def start_warp() -> None:
 
 
 def warp_stream(index: int) -> wp.Stream:
-    """Torch's current stream on GPU `index`."""
+    """Return torch's current stream on GPU `index`, as a Warp stream."""
     key = (index, current_raw_stream(index))
     stream = _wrappers.get(key)
     if stream is None:
@@ -42,7 +42,7 @@ def warp_stream(index: int) -> wp.Stream:
 
 @contextmanager
 def warp_scope(device: torch.device) -> Iterator[None]:
-    """Sends the Warp calls inside it to `device`, in order with torch's. Other threads wait."""
+    """Send the block's Warp calls to `device`, in order with torch's. Other threads wait."""
     with LOCK:
         if device.type == "cpu":
             scope = wp.ScopedDevice("cpu")
@@ -53,12 +53,13 @@ def warp_scope(device: torch.device) -> Iterator[None]:
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Tell whether `device` is a GPU and torch's current stream is being captured."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager
 def joined_capture(device: torch.device, keep: list[wp.Graph]) -> Iterator[None]:
-    """Lets Warp allocate and branch in torch's running capture. `keep` must outlive the graph."""
+    """Let Warp allocate and branch in torch's running capture. `keep` must outlive the graph."""
     stream = warp_stream(device.index)
     with warp_scope(device):
         if stream in stream.device.captures:
@@ -72,7 +73,7 @@ def joined_capture(device: torch.device, keep: list[wp.Graph]) -> Iterator[None]
 
 
 def capture_warp(device: torch.device, work: Callable[[], None]) -> wp.Graph:
-    """Records Warp calls, on a CPU too, without running them."""
+    """Record the Warp calls of `work` as a graph, on a CPU too, without running them."""
     aside = torch.cuda.stream(_capture_stream(device)) if device.type == "cuda" else nullcontext()
     with (
         aside,
@@ -85,7 +86,7 @@ def capture_warp(device: torch.device, work: Callable[[], None]) -> wp.Graph:
 
 
 class CudaGraph(Generic[T]):
-    """Torch and Warp calls as one CUDA graph. Capturing runs nothing on the device."""
+    """One CUDA graph of torch and Warp calls. Capturing runs nothing on the device."""
 
     def __init__(self, device: torch.device, work: Callable[[], T]) -> None:
         self._graph = torch.cuda.CUDAGraph()
@@ -101,7 +102,7 @@ class CudaGraph(Generic[T]):
             self.result = work()
 
     def replay(self) -> T:
-        """Runs the work. The next replay overwrites the tensors that this one returns."""
+        """Run the work and return its result, whose tensors the next replay overwrites."""
         self._graph.replay()
         return self.result
 
@@ -113,7 +114,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Collecting another scene's arrays or graphs in mid-capture would corrupt the capture."""
+    """Pause the garbage collector, since freeing arrays or graphs would corrupt a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Turns what a caller passes into a tensor, without waiting for the device."""
+"""Conversion of what a caller passes into a tensor, without waiting for the device."""
 
 from collections import OrderedDict
 from typing import Any
@@ -20,7 +20,7 @@ _read_by_graphs: dict[tuple[Any, ...], torch.Tensor] = {}
 
 
 def host_mailbox(num_envs: int, device: torch.device) -> torch.Tensor:
-    """An int64 zero for each env in host memory, which a kernel on `device` can write."""
+    """Return an int64 zero for each env, in host memory that a kernel on `device` can write."""
     mailbox = torch.zeros(num_envs, dtype=torch.int64, device=CPU, pin_memory=device.type == "cuda")
     # After such a copy, torch does not reuse the memory until the stream is done with it.
     mailbox.to(device, non_blocking=True)
@@ -34,9 +34,9 @@ def as_tensor(
     *,
     what: str = "value",
 ) -> torch.Tensor:
-    """`value` as a real tensor outside autograd. It may be shared: never write into it.
+    """Return `value` as a real tensor outside autograd. It may be shared: never write into it.
 
-    `None` keeps the value's own device or dtype.
+    A `device` or `dtype` of `None` keeps the value's own. `what` names the value in errors.
     """
     if isinstance(value, torch.Tensor):
         if value.is_complex():
@@ -58,7 +58,7 @@ def as_tensor(
 
 
 def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> bool:
-    """Whether `value` has this shape and needs no `as_tensor`, which takes twice as long."""
+    """Tell whether `value` has this shape and needs no `as_tensor`, which takes twice as long."""
     return (
         type(value) is torch.Tensor
         and value.shape == shape
@@ -69,7 +69,7 @@ def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -
 
 
 def device_of(*values: Any) -> torch.device:
-    """The device of the first value that is not on the host, or else the CPU."""
+    """Return the device of the first value that is not on the host, or else the CPU."""
     for value in values:
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             return value.device
@@ -77,6 +77,7 @@ def device_of(*values: Any) -> torch.device:
 
 
 def is_integer(tensor: torch.Tensor) -> bool:
+    """Tell whether a real tensor holds integers. Bools do not count."""
     return not tensor.is_floating_point() and tensor.dtype != torch.bool
 
 
@@ -107,7 +108,7 @@ def _as_array(value: Any, what: str) -> np.ndarray:
 
 
 def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The cached device copy of a small host tensor."""
+    """Return the cached device copy of a small host tensor."""
     content = host.clone(memory_format=torch.contiguous_format)
     raw = content.view(-1).view(torch.uint8).numpy().tobytes() if content.numel() else b""
     key = (device, content.dtype, content.shape, raw)
@@ -125,6 +126,7 @@ def _constant(host: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _keep_for_graph(key: tuple[Any, ...], copies: dict[int, torch.Tensor]) -> torch.Tensor:
+    """Return an earlier upload of a constant, and keep it alive for good."""
     if key in _read_by_graphs:
         return _read_by_graphs[key]
     if not copies:

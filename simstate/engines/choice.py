@@ -1,4 +1,4 @@
-"""Picks an engine and its device, and loads only that engine."""
+"""The choice of an engine and its device. Only the chosen engine is loaded."""
 
 import mujoco
 import torch
@@ -13,6 +13,7 @@ ENGINES = ("mujoco", "mujoco_warp")
 
 
 def resolve_engine(engine: str | None, device: DeviceLike) -> tuple[str, torch.device]:
+    """Return the engine's name and its device. A GPU's default is MuJoCo Warp, a CPU's MuJoCo."""
     if engine is not None:
         one_of("engine", engine, ENGINES)
     resolved = resolve_device("cpu" if engine == "mujoco" and device is None else device)
@@ -22,7 +23,7 @@ def resolve_engine(engine: str | None, device: DeviceLike) -> tuple[str, torch.d
 
 
 def prepare_spec(name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, queries: Queries) -> None:
-    """Adds what the engine needs in its model, and moves no id. `model` is `spec` compiled."""
+    """Add what the engine needs to `spec`, and move no id. `model` is `spec` compiled."""
     if queries.contacts and model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_SENSOR:
         raise ValueError("add_contact needs sensors; clear mjDSBL_SENSOR in builder.option")
     if name == "mujoco":
@@ -32,7 +33,10 @@ def prepare_spec(name: str, spec: mujoco.MjSpec, model: mujoco.MjModel, queries:
 
 
 def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
-    """What a build would give, and why. Raises as it would for a model that the engine lacks."""
+    """Return the guarantee that a build would give, and the reason.
+
+    It raises as a build would for a model that the engine cannot run. MuJoCo Warp's is for a GPU.
+    """
     if name == "mujoco":
         from simstate.engines.mujoco_c import MujocoEngine
 
@@ -46,7 +50,7 @@ def guarantee_for(name: str, model: mujoco.MjModel) -> tuple[Guarantee, str]:
 
 
 def least_bytes(name: str, model: mujoco.MjModel, settings: Settings) -> dict[str, int]:
-    """Less than an env takes, by what for."""
+    """Return a lower bound on the bytes that one env takes, by what they are for."""
     state = mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_INTEGRATION)
     if name == "mujoco":
         return {"bodies and joints": 8 * (state + 16 * model.nbody)}
@@ -61,6 +65,7 @@ def least_bytes(name: str, model: mujoco.MjModel, settings: Settings) -> dict[st
 
 
 def make_engine(name: str, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> Engine:
+    """Load the engine called `name`, and make one that steps `buffers`."""
     if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
         raise ValueError("sleeping keeps state that a reset cannot restore; clear mjENBL_SLEEP")
     if name == "mujoco":

@@ -12,14 +12,14 @@ _FILTERS = (mujoco.mjtDyn.mjDYN_FILTER.value, mujoco.mjtDyn.mjDYN_FILTEREXACT.va
 
 
 def control_ranges(model: mujoco.MjModel) -> np.ndarray:
-    """`(nu, 2)`: the range to which the engine clamps each control, infinite if it does not."""
+    """Return the `(nu, 2)` ranges to which the engine clamps controls, infinite if it does not."""
     clamps = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
     is_clamped = model.actuator_ctrllimited[:, None] & clamps
     return np.where(is_clamped, model.actuator_ctrlrange, [-np.inf, np.inf])
 
 
 def may_be_huge(model: mujoco.MjModel) -> np.ndarray:
-    """A mask of the controls that no clamp keeps below MuJoCo's largest value.
+    """Return a mask of the controls that no clamp keeps below MuJoCo's largest value.
 
     If one of them goes past it, MuJoCo's C engine takes all of that env's controls for zero.
     """
@@ -27,12 +27,12 @@ def may_be_huge(model: mujoco.MjModel) -> np.ndarray:
 
 
 def remembers_controls(model: mujoco.MjModel) -> bool:
-    """Whether an actuator has a delay or a filter."""
+    """Tell whether any actuator has a delay or a filter."""
     return bool((model.actuator_historyadr >= 0).any() or len(_filtered(model)))
 
 
 class ControlMemory:
-    """Starts each actuator's delay and filter as if its present control had always been held.
+    """The state of the actuators' delays and filters, which depends on earlier controls.
 
     Make it while the scene is new. `history` and `act` are the engine's fields of those names.
     """
@@ -62,9 +62,10 @@ class ControlMemory:
         self._low, self._high = tensor(control_ranges(model)[inputs].T.astype(np.float32))
 
     def restart(self, mask: Tensor | None = None) -> None:
-        """Acts on the envs in `mask`, or all.
+        """Set each delay and filter as if its present control had always been held.
 
-        A filter whose control is the default keeps its state, which a keyframe may have given.
+        It acts on the envs in `mask`, or all. A filter whose control is the default keeps its
+        state, which may come from a keyframe.
         """
         if self._history is not None:
             self._history.write(self._ctrl.index_select(1, self._sources), mask)
@@ -76,11 +77,12 @@ class ControlMemory:
 
 
 def _filtered(model: mujoco.MjModel) -> np.ndarray:
+    """Return the ids of the actuators that filter a single control."""
     return np.flatnonzero(np.isin(model.actuator_dyntype, _FILTERS) & (model.actuator_ctrlnum == 1))
 
 
 def _history_columns(model: mujoco.MjModel) -> tuple[list[int], list[int]]:
-    """The columns of the history that hold past controls, and the control that each is of."""
+    """Return the history's columns that hold past controls, and the control that each is of."""
     samples: list[int] = []
     sources: list[int] = []
     for actuator in np.flatnonzero(model.actuator_historyadr >= 0):

@@ -1,4 +1,4 @@
-"""Warp functions between float32 rows and MuJoCo's coordinates, in either precision."""
+"""Warp functions that convert between float32 rows and MuJoCo's coordinates in either precision."""
 
 from typing import Any
 
@@ -7,28 +7,32 @@ import warp as wp
 
 @wp.func
 def _differs(written: wp.float32, baseline: Any) -> bool:
+    """Tell whether a buffer's value has other bits than the baseline has as a float32."""
     return wp.cast(written, wp.int32) != wp.cast(wp.float32(baseline), wp.int32)
 
 
 @wp.func
 def vector(values: wp.array[Any], start: int) -> Any:
+    """Return the three values from `start` on, in their own precision."""
     return wp.vector(values[start], values[start + 1], values[start + 2])
 
 
 @wp.func
 def _quaternion(wxyz: wp.array[Any], start: int) -> Any:
+    """Return the wxyz quaternion at `start` as one of Warp's, which have w last."""
     return wp.quaternion(wxyz[start + 1], wxyz[start + 2], wxyz[start + 3], wxyz[start])
 
 
 @wp.func
 def copy(source: wp.array[Any], start: int, count: int, out: wp.array[Any], to: int) -> None:
+    """Copy `count` values from `source[start:]` to `out[to:]`, in the precision of `out`."""
     for i in range(count):
         out[to + i] = out.dtype(source[start + i])
 
 
 @wp.func
 def _unit(wxyz: wp.array[float], start: int, zero: Any) -> Any:
-    """Normalises a quaternion, in the precision of `zero`. As in MuJoCo, zeros mean no rotation."""
+    """Normalise a quaternion, in the precision of `zero`. As in MuJoCo, zeros mean no rotation."""
     w = type(zero)(wxyz[start])
     x = type(zero)(wxyz[start + 1])
     y = type(zero)(wxyz[start + 2])
@@ -41,11 +45,13 @@ def _unit(wxyz: wp.array[float], start: int, zero: Any) -> Any:
 
 @wp.func
 def _wxyz(q: Any, i: int) -> Any:
+    """Return component `i` of one of Warp's quaternions, counted in wxyz order."""
     return wp.where(i == 0, q[3], xyz(q, i - 1))
 
 
 @wp.func
 def xyz(v: Any, i: int) -> Any:
+    """Return component `i` of a vector, by selecting it rather than by indexing."""
     return wp.where(i == 0, v[0], wp.where(i == 1, v[1], v[2]))
 
 
@@ -61,18 +67,19 @@ def _any_differs(
 
 @wp.func
 def world_angular_velocity(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int) -> Any:
-    """MuJoCo keeps a free joint's angular velocity in the body's axes."""
+    """Return a free joint's angular velocity in world axes. MuJoCo keeps it in the body's."""
     return wp.quat_rotate(_quaternion(qpos, pos + 3), vector(qvel, vel + 3))
 
 
 @wp.func
 def written_or_baseline(written: wp.float32, baseline: Any) -> Any:
+    """Return the buffer's value if it was changed, and else the baseline in its full precision."""
     return wp.where(_differs(written, baseline), type(baseline)(written), baseline)
 
 
 @wp.func
 def root_part(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int) -> Any:
-    """Number `i` of a free joint's 7 positions and 6 velocities."""
+    """Return number `i` of a free joint's 7 positions and 6 velocities."""
     if i < 7:
         return qpos[pos + i]
     return qvel[vel + i - 7]
@@ -82,6 +89,7 @@ def root_part(qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: i
 def set_root_part(
     qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int, i: int, value: Any
 ) -> None:
+    """Set number `i` of a free joint's 7 positions and 6 velocities."""
     if i < 7:
         qpos[pos + i] = value
     else:
@@ -92,7 +100,10 @@ def set_root_part(
 def root_was_written(
     row: wp.array[float], qpos: wp.array[Any], pos: int, qvel: wp.array[Any], vel: int
 ) -> bool:
-    """It counts, and never returns early, so that all its loads can start at once."""
+    """Tell whether a root's row differs from what `qpos` and `qvel` would show.
+
+    It counts, and never returns early, so that all its loads can start at once.
+    """
     angular = world_angular_velocity(qpos, pos, qvel, vel)
     changes = 0
     for i in range(7):
@@ -104,7 +115,7 @@ def root_was_written(
 
 @wp.func
 def in_engine_coordinates(row: wp.array[float], i: int, zero: Any) -> Any:
-    """Column `i` of a root's row, in MuJoCo's coordinates."""
+    """Return column `i` of a root's row in MuJoCo's coordinates, and the precision of `zero`."""
     if i < 3 or (i >= 7 and i < 10):
         return type(zero)(row[i])
     q = _unit(row, 3, zero)
@@ -123,7 +134,10 @@ def push_ball_joint(
     out: wp.array[Any],
     to: int,
 ) -> None:
-    """A ball joint's position or velocity."""
+    """Copy a ball joint's position or velocity to `out`, from the buffer if it was changed.
+
+    Otherwise it comes from the baseline. A changed quaternion is normalised.
+    """
     if not _any_differs(written, start, count, baseline, to):
         copy(baseline, to, count, out, to)
     elif count == 4:

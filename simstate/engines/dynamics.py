@@ -13,7 +13,7 @@ from simstate.geometry.rotations import cross
 
 
 class Dynamics:
-    """`dofs` are the model's degrees of freedom that make the columns.
+    """The mass matrix and Jacobians of one articulation, whose columns are the model's `dofs`.
 
     The layouts are worked out at the first read, since a scene may hold hundreds of robots.
     """
@@ -32,12 +32,16 @@ class Dynamics:
         self._still: dict[int, Tensor] = {}  # for a body, the columns that do not move it
 
     def mass_matrix(self) -> Tensor:
+        """Return the dense mass matrix, as float32 of shape `(num_envs, n, n)`."""
         places, is_zero = self._matrix_layout
         stored = self._engine().sparse_mass_matrix().index_select(1, places).float()
         return stored.view(len(stored), *is_zero.shape).masked_fill_(is_zero, 0)
 
     def jacobian(self, body: int, points: Tensor) -> Tensor:
-        """Of one world point on `body` for each env. The links must be current."""
+        """Return the `(num_envs, 6, n)` Jacobian of each env's world point on `body`.
+
+        Its rows are linear and then angular, in world axes. The links must be current.
+        """
         if body not in self._still:
             self._still[body] = self._upload(~np.isin(self._dofs, chain(self._model, body)))
         axes, centres = self._engine().motion_axes()
@@ -49,7 +53,10 @@ class Dynamics:
 
     @cached_property
     def _matrix_layout(self) -> tuple[Tensor, Tensor]:
-        """Where `M` has each entry, and which are zero. It has the lower triangle, row by row."""
+        """The place of each entry in MuJoCo's `M`, and a mask of those that are always zero.
+
+        `M` holds the lower triangle, row by row.
+        """
         model = self._model
         count = len(self._dofs)
         own = np.full(model.nv, -1)
@@ -71,7 +78,7 @@ class Dynamics:
 
 
 def chain(model: mujoco.MjModel, body: int) -> list[int]:
-    """The degrees of freedom that move a body."""
+    """Return the degrees of freedom that move a body, from its own up to its root's."""
     weld = model.body_weldid[body]
     dofs = []
     dof = model.body_dofadr[weld] + model.body_dofnum[weld] - 1 if model.body_dofnum[weld] else -1

@@ -1,4 +1,4 @@
-"""Carries state between the scene's buffers and either engine, with no dirty flags.
+"""The exchange of state between the scene's buffers and either engine, with no dirty flags.
 
 The baseline is the engine's `qpos` and `qvel` after the last step or reset. What the engine gets
 is a pure function of it and the buffers: a root or joint whose bits differ from what the baseline
@@ -69,19 +69,27 @@ class EngineArrays:
 
 
 def start_engine(array: Callable[[str], Tensor], start: Mapping[str, np.ndarray]) -> EngineArrays:
-    """Gives every env the values in `start`. `array` is a live view of a field of the data."""
+    """Give every env the values in `start`, and return the engine's arrays.
+
+    `array` returns a live view of a field of the engine's data.
+    """
     for name, values in start.items():
         array(name).copy_(torch.from_numpy(values))
     return EngineArrays(*(array(field.name) for field in fields(EngineArrays)))
 
 
 class Exchange:
-    """Starts by filling the buffers from the engine.
+    """The launches that copy state between the buffers and an engine.
 
-    `push` goes to the engine. It takes `None`, or a mask of envs to hand over as NaN.
-    `pull` brings back roots and joints, and moves the baseline.
-    `pull_links` brings back link rows, once the engine has run its kinematics, and `pull_poses`
-    their poses alone.
+    Making it fills the buffers from the engine.
+
+    Attributes:
+        baseline: The engine's `qpos` and `qvel` after the last step or reset.
+        handed: The engine's live arrays that `push` writes the state into.
+        push: Copies the buffers to the engine. It takes `None`, or a mask of envs to send as NaN.
+        pull: Brings back roots and joints, and moves the baseline.
+        pull_links: Brings back link rows, once the engine has run its kinematics.
+        pull_poses: Brings back the links' poses alone.
     """
 
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
@@ -115,7 +123,7 @@ class Exchange:
 
 
 def _bind_items(kernel: Any, items: list[_Item], *arrays: Tensor) -> Callable[..., None]:
-    """One thread for each env and item."""
+    """Bind a kernel that has one thread for each env and item."""
     if arrays[0].is_cuda:
         items = [part for item in items for part in _by_column(item)]
     starts = [sum(item.kind < kind for item in items) for kind in range(KINDS + 1)]
@@ -123,12 +131,14 @@ def _bind_items(kernel: Any, items: list[_Item], *arrays: Tensor) -> Callable[..
 
 
 def _by_column(item: _Item) -> list[_Item]:
+    """Split a body's item into one for each column, so that a GPU has more threads."""
     return [item._replace(buffer_vel=i, width=1) for i in range(item.width)] or [item]
 
 
 def _bind(
     kernel: Any, dim: tuple[int, ...], table: Sequence[tuple[int, ...]], *rest: Any
 ) -> Callable[..., None]:
+    """Bind a kernel to its launch size, a table and its other last arguments."""
     if not table:
         return lambda *arguments: None
     device = rest[-1].device
@@ -157,7 +167,7 @@ def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[_Ite
 
 
 def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[tuple[int, int, int]]:
-    """Every top-level body is free or mocap, so the links are the rest."""
+    """List each link's row, body and root. Top-level bodies are free or mocap, and not links."""
     return [
         (body_rows[body], body, int(model.body_rootid[body]))
         for body in range(model.nbody)
@@ -171,13 +181,16 @@ def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[tuple[int,
 
 @wp.func
 def _width(item: wp.array[int]) -> int:
-    """A GPU's compiler is told that there is one column, or it would unroll a loop for it."""
+    """Return the number of columns that an item handles.
+
+    A GPU's compiler is told that there is one, or it would unroll a loop for it.
+    """
     return wp.where(lanes.count() > 1, 1, item[WIDTH])
 
 
 @wp.func
 def _assign_thread(thread: int, num_envs: int, starts: _Starts) -> wp.vec3i:
-    """A thread's env, item and kind. Each kind gets its own warps, which take no other branch."""
+    """Return a thread's env, item and kind. Each kind gets its own warps, which take one branch."""
     kind = FREE
     first = starts[0]
     count = starts[1]
@@ -207,6 +220,7 @@ def _push(
     mocap_pos_out: wp.array3d[Any],
     mocap_quat_out: wp.array3d[Any],
 ) -> None:
+    """Give the engine each item, from the buffers where they changed and else from the baseline."""
     own = _assign_thread(wp.tid(), bodies_in.shape[0], starts)
     env = own[0]
     item = items_in[own[1]]
@@ -259,6 +273,7 @@ def _pull(
     qpos_in: wp.array2d[Any],
     qvel_in: wp.array2d[Any],
 ) -> None:
+    """Copy each joint from the engine into the baseline and the buffers."""
     own = _assign_thread(wp.tid(), bodies_out.shape[0], starts)
     env = own[0]
     item = items_in[own[1]]
@@ -297,7 +312,7 @@ def _pull_links(
     cvel_in: wp.array3d[Any],
     subtree_com_in: wp.array3d[Any],
 ) -> None:
-    """A link is its row, its body and the root of its tree."""
+    """Fill each link's row. `links_in` has its row, its body and the root of its tree."""
     env, index = wp.tid()
     row = bodies_out[env, links_in[index, 0]]
     body = links_in[index, 1]
@@ -321,6 +336,7 @@ def _pull_poses(
     xpos_in: wp.array3d[Any],
     xquat_in: wp.array3d[Any],
 ) -> None:
+    """Fill the pose in each link's row, with a thread for each of its 7 numbers."""
     env, place = wp.tid()
     index = place // 7
     i = place % 7

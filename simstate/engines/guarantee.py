@@ -1,4 +1,4 @@
-"""How exactly the physics repeats."""
+"""The levels of how exactly the physics repeats."""
 
 from enum import Enum
 from functools import total_ordering
@@ -6,7 +6,12 @@ from functools import total_ordering
 
 @total_ordering
 class Guarantee(Enum):
-    """Ordered by strength. Each holds for one engine, device model and set of versions."""
+    """A promise of how exactly a scene's physics repeats.
+
+    Each level holds for one engine, device model and set of versions. Levels compare by strength,
+    as in `scene.guarantee >= Guarantee.REPEATABLE`. Wherever one is asked for, its string value
+    will do.
+    """
 
     NONE = "none"
     """Two runs may differ."""
@@ -22,6 +27,7 @@ class Guarantee(Enum):
 
 
 def resolve_guarantee(guarantee: Guarantee | str | None) -> Guarantee | None:
+    """Return the `Guarantee` that a level or its string names, and leave `None` as it is."""
     try:
         return None if guarantee is None else Guarantee(guarantee)
     except ValueError:

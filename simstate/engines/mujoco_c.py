@@ -40,7 +40,7 @@ _batches = weakref.WeakSet[Batch]()
 
 
 def _keep_batches_forever() -> None:
-    """Freeing a batch waits for its threads, which a forked process does not have."""
+    """Leak every batch in a forked child, since freeing one waits for threads that it lacks."""
     for batch in _batches:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(batch))
 
@@ -50,7 +50,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class MujocoEngine:
-    """It sizes contacts and constraints as it goes, so it ignores `nconmax` and `njmax`."""
+    """The `Engine` that steps a batch with MuJoCo's C library.
+
+    It sizes contacts and constraints as it goes, so it ignores `nconmax` and `njmax`.
+    """
 
     guarantee = Guarantee.BATCH_INVARIANT
     guarantee_reason = "MuJoCo's C engine steps each env on its own"
@@ -108,7 +111,7 @@ class MujocoEngine:
         self._exchange.pull()
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
-        """Ignore `derive`, since a comparison finds the envs whose inertia changed."""
+        """Push the buffers, and ignore `derive`: a comparison finds whose inertia changed."""
         self._exchange.push(dead)
         self._physics.push()
         if self._physics_bits.size and (changed := self._physics_bits != self._derived_bits).any():
@@ -119,7 +122,7 @@ class MujocoEngine:
                 self._refreshed_bits[envs] = ~self._state_bits[envs]
 
     def grow(self) -> None:
-        """The arena's size is the model's, so nothing grows."""
+        """Do nothing, since the arena's size is the model's."""
 
     def refresh_links(self) -> None:
         self._refresh()
@@ -141,7 +144,7 @@ class MujocoEngine:
         return self._current("M")
 
     def _refresh(self) -> None:
-        """Runs all but the solver, for the envs whose state changed since that last ran."""
+        """Run all but the solver, for the envs whose state changed since that last ran."""
         self.take_over()
         stale = np.ones(self.batch.nsim, bool)
         if self._refreshed_bits is not None:
@@ -154,7 +157,7 @@ class MujocoEngine:
             self._refreshed_bits = self._state_bits.copy()
 
     def _valid_envs(self) -> np.ndarray:
-        """A mask of those that MuJoCo can be given. Its collision code can crash on the rest."""
+        """Return a mask of the envs that MuJoCo can take. Its collisions can crash on the rest."""
         return (abs(self.batch.state[:, self._motion_columns]) < mujoco.mjMAXVAL).all(axis=1)
 
     def _fill_with_nan(self, envs: np.ndarray, names: tuple[str, ...]) -> None:
@@ -167,7 +170,10 @@ class MujocoEngine:
         return array
 
     def _array(self, name: str) -> Tensor:
-        """Bound on first use, since every end_time call of the batch copies it."""
+        """Return a live view of a field of the data.
+
+        A field is bound on first use, since every later call of the batch copies it.
+        """
         if name not in self._bound:
             self._bound[name] = _share(self.batch.bind(name))
             self._refreshed_bits = None
@@ -180,7 +186,10 @@ class MujocoEngine:
 def add_contact_sensors(
     spec: mujoco.MjSpec, model: mujoco.MjModel, queries: Sequence[ContactQuery]
 ) -> None:
-    """Two for each pair of bodies, after the model's own. `model` is `spec` compiled."""
+    """Add the sensors that answer `queries`, since a batch cannot list its contacts.
+
+    There are two for each pair of bodies, after the model's own. `model` is `spec` compiled.
+    """
     for query in queries:
         for own, other in _pairs(model, query):
             for reduction in (_NET, _STRONGEST):
@@ -195,6 +204,8 @@ def add_contact_sensors(
 
 
 class _ContactSums:
+    """A callable that sums the sensors of `add_contact_sensors` into four columns per query."""
+
     def __init__(self, model: mujoco.MjModel, queries: Sequence[ContactQuery]) -> None:
         self._counts = [len(_pairs(model, query)) for query in queries]
 
@@ -211,7 +222,7 @@ class _ContactSums:
 
 
 def _pairs(model: mujoco.MjModel, query: ContactQuery) -> list[tuple[int, int | None]]:
-    """`None` stands for every other body."""
+    """List the pairs of bodies that a query covers. `None` stands for every other body."""
     if len(query.own) == 1 and len(query.others) == model.nbody - 1:
         return [(query.own[0], None)]
     solid = set(model.geom_bodyid[colliding_geoms(model)].tolist())
@@ -219,7 +230,7 @@ def _pairs(model: mujoco.MjModel, query: ContactQuery) -> list[tuple[int, int | 
 
 
 def _motion_columns(model: mujoco.MjModel) -> np.ndarray:
-    """Where a row of the state holds positions and velocities."""
+    """Return the columns of a batch's state that hold positions and velocities."""
     probe = Batch(model, 1, nthread=1)
     probe.state[:] = 0
     for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):

@@ -1,4 +1,4 @@
-"""Which envs found a capacity too small, and what would have been enough."""
+"""The record of which envs found a capacity too small, and of what would have been enough."""
 
 from collections.abc import Mapping
 
@@ -19,11 +19,15 @@ _CAUSES = {
 
 
 class Overflows:
-    """A step sets the engine's own bits in `recent`, int32 `(num_envs,)`.
+    """The overflow flags of an engine's envs, and the capacities that they concern.
 
-    `bits` has those of each capacity, and `diverged` those of an env whose physics blew up. Whoever
-    clears `recent` must add it to `earlier`. `capacities` has the size of each capacity that can grow,
-    and is replaced when one does. At an overflow, a step raises that capacity's entry of `demand`.
+    Attributes:
+        recent: The engine's own flags, as int32 of shape `(num_envs,)`, which a step sets.
+        earlier: The flags from before. Whoever clears `recent` must add it to these.
+        bits: The flags of each capacity, by its name.
+        diverged: The flags of an env whose physics blew up.
+        capacities: The size of each capacity that can grow. It is replaced when one does.
+        demand: For each of those, the most that was in use at an overflow.
     """
 
     def __init__(
@@ -41,22 +45,24 @@ class Overflows:
         self.demand = recent.new_zeros(len(self.capacities))
 
     def ever(self) -> dict[str, list[int]]:
+        """Return, for each capacity that has overflowed, the envs in which it did."""
         flags = self.recent | self.earlier
         found = {name: (flags & bits).nonzero()[:, 0] for name, bits in self.bits.items()}
         return {name: envs.tolist() for name, envs in found.items() if len(envs)}
 
     def sufficient_capacities(self) -> dict[str, int]:
-        """Sizes that leave slack above every demand so far. It waits for the device."""
+        """Return sizes that leave slack above every demand so far. It waits for the device."""
         demands = zip(self.capacities.items(), self.demand.tolist(), strict=True)
         return {name: size if used <= size else 2 * used for (name, size), used in demands}
 
     def describe(self, name: str, envs: str) -> str:
-        """Says what overflowed in `envs`, and what to do about it."""
+        """Say what overflowed in `envs`, and what to do about it."""
         advice = (
             f": pass {name}={self.sufficient_capacities()[name]}" if name in self.capacities else ""
         )
         return _CAUSES[name].format(envs=envs) + advice
 
     def forget(self) -> None:
+        """Clear all flags and demands."""
         for tensor in (self.recent, self.earlier, self.demand):
             tensor.zero_()

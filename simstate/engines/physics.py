@@ -70,9 +70,10 @@ def _push(
     default_in: wp.array[float],
     buffer_in: wp.array2d[float],
 ) -> None:
-    """An item's numbers are its default, factor and least.
+    """Set one number of the engine in each thread, from its one or two sources in the buffer.
 
-    Its places are its two sources, its target's address in env 0, and the bytes to the next env's.
+    An item's numbers are its default, factor and least. Its places are its two sources, its
+    target's address in env 0, and the bytes to the next env's.
     """
     env, item = wp.tid()
     places = places_in[item]
@@ -96,7 +97,7 @@ _PUSH = in_both_precisions(_push)
 
 
 class PhysicsExchange:
-    """Carries a `PhysicsBuffer` into an engine. After `bind`, `push` does so in one launch."""
+    """The copy of a `PhysicsBuffer` into an engine. After `bind`, `push` makes it in one launch."""
 
     def __init__(
         self, model: mujoco.MjModel, enabled: Mapping[str, Sequence[int]], buffer: PhysicsBuffer

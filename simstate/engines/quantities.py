@@ -134,7 +134,7 @@ def colliding_geoms(model: mujoco.MjModel) -> np.ndarray:
 
 
 def _write_mass(_: Quantity, model: mujoco.MjModel, bodies: Sequence[int]) -> Iterator[Target]:
-    """A body's inertia changes in proportion to its mass."""
+    """List each body's mass, and its inertia, which changes in proportion."""
     for body in bodies:
         yield Target("body_mass", body, [body])
         per_kg = model.body_inertia[body] / (model.body_mass[body] or 1)
@@ -166,7 +166,7 @@ def _read_friction(_: Quantity, model: mujoco.MjModel, enabled: Sequence[int]) -
 
 
 def _write_friction(_: Quantity, model: mujoco.MjModel, bodies: Sequence[int]) -> Iterator[Target]:
-    """An explicit pair has a friction of its own, for each of two directions."""
+    """List the bodies' geoms, and both directions of their explicit pairs' own friction."""
     for geom, body in enumerate(model.geom_bodyid.tolist()):
         if body in bodies:
             yield Target("geom_friction", 3 * geom, [body], least=LEAST_FRICTION)
@@ -202,7 +202,10 @@ def _read_gain(gain: Quantity, model: mujoco.MjModel, _: Sequence[int]) -> np.nd
 
 
 def _write_gain(gain: Quantity, model: mujoco.MjModel, servos: Sequence[int]) -> Iterator[Target]:
-    """A servo's force is `gainprm[0] * ctrl + biasprm[1] * position + biasprm[2] * velocity`."""
+    """List the numbers of each servo that hold a gain.
+
+    A servo's force is `gainprm[0] * ctrl + biasprm[1] * position + biasprm[2] * velocity`.
+    """
     for servo in servos:
         bias = mujoco.mjNBIAS * servo + gain.column
         yield Target("actuator_biasprm", bias, [servo], -1)

@@ -1,6 +1,7 @@
-"""`rotations.rotate` and `multiply` as Warp kernels, operation for operation.
+"""Warp kernels for `rotations.rotate` and `rotations.multiply`, with the same bits.
 
-On a GPU each is one launch where torch takes a dozen or more.
+They mirror those operation for operation. On a GPU each is one launch where torch takes a dozen or
+more.
 """
 
 from collections.abc import Callable
@@ -22,17 +23,19 @@ _DEVICES = ("cuda",)  # on a CPU, torch's ops cost less than compiling would
 
 @wp.func
 def vector_at(values: wp.array[float], start: int) -> wp.vec3:
+    """Return the three values from `start` on."""
     return wp.vec3(values[start], values[start + 1], values[start + 2])
 
 
 @wp.func
 def quaternion_at(values: wp.array[float], start: int) -> wp.vec4:
+    """Return the four values from `start` on, in the order in which they are stored."""
     return wp.vec4(values[start], values[start + 1], values[start + 2], values[start + 3])
 
 
 @wp.func
 def length_to_remove(q: wp.vec4) -> float:
-    """What `rotations.as_unit` divides by."""
+    """Return what `rotations.as_unit` divides `q` by: its length, or 1 if it is left alone."""
     square = q[0] * q[0] + q[1] * q[1] + q[2] * q[2] + q[3] * q[3]
     if wp.abs(square - 1.0) > UNIT_TOLERANCE and square > 0.0 and square < wp.inf:
         return wp.sqrt(square)
@@ -66,15 +69,20 @@ def _multiply(a_in: wp.array2d[float], b_in: wp.array2d[float], out: wp.array2d[
 
 
 def rotate(q: Tensor, v: Tensor) -> Tensor:
+    """Rotate vectors `(..., 3)` by wxyz quaternions `(..., 4)` of any length."""
     return _apply(_rotate, rotations.rotate, q, v)
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Return the Hamilton product of wxyz quaternions `(..., 4)`."""
     return _apply(_multiply, rotations.multiply, a, b)
 
 
 def _apply(kernel: Any, fallback: Callable[..., Tensor], q: Tensor, other: Tensor) -> Tensor:
-    """Of float32 tensors on one device, outside autograd, whose batch axes broadcast."""
+    """Launch `kernel` if it can take the tensors, and else call `fallback`.
+
+    The tensors are float32, on one device and outside autograd, and their batch axes broadcast.
+    """
     if not (_suits_kernel(q) and _suits_kernel(other)):
         return fallback(q, other)
     batch = torch.broadcast_tensors(q[..., 0], other[..., 0])[0].shape
@@ -85,6 +93,9 @@ def _apply(kernel: Any, fallback: Callable[..., Tensor], q: Tensor, other: Tenso
 
 
 def _suits_kernel(tensor: Tensor) -> bool:
-    """A tracer would not see the launch, and under `vmap` a tensor has no memory of its own."""
+    """Tell whether a tensor is on a GPU and a kernel may read it.
+
+    A tracer would not see the launch, and under `vmap` a tensor has no memory of its own.
+    """
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_dispatch_mode()
     return not is_traced and tensor.device.type in _DEVICES and has_storage(tensor)

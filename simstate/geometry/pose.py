@@ -12,11 +12,16 @@ from simstate.geometry import fused, rotations
 
 
 class Pose:
-    """Positions `p` `(..., 3)` in metres, and quaternions `q` `(..., 4)` in wxyz order.
+    """A batch of rigid transforms, each of which places a frame in its parent frame.
 
-    Each may be a tensor, array or list, and they broadcast against each other. The default is the
-    identity. A pose holds a float32 copy, on the GPU if either part is there. A quaternion of any
-    length stands for the rotation of the unit one.
+    A pose holds a float32 copy of its parts, on the GPU if either part is there. Each part may be a
+    tensor, array or list, and their batch axes broadcast against each other. `a * b` composes two
+    poses, and indexing and `len` work on the batch axes.
+
+    Args:
+        p: Positions in metres in the parent frame, of shape `(..., 3)`. The default is zero.
+        q: Quaternions in wxyz order, of shape `(..., 4)`. One of any length stands for the rotation
+            of the unit one. The default is no rotation.
     """
 
     __slots__ = ("_raw",)
@@ -30,14 +35,30 @@ class Pose:
 
     @classmethod
     def from_raw(cls, raw_pose: Any) -> Pose:
-        """From rows `(..., 7)` of position and wxyz quaternion. A float32 tensor is not copied."""
+        """Make a pose from rows of position and quaternion.
+
+        Args:
+            raw_pose: Positions in metres and then wxyz quaternions, of shape `(..., 7)`. A float32
+                tensor is not copied.
+
+        Returns:
+            A pose with the batch axes of the rows.
+        """
         pose: Pose = cls.__new__(cls)
         pose._raw = _vectors("raw_pose", raw_pose, 7)
         return pose
 
     @classmethod
     def from_matrix(cls, matrix: Any) -> Pose:
-        """From homogeneous transforms `(..., 4, 4)` or rotations `(..., 3, 3)`."""
+        """Make a pose from transformation or rotation matrices.
+
+        Args:
+            matrix: Homogeneous transforms in metres, of shape `(..., 4, 4)`, or rotations of shape
+                `(..., 3, 3)`, which leave the position at zero.
+
+        Returns:
+            A pose whose quaternions have unit length and `w >= 0`.
+        """
         matrix = as_tensor(matrix, dtype=torch.float32, what="matrix")
         if matrix.shape[-2:] not in ((3, 3), (4, 4)):
             raise ValueError(
@@ -48,29 +69,52 @@ class Pose:
 
     @classmethod
     def from_euler(cls, p: Any, euler: Any) -> Pose:
-        """From roll, pitch and yaw `(..., 3)` in radians, about the fixed x, y and z axes."""
+        """Make a pose from positions and Euler angles.
+
+        Args:
+            p: Positions in metres, of shape `(..., 3)`, or `None` for zero.
+            euler: Roll, pitch and yaw in radians, of shape `(..., 3)`. They turn about the parent's
+                fixed x, y and z axes, in that order.
+
+        Returns:
+            A pose with the broadcast batch axes of the two.
+        """
         return cls(p, rotations.from_euler(_vectors("euler", euler, 3)))
 
     @classmethod
     def from_xyzw(cls, p: Any, xyzw: Any) -> Pose:
-        """From quaternions `(..., 4)` that have w last."""
+        """Make a pose from positions and quaternions that have w last.
+
+        Args:
+            p: Positions in metres, of shape `(..., 3)`, or `None` for zero.
+            xyzw: Quaternions in xyzw order, of shape `(..., 4)`.
+
+        Returns:
+            A pose with the broadcast batch axes of the two.
+        """
         return cls(p, _vectors("xyzw", xyzw, 4).roll(1, -1))
 
     @property
     def raw_pose(self) -> Tensor:
-        """`(..., 7)`: `p`, then `q`."""
+        """The rows of `p` and then `q`, of shape `(..., 7)`, not copied."""
         return self._raw
 
     @property
     def p(self) -> Tensor:
+        """The positions in metres in the parent frame, of shape `(..., 3)`, not copied."""
         return self._raw[..., :3]
 
     @property
     def q(self) -> Tensor:
+        """The quaternions in wxyz order, of shape `(..., 4)`, not copied."""
         return self._raw[..., 3:]
 
     def to_matrix(self) -> Tensor:
-        """Homogeneous transforms `(..., 4, 4)`."""
+        """Convert the pose to matrices that take points from its frame into its parent's.
+
+        Returns:
+            Homogeneous transforms in metres, of shape `(..., 4, 4)`.
+        """
         matrix = self._raw.new_zeros((*self._raw.shape[:-1], 4, 4))
         matrix[..., :3, :3] = rotations.to_matrix(self.q)
         matrix[..., :3, 3] = self.p
@@ -78,19 +122,40 @@ class Pose:
         return matrix
 
     def to_euler(self) -> Tensor:
-        """Roll, pitch and yaw `(..., 3)`, as `from_euler` takes them."""
+        """Convert the rotations to the angles that `from_euler` takes.
+
+        Returns:
+            Roll, pitch and yaw in radians, of shape `(..., 3)`. Pitch is within ±π/2, and the
+            others are within ±π.
+        """
         return rotations.to_euler(self.q)
 
     def to_xyzw(self) -> Tensor:
-        """The quaternions `(..., 4)` with w last."""
+        """Reorder the quaternions to have w last.
+
+        Returns:
+            Quaternions in xyzw order, of shape `(..., 4)`.
+        """
         return self.q.roll(-1, -1)
 
     def inv(self) -> Pose:
+        """Invert the transforms.
+
+        Returns:
+            The pose of the parent frame in this pose's frame, with the same batch axes.
+        """
         q = rotations.conjugate(self.q)
         return Pose(-fused.rotate(q, self.p), q)
 
     def rotate(self, v: Any) -> Tensor:
-        """Turns vectors `(..., 3)` from this pose's axes into its parent's. `p` plays no part."""
+        """Rotate vectors from this pose's axes into its parent's. `p` plays no part.
+
+        Args:
+            v: Vectors of shape `(..., 3)`, whose batch axes broadcast against the pose's.
+
+        Returns:
+            The vectors in the parent's axes, as float32 of shape `(..., 3)`, in the unit of `v`.
+        """
         device = device_of(self._raw, v)
         q = as_tensor(self.q, device)
         v = _vectors("v", v, 3, device)
@@ -98,7 +163,7 @@ class Pose:
         return fused.rotate(q, v)
 
     def __mul__(self, other: Pose) -> Pose:
-        """`world_from_a * a_from_b` is `world_from_b`."""
+        """Compose two poses, so that `world_from_a * a_from_b` is `world_from_b`."""
         if not isinstance(other, Pose):
             return NotImplemented
         device = device_of(self._raw, other._raw)
@@ -107,7 +172,7 @@ class Pose:
         return Pose(a.p + a.rotate(b.p), fused.multiply(a.q, b.q))
 
     def __getitem__(self, index: Any) -> Pose:
-        """Indexes the batch axes, as a tensor would."""
+        """Index the batch axes, as a tensor would."""
         index = index if isinstance(index, tuple) else (index,)
         return Pose.from_raw(self._raw[(*index, slice(None))])
 
@@ -131,6 +196,7 @@ def _vectors(what: str, value: Any, width: int, device: torch.device | None = No
 
 
 def _common_batch(a: Tensor, b: Tensor) -> torch.Size:
+    """Return the shape to which all but the last axes of two tensors broadcast."""
     if a.shape[:-1] == b.shape[:-1]:
         return a.shape[:-1]
     try:

@@ -14,12 +14,12 @@ UNIT_TOLERANCE = 1e-5
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """Correctly rounded, which torch's float32 root on a CPU is not."""
+    """Return the correctly rounded square root, which torch's float32 root on a CPU is not."""
     return x.double().sqrt().to(x.dtype)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """Summed from left to right; keeps the last axis, with size 1."""
+    """Return the dot product over the last axis, summed left to right and kept with size 1."""
     total, *terms = (a * b).split(1, dim=-1)
     for term in terms:
         total = total + term
@@ -27,25 +27,29 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def normalize(x: Tensor) -> Tensor:
+    """Scale vectors to unit length along the last axis."""
     return x / sqrt(dot(x, x))
 
 
 def as_unit(q: Tensor) -> Tensor:
-    """Scales the quaternions that are not of unit length, unless they are zero or too large."""
+    """Normalise the quaternions that are not of unit length, unless they are zero or too large."""
     square = dot(q, q)
     is_off = ((square - 1).abs() > UNIT_TOLERANCE) & (square > 0) & (square < math.inf)
     return q / sqrt(torch.where(is_off, square, 1))
 
 
 def cross(a: Tensor, b: Tensor) -> Tensor:
+    """Return the cross product of vectors `(..., 3)`."""
     return (a * b.roll(-1, -1) - a.roll(-1, -1) * b).roll(-1, -1)
 
 
 def conjugate(q: Tensor) -> Tensor:
+    """Return the conjugate quaternions, which stand for the inverse rotations."""
     return torch.cat([q[..., :1], -q[..., 1:]], dim=-1)
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Return the Hamilton product, which rotates by `b` and then by `a`."""
     aw = a[..., :1]
     av = a[..., 1:]
     bw = b[..., :1]
@@ -54,13 +58,14 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rotate(q: Tensor, v: Tensor) -> Tensor:
-    """Turns vectors `(..., 3)` by quaternions of any length."""
+    """Rotate vectors `(..., 3)` by quaternions of any length."""
     q = as_unit(q)
     t = 2 * cross(q[..., 1:], v)
     return v + q[..., :1] * t + cross(q[..., 1:], t)
 
 
 def to_matrix(q: Tensor) -> Tensor:
+    """Return the rotation matrices `(..., 3, 3)` of quaternions of any length."""
     w, x, y, z = as_unit(q).unbind(-1)
     rows = (
         (1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
@@ -71,7 +76,7 @@ def to_matrix(q: Tensor) -> Tensor:
 
 
 def from_matrix(matrix: Tensor) -> Tensor:
-    """The quaternion, with w >= 0, of rotation matrices `(..., 3, 3)`."""
+    """Return the quaternions, with w >= 0, of rotation matrices `(..., 3, 3)`."""
     xx, xy, xz, yx, yy, yz, zx, zy, zz = matrix.flatten(-2).unbind(-1)
     # Row i is q times 4 q[i]. The row with the largest diagonal entry loses the least precision.
     rows = (
@@ -89,7 +94,10 @@ def from_matrix(matrix: Tensor) -> Tensor:
 
 
 def from_euler(angles: Tensor) -> Tensor:
-    """From roll, pitch and yaw `(..., 3)`: turns about the fixed x, y and z axes, in that order."""
+    """Return the quaternions of roll, pitch and yaw `(..., 3)` in radians.
+
+    Those turn about the fixed x, y and z axes, in that order.
+    """
     half = (angles * 0.5).contiguous()
     cr, cp, cy = half.cos().unbind(-1)
     sr, sp, sy = half.sin().unbind(-1)
@@ -101,7 +109,7 @@ def from_euler(angles: Tensor) -> Tensor:
 
 
 def to_euler(q: Tensor) -> Tensor:
-    """The inverse of `from_euler`. It stays accurate at a pitch of a quarter turn."""
+    """Return the angles that `from_euler` takes, accurate even at a pitch of a quarter turn."""
     w, x, y, z = q.double().unbind(-1)
     a = w - y
     b = z + x
@@ -121,5 +129,6 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _wrap(angle: Tensor) -> Tensor:
+    """Bring angles that are at most one turn outside `[-π, π]` into it."""
     angle = torch.where(angle > math.pi, angle - math.tau, angle)
     return torch.where(angle < -math.pi, angle + math.tau, angle)

@@ -1,4 +1,4 @@
-"""Checks a draw's bounds, and gives them one value per env and element."""
+"""The arguments of a draw, checked and broadcast to one value per env and element."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ Condition = Callable[..., Any]
 
 
 def require(name: str, rule: str, values: Mapping[str, Any], holds: Condition) -> None:
-    """Checks numbers, lists and arrays.
+    """Raise unless the numbers, lists and arrays in `values` are finite and satisfy `holds`.
 
     Tensors are not checked, on any device: that would wait for a GPU, and a reset hook computes
     them for envs whose draws it then discards.
@@ -37,6 +37,13 @@ def _holds_tensor(value: Any) -> bool:
 
 
 class Arguments:
+    """The bounds or parameters of one draw, whose shapes and types it checks.
+
+    Attributes:
+        shape: The shape of one env's draw.
+        full_shape: That shape, after `num_envs`.
+    """
+
     def __init__(
         self,
         name: str,
@@ -57,10 +64,11 @@ class Arguments:
             self._check(key, tensor)
 
     def require(self, rule: str, holds: Condition) -> None:
+        """Raise unless the arguments satisfy `holds`, which `rule` puts into words."""
         require(self._name, rule, self._values, holds)
 
     def rows(self) -> list[Tensor]:
-        """Each argument as `(num_envs, width)`, on the device."""
+        """Return each argument as `(num_envs, width)`, on the device."""
         flat = (self.full_shape[0], math.prod(self.shape))
         return [
             as_tensor(tensor, self._device, self._dtype).expand(self.full_shape).reshape(flat)
@@ -68,6 +76,7 @@ class Arguments:
         ]
 
     def shaped(self, rows: Tensor) -> Tensor:
+        """Reshape drawn `(num_envs, width)` rows to `full_shape`."""
         return rows.contiguous().view(self.full_shape)
 
     def _common_shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Where each env stands: all that a draw depends on besides its name."""
+"""Each env's seed and counters, which are all that a draw depends on besides its name and hook."""
 
 import hashlib
 import secrets
@@ -16,19 +16,19 @@ COUNTER_LIMIT = 2**32  # a global id, an episode and a step each fill one word o
 
 
 def resolve_seed(seed: Any) -> int:
-    """A 64-bit seed. `None` takes one from the operating system."""
+    """Return a checked 64-bit seed. `None` takes one from the operating system."""
     if seed is None:
         return secrets.randbits(63)
     return whole_number("seed", seed, least=0, below=2**64)
 
 
 def signed(bits: int) -> int:
-    """The int64 that has these 64 bits."""
+    """Return the int64 that has these 64 bits."""
     return bits - 2**64 if bits >= 2**63 else bits
 
 
 def as_counter(what: str, value: Any, num_envs: int, device: torch.device) -> torch.Tensor:
-    """One episode or step number, or one per env, as int64 on `device`."""
+    """Return one episode or step number, or one per env, as int64 on `device`."""
     counter = as_tensor(value, what=what)
     if not is_integer(counter):
         raise TypeError(f"{what} must be an int, or one int per env, got {counter.dtype}")
@@ -65,6 +65,7 @@ class Counters:
 
     @contextmanager
     def running(self, hook: str) -> Iterator[None]:
+        """Mark the block as one call of the task's hook `hook`."""
         self.hook = hook
         self._drawn = set()
         try:
@@ -73,7 +74,7 @@ class Counters:
             self.hook = ""
 
     def claim(self, name: str, per: str) -> Stream:
-        """The stream of a draw. Within a hook call, each name can be claimed once."""
+        """Return the stream of a draw. Raise if this call of a hook has drawn `name` already."""
         if not isinstance(name, str):
             raise TypeError(f"a draw's first argument is its name, a str; got {name!r}")
         one_of("per", per, ("step", "episode", "env"))

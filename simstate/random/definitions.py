@@ -22,7 +22,7 @@ SQRT_HALF_BITS = 0x3F3504F3  # the float32 nearest to the root of one half
 
 
 class Stream(NamedTuple):
-    """What sets one draw apart, besides the env's seed, global id, episode and step."""
+    """The part of a draw's key and counter that comes from its name, its hook and its `per`."""
 
     salt: int  # 64 bits, signed, XORed into the seed
     by_episode: bool
@@ -30,19 +30,19 @@ class Stream(NamedTuple):
 
 
 def log_series(s: Any, exponent: Any) -> Any:
-    """log(m * 2**exponent), given s = (m - 1) / (m + 1) for m within a factor of √2 of 1."""
+    """Return log(m * 2**exponent), from s = (m - 1) / (m + 1) for m within a factor √2 of 1."""
     z = s * s
     series = 2.0 + z * (0.66666667 + z * (0.4 + z * (0.28571429 + z * 0.22222222)))
     return exponent * 0.69314718 + s * series
 
 
 def sin_series(x: Any) -> Any:
-    """For |x| up to π/4."""
+    """Return the sine of `x`, for |x| up to π/4."""
     z = x * x
     return x + x * z * (z * (8.3333333e-3 + z * (z * 2.7557319e-6 - 1.9841270e-4)) - 0.16666667)
 
 
 def cos_series(x: Any) -> Any:
-    """For |x| up to π/4."""
+    """Return the cosine of `x`, for |x| up to π/4."""
     z = x * x
     return 1.0 + z * (z * (4.1666667e-2 + z * (z * 2.4801587e-5 - 1.3888889e-3)) - 0.5)

@@ -1,4 +1,4 @@
-"""The draws in torch. `draw_warp` is its twin, operation for operation.
+"""The draws in torch, which `draw_warp` mirrors operation for operation.
 
 Words are int64 tensors that hold 32 bits.
 """
@@ -12,18 +12,19 @@ from simstate.random.counters import Counters
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
+    """Return Philox4x32-10's `(n, 4)` words for `(n, 4)` counters and `(n, 2)` keys."""
     return torch.stack(_philox(*counter.unbind(-1), *key.unbind(-1)), dim=-1)
 
 
 def uniform(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
-    """`low`, `high` and the result are `(num_envs, width)`."""
+    """Draw floats in `[low, high)`. The bounds and the result are `(num_envs, width)`."""
     unit = (_words(counters, stream, low.shape[1]) >> 8).float() * d.PER_24_BITS
     value = low + (high - low) * unit
     return torch.where(value == high, low, value)  # rounding must not reach the open end
 
 
 def normal(counters: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
-    """Box and Muller's method: two words give two elements."""
+    """Draw `(num_envs, width)` normals by Box and Muller's method, two from each two words."""
     width = mean.shape[1]
     words = _words(counters, stream, width + width % 2)
     unit = ((words[:, 0::2].float() + 0.5) * d.PER_32_BITS).clamp(max=d.BELOW_ONE)
@@ -34,14 +35,17 @@ def normal(counters: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> T
 
 
 def integers(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
-    """Two words give 63 bits."""
+    """Draw `(num_envs, width)` integers in `[low, high)`, each from 63 bits of two words."""
     words = _words(counters, stream, 2 * low.shape[1])
     bits = ((words[:, 0::2] >> 1) << 32) | words[:, 1::2]
     return low + bits % (high - low).clamp(min=1)
 
 
 def rotations(counters: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
-    """Quaternions `(num_envs, count, 4)`: the directions of two normal draws each, or of four."""
+    """Draw quaternions `(num_envs, count, 4)` as the directions of four normals each.
+
+    One that turns `about_z` is the direction of two.
+    """
     shape = (len(counters.table), count, 2 if about_z else 4)
     mean = counters.table.new_zeros(shape, dtype=torch.float32).flatten(1)
     directions = normalize(normal(counters, stream, mean, mean + 1).view(shape))
@@ -69,7 +73,7 @@ def _philox(
 
 
 def _words(counters: Counters, stream: d.Stream, count: int) -> Tensor:
-    """The first `count` words of each env's stream."""
+    """Return the first `count` words of each env's stream."""
     key = (counters.seed ^ stream.salt)[:, None]
     block = torch.arange((count + 3) // 4, device=key.device).expand(len(key), -1)
     step = counters.step[:, None] * int(stream.by_step)
@@ -86,7 +90,7 @@ def _log(x: Tensor) -> Tensor:
 
 
 def _circle(ticks: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosine and sine of an angle given in 2**24ths of a turn."""
+    """Return the cosine and sine of an angle in 2**24ths of a turn."""
     quadrant = (ticks + 2**21) >> 22
     x = (ticks - quadrant * 2**22).float() * d.RADIANS_PER_TICK
     cos = d.cos_series(x)

@@ -1,4 +1,4 @@
-"""The draws as Warp kernels, one launch each. `draw_torch` is its twin, operation for operation."""
+"""The draws as Warp kernels, one launch each, which mirror `draw_torch` operation by operation."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def _philox(counter: wp.vec4ui, key_low: wp.uint32, key_high: wp.uint32) -> wp.v
 def _block(
     counters: wp.array[wp.int64], salt: wp.int64, by_episode: int, by_step: int, block: int
 ) -> wp.vec4ui:
-    """Four words of one env's stream. `counters` is its seed, global id, episode and step."""
+    """Return four words of an env's stream. `counters` is its seed, global id, episode and step."""
     key = counters[0] ^ salt
     episode = wp.uint32(counters[2]) * wp.uint32(by_episode)
     step = wp.uint32(counters[3]) * wp.uint32(by_step)
@@ -57,7 +57,7 @@ def _log(x: float) -> float:
 
 @wp.func
 def _circle(ticks: int) -> wp.vec2:
-    """The cosine and sine of an angle given in 2**24ths of a turn."""
+    """Return the cosine and sine of an angle in 2**24ths of a turn."""
     quadrant = (ticks + (1 << 21)) >> 22
     x = float(ticks - (quadrant << 22)) * d.RADIANS_PER_TICK
     point = wp.vec2(_cos_series(x), _sin_series(x))
@@ -70,6 +70,7 @@ def _circle(ticks: int) -> wp.vec2:
 
 @wp.func
 def _normal_pair(first: wp.uint32, second: wp.uint32) -> wp.vec2:
+    """Turn two words into two standard normals, by Box and Muller's method."""
     unit = wp.min((float(first) + 0.5) * d.PER_32_BITS, d.BELOW_ONE)
     return wp.sqrt(-2.0 * _log(unit)) * _circle(int(second >> wp.uint32(8)))
 
@@ -131,7 +132,10 @@ def _rotation_kernel(
     about_z: int,
     values_out: wp.array3d[float],
 ) -> None:
-    """Adding zero, as a normal draw's mean does, turns a negative zero positive."""
+    """Draw one quaternion in each thread, as the direction of two or four normals.
+
+    Adding zero to those, as a normal draw's mean does, turns a negative zero positive.
+    """
     env, i = wp.tid()
     words = _block(counters_in[env], salt, by_episode, by_step, i >> about_z)
     half = 2 * (i & about_z)
@@ -165,25 +169,29 @@ def _integers_kernel(
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
+    """Return Philox4x32-10's `(n, 4)` words for `(n, 4)` counters and `(n, 2)` keys."""
     words = counter.new_empty(counter.shape)
     shared_launcher(_philox_kernel, words.device)((len(words),), counter, key, words)
     return words
 
 
 def uniform(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
-    """`low`, `high` and the result are `(num_envs, width)`."""
+    """Draw floats in `[low, high)`. The bounds and the result are `(num_envs, width)`."""
     return _fill(low.new_empty(low.shape), _uniform_kernel, counters, stream, low, high)
 
 
 def normal(counters: Counters, stream: d.Stream, mean: Tensor, std: Tensor) -> Tensor:
+    """Draw normals. The mean, the deviation and the result are `(num_envs, width)`."""
     return _fill(mean.new_empty(mean.shape), _normal_kernel, counters, stream, mean, std)
 
 
 def integers(counters: Counters, stream: d.Stream, low: Tensor, high: Tensor) -> Tensor:
+    """Draw integers in `[low, high)`. The bounds and the result are `(num_envs, width)`."""
     return _fill(low.new_empty(low.shape), _integers_kernel, counters, stream, low, high)
 
 
 def rotations(counters: Counters, stream: d.Stream, count: int, about_z: bool) -> Tensor:
+    """Draw quaternions `(num_envs, count, 4)`, about z or over all rotations."""
     values = counters.table.new_empty((len(counters.table), count, 4), dtype=torch.float32)
     return _fill(values, _rotation_kernel, counters, stream, int(about_z))
 

@@ -1,4 +1,4 @@
-"""Named draws that depend on where an env stands, never on what was drawn before."""
+"""Named draws that depend on an env's seed and counters, never on what was drawn before."""
 
 import math
 from typing import Any, NoReturn
@@ -29,7 +29,19 @@ def _implementation(backend: str) -> Any:
 
 
 def philox4x32(counter: Any, key: Any, *, backend: str | None = None) -> Tensor:
-    """Philox4x32-10 on int64 tensors of 32-bit words: `(n, 4)` and `(n, 2)` give `(n, 4)`."""
+    """Compute Philox4x32-10, the counter-based generator behind every draw.
+
+    A word is the low 32 bits of an integer.
+
+    Args:
+        counter: Four words for each block, as integers of shape `(n, 4)`.
+        key: Two words for each block, as integers of shape `(n, 2)`.
+        backend: "warp", the default, or "torch". Both give the same bits.
+
+    Returns:
+        Four random words for each block, as int64 of shape `(n, 4)`, on the GPU if either argument
+        is there.
+    """
     device = resolve_device(device_of(counter, key))
     counter = as_tensor(counter, device, what="counter")
     key = as_tensor(key, device, what="key")
@@ -45,13 +57,29 @@ def philox4x32(counter: Any, key: Any, *, backend: str | None = None) -> Tensor:
 
 
 class Random:
-    """Draws `(num_envs, *shape)` values, the same bits on every device and backend.
+    """A generator of named draws for a batch of envs, with the same bits on every device.
 
     A draw is a function of the seed, its name, the hook, and the env's global id, episode and step.
-    `per="episode"` leaves out the hook and step, and `per="env"` the episode too.
+    So adding or reordering draws changes no other. A task has a generator as `self.rng`.
 
-    Without `shape`, the arguments' own shapes give it. An argument that differs between envs needs
-    `shape`, and has shape `(num_envs, *shape)`.
+    Every draw takes a `name`, and a `per` that says how long its values hold. "step" is the
+    default, "episode" leaves out the hook and the step, and "env" the episode too.
+
+    `shape` is that of one env's values. Without it, the arguments' own shapes give it. An argument
+    that differs between envs needs `shape`, and has shape `(num_envs, *shape)`. Arguments in
+    tensors are not checked for range, since that would wait for a GPU.
+
+    Args:
+        seed: A seed from 0 to 2⁶⁴ - 1, or `None` to take one from the operating system.
+        num_envs: The number of envs in the batch.
+        device: Where the draws are made. The default is CUDA where there is one.
+        backend: "warp", the default, or "torch". Both give the same bits.
+        env_offset: The global id of the batch's first env.
+
+    Attributes:
+        num_envs: The length of every draw's first axis.
+        device: The device of every draw.
+        backend: "warp" or "torch".
     """
 
     def __init__(
@@ -74,7 +102,10 @@ class Random:
 
     @property
     def seed(self) -> int | tuple[int, ...]:
-        """The seed, or one per env after a reset that gave them their own. Waits."""
+        """The seed, or one per env after a reset that gave them their own.
+
+        Reading it waits for the device.
+        """
         counters = self._counters
         seeds = tuple(seed % 2**64 for seed in counters.seed.tolist())
         in_order = list(range(counters.env_offset, counters.env_offset + self.num_envs))
@@ -83,7 +114,13 @@ class Random:
         )
 
     def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> None:
-        """Moves the envs in `mask`, or all. Each counter is one number or one per env."""
+        """Move the selected envs to an episode or a step, or both.
+
+        Args:
+            episode: One int, or ints of shape `(num_envs,)`, from 0 to 2³² - 1. `None` leaves it.
+            step: The step, in the same form.
+            mask: The envs to move, as bools of shape `(num_envs,)`. The default is all.
+        """
         if mask is not None:
             mask = as_mask(mask, (self.num_envs,), self.device)
         moves = [
@@ -103,7 +140,15 @@ class Random:
         *,
         per: str = "step",
     ) -> Tensor:
-        """float32 in `[low, high)`."""
+        """Draw floats that are uniform in `[low, high)`.
+
+        Args:
+            low: Lower bounds that broadcast to `shape`, or of shape `(num_envs, *shape)`.
+            high: Upper bounds in the same form, none of them below `low`.
+
+        Returns:
+            float32 values of shape `(num_envs, *shape)`, in the unit of the bounds.
+        """
         arguments = self._arguments(name, shape, torch.float32, low=low, high=high)
         arguments.require("low <= high", lambda low, high: low <= high)
         stream = self._counters.claim(name, per)
@@ -118,7 +163,15 @@ class Random:
         *,
         per: str = "step",
     ) -> Tensor:
-        """float32, within 6.8 standard deviations of the mean."""
+        """Draw normally distributed floats, within 6.8 standard deviations of the mean.
+
+        Args:
+            mean: Means that broadcast to `shape`, or of shape `(num_envs, *shape)`.
+            std: Standard deviations in the same form, none of them negative.
+
+        Returns:
+            float32 values of shape `(num_envs, *shape)`, in the unit of `mean` and `std`.
+        """
         arguments = self._arguments(name, shape, torch.float32, mean=mean, std=std)
         arguments.require("std >= 0", lambda mean, std: std >= 0)
         stream = self._counters.claim(name, per)
@@ -133,7 +186,15 @@ class Random:
         *,
         per: str = "step",
     ) -> Tensor:
-        """int64 in `[low, high)`, or in `[0, low)` without `high`."""
+        """Draw integers that are uniform in `[low, high)`, or in `[0, low)` without `high`.
+
+        Args:
+            low: Integers that broadcast to `shape`, or of shape `(num_envs, *shape)`.
+            high: Integers in the same form, above `low` by less than 2⁶³.
+
+        Returns:
+            int64 values of shape `(num_envs, *shape)`.
+        """
         low, high = (0, low) if high is None else (low, high)
         arguments = self._arguments(name, shape, torch.int64, low=low, high=high)
         arguments.require(
@@ -145,7 +206,14 @@ class Random:
     def bernoulli(
         self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
     ) -> Tensor:
-        """bool, true with probability `p`."""
+        """Draw bools that are true with probability `p`.
+
+        Args:
+            p: Probabilities that broadcast to `shape`, or of shape `(num_envs, *shape)`.
+
+        Returns:
+            Bools of shape `(num_envs, *shape)`.
+        """
         arguments = self._arguments(name, shape, torch.float32, p=p)
         arguments.require("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
         (p,) = arguments.rows()
@@ -160,9 +228,18 @@ class Random:
         *,
         per: str = "step",
     ) -> Tensor:
-        """Rows of `options`, with replacement; or, for an int `options`, indices below it.
+        """Draw among some options, with replacement.
 
-        `p` holds a weight per option, or such a row per env. It need not sum to one.
+        Args:
+            options: A table of shape `(k, ...)` with an option in each row, or the int `k`.
+            p: A weight for each option, of shape `(k,)` or `(num_envs, k)`. They need not sum to
+                one, and are equal by default.
+            shape: The shape of one env's choices. The default is a single one.
+
+        Returns:
+            Rows of the table, of shape `(num_envs, *shape, ...)`, where floats that were not in a
+            tensor become float32. For an int, int64 indices below it, of shape `(num_envs,
+            *shape)`.
         """
         table = as_tensor(options, what="options")
         if table.ndim == 0:
@@ -176,19 +253,33 @@ class Random:
         return rows.view(*indices.shape, *table.shape[1:])
 
     def yaw(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
-        """Quaternions `(num_envs, *shape, 4)` that turn about z by a uniform angle."""
+        """Draw rotations about the z axis by a uniform angle.
+
+        Returns:
+            Unit wxyz quaternions, as float32 of shape `(num_envs, *shape, 4)`.
+        """
         return self._rotations(name, shape, per, about_z=True)
 
     def quaternion(self, name: str, shape: ShapeLike | None = None, *, per: str = "step") -> Tensor:
-        """Quaternions `(num_envs, *shape, 4)`, uniform over all rotations."""
+        """Draw rotations that are uniform over all rotations.
+
+        Returns:
+            Unit wxyz quaternions, as float32 of shape `(num_envs, *shape, 4)`.
+        """
         return self._rotations(name, shape, per, about_z=False)
 
     def multivariate_normal(
         self, name: str, mean: Any, scale_tril: Any, *, per: str = "step"
     ) -> Tensor:
-        """`(num_envs, d)`, with covariance `L @ L.T` for the lower triangle `L` of `scale_tril`.
+        """Draw normally distributed vectors with the covariance `L @ L.T`.
 
-        `mean` is `(d,)` and `scale_tril` is `(d, d)`; either may lead with `num_envs`.
+        Args:
+            mean: The mean, of shape `(d,)` or `(num_envs, d)`.
+            scale_tril: The matrix whose lower triangle is `L`, of shape `(d, d)` or `(num_envs, d,
+                d)`.
+
+        Returns:
+            float32 vectors of shape `(num_envs, d)`, in the unit of `mean`.
         """
         mean = as_tensor(mean, self.device, torch.float32, what="mean")
         scale = as_tensor(scale_tril, self.device, torch.float32, what="scale_tril")
@@ -221,6 +312,7 @@ class Random:
         return drawn.view(self.num_envs, *shape, 4)
 
     def _indices(self, name: str, count: int, p: Any, shape: ShapeLike | None, per: str) -> Tensor:
+        """Draw indices below `count`, with the weights `p` if there are any."""
         shape = () if shape is None else resolve_shape(shape)
         if p is None:
             return self.integers(name, 0, count, shape, per=per)

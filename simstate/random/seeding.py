@@ -1,4 +1,4 @@
-"""Seeds the learner. Envs take their seed from `reset`, and use none of these generators."""
+"""Seeding of the learner. Envs take their seed from `reset`, and use none of these generators."""
 
 import os
 import random
@@ -12,10 +12,18 @@ _DETERMINISTIC_CUBLAS = (":4096:8", ":16:8")
 
 
 def seed_everything(seed: int | None, deterministic: bool = True) -> int:
-    """Seeds Python, NumPy and torch on every device, and returns the seed.
+    """Seed Python, NumPy and torch on every device.
 
-    `deterministic` switches torch, cuBLAS and cuDNN to their repeatable algorithms, or back. cuBLAS
-    reads its setting once, so call this before the first matrix product on a GPU.
+    cuBLAS reads its setting once, so call this before the first matrix product on a GPU. It does
+    not seed envs, which take their seed from `reset`.
+
+    Args:
+        seed: A seed from 0 to 2⁶⁴ - 1, or `None` to take one from the operating system.
+        deterministic: Whether torch, cuBLAS and cuDNN use their repeatable algorithms. `False`
+            switches torch and cuDNN back.
+
+    Returns:
+        The seed that was used.
     """
     seed = resolve_seed(seed)
     random.seed(seed)

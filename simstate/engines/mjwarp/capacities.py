@@ -1,4 +1,4 @@
-"""How much room MuJoCo Warp gets for a model's contacts and constraints, and how it grows."""
+"""The sizes of MuJoCo Warp's arrays for a model's contacts and constraints, and how they grow."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _MATCHES = "contact_sensor_maxmatch"
 
 
 def capacities(model: mujoco.MjModel, settings: Settings) -> dict[str, int]:
-    """Each env's room for contacts and for constraint rows, as asked for or else by default."""
+    """Return each env's `nconmax` and `njmax`, as asked for or else estimated from the model."""
     contacts, rows = _expected_contacts(model)
     nconmax = max(48, 2 * model.nv, contacts + _sensor_contacts(model))
     njmax = max(192, 7 * model.nv, rows + _other_rows(model))
@@ -36,17 +36,18 @@ def capacities(model: mujoco.MjModel, settings: Settings) -> dict[str, int]:
 
 
 def pool_envs(num_envs: int) -> int:
-    """The number of envs whose `nconmax` make up the batch's pool of contacts."""
+    """Return the number of envs whose `nconmax` make up the batch's pool of contacts."""
     return max(num_envs, _SMALLEST_POOL_IN_ENVS)
 
 
 def make_data(host: mujoco.MjModel, sizes: Mapping[str, int], num_envs: int) -> mjw.Data:
+    """Make the engine's data for a batch, with the `nconmax` and `njmax` in `sizes`."""
     pool = sizes["nconmax"] * pool_envs(num_envs)
     return mjw.make_data(host, nworld=num_envs, naconmax=pool, njmax=sizes["njmax"])
 
 
 def grown_data(host: mujoco.MjModel, sizes: Mapping[str, int], data: mjw.Data) -> mjw.Data:
-    """Data with more room, which shares with `data` every array that keeps its shape."""
+    """Make data of larger `sizes`, which shares with `data` every array that keeps its shape."""
     grown = make_data(host, sizes, data.nworld)
     arrays = {x.name: getattr(data, x.name) for x in fields(data)}
     arrays = {name: x for name, x in arrays.items() if isinstance(x, wp.array)}
@@ -54,7 +55,7 @@ def grown_data(host: mujoco.MjModel, sizes: Mapping[str, int], data: mjw.Data) -
 
 
 def sensor_matches(model: mujoco.MjModel) -> int:
-    """The most contacts that a contact sensor can match: what a file asks for, or all expected."""
+    """Return how many contacts a contact sensor may match: what a file asks, or all expected."""
     numerics = (model.numeric(i) for i in range(model.nnumeric))
     asked = [int(each.data[0]) for each in numerics if each.name.endswith(_MATCHES)]
     expected = _expected_contacts(model)[0] if has_sensor(model, "CONTACT") else 0
@@ -62,7 +63,7 @@ def sensor_matches(model: mujoco.MjModel) -> int:
 
 
 def larger_collision_lists(model: mujoco.MjModel) -> Changes:
-    """Lengthens two lists of the convex collision kernels, which changes no result that fitted."""
+    """Lengthen two lists of the convex collision kernels, which changes no result that fitted."""
     horizon = {private.EPA_HORIZON_SIZE: lambda steps: private.EPA_FACES_PER_ITERATION * steps + 24}
     if (needed := _prisms(model)) <= private.PRISMS.find():
         return Changes(horizon)
@@ -71,7 +72,7 @@ def larger_collision_lists(model: mujoco.MjModel) -> Changes:
 
 
 def _pairs(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray]:
-    """The geoms `(n, 2)` of the pairs that can collide, and each pair's `condim`."""
+    """Return the geoms `(n, 2)` of the pairs that can collide, and each pair's `condim`."""
     first, second, explicit = private.collision_pairs(model)
     geoms = np.stack([first, second], axis=1)[explicit > -2]
     explicit = explicit[explicit > -2]
@@ -83,7 +84,7 @@ def _pairs(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _points(model: mujoco.MjModel, geoms: np.ndarray) -> np.ndarray:
-    """The number of contacts that each pair of geoms makes when one rests on the other."""
+    """Return the number of contacts that each pair of geoms makes when one rests on the other."""
     types = model.geom_type[geoms]
     is_round = np.isin(types, [_GEOM.mjGEOM_SPHERE.value, _GEOM.mjGEOM_ELLIPSOID.value])
     points = np.select([is_round, types == _GEOM.mjGEOM_CAPSULE.value], [1, 2], 4).min(axis=1)
@@ -91,7 +92,7 @@ def _points(model: mujoco.MjModel, geoms: np.ndarray) -> np.ndarray:
 
 
 def _expected_contacts(model: mujoco.MjModel) -> tuple[int, int]:
-    """Estimates an env's contacts and their rows, within what all its pairs could make.
+    """Estimate an env's contacts and their rows, within what all its pairs could make.
 
     Each moving geom rests on something, loose objects pile up, and two bodies of many geoms, such
     as a gripper's fingers, press on each other.
@@ -107,7 +108,7 @@ def _expected_contacts(model: mujoco.MjModel) -> tuple[int, int]:
     both_move = is_moving.all(axis=1)
 
     def by(owners: np.ndarray, chosen: np.ndarray, combine: np.ufunc) -> np.ndarray:
-        """Combines the sizes of the chosen pairs that have the same owner."""
+        """Combine the sizes of the chosen pairs that have the same owner."""
         _, places = np.unique(owners[chosen], return_inverse=True)
         combined = np.zeros((len(places) + 1, 2), int)
         combine.at(combined, places, sizes[np.nonzero(chosen)[0]])
@@ -123,12 +124,12 @@ def _expected_contacts(model: mujoco.MjModel) -> tuple[int, int]:
 
 
 def _at_most(size: np.ndarray, contacts: int) -> np.ndarray:
-    """Scales a number of contacts and their rows down to that many contacts."""
+    """Scale a number of contacts and their rows down to at most `contacts` contacts."""
     return size * min(contacts / max(size[0], 1), 1.0)
 
 
 def _sensor_contacts(model: mujoco.MjModel) -> int:
-    """A distance sensor takes room for each of its pairs of geoms, however far apart they are."""
+    """Count the contacts that distance sensors take, however far apart their geoms are."""
 
     def geoms(kind: int, id: int) -> int:
         return model.body_geomnum[id] if kind == mujoco.mjtObj.mjOBJ_BODY.value else 1
@@ -139,7 +140,7 @@ def _sensor_contacts(model: mujoco.MjModel) -> int:
 
 
 def _other_rows(model: mujoco.MjModel) -> int:
-    """Those of equalities, dry friction and limits."""
+    """Count the constraint rows of equalities, dry friction and limits."""
     wide = [
         model.eq_type == _EQUALITY.mjEQ_CONNECT.value,
         model.eq_type == _EQUALITY.mjEQ_WELD.value,
@@ -150,7 +151,7 @@ def _other_rows(model: mujoco.MjModel) -> int:
 
 
 def _prisms(model: mujoco.MjModel) -> int:
-    """The most prisms of a height field under any geom's largest face, two for each cell."""
+    """Return the most prisms of a height field under any geom's largest face, two per cell."""
     most = 0.0
     geoms = _pairs(model)[0] if model.nhfield else np.zeros((0, 2), int)
     for pair, side in np.argwhere(model.geom_type[geoms] == _GEOM.mjGEOM_HFIELD.value):
@@ -168,7 +169,7 @@ def _with_prisms(prisms: int, launch: Launch, *_: object) -> list[Launch]:
 
 @cache
 def _height_field_kernel(kernel: wp.Kernel, prisms: int) -> wp.Kernel:
-    """The engine's kernel, with other values for the globals that size its list of prisms."""
+    """Recompile the engine's kernel with other values for the globals that size its prisms."""
     sizes = {
         private.PRISMS.name: prisms,
         private.PRISM_DISTANCES.name: wp.types.vector(prisms, float),

@@ -1,4 +1,4 @@
-"""Keeps the constants that MuJoCo Warp derives from masses and armatures in step with those.
+"""The constants that MuJoCo Warp derives from masses and armatures, kept in step with those.
 
 `set_const` works on every env, and inverts the mass matrix one column at a time. This runs the
 same kernels, for the same bits, on all columns at once and on the few envs whose inertia changed.
@@ -38,7 +38,7 @@ def _copy_row(
 
 
 @wp.kernel
-def _gather_changed(
+def _collect(
     inertia_in: wp.array2d[int],
     batch_words_in: wp.array2d[wp.int64],
     subset_words_in: wp.array2d[wp.int64],
@@ -47,7 +47,7 @@ def _gather_changed(
     count_out: wp.array[int],
     slots_out: wp.array[int],
 ) -> None:
-    """Gives each env whose inertia changed a slot among the few, while there is capacity."""
+    """Copy each env whose inertia changed into a slot of the subset, while one is free."""
     env, lane = wp.tid()
     changed = wp.int32(0)
     slot = wp.int32(0)
@@ -75,6 +75,7 @@ def _scatter_results(
     count_out: wp.array[int],
     too_many_out: wp.array[int],
 ) -> None:
+    """Copy the subset's results back to their envs, and flag whether more changed than fitted."""
     env, lane = wp.tid()
     if slots_in[env] >= 0:
         _copy_row(subset_words_in, slots_in[env], batch_words_in, env, lane)
@@ -92,7 +93,7 @@ def _gather_columns(
 
 
 def with_current_masses(stage: Stage, model: mjw.Model) -> Stage:
-    """A stage for reads, after the only derived constants that they need.
+    """Wrap a stage for reads, so that it first derives the subtree masses that it needs.
 
     It keeps those apart from a step's, since a mass may be written back before the next one.
     """
@@ -114,7 +115,10 @@ def make_deriver(
     share: Callable[[wp.array], Tensor],
     dispatcher: Dispatcher,
 ) -> Stage:
-    """`data` must be new, and `inertia` has all that `per_env`'s masses follow from."""
+    """Make the stage that derives the constants again.
+
+    `data` must be new, and `inertia` has all that the masses in `per_env` follow from.
+    """
     dispatcher.run(_prepare, model, data)
     has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
         host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
@@ -126,7 +130,7 @@ def make_deriver(
 
 
 def _prepare(model: mjw.Model, data: mjw.Data) -> None:
-    """Rounds the geoms' bounds and fluid terms as any later `set_const` would, and finds frames."""
+    """Round the geoms' bounds and fluid terms as any later `set_const` would, and find frames."""
     mjw.set_const(model, data, mjw.SetConstGroup.FIXED, restore=False)
     private.body_poses(model, data)
 
@@ -144,7 +148,10 @@ def _can_branch(data: mjw.Data) -> bool:
 
 
 class _Deriver:
-    """The few envs get a model of their own. Their data is the first rows of the batch's."""
+    """The stage that derives constants for the envs that changed, or for all if many did.
+
+    The subset of changed envs gets a model of its own. Its data is the first rows of the batch's.
+    """
 
     def __init__(
         self,
@@ -180,7 +187,7 @@ class _Deriver:
         dim = (data.nworld, lanes.lanes(self._slots.device))
         capacity = self._capacity
         outputs = [self._seen, self._count, self._slots]
-        wp.launch(_gather_changed, dim, [self._inertia, *self._sources, capacity], outputs)
+        wp.launch(_collect, dim, [self._inertia, *self._sources, capacity], outputs)
         self._derive(self._subset, data, capacity)
         wp.launch(
             _scatter_results,
@@ -190,6 +197,7 @@ class _Deriver:
         wp.capture_if(self._too_many, lambda: self._derive(model, data, data.nworld))
 
     def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
+        """Derive the constants of the first `count` envs of `model`."""
         data = _with(data, {**self._rest, "nworld": count})
         _sum_masses(model, data)
         _launch(private.inertial_frames(False), model.nbody, model, data)
@@ -202,7 +210,7 @@ class _Deriver:
 
 
 class _Inverse:
-    """Inverts the mass matrix in one solve, of a model that has its dofs once for each column."""
+    """The inverse of the mass matrix, from one solve of a model with its dofs once per column."""
 
     def __init__(self, host: mujoco.MjModel, model: mjw.Model, data: mjw.Data) -> None:
         nv = host.nv
@@ -229,7 +237,7 @@ class _Inverse:
         self._inverse = wp.zeros((data.nworld, len(dofs)))
 
     def __call__(self, data: mjw.Data) -> wp.array:
-        """Each tree's block, row by row."""
+        """Return each tree's block of the inverse, row by row."""
         diagonal = self._inverse  # whose memory is free until the end
         if self._needs_diagonal:
             wp.launch(
@@ -244,20 +252,21 @@ class _Inverse:
 
 
 def _launch(kernel: wp.Kernel, width: int, model: mjw.Model, data: mjw.Data, **more: Any) -> None:
-    """One of the engine's kernels, whose arguments are named after the fields that they take."""
+    """Launch one of the engine's kernels, whose arguments are named after the fields they take."""
     fields = vars(model) | vars(data) | more
     names = (x.label.removesuffix("_in").removesuffix("_out") for x in kernel.adj.args)
     wp.launch(kernel, (data.nworld, width), [fields[name] for name in names])
 
 
 def _with(owner: Any, fields: Mapping[str, Any]) -> Any:
+    """Return a shallow copy of a model or data, with some fields replaced."""
     changed = copy.copy(owner)
     vars(changed).update(fields)
     return changed
 
 
 def _repeat(row: wp.array, count: int) -> wp.array:
-    """A view of `(1, n)` as `(count, n)`."""
+    """Return a view of a `(1, n)` array as `(count, n)`."""
     shape = (count, row.shape[1])
     strides = (0, row.strides[1])
     view = wp.array(ptr=row.ptr, dtype=row.dtype, shape=shape, strides=strides, device=row.device)

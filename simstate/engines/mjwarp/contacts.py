@@ -1,6 +1,7 @@
-"""Contact forces on MuJoCo Warp, summed in the order of each env's constraint rows.
+"""The contact forces that sensors read on MuJoCo Warp.
 
-Those are sorted, so the bits do not depend on the batch.
+A query's forces are summed in the order of each env's constraint rows. Those are sorted, so the
+bits do not depend on the batch.
 """
 
 from collections.abc import Sequence
@@ -27,13 +28,13 @@ _OTHER = 2
 
 @wp.func
 def _is_between(roles: wp.array[int], geoms: wp.vec2i) -> bool:
-    """Whether a contact joins a query's two sides."""
+    """Tell whether a contact joins a query's two sides."""
     return wp.min(geoms) >= 0 and roles[geoms[0]] + roles[geoms[1]] == _OWN + _OTHER
 
 
 @wp.func
 def _force_on_own(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.vec3:
-    """The force on a query's own side, or zero. A contact's acts on its second geom."""
+    """Return a contact's force on a query's own side, or zero. `force` acts on its second geom."""
     if not _is_between(roles, geoms):
         return wp.vec3()
     return wp.where(roles[geoms[1]] == _OWN, force, -force)
@@ -41,7 +42,7 @@ def _force_on_own(roles: wp.array[int], geoms: wp.vec2i, force: wp.vec3) -> wp.v
 
 @wp.func
 def _add_in_order(total: wp.vec4, force: wp.vec3, lane: int) -> wp.vec4:
-    """Adds each lane's force that is not zero, and then sets the last entry."""
+    """Add each lane's force that is not zero to `total`, and set its last entry if there is one."""
     pressing = lanes.bitwise_or(int(wp.max(wp.abs(force)) > 0.0) << lane)
     result = total
     if pressing != 0:
@@ -71,7 +72,7 @@ def _sum_forces(
     nacon_in: wp.array[int],
     contacts_out: wp.array2d[float],
 ) -> None:
-    """Each lane takes a row at a time. A contact counts at its first row."""
+    """Sum each query's contact forces. Each lane takes a row, and a contact counts at its first."""
     env, lane = wp.tid()
     count = wp.min(nefc_in[env], row_type_in.shape[1])
     for start in range(0, wp.max(count, 1), lanes.count()):
@@ -105,7 +106,7 @@ def _sum_forces(
 
 
 class ContactSums:
-    """Make and call it in the scope of the engine's device."""
+    """The stage that answers contact queries. Make and call it in the engine's `warp_scope`."""
 
     def __init__(self, model: mujoco.MjModel, queries: Sequence[ContactQuery], out: Tensor) -> None:
         bodies = model.geom_bodyid
@@ -132,7 +133,7 @@ def _subtract_adhesion(
     adhesion_in: wp.array[float],
     forces_out: wp.array2d[float],
 ) -> None:
-    """Takes it from each contact's first row, which the sensor counts with either kind of cone."""
+    """Subtract each contact's adhesion from its first row, which either kind of cone counts."""
     contact = wp.tid()
     if contact < used_in[0]:
         env = envs_in[contact]
@@ -142,7 +143,11 @@ def _subtract_adhesion(
 
 
 def net_of_adhesion(model: mujoco.MjModel) -> Changes:
-    """Changes nothing for a model without both touch sensors and adhesive contacts."""
+    """Make a touch sensor read a contact's force less its adhesion, as MuJoCo's does.
+
+    MuJoCo Warp's sensor adds up the solver's forces alone, which also resist the adhesive pull.
+    This changes nothing for a model without both touch sensors and adhesive contacts.
+    """
     if not (has_sensor(model, "TOUCH") and has_adhesive_contacts(model)):
         return Changes()
     # Sensors with a history run in a conditional node of the graph, where nothing may be allocated.
@@ -152,6 +157,7 @@ def net_of_adhesion(model: mujoco.MjModel) -> Changes:
 
 
 def _touch_launches(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
+    """Run the touch sensor's kernel on a copy of the forces with the adhesion taken off."""
     contact = data.contact
     net = wp.clone(data.efc.force)
     inputs = [data.nacon, contact.worldid, contact.efc_address, contact.adhesion, net]

@@ -1,4 +1,4 @@
-"""Runs MuJoCo Warp's Python with some of its parts and launches exchanged for simstate's.
+"""The dispatcher, which runs MuJoCo Warp with some parts and launches exchanged for simstate's.
 
 The exchange lasts only while one of simstate's stages is recorded, so other users of MuJoCo Warp in
 the process get it as it was installed.
@@ -45,7 +45,7 @@ class Changes:
     launches: Mapping[Part, Rewrite] = field(default_factory=dict)
 
     def __or__(self, other: "Changes") -> "Changes":
-        """Where both rewrite one kernel, `other` gets the last launch that `self` gives for it."""
+        """Combine two sets. If both rewrite a kernel, `other` gets the last launch of `self`."""
         launches = {**self.launches, **other.launches}
         for part in self.launches.keys() & other.launches.keys():
             launches[part] = partial(_chained, self.launches[part], other.launches[part])
@@ -60,7 +60,7 @@ def _chained(
 
 
 class Dispatcher:
-    """Runs stages on one device, and compiles only the kernels that they launch."""
+    """A runner of stages on one device, which compiles only the kernels that they launch."""
 
     def __init__(self, device: torch.device, changes: Changes | None = None) -> None:
         self._device = device
@@ -68,12 +68,12 @@ class Dispatcher:
         self._warp_device = wp.get_device(str(device))
 
     def run(self, stage: Stage, model: mjw.Model, data: mjw.Data) -> None:
-        """Launches on the current stream, and so joins its capture if there is one."""
+        """Run a stage on the current stream, and so join its capture if there is one."""
         with warp_scope(self._device), self._intercepting(model, data, None):
             stage(model, data)
 
     def capture(self, stage: Stage, model: mjw.Model, data: mjw.Data) -> wp.Graph:
-        """Records a stage as a graph, and runs nothing.
+        """Record a stage as a graph, and run nothing.
 
         A recording that meets kernels which are not compiled skips them, and is thrown away once
         they have been compiled side by side.
@@ -90,7 +90,10 @@ class Dispatcher:
     def _intercepting(
         self, model: mjw.Model, data: mjw.Data, missing: list[Variant] | None
     ) -> Iterator[None]:
-        """Kernels that are not compiled go into `missing`. Without it each is compiled at once."""
+        """Apply the changes to the engine and to Warp's launches, inside the block.
+
+        Kernels that are not compiled go into `missing`. Without it, each is compiled at once.
+        """
 
         def is_ready(kernel: wp.Kernel, block_dim: int) -> bool:
             variant = Variant.of(kernel, self._warp_device, block_dim)
@@ -130,20 +133,23 @@ class Dispatcher:
 
 
 def recompiled(kernel: wp.Kernel, function: Callable[..., None]) -> wp.Kernel:
-    """Makes `function` a kernel with the options of `kernel`, in a module of its own."""
+    """Make `function` a kernel with the options of `kernel`, in a module of its own."""
     options = dict(kernel.module.options)
     return wp.kernel(function, module="unique", module_options=options, **kernel.options)
 
 
 @cache
 def _in_its_own_module(kernel: wp.Kernel) -> wp.Kernel:
-    """Warp compiles whole modules, and a scene launches few of the kernels in the engine's."""
+    """Move one of the engine's kernels into a module of its own.
+
+    Warp compiles whole modules, and a scene launches few of the kernels in the engine's.
+    """
     is_shared = kernel.module.name == kernel.func.__module__ and part_of(kernel) is not None
     return recompiled(kernel, kernel.func) if is_shared and not kernel.is_generic else kernel
 
 
 def _in_this_thread(call: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives this thread's calls to `call`, after `original`. Other threads get `original`."""
+    """Wrap `original` so that this thread gets `call(original, ...)`, and others see no change."""
     thread = threading.get_ident()
 
     def choose(*arguments: Any, **keywords: Any) -> Any:

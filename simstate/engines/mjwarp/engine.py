@@ -26,6 +26,8 @@ _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
 
 
 class MujocoWarpEngine:
+    """The `Engine` that steps a batch with MuJoCo Warp."""
+
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> None:
         self._device = buffers.bodies.device
         num_envs = len(buffers.bodies)
@@ -135,7 +137,7 @@ class MujocoWarpEngine:
         self._run(stage)
 
     def _run(self, stage: Stage, times: int = 1) -> None:
-        """Joins a running capture, or else replays a graph of its own: Python would take 6 ms."""
+        """Run a stage inside a running capture, or else as a graph: its Python would take 6 ms."""
         if is_capturing(self._device):
             with joined_capture(self._device, self._joined_graphs):
                 for _ in range(times):
@@ -169,19 +171,21 @@ class MujocoWarpEngine:
 
 
 def _kinematics(model: mjw.Model, data: mjw.Data) -> None:
+    """Compute the bodies' poses and velocities."""
     mjw.kinematics(model, data)
     mjw.com_pos(model, data)
     mjw.com_vel(model, data)
 
 
 def _mass_matrix(model: mjw.Model, data: mjw.Data) -> None:
+    """Compute the mass matrix, with the tendons' armature."""
     mjw.fwd_kinematics(model, data)
     mjw.crb(model, data)
     private.tendon_armature(model, data)
 
 
 def _make_sensor_stage(model: mujoco.MjModel) -> Stage:
-    """Position and velocity sensors. Collisions are skipped unless one of them needs those."""
+    """Make the stage of position and velocity sensors, which collides only if one needs that."""
     with_constraints = needs_constraints(model)
 
     def sense(model: mjw.Model, data: mjw.Data) -> None:

@@ -63,7 +63,7 @@ _COUNT_FAMILIES = "nbvh nhfield nmesh nname nnumeric nsensor nskin ntex ntuple n
 
 
 def unordered_features(model: mujoco.MjModel) -> list[str]:
-    """Describes each feature of the model that is not on the lists."""
+    """Describe each feature of the model that is not on the lists."""
     option = model.opt
     found = []
     for field, (enum, what, known) in _KINDS.items():
@@ -85,6 +85,7 @@ def _values(model: mujoco.MjModel, field: str) -> np.ndarray:
 
 
 def _unknown_counts(model: mujoco.MjModel) -> list[str]:
+    """Return the names of the model's counts that are not zero and not on the lists."""
     counts = (x for x in dir(model) if x.startswith("n") and isinstance(getattr(model, x), int))
     known = _COUNTS.split()
     families = tuple(_COUNT_FAMILIES.split())
@@ -93,4 +94,5 @@ def _unknown_counts(model: mujoco.MjModel) -> list[str]:
 
 
 def _short(value: Any) -> str:
+    """Return the name of one of MuJoCo's enum values, without its prefix."""
     return value.name.partition("_")[2]

@@ -87,7 +87,7 @@ class _Rows:
 
 @wp.struct
 class _Scratch:
-    """The engine's line search reads or writes those that have its names."""
+    """The solver's working arrays. The engine's line search uses those that have its names."""
 
     inertia_scale: wp.array[float]
     grad_scale: wp.array[float]
@@ -115,13 +115,13 @@ class _Scratch:
 
 @wp.func
 def _at(i: int, j: int) -> int:
-    """Gives the place of an entry in the packed triangle, for `i >= j`."""
+    """Return the place of an entry in the packed triangle, for `i >= j`."""
     return i * (i + 1) // 2 + j
 
 
 @wp.func
 def _pair(place: int) -> wp.vec2i:
-    """Undoes `_at`."""
+    """Return the row and column at a place of the packed triangle, which undoes `_at`."""
     i = int((wp.sqrt(float(8 * place + 1)) - 1.0) * 0.5)
     i -= int(_at(i, 0) > place)  # for the rounding of a large root
     return wp.vec2i(i, place - _at(i, 0))
@@ -129,7 +129,7 @@ def _pair(place: int) -> wp.vec2i:
 
 @wp.func
 def _find_blocks(rows: _Rows, scratch: _Scratch, env: int, lane: int, count: int) -> int:
-    """Fills `scratch.blocks`, ends it with `count`, and gives the number of blocks."""
+    """Fill `scratch.blocks`, end it with `count`, and return the number of blocks."""
     found = wp.int32(0)
     columns = rows.J_colind[env, 0]
     for start in range(0, count, lanes.count()):
@@ -151,7 +151,7 @@ def _find_blocks(rows: _Rows, scratch: _Scratch, env: int, lane: int, count: int
 
 @wp.func
 def _linearise_cones(rows: _Rows, scratch: _Scratch, env: int, lane: int, count: int) -> None:
-    """Fills `hessian_rows`. A sliding contact's curvature needs mixtures of its rows."""
+    """Fill `hessian_rows`, where a sliding contact's curvature needs mixtures of its rows."""
     jacobian = rows.J[env, 0]
     for row in range(lane, count, lanes.count()):
         address, width = rows.J_rowadr[env, row], rows.J_rownnz[env, row]
@@ -180,7 +180,7 @@ def _assemble(
     lane: int,
     blocks: int,
 ) -> None:
-    """Adds up the Hessian and the gradient. Within a block, no two lanes share an entry."""
+    """Add up the Hessian and the gradient. Within a block, no two lanes share an entry."""
     for place in range(lane, _at(model.nv + 1, 0), lanes.count()):
         hessian[place] = 0.0
     lanes.sync()
@@ -219,7 +219,7 @@ def _assemble(
 
 @wp.func
 def _eliminate(hessian: wp.array[float], nv: int, lane: int) -> None:
-    """Factors in place. The entries after the triangle list the pivot row's nonzero columns."""
+    """Factor the Hessian in place. The entries after it list the pivot row's nonzero columns."""
     listed = _at(nv + 1, 0)
     for k in range(nv, 0, -1):
         pivots = _at(k, 0)
@@ -245,7 +245,7 @@ def _eliminate(hessian: wp.array[float], nv: int, lane: int) -> None:
 def _find_direction(
     scratch: _Scratch, hessian: wp.array[float], nv: int, env: int, lane: int
 ) -> wp.vec3:
-    """Sets Newton's direction. Gives its square, the gradient's, and Newton's decrement."""
+    """Set Newton's direction, and return its square, the gradient's, and Newton's decrement."""
     for dof in range(lane, nv, lanes.count()):
         scratch.grad[env, dof] = hessian[_at(dof + 1, 0)]
     _eliminate(hessian, nv, lane)
@@ -275,7 +275,7 @@ def _multiply_by_mass(
 
 @wp.func
 def _inverse_trace(model: _Model, data: _Data, env: int, lane: int) -> float:
-    """Of the mass matrix. The solver's tolerances are scaled by it."""
+    """Return one over the trace of the mass matrix, which scales the solver's tolerances."""
     trace = wp.float32(0.0)
     for i in range(lane, model.M_colind.shape[0], lanes.count()):
         trace += wp.where(model.M_hinit_i[i] == model.M_colind[i], data.M[env, i], 0.0)
@@ -284,7 +284,7 @@ def _inverse_trace(model: _Model, data: _Data, env: int, lane: int) -> float:
 
 @cache
 def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
-    """`shared` is the number of floats in a Hessian that lies in shared memory, or else 0."""
+    """Make the solver's kernel. `shared` is the Hessian's floats in shared memory, or else 0."""
     is_elliptic = cone == mjw.ConeType.ELLIPTIC
     row_force = private.row_force(is_elliptic, False)
     place_hessian = lanes.scratch(shared)
@@ -392,7 +392,7 @@ def _solver(cone: int, ls_iterations: int, shared: int) -> wp.Kernel:
 
 
 def solve(model: mjw.Model, data: mjw.Data, *_: Any, **__: Any) -> None:
-    """Stands in for the engine's solver. The Jacobian must be sparse, and its rows sorted."""
+    """Solve the constraints, in place of the engine. The Jacobian must be sparse and sorted."""
     shared = _hessian_size(_SHARED_DOFS) if model.nv <= _SHARED_DOFS else 0
     owners = (model.opt, model, data, data.contact, data.efc)
     kinds = (_Options, _Model, _Data, _Contacts, _Rows)
@@ -408,11 +408,12 @@ def solve(model: mjw.Model, data: mjw.Data, *_: Any, **__: Any) -> None:
 
 
 def _hessian_size(nv: int) -> int:
+    """Return the number of floats in the packed triangle and the list that follows it."""
     return (nv + 1) * (nv + 2) // 2 + nv
 
 
 def _filled(kind: Any, owner: Any) -> Any:
-    """A struct whose fields are those of the same names in `owner`."""
+    """Make a struct whose fields are those of the same names in `owner`."""
     struct = kind()
     for name in kind.vars:
         setattr(struct, name, getattr(owner, name))

@@ -29,7 +29,7 @@ _POOL, _ROWS, _ENTRIES = (int(OverflowType[x]) for x in ("NARROWPHASE", "NEFC", 
 
 
 def checking(demand: Tensor) -> Changes:
-    """Replaces the engine's check, which flags every env when the pool of contacts is full.
+    """Replace the engine's check, which flags every env when the pool of contacts is full.
 
     At an overflow it raises the two int32 of `demand` to the `nconmax` and `njmax` in use.
     """
@@ -49,6 +49,7 @@ def _rewrite(demand: wp.array, _: Launch, model: mjw.Model, data: mjw.Data) -> l
 
 @cache
 def _check(*filter_options: int) -> wp.Kernel:
+    """Make the kernel that checks for overflows, for these options of the broadphase filter."""
     may_touch = private.broadphase_filter(*filter_options)
 
     @wp.kernel(module="unique", module_options=MODULE)
@@ -73,7 +74,10 @@ def _check(*filter_options: int) -> wp.Kernel:
         flags_out: wp.array[int],
         demand_out: wp.array[int],
     ) -> None:
-        """Which contacts a full pool drops is a race, so any env that may have had one is hit."""
+        """Flag the envs whose rows overflowed, and those that a full pool may have affected.
+
+        Which contacts a full pool drops is a race, so any env that may have had one is flagged.
+        """
         env = wp.tid()
         if nefc_in[env] > njmax or flags_out[env] & _ENTRIES != 0:
             flags_out[env] = flags_out[env] | _ROWS

@@ -1,4 +1,4 @@
-"""Decides which guarantee a model gets on MuJoCo Warp, and what must change in the engine for it.
+"""The guarantee that a model gets on MuJoCo Warp, and what must change in the engine for it.
 
 An env is independent of its batch once its constraint rows are sorted, no float is summed in the
 order in which threads finish, and no kernel is chosen by the batch's size. A model with a feature
@@ -56,7 +56,10 @@ _ORDERED_SPARSE_SOLVER = Changes(
 
 @dataclass(frozen=True)
 class Plan:
-    """It follows from the model, the settings and the kind of device, and never from the batch."""
+    """How MuJoCo Warp is to run a model, and the guarantee that results.
+
+    It follows from the model, the settings and the kind of device, and never from the batch.
+    """
 
     guarantee: Guarantee
     reason: str
@@ -66,6 +69,7 @@ class Plan:
 
 
 def make_plan(model: mujoco.MjModel, settings: Settings, on_gpu: bool) -> Plan:
+    """Plan how to run a model, or raise if it cannot have the guarantee that was asked for."""
     if settings.guarantee is Guarantee.NONE:
         jacobian = _jacobian(model, _fits_on_chip(model))
         return Plan(Guarantee.NONE, "no guarantee was asked for", DeterminismType.NONE, jacobian)
@@ -87,7 +91,10 @@ def make_plan(model: mujoco.MjModel, settings: Settings, on_gpu: bool) -> Plan:
 def check_ordered_atomics(
     plan: Plan, asked: Guarantee | None, num_envs: int, capture_step: Callable[[], object]
 ) -> None:
-    """Tries a plan that has the engine order its atomics, whose scratch cannot hold every batch."""
+    """Capture a step with the engine's ordered atomics, whose scratch cannot hold every batch.
+
+    It raises if the batch is too large, and warns of the cost unless a guarantee was `asked` for.
+    """
     try:
         capture_step()
     except ValueError as error:
@@ -107,7 +114,7 @@ def check_ordered_atomics(
 
 
 def host_model(model: mujoco.MjModel, plan: Plan) -> mujoco.MjModel:
-    """The model from which the engine's model and data are made."""
+    """Return the copy of `model` from which the engine's model and data are made."""
     model = copy.copy(model)
     model.opt.jacobian = plan.jacobian
     return model
@@ -116,7 +123,7 @@ def host_model(model: mujoco.MjModel, plan: Plan) -> mujoco.MjModel:
 def put_model(
     host: mujoco.MjModel, plan: Plan, num_envs: int = 1, per_env: Collection[str] = ()
 ) -> mjw.Model:
-    """Places a `host_model` on Warp's current device, with the fields in `per_env` for each env."""
+    """Place a `host_model` on Warp's current device, with the fields in `per_env` for each env."""
     batch_sizes = {name: num_envs for name in per_env if hasattr(host, name)}
     try:
         if host.ncap:  # its state lies outside what a reset restores
@@ -155,11 +162,12 @@ def _batch_invariant(model: mujoco.MjModel, settings: Settings) -> Plan:
 
 
 def _fits_on_chip(model: mujoco.MjModel) -> bool:
-    """Whether the engine's on-chip solver takes it, which has a block per env and no atomics."""
+    """Tell whether the engine's on-chip solver takes a model: a block per env, and no atomics."""
     is_elliptic = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
     return bool(model.nv <= (_ON_CHIP_DOFS_ELLIPTIC if is_elliptic else ON_CHIP_DOFS))
 
 
 def _jacobian(model: mujoco.MjModel, prefers_dense: bool) -> int:
+    """Return the kind of Jacobian: dense if preferred and left open, and else the model's own."""
     is_open = model.opt.jacobian == _JACOBIANS.mjJAC_AUTO
     return _JACOBIANS.mjJAC_DENSE if is_open and prefers_dense else model.opt.jacobian

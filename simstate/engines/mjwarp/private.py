@@ -23,9 +23,11 @@ class Part:
 
     @property
     def owner(self) -> Any:
+        """The module that has the attribute."""
         return import_module(_PACKAGE + self.module)
 
     def find(self) -> Any:
+        """Return the attribute, or raise an `ImportError` that names it."""
         try:
             return getattr(self.owner, self.name)
         except (ImportError, AttributeError):
@@ -50,7 +52,7 @@ def _value(path: str) -> Any:
 
 
 def part_of(kernel: wp.Kernel) -> Part | None:
-    """The kernel's own part or that of its factory, or `None` if it is not MuJoCo Warp's."""
+    """Return the kernel's own part or that of its factory, or `None` if it is not MuJoCo Warp's."""
     module = kernel.func.__module__
     name = kernel.func.__qualname__.partition(".")[0]
     return Part(module.removeprefix(_PACKAGE), name) if module.startswith(_PACKAGE) else None
@@ -99,7 +101,7 @@ TOUCH_SENSOR = _part("sensor._sensor_touch")
 RUN_SENSORS_IF_DUE = _part("sensor._run_if_active")
 CHECK_OVERFLOW = _part("forward._check_overflow_builder")
 
-# Room that is fixed in the engine's source.
+# Sizes that are fixed in the engine's source.
 EPA_HORIZON_SIZE = _part("collision_convex.epa_horizon_size")
 EPA_FACES_PER_ITERATION = _value("types.MJ_MAX_EPAFACES")
 HEIGHT_FIELD_COLLISIONS = _part("collision_convex.ccd_hfield_kernel_builder")

@@ -13,7 +13,7 @@ _PRIMITIVES = ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX")
 
 
 class RayTracer:
-    """Draws the geoms of `model` through its first camera. `size` is the width and height."""
+    """A renderer of the geoms of `model` through its first camera. `size` is width and height."""
 
     def __init__(self, model: mujoco.MjModel, size: tuple[int, int], device: torch.device) -> None:
         self._size = size
@@ -37,10 +37,10 @@ class RayTracer:
         self._context.geom_ray_types = tuple(sorted(types.union(self._context.geom_ray_types)))
 
     def draw(self, geoms: np.ndarray, eye: np.ndarray, axes: np.ndarray) -> list[np.ndarray]:
-        """uint8 colours `(height, width, 3)`, depths, and geom ids, or -1 for the sky.
+        """Return uint8 colours `(height, width, 3)`, depths, and geom ids with -1 for the sky.
 
-        `geoms` has a pose for each geom. The columns of `axes` point to the camera's right, up and
-        back.
+        `geoms` has a pose for each geom, and `eye` is the camera's position. The columns of `axes`
+        point to the camera's right, up and back.
         """
         model = self._model
         data = self._data

@@ -1,4 +1,4 @@
-"""Sorts each env's constraint rows on MuJoCo Warp, in one launch.
+"""The sort of each env's constraint rows on MuJoCo Warp, in one launch.
 
 The engine emits rows in the order in which its threads finish, and the solver's sums follow that
 order. Its own two sorts take some twenty launches over the whole capacity. This gives the same
@@ -24,7 +24,7 @@ _Fields: TypeAlias = wp.types.vector(length=10, dtype=int)  # type: ignore[valid
 
 @wp.struct
 class _Rows:
-    """What the solver reads of a row besides its Jacobian's entries, as bits."""
+    """The bits of all that the solver reads of a row, besides its Jacobian's entries."""
 
     type: wp.array2d[int]
     id: wp.array2d[int]
@@ -76,7 +76,7 @@ def _write(rows: _Rows, env: int, row: int, fields: _Fields) -> None:
 def _key(
     contacts: private.ContactKeys, equality_types: wp.array[int], kind: int, id: int
 ) -> wp.vec4i:
-    """The start of the engine's key. It tells all constraints apart but for a few contacts."""
+    """Return the start of the engine's sort key, in which only a few contacts can tie."""
     if private.is_contact(kind):
         geoms = contacts.geom[id]
         x = int(contacts.pos[id, 0])
@@ -88,6 +88,7 @@ def _key(
 
 @wp.func
 def _compare(a: wp.vec4i, b: wp.vec4i) -> int:
+    """Return -1, 0 or 1, as key `a` sorts before, with or after key `b`."""
     order = wp.int32(0)
     for i in range(4):
         order = wp.where(order == 0, int(a[i] > b[i]) - int(a[i] < b[i]), order)
@@ -105,7 +106,7 @@ def _list_constraints(
     keys_out: wp.array[wp.vec4i],
     starts_out: wp.array[int],
 ) -> int:
-    """Lists each constraint's key and first row, and counts them. Its rows lie together."""
+    """List each constraint's key and first row, and count them. Its rows lie together."""
     found = wp.int32(0)
     for start in range(0, count, lanes.count()):
         row = wp.min(start + lane, count - 1)
@@ -131,7 +132,7 @@ def _place(
     constraints: int,
     own: int,
 ) -> int:
-    """Counts the rows of all the constraints that sort before one."""
+    """Count the rows of all the constraints that sort before the constraint `own`."""
     key = keys[own]
     earlier = wp.int32(0)
     for other in range(constraints):
@@ -160,7 +161,7 @@ def _sort(
     spare_rows_out: wp.array2d[_Fields],
     spare_jacobian_out: wp.array3d[wp.vec4i],
 ) -> None:
-    """Rows that move go through the spare arrays. The rows of an env that overflowed stay."""
+    """Sort an env's rows, unless they overflowed. Those that move go through the spare arrays."""
     env, lane = wp.tid()
     count = nefc_in[env]
     quads = jacobian_out.shape[2]
@@ -206,7 +207,7 @@ def _sort(
 
 
 def sort_rows(model: mjw.Model, data: mjw.Data, *_: Any) -> None:
-    """Stands in for the engine's sort.
+    """Sort each env's constraint rows, in place of the engine's own sort.
 
     A sparse Jacobian's entries stay where they are. The engine's list of its blocks of rows is left
     stale, since only the engine's own sparse solver reads that.

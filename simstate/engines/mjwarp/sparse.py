@@ -36,7 +36,7 @@ def _contact_velocities(
 
 
 def with_contact_velocities(launch: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
-    """Follows the kernel that writes the contacts' sparse rows, and sums their velocities again."""
+    """Follow the kernel that writes the contacts' sparse rows, and sum their velocities again."""
     rows = data.efc
     dim = (data.nworld, lanes.lanes(data.qvel.device))
     jacobian = (rows.J_rownnz, rows.J_rowadr, rows.J_colind, rows.J)
@@ -55,7 +55,10 @@ def _substitute(
     y_in: wp.array2d[float],
     x_out: wp.array2d[float],
 ) -> None:
-    """A row of the factor holds a degree of freedom's ancestors, and then its diagonal."""
+    """Solve with the sparse factor of the mass matrix, by back and forward substitution.
+
+    A row of the factor holds a degree of freedom's ancestors, and then its diagonal.
+    """
     env, lane = wp.tid()
     nv = blocks_in.shape[0]
     factor = factor_in[env]
@@ -91,7 +94,7 @@ def solve_sparse_mass(
     y: wp.array,
     **_: Any,
 ) -> None:
-    """Solves for `x` in the trees whose mass matrix is stored sparse: those of over 64 dofs."""
+    """Solve for `x` in the trees whose mass matrix is stored sparse: those of over 64 dofs."""
     layout = [model.qLD_block_adr, model.M_rownnz, model.M_rowadr, model.M_colind]
     dim = (data.nworld, lanes.lanes(x.device))
     wp.launch(_substitute, dim, [*layout, factor, inverse_diagonal, y, x])

@@ -1,4 +1,4 @@
-"""Gives a fixed order to the sums that MuJoCo Warp's kernels make with atomic additions.
+"""A fixed order for the sums that MuJoCo Warp's kernels make with atomic additions.
 
 The body of such a kernel becomes a function, and one thread calls it for each of the items that
 would have raced: an env's tendons, say, or its sorted contacts. So no kernel is written twice.
@@ -41,7 +41,10 @@ _BOUNDS = {"item": "_count", "contact": "_contacts[0], _contacts[1]"}
 
 
 def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
-    """The kernels whose order would show in this model's state. The others keep their threads."""
+    """Return the kernels whose order of additions would show in this model's state.
+
+    The others keep their threads.
+    """
     option = model.opt
     transmissions = mujoco.mjtTrn
     joint_drives = (transmissions.mjTRN_JOINT.value, transmissions.mjTRN_JOINTINPARENT.value)
@@ -66,7 +69,7 @@ def racing_sums(model: mujoco.MjModel, declared: Declared) -> Sums:
 
 
 def ordered(sums: Sums) -> Changes:
-    """Sums over contacts also need the pool to be sorted."""
+    """Replace these kernels with ordered ones. Sums over contacts also need a sorted pool."""
     return Changes(launches={part: partial(_rewrite, axes) for part, axes in sums.items()})
 
 
@@ -80,7 +83,7 @@ def _rewrite(axes: Axes, launch: Launch, model: mjw.Model, data: mjw.Data) -> li
 
 @wp.func
 def _contacts_of(envs: wp.array[int], used: wp.array[int], env: int) -> wp.vec2i:
-    """Finds where an env's contacts start and end in the sorted pool."""
+    """Find where an env's contacts start and end in the sorted pool."""
     count = wp.min(used[0], envs.shape[0])
     start = wp.int32(0)
     end = wp.int32(count)
@@ -97,7 +100,7 @@ def _contacts_of(envs: wp.array[int], used: wp.array[int], env: int) -> wp.vec2i
 
 @cache
 def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
-    """A kernel with a thread for each env and each index that is apart, which loops over the rest.
+    """Derive a kernel that has a thread per env and "apart" index, and loops over the rest.
 
     It takes three more arguments: the number of items, each contact's env, and their count.
     """
@@ -129,7 +132,7 @@ def _in_order(kernel: wp.Kernel, axes: Axes) -> wp.Kernel:
 
 
 def _body(kernel: wp.Kernel, indices: list[str]) -> Iterator[str]:
-    """The kernel's statements, with `indices` in place of the thread's own."""
+    """Yield the kernel's statements, with `indices` in place of the thread's own."""
     function: Any = ast.parse(kernel.adj.source).body[0]
     for statement in function.body:
         yield ast.unparse(statement).replace("wp.tid()", ", ".join(indices))
