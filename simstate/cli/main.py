@@ -1,13 +1,110 @@
-"""Runs a command."""
+"""Parses the command line, and runs the command that it names."""
 
-from collections.abc import Sequence
+import argparse
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
 
-from simstate.cli.arguments import make_parser
+from simstate.cli.inspect import inspect_model
+from simstate.cli.replay import replay_episode
+from simstate.cli.tasks import list_tasks, run_task, verify_task
 from simstate.console.errors import exit_code_of
+from simstate.console.flags import add_compute, add_options, add_traceback
+from simstate.verification import checks, model
+
+Parser = argparse.ArgumentParser
+_TASK = "a listed task, or module:Id for your own"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(make_parser().parse_args(argv))
+    """Run the command that `argv` or else `sys.argv` names, and return its exit code."""
+    arguments = vars(_make_parser().parse_args(argv))
     command = arguments.pop("command")
     show_traceback = arguments.pop("traceback")
     return exit_code_of(lambda: command(**arguments), "simstate", show_traceback)
+
+
+def _make_parser() -> Parser:
+    """Make the parser. Each command is a function that takes its arguments as keywords."""
+    parser = Parser(
+        prog="simstate",
+        description="Lists, runs, verifies and replays simstate tasks, and inspects robots.",
+    )
+    parser.add_argument("--version", action="version", version=f"simstate {version('simstate')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Any, arguments: Callable[[Parser], None], summary: str) -> None:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser.set_defaults(command=command)
+        arguments(subparser)
+        add_traceback(subparser)
+
+    add("list", list_tasks, _list, "list the registered tasks")
+    add("run", run_task, _run, "step a task with seeded random actions")
+    add("verify", verify_task, _verify, "test that a task or model repeats; exit 1 if not")
+    add("replay", replay_episode, _replay, "rerun one recorded episode alone; exit 1 if it differs")
+    add("inspect", inspect_model, _inspect, "describe a robot's model file")
+    return parser
+
+
+def _list(parser: Parser) -> None:
+    parser.add_argument("modules", nargs="*", metavar="MODULE", help="import this first")
+
+
+def _run(parser: Parser) -> None:
+    parser.add_argument("task_id", metavar="ID", help=_TASK)
+    _add_batch(parser, "64", "200")
+    parser.set_defaults(num_envs=64, steps=200)
+    _add_video(parser)
+    parser.add_argument(
+        "--video-envs", type=int, default=1, metavar="N", help="film the first N envs; default: 1"
+    )
+
+
+def _verify(parser: Parser) -> None:
+    parser.add_argument("task_id", metavar="ID", help=f"{_TASK}; or an MJCF or URDF file")
+    num_envs = f"{checks.NUM_ENVS}, or {model.GPU_ENVS} for a model on a GPU"
+    _add_batch(parser, num_envs, f"{checks.STEPS}, or {model.STEPS} for a model")
+    add_options(parser)
+
+
+def _replay(parser: Parser) -> None:
+    parser.add_argument("path", metavar="PATH", help="the folder that a Recorder wrote")
+    parser.add_argument(
+        "--env", type=int, metavar="K", help="its position in the batch; without it, list them all"
+    )
+    parser.add_argument("--episode", type=int, metavar="E", help="without it, list the env's")
+    parser.add_argument("--task", metavar="module:Id", help="needed for a task of your own")
+    _add_video(parser)
+    parser.add_argument(
+        "--playback", action="store_true", help="film the recorded states, and simulate nothing"
+    )
+    parser.add_argument("--device", help="default: the kind that was recorded, if there is one")
+    add_options(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="MJCF or URDF")
+    parser.add_argument(
+        "--fixed-base", action=argparse.BooleanOptionalAction, help="default: as the file says"
+    )
+    parser.add_argument(
+        "--package-dir",
+        action="append",
+        default=[],
+        dest="package_dirs",
+        metavar="DIR",
+        help="where to look for package:// meshes; may be repeated",
+    )
+
+
+def _add_batch(parser: Parser, num_envs: str, steps: str) -> None:
+    """Add the flags of a run of a batch. `num_envs` and `steps` say what their defaults are."""
+    parser.add_argument("--num-envs", type=int, metavar="N", help=f"default: {num_envs}")
+    parser.add_argument("--steps", type=int, metavar="K", help=f"default: {steps}")
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
+    add_compute(parser)
+
+
+def _add_video(parser: Parser) -> None:
+    parser.add_argument("--video", metavar="OUT", help="write an .mp4 or .gif file")

@@ -1,4 +1,4 @@
-"""`simstate replay`: reruns one recorded episode alone, and says whether it matched."""
+"""The command `replay`, which lists a recording's episodes, or reruns one and compares it."""
 
 import shlex
 from typing import Any
@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from simstate.cli.listing import describe_end, print_contents
 from simstate.console.video import VideoClip
 from simstate.recording.folder import Manifest
 from simstate.recording.reader import Recording
@@ -15,13 +14,16 @@ from simstate.recording.replay import first_start, play_back, replay
 from simstate.rendering.video import check_video_path
 from simstate.scene.migrations.corrections import NEW_FAULTS
 from simstate.storage.files import Arrays, under
+from simstate.storage.text import format_table, printable
 from simstate.structs.names import list_briefly
 from simstate.vector.discovery import find_task, make_quiet, registered_tasks
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import NOT_FINITE
+from simstate.vector.faults import NOT_FINITE, Fault
+
+_MOST_ROWS = 200  # of a listing of all envs
 
 
-def replay_command(
+def replay_episode(
     path: str,
     env: int | None,
     episode: int | None,
@@ -31,51 +33,108 @@ def replay_command(
     device: str | None,
     options: list[tuple[str, Any]],
 ) -> int:
+    """Rerun an episode alone, and return 1 if it differs. Without an `episode`, list them."""
     recording = Recording(path)
     if (episode is not None and env is None) or ((video or playback) and episode is None):
         raise ValueError("name an episode with both --env and --episode")
-    takes = _choose(recording, env, episode)
+    chosen = _choose(recording, env, episode)
     if episode is None:
-        print_contents(recording, takes, everything=env is not None)
+        _print_contents(recording, chosen, everything=env is not None)
         return 0
     manifest = recording.manifest
+    changes = dict(options)
     _check_video(manifest, video, playback)
-    alone = _make(manifest, _find_task(manifest, task), playback, device, dict(options))
+    alone = _make_env(manifest, _find_task(manifest, task), playback, device, changes)
     matched = True
-    count = len(takes["env"])
+    count = len(chosen["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
-        take = recording.read(takes["env"][i], takes["take"][i], takes["piece"][i])
-        film = VideoClip(alone, video if i == count - 1 else None)
-        label = f"env {takes['env'][i]}, episode {episode}"
-        label += f", take {i + 1} of {count}" if count > 1 else ""
-        print(f"{label}: {takes['length'][i]} steps, {describe_end(takes, i)}")
+        trajectory = recording.read(chosen["env"][i], chosen["take"][i], chosen["piece"][i])
+        clip = VideoClip(alone, video if i == count - 1 else None)
+        label = f"env {chosen['env'][i]}, episode {episode}"
+        if count > 1:
+            label += f", take {i + 1} of {count}"
+        print(f"{label}: {chosen['length'][i]} steps, {_describe_end(chosen, i)}")
         if playback:
-            _play_back(alone, manifest, take, film)
+            _play_back(alone, manifest, trajectory, clip)
         else:
-            matched &= _replay(alone, manifest, take, takes["cut"][i], film, dict(options))
-        film.write()
+            matched &= _replay(alone, manifest, trajectory, chosen["cut"][i], clip, changes)
+        clip.write()
     alone.close()
     return 0 if matched else 1
 
 
 def _choose(recording: Recording, env: int | None, episode: int | None) -> Arrays:
-    """`env` is a position in the batch, or else a global id."""
-    takes = recording.takes()
+    """Return the rows of `recording.trajectories()` that are of this env and episode, or all.
+
+    `env` is a position in the batch, or else a global id.
+    """
+    table = recording.trajectories()
     if env is None:
-        return takes
-    positions, ids = (takes.get(name, np.zeros(0, int)) for name in ("env", "global_id"))
-    chosen = positions == env if env in recording.manifest.envs else ids == env
-    if not chosen.any():
+        return table
+    positions = table.get("env", np.zeros(0, int))
+    global_ids = table.get("global_id", np.zeros(0, int))
+    mask = positions == env if env in recording.manifest.envs else global_ids == env
+    if not mask.any():
         known = list_briefly([str(x) for x in np.unique(positions)], 12) or "none"
         raise ValueError(f"{recording.path} holds no episode of env {env}; its envs are: {known}")
     if episode is not None:
-        known = list_briefly([str(x) for x in np.unique(takes["episode"][chosen])], 12)
-        if not (chosen := chosen & (takes["episode"] == episode)).any():
+        known = list_briefly([str(x) for x in np.unique(table["episode"][mask])], 12)
+        mask &= table["episode"] == episode
+        if not mask.any():
             raise ValueError(f"env {env} has no recorded episode {episode}; it has: {known}")
-    return {name: column[chosen] for name, column in takes.items()}
+    return {name: column[mask] for name, column in table.items()}
+
+
+def _print_contents(recording: Recording, table: Arrays, everything: bool) -> None:
+    """Print what a recording was made with, and a table of some of its trajectories.
+
+    Unless `everything`, a long table is cut down to its faults and its first episodes.
+    """
+    manifest = recording.manifest
+    setup = manifest.setup
+    notes = {
+        "only episodes with a fault": manifest.faults_only,
+        "with states for --playback": manifest.states,
+        "not closed, so it ends at its last whole chunk": manifest.chunks is None,
+        "damaged, so some steps are lost": bool(recording.losses),
+    }
+    held = [f"{len(manifest.envs)} of {setup.num_envs} envs", *filter(notes.get, notes)]
+    print(printable(f"{recording.path}: {manifest.provenance.owner}; {'; '.join(held)}"))
+    print(f"options: {', '.join(f'{k}={v!r}' for k, v in setup.env_options().items())}")
+    print(f"made with: {'; '.join(f'{k}: {v}' for k, v in setup.conditions.items())}\n")
+    count = len(table.get("env", ()))
+    if not count:
+        print("It holds no episode.")
+        return
+    faults_first = np.argsort(table["fault"] == 0, kind="stable")
+    shown = np.sort(faults_first if everything else faults_first[:_MOST_ROWS])
+    header = ("env", "episode", "global id", "steps", "return", "end")
+    print(format_table([header, *(_format_row(table, i) for i in shown)]))
+    if len(shown) < count:
+        print(f"and {count - len(shown)} more, which --env K lists")
+
+
+def _format_row(table: Arrays, i: int) -> list[str]:
+    first = table["step"][i]
+    length = table["length"][i]
+    return [
+        *(str(table[name][i]) for name in ("env", "episode", "global_id")),
+        f"{first + 1} to {first + length}" if first else str(length),
+        f"{table['reward'][i]:.6g}",
+        _describe_end(table, i),
+    ]
+
+
+def _describe_end(table: Arrays, i: int) -> str:
+    """Say how the trajectory in row `i` ended."""
+    end = next((name for name in ("terminated", "truncated") if table[name][i]), "unfinished")
+    if fault := Fault(int(table["fault"][i])):
+        end += f", fault {fault.name}"
+    return f"{end}, partly lost" if table["cut"][i] else end
 
 
 def _check_video(manifest: Manifest, video: str | None, playback: bool) -> None:
+    """Raise if `--video` or `--playback` cannot be done as asked."""
     if playback and not manifest.states:
         raise ValueError("--playback needs a recording made with Recorder(..., states=True)")
     if video is not None:
@@ -84,76 +143,78 @@ def _check_video(manifest: Manifest, video: str | None, playback: bool) -> None:
         raise ValueError("--playback only draws, so give it --video OUT")
 
 
-def _find_task(manifest: Manifest, given: str | None) -> str:
-    """The recorded id is only ever looked up among the tasks that are registered anyway."""
+def _find_task(manifest: Manifest, named: str | None) -> str:
+    """Return the id of the recording's task, which `--task` may have `named`.
+
+    The recorded id causes no import: it is only looked up among the tasks that are installed.
+    """
     recorded = manifest.provenance.task_id
-    if given is None and recorded not in registered_tasks([]):
+    if named is None and recorded not in registered_tasks([]):
         reference = shlex.quote(f"module:{recorded or 'Id'}")
         raise ValueError(
             f"the recording is of {manifest.provenance.owner}, which no installed package has; "
             f"name the module that registers it, with --task {reference}"
         )
-    task_id = str(recorded) if given is None else find_task(given)
+    task_id = str(recorded) if named is None else find_task(named)
     if recorded not in (None, task_id):
         raise ValueError(f"the recording is of the task {recorded}, but --task names {task_id}")
     return task_id
 
 
-def _make(
+def _make_env(
     manifest: Manifest, task_id: str, playback: bool, device: str | None, changes: dict[str, Any]
 ) -> TaskVectorEnv:
-    """Without a graph, so that a print or a breakpoint in a hook runs at each step."""
+    """Make a batch of one env with the recorded options, but for `changes`.
+
+    It has no graph, so that a print or a breakpoint in a hook runs at each step.
+    """
     spec = gym.spec(task_id)
     options = manifest.setup.env_options()
     if playback:
         options |= {"engine": None, "guarantee": "none", "device": device}
     else:
-        is_there = manifest.setup.device_type == "cuda" and torch.cuda.is_available()
-        options["device"] = device or ("cuda" if is_there else "cpu")
+        on_gpu = manifest.setup.device_type == "cuda" and torch.cuda.is_available()
+        options["device"] = device or ("cuda" if on_gpu else "cpu")
     return make_quiet(spec.entry_point, 1, spec.kwargs | options | {"graph": False} | changes)
 
 
-def _play_back(env: TaskVectorEnv, manifest: Manifest, take: Arrays, film: VideoClip) -> None:
-    for frame in play_back(env, manifest.provenance, take):
-        if not frame.lost:
-            film.add_frame()
+def _play_back(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays, clip: VideoClip) -> None:
+    """Add a trajectory's recorded states to the clip."""
+    for step in play_back(env, manifest.provenance, trajectory):
+        if not step.is_replaced:
+            clip.add_frame()
     print("playback of the recorded states: nothing was simulated or compared")
 
 
 def _replay(
     env: TaskVectorEnv,
     manifest: Manifest,
-    take: Arrays,
+    trajectory: Arrays,
     is_cut: bool,
-    film: VideoClip,
+    clip: VideoClip,
     changes: dict[str, Any],
 ) -> bool:
-    first = None
-    for frame in replay(env, manifest.provenance, take):
-        first = first or (frame if frame.differs else None)
-        if not frame.lost:
-            film.add_frame()
+    """Rerun a trajectory into the clip, print how it compares, and return whether it matched."""
+    mismatch = None  # the first
+    for latest in replay(env, manifest.provenance, trajectory):
+        if mismatch is None and latest.differs:
+            mismatch = latest
+        if not latest.is_replaced:
+            clip.add_frame()
     causes = manifest.setup.differences(env) + [f"--option changes {name}" for name in changes]
-    if first is None:
-        count = len(take["steps/starts"]) - first_start(take)
-        writes = np.count_nonzero(take["steps/starts"] >= 0) - 1
-        restored = f" (the recorded state was restored before {writes} more)" if writes else ""
-        if is_cut:
-            steps = f"steps {frame.step - count + 1} to {frame.step}"
-            print(f"matched in part: {steps} repeat bit for bit{restored}, and the others are lost")
-        else:
-            print(f"matched: all {count} steps repeat bit for bit{restored}")
-        if causes:
-            print(f"from the recorded start, although {'; '.join(causes)}")
+    if mismatch is None:
+        _print_match(trajectory, latest.step, is_cut, causes)
         return True
-    if first.overflowed:
-        print(f"matched up to step {first.step}, which overflowed in the batch and has room here")
+    if mismatch.overflowed:
+        print(
+            f"matched up to step {mismatch.step}, which overflowed in the batch and has room here"
+        )
         return True
-    print(f"differed at step {first.step}: {', '.join(first.differs)}")
-    new_faults = {NEW_FAULTS: np.array(first.new_faults & NOT_FINITE)}
-    for states in (under("starts/", take), under("steps/state/", take)):
+    print(f"differed at step {mismatch.step}: {', '.join(mismatch.differs)}")
+    new_faults = {NEW_FAULTS: np.array(mismatch.new_faults & NOT_FINITE)}
+    for states in (under("starts/", trajectory), under("steps/state/", trajectory)):
         causes += env.runner.state.corrector.causes(manifest.provenance, states | new_faults)
-    if (take["steps/fault"] & ~NOT_FINITE).any():
+    if (trajectory["steps/fault"] & ~NOT_FINITE).any():
         causes.append("a capacity overflowed in the recorded run")
     for cause in dict.fromkeys(causes):
         print(f"set-up: {cause}")
@@ -162,3 +223,17 @@ def _replay(
     if manifest.states:
         print("to watch the recorded states instead, pass --playback --video OUT")
     return False
+
+
+def _print_match(trajectory: Arrays, last_step: int, is_cut: bool, differences: list[str]) -> None:
+    """Print which steps repeated, and the differences in the set-up that did not prevent it."""
+    count = len(trajectory["steps/starts"]) - first_start(trajectory)
+    writes = np.count_nonzero(trajectory["steps/starts"] >= 0) - 1
+    restored = f" (the recorded state was restored before {writes} more)" if writes else ""
+    if is_cut:
+        steps = f"steps {last_step - count + 1} to {last_step}"
+        print(f"matched in part: {steps} repeat bit for bit{restored}, and the others are lost")
+    else:
+        print(f"matched: all {count} steps repeat bit for bit{restored}")
+    if differences:
+        print(f"from the recorded start, although {'; '.join(differences)}")

@@ -18,18 +18,31 @@ _MANIFEST = "recording.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a recording says of itself in `recording.json`.
+
+    Attributes:
+        provenance: The task, model and engine that its states belong to.
+        setup: What the run was made with.
+        envs: The positions of the recorded envs in their batch.
+        faults_only: Whether it holds only the episodes that had a fault.
+        states: Whether it holds the state after each step.
+        token: A random name that each chunk repeats, which tells it from another recording's.
+        chunks: The number of chunks, or `None` until the recorder is closed.
+        steps: The number of steps that the recorder had seen by then.
+    """
+
     provenance: Provenance
     setup: Setup
     envs: list[int]
     faults_only: bool
     states: bool
-    token: str  # each chunk repeats it
-    chunks: int | None = None  # set when the recorder is closed
-    steps: int | None = None  # that the recorder had seen by then
+    token: str
+    chunks: int | None = None
+    steps: int | None = None
 
 
 class FolderWriter:
-    """Begins a recording in a new or empty folder, which it holds until `release`."""
+    """The writer of a recording into a new or empty folder, which it holds until `release`."""
 
     def __init__(
         self,
@@ -40,20 +53,20 @@ class FolderWriter:
         faults_only: bool,
         states: bool,
     ) -> None:
-        self._manifest = Manifest(
-            provenance, setup, envs, faults_only, states, secrets.token_hex(8)
-        )
+        token = secrets.token_hex(8)
+        self._manifest = Manifest(provenance, setup, envs, faults_only, states, token)
         _check_empty(Path(path))  # so that no lock file is left in a folder of the user's
         self._lock = FolderLock(Path(path), "recording")
         try:
             _check_empty(Path(path))  # another writer may have come and gone
-            self._write(self._manifest)
+            self._write_manifest(self._manifest)
         except BaseException:
             self._lock.release()
             raise
 
     @property
     def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that began the recording."""
         return self._lock.is_inherited
 
     def check(self) -> None:
@@ -67,17 +80,18 @@ class FolderWriter:
             )
 
     def add(self, index: int, chunk: Arrays, times: range) -> None:
-        """Write the chunk of this number, which covers `times` of the recorder's step count."""
+        """Write the chunk of this number, which covers the steps `times` of the recorder."""
         path = _chunk_path(self._lock.path, index)
         about = _identity(self._manifest, index) | {"times": [times.start, times.stop]}
         with writing(path):
             content = RECORDING.to_bytes(chunk, about)
-        with self._going_on():
+        with self._guarded_write():
             self._lock.write(path, content)
 
     def finish(self, chunks: int, steps: int) -> None:
-        with self._going_on():
-            self._write(replace(self._manifest, chunks=chunks, steps=steps))
+        """Mark the recording as closed, with its numbers of chunks and steps."""
+        with self._guarded_write():
+            self._write_manifest(replace(self._manifest, chunks=chunks, steps=steps))
         self._lock.remove_drafts()
 
     def release(self) -> None:
@@ -87,7 +101,7 @@ class FolderWriter:
             self.check()
             (self._lock.path / LOCK_FILE).unlink()
 
-    def _write(self, manifest: Manifest) -> None:
+    def _write_manifest(self, manifest: Manifest) -> None:
         path = self._lock.path / _MANIFEST
         with writing(path):
             fields = asdict(manifest)
@@ -96,7 +110,8 @@ class FolderWriter:
         self._lock.write(path, text.encode())
 
     @contextmanager
-    def _going_on(self) -> Iterator[None]:
+    def _guarded_write(self) -> Iterator[None]:
+        """Check the folder before a write, and add to its error that it can be tried again."""
         self.check()
         try:
             yield
@@ -108,6 +123,7 @@ class FolderWriter:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check a recording's manifest, and migrate one of an older release."""
     path = folder / _MANIFEST
     if not path.is_file():
         raise FileNotFoundError(
@@ -121,14 +137,14 @@ def read_manifest(folder: Path) -> Manifest:
         provenance = Provenance(**fields.pop("origin"))
         setup = Setup(**fields.pop("setup"))
         manifest = Manifest(provenance, setup, **fields)
-        manifest.setup.env_options()
+        manifest.setup.env_options()  # raises if one cannot be decoded
         if not isinstance(manifest.chunks, int | None):
             raise TypeError(f"its number of chunks is {manifest.chunks!r}")
         return manifest
 
 
 def count_chunks(folder: Path, manifest: Manifest) -> int:
-    """Return how many were written, which without a close is told by the highest number."""
+    """Return how many chunks were written. In an unclosed recording the highest number tells."""
     if manifest.chunks is not None:
         return manifest.chunks
     numbers = (path.stem.removeprefix("chunk-") for path in folder.glob("chunk-*.safetensors"))
@@ -148,7 +164,10 @@ def read_chunk(folder: Path, manifest: Manifest, index: int) -> tuple[Arrays, ra
 
 
 def _check_empty(path: Path) -> None:
-    """The lock file and drafts of a writer that never got to its manifest do not count."""
+    """Raise unless `path` is free or an empty folder.
+
+    The lock file and drafts of a writer that never got to its manifest do not count.
+    """
     if path.exists() and (
         not path.is_dir() or set(path.iterdir()) - {path / LOCK_FILE, *path.glob(DRAFTS)}
     ):
@@ -156,6 +175,7 @@ def _check_empty(path: Path) -> None:
 
 
 def _identity(manifest: Manifest, index: int) -> dict[str, object]:
+    """Return what a chunk's file says of the recording and the place that it belongs to."""
     return {"recording": manifest.token, "chunk": index}
 
 
