@@ -1,11 +1,11 @@
 """The ways in which a task is run against itself.
 
-Each gives the first difference from the plain run, or `None`, or raises `Skipped`.
+Each comparison returns its first difference from the plain run, or `None`, or raises `Skipped`.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -17,13 +17,17 @@ from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import NOT_FINITE
 from simstate.verification.fresh import FreshRuns
 from simstate.verification.report import Skipped
-from simstate.verification.trial import Trace, Trial, first_difference, quantities
+from simstate.verification.trial import Trace, Trial, first_difference, starting_quantities
 
 Comparison = Callable[[], str | None]
 
 
 class Comparisons:
-    """Makes the plain run in `env`."""
+    """The comparisons of a trial with its plain run, which it makes in `env` and then closes that.
+
+    Attributes:
+        overflows: A description of each capacity that overflowed in the plain run.
+    """
 
     def __init__(self, trial: Trial, env: TaskVectorEnv) -> None:
         self._trial = trial
@@ -34,16 +38,16 @@ class Comparisons:
         self.overflows = [describe(k, f"env {x[0]}") for k, x in env.scene.overflows().items()]
         env.close()
         infos = [under("info/", now) for step, now in self._expected.items() if step]
-        flags = [info["fault"] for info in infos]
-        self._failures = np.argwhere(np.array(flags) & NOT_FINITE)  # the step less one, and the env
+        faults = np.array([info["fault"] for info in infos])
+        self._nans = np.argwhere(faults & NOT_FINITE)  # rows of the step less one, and the env
 
     @property
     def notes(self) -> list[str]:
-        return [
-            f"NaN ended an episode at step {i + 1}, env {env}." for i, env in self._failures[:1]
-        ]
+        """The report's note on the first episode that a NaN ended, if there was one."""
+        return [f"NaN ended an episode at step {i + 1}, env {env}." for i, env in self._nans[:1]]
 
     def in_this_process(self) -> dict[str, Comparison]:
+        """Return the comparisons that need no other process, by their names in the report."""
         other = "torch" if self._scene.backend == "warp" else "warp"
         comparisons = {
             "twice": self._rerun,
@@ -61,7 +65,8 @@ class Comparisons:
             comparisons = dict.fromkeys(comparisons, _skip_after_overflow)
         return {"without faults": self._faults} | comparisons
 
-    def fresh(self, runs: FreshRuns) -> str | None:
+    def in_fresh_processes(self, runs: FreshRuns) -> str | None:
+        """Compare the runs of other processes."""
         if self.overflows:
             _skip_after_overflow()
         return next(filter(None, map(self._compare, runs.traces())), None)
@@ -70,14 +75,14 @@ class Comparisons:
         return first_difference(self._expected, trace, envs or range(self._trial.num_envs), shift)
 
     def _faults(self) -> str | None:
-        """A NaN here and there repeats like anything else."""
+        """Fail at an overflow, or at a NaN in every env. An odd NaN repeats like anything else."""
         found = list(self.overflows)
-        if len(set(self._failures[:, 1])) == self._trial.num_envs:
+        if len(set(self._nans[:, 1])) == self._trial.num_envs:
             found.append("NaN ended an episode in every env, which leaves little to compare")
         return "; ".join(found) or None
 
-    def _rerun(self, **changes: object) -> str | None:
-        return self._compare(self._trial.run(self._trial.make(None, 0, **changes)))
+    def _rerun(self, **changes: Any) -> str | None:
+        return self._compare(self._trial.run(self._trial.make(**changes)))
 
     def _eager(self) -> str | None:
         if not self._has_graph:
@@ -89,41 +94,43 @@ class Comparisons:
             return self._rerun()
 
     def _alone(self) -> str | None:
+        """Compare two of the envs, each in a batch of one."""
         count = self._need_a_batch()
         positions = sorted({count // 3, count - 1})  # a CPU takes the last rows of a tensor apart
         return next(filter(None, (self._part(1, position) for position in positions)), None)
 
     def _shifted(self) -> str | None:
+        """Compare a batch of the same size, in which the envs have other positions."""
         count = self._need_a_batch()
         return self._part(count, max(count // 3, 1))
 
     def _part(self, num_envs: int, shift: int) -> str | None:
+        """Compare a batch of `num_envs` that begins with the plain run's env `shift`."""
         trace = self._trial.run(self._trial.make(num_envs, shift))
-        return self._compare(
-            trace, range(shift, min(shift + num_envs, self._trial.num_envs)), shift
-        )
+        shared = range(shift, min(shift + num_envs, self._trial.num_envs))
+        return self._compare(trace, shared, shift)
 
     def _neighbours(self) -> str | None:
-        """The odd envs get other actions, and each is reset with other seeds at its own times."""
+        """Compare the even envs, while the odd ones get other actions, seeds and reset times."""
         count = self._need_a_batch()
         trial = self._trial
         env = trial.make()
         positions = torch.arange(count, device=env.device)
         is_odd = positions % 2 == 1
 
-        def act(step: int) -> torch.Tensor:
+        def policy(step: int) -> torch.Tensor:
             due = is_odd & ((positions + step) % 7 == 1)
             env.reset(seed=step, options={"reset_mask": due, "episode": 1})
             action = trial.action(env, step)
             action[is_odd] = trial.action(env, step, other=True)[is_odd]
             return action
 
-        return self._compare(trial.run(env, act), range(0, count, 2))
+        return self._compare(trial.run(env, policy), range(0, count, 2))
 
     def _restored(self) -> str | None:
-        """Back into the env that went on, and into a new one."""
+        """Compare the steps after a restore, in the env that had gone on and in a new one."""
         trial = self._trial
-        middle = self._trial.steps // 3
+        middle = trial.steps // 3
         with closing(trial.make()) as env, closing(trial.make()) as new:
             trial.start(env)
             trial.play(env, range(middle))
@@ -132,16 +139,19 @@ class Comparisons:
             expected = self._expected[middle]
             trial.play(env, rest)
             for each in (env, new):
-                restored = quantities(each, each.restore(snapshot))
+                restored = starting_quantities(each, each.restore(snapshot))
                 restored = {name: x for name, x in restored.items() if name in expected}
                 if found := self._compare({middle: restored} | trial.play(each, rest)):
                     return found
         return None
 
     def _reused(self) -> str | None:
-        """A seeded reset must leave nothing of another seed's run. Parameters are inputs."""
+        """Compare a run in an env that has played another seed, of which a reset leaves nothing.
+
+        Parameters are inputs, so they are put back first.
+        """
         trial = self._trial
-        env = self._trial.make()
+        env = trial.make()
         parameters = {each: each.value for each in env.scene.parameters.values()}
         env.reset(seed=trial.seed ^ 1)
         trial.play(env, range(trial.steps), lambda step: trial.action(env, step, other=True))
@@ -150,6 +160,7 @@ class Comparisons:
         return self._compare(trial.run(env))
 
     def _need_a_batch(self) -> int:
+        """Return the number of envs, or skip unless there are several that must be independent."""
         scene = self._scene
         if scene.num_envs == 1:
             raise Skipped("it needs num_envs of at least 2")
@@ -164,7 +175,10 @@ def _skip_after_overflow() -> NoReturn:
 
 @contextmanager
 def torch_flags(on: bool, fill: bool = False) -> Iterator[None]:
-    """With `fill`, torch fills new memory with NaN, and integers with their maximum."""
+    """Turn torch's deterministic algorithms on or off for a while.
+
+    With `fill`, torch fills new memory with NaN, and integers with their maximum.
+    """
     was_on = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
     filled = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]

@@ -20,12 +20,21 @@ _FORMAT = Format("trace", ())
 _IN_CHILD = "SIMSTATE_VERIFY_CHILD"
 _PROCESSES = 2
 _HASH_SEEDS = 24
-_SERVE = f"import sys; from {__name__} import serve; serve(sys.argv[1])"
-_ORDER = "import json, sys; print(json.dumps([list(set(x)) for x in json.load(sys.stdin)]))"
+_RUN_TRIAL = f"import sys; from {__name__} import run_in_child; run_in_child(sys.argv[1])"
+_PRINT_ORDERS = "import json, sys; print(json.dumps([list(set(x)) for x in json.load(sys.stdin)]))"
 
 
 class FreshRuns:
-    """They run beside this process. `sets` are the task's sets of names, in their order here."""
+    """Runs of a trial in new processes, which start at once and work beside this one.
+
+    Args:
+        trial: What to run.
+        sets: The task's sets of strings, each in its order in this process.
+        stack: What ends the processes and deletes their files when it closes.
+
+    Attributes:
+        notes: What the report should say of these runs.
+    """
 
     def __init__(self, trial: Trial, sets: list[list[str]], stack: ExitStack) -> None:
         self._runs: list[tuple[subprocess.Popen[bytes], Path]] = []
@@ -48,6 +57,7 @@ class FreshRuns:
             self._problem = f"cannot write temporary files, or start a process: {error}"
 
     def traces(self) -> Iterator[Trace]:
+        """Wait for each process and yield its trace, or raise `Skipped` if it could not run."""
         if self._problem:
             raise Skipped(self._problem)
         for process, folder in self._runs:
@@ -59,14 +69,15 @@ class FreshRuns:
 
 
 def refuse_in_child() -> None:
+    """Raise in a process that `verify` started, where another call would start more without end."""
     if _IN_CHILD in os.environ:
         raise RuntimeError(
             "importing the task's module calls verify; put that under if __name__ == '__main__'"
         )
 
 
-def serve(path: str) -> None:
-    """Runs the trial that the parent process wrote to standard input."""
+def run_in_child(path: str) -> None:
+    """Run the trial that the parent process wrote to standard input, and save its trace."""
     trial = pickle.load(sys.stdin.buffer)
     trace = trial.run(trial.make())
     arrays = {f"{step}/{name}": x for step, now in trace.items() for name, x in now.items()}
@@ -82,12 +93,13 @@ def _can_pickle(value: object) -> bool:
 
 @contextmanager
 def _started(job: bytes, hash_seed: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Start a process on a pickled trial, and yield it with the folder of its log and trace."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     env = {**os.environ, "PYTHONHASHSEED": hash_seed, "PYTHONPATH": search, _IN_CHILD: "1"}
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as stdin:
         stdin.write(job)
         stdin.seek(0)
-        command = [sys.executable, "-P", "-c", _SERVE, str(Path(name, "trace"))]
+        command = [sys.executable, "-P", "-c", _RUN_TRIAL, str(Path(name, "trace"))]
         with (
             Path(name, "log").open("wb") as log,
             subprocess.Popen(
@@ -101,7 +113,10 @@ def _started(job: bytes, hash_seed: str) -> Iterator[tuple[subprocess.Popen[byte
 
 
 def _hash_seeds(sets: list[list[str]]) -> list[str]:
-    """Those that reorder the most sets. Two names keep their order under every second seed."""
+    """Choose a `PYTHONHASHSEED` for each process, so that together they reorder the most sets.
+
+    Just any seed will not do, because two names keep their order under every second one.
+    """
     own = os.environ.get("PYTHONHASHSEED")
     seeds = [seed for seed in map(str, range(1, _HASH_SEEDS)) if seed != own]
     chosen = []
@@ -114,8 +129,9 @@ def _hash_seeds(sets: list[list[str]]) -> list[str]:
 
 
 def _reordered(sets: list[list[str]], hash_seed: str) -> set[int]:
+    """Return the indices of the sets that have another order in a process with this hash seed."""
     env = {**os.environ, "PYTHONHASHSEED": hash_seed}
-    command = [sys.executable, "-S", "-P", "-c", _ORDER]
+    command = [sys.executable, "-S", "-P", "-c", _PRINT_ORDERS]
     orders = json.loads(
         subprocess.check_output(command, input=json.dumps(sets), env=env, text=True)
     )

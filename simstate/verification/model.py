@@ -20,7 +20,7 @@ from simstate.random.generator import Random
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.scene import Scene
 from simstate.verification.report import Check, Report
-from simstate.verification.trial import Trace, first_difference
+from simstate.verification.trial import Quantities, Trace, first_difference
 
 STEPS = 300
 GPU_ENVS = 4096
@@ -33,17 +33,20 @@ _GROUNDS = [mujoco.mjtGeom.mjGEOM_PLANE.value, mujoco.mjtGeom.mjGEOM_HFIELD.valu
 
 
 def is_model(reference: Any) -> bool:
-    """Whether `verify` was given a model, and not the id of a task."""
+    """Return whether the first argument of `verify` is a model, and not the id of a task."""
     if isinstance(reference, str):
         return Path(reference).suffix.lower() in _SUFFIXES
     return isinstance(reference, os.PathLike | mujoco.MjSpec)
 
 
 class ModelTrial:
-    """Runs any of a batch's envs, each with inputs that follow from the seed and its own id.
+    """A recipe for runs of any of a batch's envs, whose inputs follow from the seed and their ids.
 
     The scene has a ground if something in it can fall and it has none. `options` are solver
     options, or go to `add_articulation` or `build`.
+
+    Attributes:
+        grown: The capacities that it builds with since an overflow, or else nothing.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class ModelTrial:
         self.grown: dict[str, Any] = {}
 
     def build(self, num_envs: int) -> Scene:
+        """Build a scene with the model in each of `num_envs` envs."""
         model = self._imported.model
         builder = SceneBuilder()
         for name, value in self._solver.items():
@@ -78,7 +82,10 @@ class ModelTrial:
             return builder.build(num_envs, **self._building | self.grown)
 
     def run(self, ids: Sequence[int]) -> Trace:
-        """Starts again with more room after an overflow, and raises if more room cannot help."""
+        """Build a scene of the envs `ids`, play it, and return the trace.
+
+        It starts again with more room after an overflow, and raises if more room cannot help.
+        """
         while True:
             with closing(self.build(len(ids))) as scene:
                 overflows = scene.simulation.engine.overflows
@@ -91,20 +98,21 @@ class ModelTrial:
                     self.grown = dict(overflows.room)
 
     def play(self, scene: Scene, ids: Sequence[int]) -> Trace:
-        """Every part of the snapshot and every sensor, each time that the controls change."""
+        """Take all the steps, and trace the state and the sensors whenever the controls change."""
         self.start(scene, ids)
         sensors = scene.articulations["model"].sensors_map
         trace = {}
         for step in range(0, self.steps, HELD):
             self.control(scene, ids, step)
-            scene.step(count := min(HELD, self.steps - step))
+            count = min(HELD, self.steps - step)
+            scene.step(count)
             scene.check()
             read = {f"sensor {name}": x.value.cpu().numpy() for name, x in sensors.items()}
             trace[step + count] = scene.snapshot().data.parts() | read
         return trace
 
     def start(self, scene: Scene, ids: Sequence[int]) -> None:
-        """Gives the joints and the free bodies their starting velocities."""
+        """Give the joints and the free bodies their starting velocities."""
         rng = self._rng(scene, 0)
         robot = scene.articulations["model"]
         robot.set_qvel(rng.normal("joints", std=_SPEED, shape=robot.dof)[ids])
@@ -114,7 +122,7 @@ class ModelTrial:
             root.set_angular_velocity(velocity[:, 3:])
 
     def control(self, scene: Scene, ids: Sequence[int], step: int) -> None:
-        """Draws each control within its range, or from -1 to 1 if it has none."""
+        """Draw each control within its range, or from -1 to 1 if it has none."""
         model = self._imported.model
         is_limited = model.actuator_ctrllimited[:, None]
         low, high = np.where(is_limited, model.actuator_ctrlrange, [-1, 1]).T
@@ -128,9 +136,10 @@ class ModelTrial:
 
 
 def verify_model(label: str, trial: ModelTrial) -> Report:
-    """Compares a batch with itself again, reversed, and in parts."""
+    """Compare a batch of a model with itself run again, reversed, and in parts."""
     with closing(trial.build(1)) as scene:
-        where = f"{_name(scene.device)}, engine {scene.engine}"
+        device = torch.cuda.get_device_name(scene.device) if scene.device.type == "cuda" else "cpu"
+        where = f"{device}, engine {scene.engine}"
         guarantee = scene.guarantee
         claim = f"{guarantee.name}: {scene.guarantee_reason}"
     count = trial.num_envs
@@ -147,7 +156,7 @@ def verify_model(label: str, trial: ModelTrial) -> Report:
         "two envs": (everyone[-2:], invariant),
         "alone": (everyone[third : third + 1], invariant),
     }
-    checks = [_finite(expected[trial.steps], count)]
+    checks = [_check_finite(expected[trial.steps], count)]
     notes = []
     for name, (ids, needed) in variants.items():
         if guarantee < needed:
@@ -172,21 +181,17 @@ def verify_model(label: str, trial: ModelTrial) -> Report:
 
 
 def _as_option(name: str, value: Any) -> Any:
-    """Text means what it does in a file, as in `cone="elliptic"`."""
+    """Return a solver option's value. Text means what it does in a file, as `"elliptic"` does."""
     if not isinstance(value, str):
         return value
     text = f"<mujoco><option {name}={quoteattr(value)}/></mujoco>"
     return np.copy(getattr(mujoco.MjSpec.from_string(text).option, name)).tolist()
 
 
-def _finite(last: dict[str, np.ndarray], count: int) -> Check:
-    """An env that diverges repeats like any other, but a batch of them shows nothing."""
-    lost = (
-        int((~np.isfinite(last["engine/qpos"])).any(axis=1).sum()) if "engine/qpos" in last else 0
-    )
-    detail = f"{lost} of {count} envs diverged" if lost else ""
-    return Check("stays finite", "failed" if lost == count else "passed", detail)
-
-
-def _name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+def _check_finite(last: Quantities, count: int) -> Check:
+    """Fail if every env has diverged. Such an env repeats like any other, but shows nothing."""
+    diverged = 0
+    if "engine/qpos" in last:
+        diverged = int((~np.isfinite(last["engine/qpos"])).any(axis=1).sum())
+    detail = f"{diverged} of {count} envs diverged" if diverged else ""
+    return Check("stays finite", "failed" if diverged == count else "passed", detail)
