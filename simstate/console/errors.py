@@ -12,6 +12,12 @@ from simstate.vector.task_code import TaskCode
 
 
 def exit_code_of(work: Callable[[], int | None], program: str, show_traceback: bool) -> int:
+    """Do a command's work and return its exit code, which is 1 after an error and 130 at Ctrl-C.
+
+    Each warning, and each error that bad input can cause, is printed after the name `program`.
+    With `show_traceback` the error is raised instead.
+    """
+
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         print(f"{program}: warning: {message}", file=sys.stderr)
 

@@ -9,6 +9,7 @@ from simstate.engines.choice import ENGINES
 
 
 def add_compute(parser: ArgumentParser) -> None:
+    """Add `--device`, `--backend` and `--engine`."""
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: cuda where there is one")
     parser.add_argument("--backend", choices=BACKENDS, help="who writes and draws; default: warp")
     parser.add_argument(
@@ -17,12 +18,13 @@ def add_compute(parser: ArgumentParser) -> None:
 
 
 def add_options(parser: ArgumentParser) -> None:
+    """Add `--option NAME=VALUE`, whose pairs are listed in `options`."""
     what = "an option of the env or task: a Python literal, or else text"
     add_assignments(parser, "--option", "options", what)
 
 
 def add_assignments(parser: ArgumentParser, flag: str, dest: str, what: str) -> None:
-    """`dest` becomes a list of names and values."""
+    """Add a flag that takes `NAME=VALUE` any number of times, and lists the pairs in `dest`."""
     parser.add_argument(
         flag,
         type=_assignment,
@@ -35,10 +37,12 @@ def add_assignments(parser: ArgumentParser, flag: str, dest: str, what: str) -> 
 
 
 def add_traceback(parser: ArgumentParser) -> None:
+    """Add `--traceback`."""
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
 
 
 def _assignment(text: str) -> tuple[str, Any]:
+    """Parse `NAME=VALUE`, where the value is a Python literal, or else text."""
     name, equals, value = text.partition("=")
     if not (equals and name.isidentifier()):
         raise ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
