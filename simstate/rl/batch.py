@@ -1,6 +1,6 @@
 """What every adapter needs of an env: time-outs, final observations and episode statistics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,30 +11,56 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from simstate.compute.tensors import as_tensor
-from simstate.rl.statistics import Statistics, Totals
 from simstate.scene.snapshot import Snapshot
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Info, named_leaves, without_masks
 
 Env = VectorEnv[Any, Any, Any]
+Statistics = dict[str, Tensor]
+_STANDARD = ("return", "length", "terminated", "fault")  # the statistics that every task has
 
 
 @dataclass(frozen=True)
 class Step:
-    """Each has a row for every env. Where `done`, `observation` is of the next episode."""
+    """The result of a step, in which each tensor has a row for every env.
+
+    Attributes:
+        observation: The observation after the step. Where `done`, it is the next episode's first.
+        final_observation: The observation before any reset, or after a fault the last good one.
+        reward: The rewards, of shape `(num_envs,)`.
+        terminated: Whether the task ended each episode, as bools of shape `(num_envs,)`.
+        timed_out: Whether a limit or a fault cut it off, the one case in which to bootstrap.
+        done: Whether it terminated or timed out.
+        info: The info before any reset.
+        episode: The statistics of each episode up to this step, each of shape `(num_envs,)`.
+    """
 
     observation: Any
-    final_observation: Any  # before any reset; after a fault, the last good one
+    final_observation: Any
     reward: Tensor
-    terminated: Tensor  # by the task
-    timed_out: Tensor  # cut off by a limit or a fault: the one case in which to bootstrap
+    terminated: Tensor
+    timed_out: Tensor
     done: Tensor
-    info: Info  # before any reset
+    info: Info
     episode: Statistics
 
 
 class Batch:
-    """Resets `env` at once, with `seed`. `adapter` is its owner's name, for errors."""
+    """A vector env with same-step resets, as every adapter steps it.
+
+    Args:
+        env: A simstate vector env that gives tensors. It is reset at once.
+        seed: The seed of that reset.
+        adapter: The name of the adapter that owns the batch, for errors.
+
+    Attributes:
+        env: The env with all its wrappers.
+        core: The env without them.
+        action_space: The action space of one env, with discrete actions that count from zero.
+        observation: The latest observation.
+        totals: The running sums of each env's episode.
+        listener: A function that is called with each `Step`, or `None`.
+    """
 
     def __init__(self, env: Env, seed: int | None, adapter: str) -> None:
         core = getattr(env, "unwrapped", None)
@@ -48,11 +74,12 @@ class Batch:
             )
         self.env = env
         self.core = core
-        self.action_space, self._first_choice = _from_zero(env.single_action_space, core.device)
+        self.action_space, self._action_start = _zero_based(env.single_action_space, core.device)
         self.listener: Callable[[Step], None] | None = None
         self.restart(seed)
 
     def restart(self, seed: int | None, options: dict[str, Any] | None = None) -> None:
+        """Reset every env with `seed` and `options`, and clear the running sums."""
         observation, _ = self.env.reset(seed=seed, options=options)
         device = self.core.device
         if not all(isinstance(x, Tensor) for x in named_leaves({"": observation}).values()):
@@ -61,43 +88,57 @@ class Batch:
             )
         self.observation = observation
         self.totals = Totals(self.core.num_envs, device)
-        self._unclaimed = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
+        # The envs that have just been reset, and that `reset` has not yet handed out.
+        self._fresh = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
 
     def reset(self, mask: Tensor | None = None) -> Any:
-        """For libraries that reset envs themselves. Waits for the device.
+        """Reset the envs in `mask`, or all, and return every env's observation.
 
-        An env that has just been reset keeps that episode, so that none is skipped.
+        It is for libraries that reset envs themselves, and waits for the device. An env that has
+        just been reset keeps that episode, so that none is skipped.
         """
-        mask = torch.ones_like(self._unclaimed) if mask is None else mask
-        stale = mask & ~self._unclaimed
+        mask = torch.ones_like(self._fresh) if mask is None else mask
+        stale = mask & ~self._fresh
         if stale.any():
             self.observation, _ = self.env.reset(options={"reset_mask": stale})
             self.totals.clear(stale)
-        self._unclaimed = self._unclaimed & ~mask
+        self._fresh = self._fresh & ~mask
         return self.observation
 
     def step(self, actions: Any) -> Step:
-        """Choices count from zero, as in `action_space`."""
-        if self._first_choice is not None:
-            actions = as_tensor(actions, self.core.device) + self._first_choice
+        """Step every env, with discrete actions that count from zero as in `action_space`."""
+        if self._action_start is not None:
+            actions = as_tensor(actions, self.core.device) + self._action_start
         before = self.observation
         self.observation, reward, terminated, truncated, extras = self.env.step(actions)
-        self._unclaimed = extras["_final_obs"]
+        self._fresh = extras["_final_obs"]
         done = terminated | truncated
         info = without_masks(extras["final_info"])
         episode = self.totals.add(reward, terminated, done, info)
-        # A terminal state is worth 0, so where rewards are costs a fault would pay.
+        # A fault counts as a time-out. A terminal state is worth 0, so where rewards are costs a
+        # learner would seek faults.
         failed = episode["fault"]
         final = _last_good(failed, before, extras["final_obs"])
         terminated = terminated & ~failed
-        ends = (terminated, done ^ terminated, done)
-        step = Step(self.observation, final, reward, *ends, info, episode)
+        step = Step(
+            observation=self.observation,
+            final_observation=final,
+            reward=reward,
+            terminated=terminated,
+            timed_out=done ^ terminated,
+            done=done,
+            info=info,
+            episode=episode,
+        )
         if self.listener is not None:
             self.listener(step)
         return step
 
     def preview(self) -> tuple[Info, Statistics]:
-        """What a step's `info` and `episode` look like. No wrapper sees it, and it is undone."""
+        """Return an example of a step's `info` and `episode`, for their keys, shapes and dtypes.
+
+        It takes a step that no wrapper sees, and then undoes it.
+        """
         before = self.core.snapshot()
         _, reward, terminated, _, extras = self.core.runner.step_unobserved()
         self.core.restore(before)
@@ -107,21 +148,71 @@ class Batch:
         return info, totals.add(reward, terminated, terminated, info)
 
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
+        """Restore the envs from a snapshot, and their running sums from `sums`."""
         self.observation = self.core.restore(snapshot)
         self.totals.sums = sums
 
 
 def _last_good(failed: Tensor, before: Any, final: Any) -> Any:
-    """The final observation, with the one before it in the rows of the envs that failed."""
+    """Return the observation `final`, with the rows of `before` in the envs that failed."""
     if isinstance(final, dict):
         return {key: _last_good(failed, before[key], item) for key, item in final.items()}
     return torch.where(failed.view(-1, *[1] * (final.ndim - 1)), before, final)
 
 
-def _from_zero(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:
-    """No library knows of a discrete space's `start`. Gives the space without it, and it."""
+def _zero_based(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:
+    """Return an action space that counts from zero, and the `start` to add back, if any.
+
+    No RL library knows of a discrete space's `start`.
+    """
     if not np.any(start := getattr(space, "start", 0)):
         return space, None
     is_single = isinstance(space, spaces.Discrete)
     space = spaces.Discrete(space.n) if is_single else spaces.MultiDiscrete(space.nvec)
     return space, as_tensor(start, device)
+
+
+class Totals:
+    """The running sums of each env's current episode, which never wait for the device.
+
+    No tensor is changed in place, so callers may keep them, in any grad mode.
+    """
+
+    def __init__(self, num_envs: int, device: torch.device) -> None:
+        self.sums = {"length": torch.zeros(num_envs, dtype=torch.int64, device=device)}
+
+    def add(self, reward: Tensor, terminated: Tensor, done: Tensor, info: Info) -> Statistics:
+        """Add a step, and return the statistics of every episode as if it ended there.
+
+        Of the entries of `info` that have one number per env, floats are averaged over the episode,
+        and the others are as at this step. The sums of the envs in `done` then start anew.
+        """
+        entries = {name: x for name, x in named_leaves(info).items() if x.ndim == 1}
+        fault = entries.pop("fault") != 0
+        entries = prefix_taken_names(entries, "info/", taken=set(_STANDARD))
+        floats = {name: x for name, x in entries.items() if x.is_floating_point()}
+
+        sums = {
+            name: self.sums.get(name, 0) + x for name, x in {"return": reward, **floats}.items()
+        }
+        length = self.sums["length"] + 1
+        sums["length"] = length
+        self.sums = sums
+        self.clear(done)
+        standard = dict(zip(_STANDARD, (sums["return"], length, terminated, fault), strict=True))
+        return standard | entries | {name: sums[name] / length for name in floats}
+
+    def clear(self, mask: Tensor) -> None:
+        """Set the sums of the envs in `mask` to zero."""
+        self.sums = {name: torch.where(mask, 0, total) for name, total in self.sums.items()}
+
+
+def prefix_taken_names(values: Mapping[str, Any], prefix: str, taken: set[str]) -> dict[str, Any]:
+    """Give each name that is `taken` the prefix, as often as it takes to make a new name."""
+    result: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in taken:
+            while name in taken or name in values or name in result:
+                name = prefix + name
+        result[name] = value
+    return result

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needs_extra(user: str, extra: str) -> Iterator[None]:
+    """Reraise an `ImportError` in the block with the command that installs `user`'s extra."""
     try:
         yield
     except ImportError as error:

@@ -20,15 +20,30 @@ _NO_LIMIT = 2**31 - 1
 
 
 def check_action_space(space: Any) -> None:
+    """Raise unless `space` is a `Box` of floats, the only kind of action that rsl-rl takes."""
     if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
         raise TypeError(f"rsl-rl needs a Box of floats as the action space, got {space}")
 
 
 class RslRlEnv(VecEnv):
-    """rsl-rl's `VecEnv` over an env that resets in the same step. It never waits for the device.
+    """An adapter that makes a simstate vector env into rsl-rl's `VecEnv`.
 
-    `env` is reset at once, with `seed`. A tensor observation is the group "policy", and a dict has
-    a group for each key.
+    A step never waits for the device. A tensor observation is the group "policy", and a dict has a
+    group for each key.
+
+    Args:
+        env: A vector env with `autoreset_mode="SameStep"`, whose actions are a `Box` of floats. It
+            is reset at once.
+        seed: The seed of that reset.
+
+    Attributes:
+        env: The wrapped env.
+        num_envs: The number of envs.
+        num_actions: The number of entries in one env's action.
+        device: The device of every tensor.
+        step_dt: The seconds in an env step.
+        max_episode_length: The time limit in env steps, or `2**31 - 1` if there is none.
+        cfg: The task's id, the number of envs and the seed, for rsl-rl's loggers.
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
@@ -50,12 +65,15 @@ class RslRlEnv(VecEnv):
 
     @property
     def unwrapped(self) -> "RslRlEnv":
-        """Where rsl-rl's curiosity reward looks for `step_dt`."""
+        """The adapter itself, which is where rsl-rl's curiosity reward looks for `step_dt`."""
         return self
 
     @property
     def episode_length_buf(self) -> Tensor:
-        """A copy of `episode_step`. Assigning it, as `init_at_random_ep_len` does, sets that."""
+        """A copy of the number of steps in each env's episode so far, of shape `(num_envs,)`.
+
+        Assigning it, as `init_at_random_ep_len` does, sets the env's `episode_step`.
+        """
         return self.batch.core.episode_step
 
     @episode_length_buf.setter
@@ -64,9 +82,28 @@ class RslRlEnv(VecEnv):
         self.batch.core.runner.episodes.counters.step.copy_(steps)
 
     def get_observations(self) -> TensorDict:
+        """Return the latest observation.
+
+        Returns:
+            The float32 groups, each of shape `(num_envs, n)`. One with three axes per env keeps
+                them, for a CNN.
+        """
         return self._groups(self.batch.observation)
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        """Step every env, and reset those whose episodes end.
+
+        Args:
+            actions: The actions, of shape `(num_envs, num_actions)`. They are not clipped.
+
+        Returns:
+            observations: The groups, as from `get_observations`. Where an episode ended, they are
+                the next one's first.
+            rewards: The rewards, of shape `(num_envs,)`.
+            dones: Whether each episode ended, as bools of shape `(num_envs,)`.
+            extras: A dict whose "time_outs", "final_obs", "statistics" and "info" have a row for
+                every env, and whose "log" has the statistics of the episodes that ended.
+        """
         if actions.shape == (self.num_envs, self.num_actions):
             actions = actions.reshape(self.num_envs, *self._action_shape)
         step = self.batch.step(actions)
@@ -80,9 +117,11 @@ class RslRlEnv(VecEnv):
         return self._groups(step.observation), step.reward, step.done, extras
 
     def close(self) -> None:
+        """Close the wrapped env."""
         self.env.close()
 
     def _groups(self, observation: Any) -> TensorDict:
+        """Convert an observation to rsl-rl's groups."""
         leaves = named_leaves(observation) if isinstance(observation, dict) else None
         groups: dict[Any, Tensor] = {
             name: (x if x.ndim == _IMAGE_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)

@@ -19,27 +19,47 @@ from simstate.vector.spaces import infer_space
 
 
 class Sb3Env(VecEnv):
-    """Stable-Baselines3's NumPy `VecEnv` over an env that resets in the same step.
+    """An adapter that makes a simstate vector env into Stable-Baselines3's NumPy `VecEnv`.
 
-    `env` is reset at once, with `seed`. A model's own `seed` takes its place. It reports episodes
-    as a `Monitor` does. Observations are float32, and nested keys are joined by "/".
+    It reports episodes as a `Monitor` does. Observations are float32, and nested keys are joined by
+    "/". Every step waits for the device, and copies its results to the host.
+
+    Args:
+        env: A vector env with `autoreset_mode="SameStep"`. It is reset at once.
+        seed: The seed of that reset. A model's own `seed` takes its place.
+
+    Attributes:
+        num_envs: The number of envs.
+        observation_space: The observation space of one env.
+        action_space: The action space of one env, with discrete actions that count from zero.
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
         self._batch = Batch(env, seed, "Sb3Env")
         self._seed: int | None = None  # for the next reset
         self._actions = np.empty(0)
-        self._start = time.time()
+        self._start_time = time.time()
         observations = infer_space(_features(self._batch.observation))
         super().__init__(env.num_envs, observations, self._batch.action_space)
         self.metadata["render_fps"] = env.metadata["render_fps"]
 
     def seed(self, seed: int | None = None) -> Sequence[int]:
-        """One seed for the whole batch, so runs with seeds 0 and 1 share no episode."""
+        """Set the seed of the next `reset`, and return it once for each env.
+
+        The whole batch has one seed, so runs with seeds 0 and 1 share no episode. Without `seed`,
+        one is drawn from NumPy's global generator.
+        """
         self._seed = resolve_seed(int(np.random.randint(2**31)) if seed is None else seed)
         return [self._seed] * self.num_envs
 
     def reset(self) -> Any:
+        """Reset every env, with any seed and options that were set since the last reset.
+
+        Without either, an env that has just been reset keeps that episode.
+
+        Returns:
+            The observation, as a float32 array of shape `(num_envs, ...)` or a dict of them.
+        """
         options, *others = self._options
         if any(not _equal(options, other) for other in others):
             raise ValueError("the envs reset as one batch, so give set_options one dict")
@@ -52,14 +72,28 @@ class Sb3Env(VecEnv):
         return _to_numpy(_features(self._batch.reset()))
 
     def step_async(self, actions: np.ndarray) -> None:
+        """Keep the actions for `step_wait`.
+
+        Args:
+            actions: The actions, of shape `(num_envs, *action_space.shape)`.
+        """
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
+        """Step every env with the actions of `step_async`, and reset those whose episodes end.
+
+        Returns:
+            The observation as from `reset`; the rewards and the bools `done`, each `(num_envs,)`;
+                and an info dict for each env. That has "TimeLimit.truncated" and, where an episode
+                ended, "terminal_observation" and "episode".
+        """
         actions = np.asarray(self._actions)
-        if isinstance(self.action_space, gym.spaces.MultiBinary):  # it samples these as floats
+        if isinstance(self.action_space, gym.spaces.MultiBinary):  # policies give these as floats
             actions = actions.astype(np.int64)
         step = self._batch.step(actions)
-        observation, reward, done = _to_numpy((_features(step.observation), step.reward, step.done))
+        observation = _to_numpy(_features(step.observation))
+        reward = _to_numpy(step.reward)
+        done = _to_numpy(step.done)
         entries = _to_numpy(step.info | {"TimeLimit.truncated": step.timed_out})
         infos = [_row(entries, i) for i in range(self.num_envs)]
         if done.any():
@@ -67,37 +101,52 @@ class Sb3Env(VecEnv):
         return observation, reward, done, infos
 
     def close(self) -> None:
+        """Close the wrapped env."""
         self._batch.env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        """Render every env.
+
+        Returns:
+            For each env, an RGB picture as uint8 of shape `(height, width, 3)`, or `None` if the
+                env has no `render_mode`.
+        """
         images = self._batch.core.render()
         return [None] * self.num_envs if images is None else images
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """The batch's attribute, once for each env."""
+        """Return an attribute of the unwrapped vector env, once for each env in `indices`."""
         return [getattr(self._batch.core, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        setattr(self._whole("set_attr", indices), attr_name, value)
+        """Set an attribute of the unwrapped vector env. `indices` must select every env."""
+        setattr(self._whole_batch("set_attr", indices), attr_name, value)
 
     def env_method(
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        """Calls the batch's method once, and repeats its result for each env."""
-        result = getattr(self._whole("env_method", indices), method_name)(*args, **kwargs)
+        """Call a method of the unwrapped vector env once, and repeat its result for each env.
+
+        `indices` must select every env.
+        """
+        result = getattr(self._whole_batch("env_method", indices), method_name)(*args, **kwargs)
         return [result] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        """Return for each env whether `wrapper_class` is `Monitor`, whose work this does."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def _whole(self, method: str, indices: VecEnvIndices) -> Any:
+    def _whole_batch(self, method: str, indices: VecEnvIndices) -> Any:
+        """Return the unwrapped vector env, or raise if `indices` leaves out some envs."""
         if set(self._get_indices(indices)) != set(range(self.num_envs)):
             raise ValueError(f"{method} acts on the whole batch, so leave out indices")
         return self._batch.core
 
     def _add_endings(self, infos: list[dict[str, Any]], step: Step, ended: np.ndarray) -> None:
-        final, statistics = _to_numpy((_features(step.final_observation), step.episode))
-        seconds = round(time.time() - self._start, 6)
+        """Add the final observation and the statistics to the infos of the envs in `ended`."""
+        final = _to_numpy(_features(step.final_observation))
+        statistics = _to_numpy(step.episode)
+        seconds = round(time.time() - self._start_time, 6)
         for i in ended:
             episode = {name: values[i].item() for name, values in statistics.items()}
             episode |= {"r": episode.pop("return"), "l": episode.pop("length"), "t": seconds}
@@ -107,7 +156,10 @@ class Sb3Env(VecEnv):
 
 
 def _features(observation: Any) -> Any:
-    """Its policies take neither nested dicts nor observations without an axis."""
+    """Convert an observation to float32, with no nested dict and at least one axis per env.
+
+    Stable-Baselines3's policies take nothing else.
+    """
 
     def convert(rows: Tensor) -> Tensor:
         return (rows[:, None] if rows.ndim == 1 else rows).to(torch.float32)

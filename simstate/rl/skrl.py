@@ -15,10 +15,15 @@ from simstate.vector.results import map_tensors
 
 
 class SkrlEnv(Wrapper):
-    """skrl's `Wrapper` over an env that resets in the same step. Give its agent to `connect`.
+    """An adapter that makes a simstate vector env into skrl's `Wrapper`.
 
-    `env` is reset at once, with `seed`, or else with that of skrl's `set_seed`. A dict observation
-    is flattened as skrl does it, so `unflatten_tensorized_space` undoes that.
+    Pass its agent to `connect` before the first step. A dict observation is flattened as skrl does
+    it, so `unflatten_tensorized_space` undoes that.
+
+    Args:
+        env: A vector env with `autoreset_mode="SameStep"`, whose actions are not `MultiBinary`. It
+            is reset at once.
+        seed: The seed of that reset. By default it is that of skrl's `set_seed`.
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
@@ -30,19 +35,25 @@ class SkrlEnv(Wrapper):
 
     @property
     def observation_space(self) -> gym.Space[Any]:
+        """The observation space of one env, before it is flattened."""
         return self._batch.env.single_observation_space
 
     @property
     def action_space(self) -> gym.Space[Any]:
+        """The action space of one env, with discrete actions that count from zero."""
         return self._batch.action_space
 
     def connect(self, agent: Any, envs: slice = slice(None)) -> None:
-        """Makes `agent` record the final observation of each episode, and track its statistics.
+        """Make an agent record the final observation of each episode, and track its statistics.
 
         A trainer hands one tensor to the agent as this step's result and the next step's start, so
-        no env can do that alone. `envs` is the agent's scope, where a trainer has several. It also
-        turns on the agent's `time_limit_bootstrap`, or returns would run into the next episode.
-        A loop of your own, which reads `infos["final_obs"]` or learns nothing, connects `None`.
+        no env can do that alone. It also turns on the agent's `time_limit_bootstrap`, or returns
+        would run into the next episode.
+
+        Args:
+            agent: A skrl agent, or `None` for a loop of your own, which reads `infos["final_obs"]`
+                or learns nothing.
+            envs: The agent's envs, where a trainer has several agents.
         """
         self._unconnected -= set(range(self.num_envs)[envs])
         if agent is None:
@@ -52,9 +63,29 @@ class SkrlEnv(Wrapper):
         agent.record_transition = partial(_record_transition, agent, envs)
 
     def reset(self) -> tuple[Tensor, dict[str, Any]]:
+        """Reset every env, except that one that has just been reset keeps that episode.
+
+        Returns:
+            observations: The flattened observation, as float32 of shape `(num_envs, n)`.
+            infos: An empty dict.
+        """
         return self._flatten(self._batch.reset()), {}
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
+        """Step every env, and reset those whose episodes end.
+
+        Args:
+            actions: The actions, with one row for each env. They are not clipped.
+
+        Returns:
+            observations: The flattened observation, as float32 of shape `(num_envs, n)`. Where an
+                episode ended, it is the next one's first.
+            rewards: The rewards, of shape `(num_envs, 1)`.
+            terminated: Whether the task ended each episode, as bools of shape `(num_envs, 1)`.
+            truncated: Whether a limit or a fault cut it off, likewise.
+            infos: A dict of "final_obs", its mask "_final_obs", "statistics" and "info", each with
+                a row for every env.
+        """
         if self._unconnected:
             raise RuntimeError(
                 f"env {min(self._unconnected)} has no agent, so a time-out would be recorded with "
@@ -74,12 +105,15 @@ class SkrlEnv(Wrapper):
         return self._flatten(step.observation), reward, terminated, truncated, infos
 
     def state(self) -> None:
+        """Return `None`, because there is no separate state for a critic."""
         return None
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the wrapped env's pictures, or `None` if it has no `render_mode`."""
         return self._batch.env.render() if self._batch.core.render_mode else None
 
     def close(self) -> None:
+        """Close the wrapped env."""
         self._batch.env.close()
 
     def _flatten(self, observation: Any) -> Tensor:
@@ -88,6 +122,7 @@ class SkrlEnv(Wrapper):
 
 
 def _record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any) -> None:
+    """Call the agent's own `record_transition`, with the final observations as the next ones."""
     if "statistics" in infos:  # or else the agent has moved on to another kind of env
         transition["next_observations"] = infos["final_obs"][envs]
         if agent.write_interval > 0:
@@ -96,7 +131,10 @@ def _record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any
 
 
 def _track(agent: Any, statistics: dict[str, Tensor], done: Tensor, envs: slice) -> None:
-    """One by one: skrl's own way takes one number a step, which would weigh episodes wrongly."""
+    """Log the statistics of the agent's episodes that ended, one value at a time.
+
+    skrl's own way takes one number a step, which would weigh episodes wrongly.
+    """
     if len(ids := done[envs].nonzero()[:, 0]):
         for name, values in statistics.items():
             for value in values[envs][ids].float().tolist():

@@ -16,10 +16,19 @@ _FLAGS = ("done", "terminated", "truncated")
 
 
 class TorchRlEnv(EnvBase):
-    """TorchRL's `EnvBase`, of batch size `(num_envs,)`, over an env that resets in the same step.
+    """An adapter that makes a simstate vector env into TorchRL's `EnvBase`.
 
-    `env` is reset at once, with `seed`. The keys are "observation", nested if it is a dict, "info"
-    and "episode": the statistics of the episode so far.
+    Its batch size is `(num_envs,)`. A step takes "action", in which discrete actions are indices
+    from zero. It gives "observation", nested if that is a dict, and the task's "info". It also
+    gives "reward", "done", "terminated", "truncated" and the statistics so far under "episode",
+    each of shape `(num_envs, 1)`.
+
+    An env whose episode has ended shows its final observation, and stays done with no reward until
+    it is reset. `set_seed` restarts every env.
+
+    Args:
+        env: A vector env with `autoreset_mode="SameStep"`. It is reset at once.
+        seed: The seed of that reset.
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
@@ -38,6 +47,7 @@ class TorchRlEnv(EnvBase):
         self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the wrapped env, and then this one."""
         self._batch.env.close()
         super().close(raise_if_closed=raise_if_closed)
 
@@ -63,7 +73,10 @@ class TorchRlEnv(EnvBase):
         return self._hold_ends(self._tensordict(rows | columns))
 
     def _hold_ends(self, result: TensorDictBase) -> TensorDictBase:
-        """An env shows its end until it is reset, or a frame skip would step past it unseen."""
+        """Repeat the last result, with no reward, in the envs that are done and not yet reset.
+
+        Otherwise a frame skip would step past an episode's end unseen.
+        """
         if self._last is not None:
             result = result.where(~self._last["done"][:, 0], self._last)
         self._last = result.copy().set("reward", torch.zeros_like(result["reward"]))
@@ -81,11 +94,12 @@ class TorchRlEnv(EnvBase):
 
 
 def _columns(tree: Any) -> Any:
+    """Give each tensor of shape `(num_envs,)` the shape `(num_envs, 1)`."""
     return map_tensors(lambda rows: rows[:, None], tree)
 
 
 def _action_spec(space: Any, device: torch.device) -> Any:
-    """Of one env. A choice is an index, not one-hot."""
+    """Return the spec of one env's action. A discrete one is an index, not one-hot."""
     if isinstance(space, gym.spaces.Discrete):
         return Categorical(int(space.n), device=device)
     if isinstance(space, gym.spaces.MultiDiscrete):

@@ -1,4 +1,4 @@
-"""All that a run needs in order to go on as if it had never stopped, and its file."""
+"""Checkpoints, which hold all that a run needs to go on as if it had never stopped."""
 
 from __future__ import annotations
 
@@ -19,32 +19,48 @@ from simstate.train.curve import HASH, Curve
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
 
-_TREES = ("learner", "ranks")
+_TREES = ("learner", "ranks")  # the fields whose nested tensors are stored as arrays
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The state of a run after some iterations, as its file stores it.
+
+    Attributes:
+        plan: The run's options.
+        conditions: The versions, device model and source hashes of its last iteration.
+        seconds: The time spent in iterations.
+        curve: A row for each iteration done.
+        learner: The networks, normalisers and optimiser, as rsl-rl saves them.
+        ranks: The result of `process_state` in each process.
+    """
+
     plan: Plan
     conditions: dict[str, str]
-    seconds: float  # spent in iterations
-    curve: Curve  # a row for each iteration done
-    learner: dict[str, Any]  # as rsl-rl saves it: networks, normalisers and optimiser
-    ranks: list[dict[str, Any]]  # of `process_state`
+    seconds: float
+    curve: Curve
+    learner: dict[str, Any]
+    ranks: list[dict[str, Any]]
 
     def continues(self, earlier: Checkpoint) -> bool:
-        """Whether this is `earlier`, or a later checkpoint of the same run."""
-        runs = [(each.plan.task, each.plan.seed) for each in (self, earlier)]
-        hashes = [[row[HASH] for row in each.curve.rows] for each in (self, earlier)]
-        return runs[0] == runs[1] and hashes[0][: len(hashes[1])] == hashes[1]
+        """Return whether this is `earlier`, or a later checkpoint of the same run."""
+        is_same_run = self.plan.task == earlier.plan.task and self.plan.seed == earlier.plan.seed
+        hashes = [row[HASH] for row in self.curve.rows]
+        earlier_hashes = [row[HASH] for row in earlier.curve.rows]
+        return is_same_run and hashes[: len(earlier_hashes)] == earlier_hashes
 
     def to_bytes(self) -> bytes:
+        """Return the content of the checkpoint's file."""
         arrays: Arrays = {"curve": np.frombuffer(self.curve.to_csv().encode(), np.uint8)}
         about = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
-        about |= {"plan": encode(vars(self.plan)), "conditions": self.conditions}
-        return CHECKPOINT.to_bytes(arrays, about | {"seconds": self.seconds})
+        about["plan"] = encode(vars(self.plan))
+        about["conditions"] = self.conditions
+        about["seconds"] = self.seconds
+        return CHECKPOINT.to_bytes(arrays, about)
 
     @classmethod
     def load(cls, path: Path) -> Checkpoint:
+        """Read a checkpoint from its file."""
         _, about = CHECKPOINT.load(path, decode=_decode)
         with CHECKPOINT.reading(path):
             curve = Curve.from_csv(about["curve"])
@@ -57,7 +73,11 @@ def _decode(about: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
 
 
 def process_state(env: Any, ppo: Any) -> dict[str, Any]:
-    """One rank's envs, their statistics and hidden states, and its generators, on the CPU."""
+    """Return this rank's part of a checkpoint, on the CPU.
+
+    It holds a snapshot of the envs, their episodes' running sums, the networks' hidden states, and
+    the states of the global random generators.
+    """
     batch = env.batch
     arrays, about = batch.core.snapshot().data.to_stored()
     generators = {
@@ -67,19 +87,21 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     }
     if env.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(env.device)
-    tensors = map_tensors(torch.Tensor.cpu, {"sums": batch.totals.sums, "hidden": _hidden(ppo)})
+    on_device = {"sums": batch.totals.sums, "hidden": _hidden_states(ppo)}
+    tensors = map_tensors(torch.Tensor.cpu, on_device)
     if (demand := batch.core.scene.simulation.engine.overflows.demand.cpu()).any():
-        tensors["demand"] = demand  # from which the capacities that have grown follow
+        tensors["demand"] = demand  # the capacities that have grown follow from it
     return {"snapshot": arrays, "about": about, "generators": generators, **tensors}
 
 
-def _hidden(ppo: Any) -> dict[str, Any]:
-    """Of the networks that are recurrent. rsl-rl does not save these."""
+def _hidden_states(ppo: Any) -> dict[str, Any]:
+    """Return the hidden states of the networks that are recurrent, which rsl-rl does not save."""
     states = {name: getattr(ppo, name).get_hidden_state() for name in ("actor", "critic")}
     return {name: state for name, state in states.items() if state is not None}
 
 
 def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
+    """Put this rank's envs, hidden states and generators back as `process_state` found them."""
     sums, hidden = map_tensors(lambda x: x.to(env.device), (state["sums"], state["hidden"]))
     if "demand" in state:
         engine = env.batch.core.scene.simulation.engine
@@ -97,9 +119,9 @@ def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
 
 
 def weights_hash(learner: dict[str, Any]) -> str:
-    """SHA-256 of the bytes of the actor's and critic's tensors, in the order of their names.
+    """Return the SHA-256 of the actor's and the critic's tensors, in the order of their names.
 
-    It refuses weights that are not finite, so that they never replace a good checkpoint.
+    It raises for weights that are not finite, so that they never replace a good checkpoint.
     """
     models = (learner["actor_state_dict"], learner["critic_state_dict"])
     tensors = [model[name].flatten() for model in models for name in sorted(model)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,28 +12,33 @@ from typing import Any
 
 import numpy as np
 
-from simstate.rl.statistics import renamed
+from simstate.rl.batch import prefix_taken_names
 from simstate.storage.text import printable
 
 HASH = "weights_sha256"
-_OWN = ("iteration", "env_steps", "episodes", HASH)  # the columns that are not drawn
-# The place before a text that a spreadsheet would evaluate, or whose apostrophe it would drop.
+_FIXED_COLUMNS = ("iteration", "env_steps", "episodes", HASH)  # these are not drawn
+_PLOTS_IN_A_ROW = 4
+# Matches before a text that a spreadsheet would evaluate, or whose apostrophe it would drop.
 _FORMULA = re.compile(r"\A(?=[\t\r\n']|\s*[-=+@])")
 
 
 @dataclass
 class Curve:
-    rows: list[dict[str, str]] = field(default_factory=list)  # one for each iteration
+    """A run's learning curve, with one row for each iteration and its cells as text."""
+
+    rows: list[dict[str, str]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns, in the order in which they first appear."""
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
     @property
     def env_steps(self) -> int:
+        """The number of env steps so far, over all envs and ranks."""
         return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
     def add(
@@ -43,44 +49,66 @@ class Curve:
         numbers: Mapping[str, float],
         weights: str,
     ) -> None:
-        """`means` are of the episodes, and `numbers` the script's. A taken name gets a prefix."""
-        row: dict[str, Any] = {"iteration": len(self) + 1, "env_steps": self.env_steps + steps}
-        row["episodes"] = episodes
-        row |= renamed(means, "info/", taken=set(_OWN))
-        row |= renamed(_floats(numbers), "script/", {*row, *_OWN})
+        """Append the row of an iteration. A name that another column has taken gets a prefix.
+
+        Args:
+            steps: The number of env steps in the iteration.
+            episodes: The number of episodes that ended in it.
+            means: The means of those episodes' statistics.
+            numbers: What the script's `iterate` returned.
+            weights: The hash of the weights after it.
+        """
+        row: dict[str, Any] = {
+            "iteration": len(self) + 1,
+            "env_steps": self.env_steps + steps,
+            "episodes": episodes,
+        }
+        row |= prefix_taken_names(means, "info/", taken=set(_FIXED_COLUMNS))
+        row |= prefix_taken_names(_floats(numbers), "script/", taken={*row, *_FIXED_COLUMNS})
         row[HASH] = weights
         self.rows.append({name: "" if x is None else str(x) for name, x in row.items()})
 
     def to_csv(self, for_spreadsheets: bool = False) -> str:
-        """`for_spreadsheets` puts an apostrophe before a name that would be taken for a formula."""
+        """Return the curve as CSV.
+
+        `for_spreadsheets` puts an apostrophe before a name that would be taken for a formula.
+        """
         columns = self.columns
         header = [_FORMULA.sub("'", name) for name in columns] if for_spreadsheets else columns
         rows = ([row.get(name, "") for name in columns] for row in self.rows)
-        return "".join(map(_line, [header, *rows])) if self.rows else ""
+        return "".join(map(_csv_line, [header, *rows])) if self.rows else ""
 
     @classmethod
     def from_csv(cls, text: str) -> Curve:
+        """Read a curve from the text of `to_csv`."""
         return cls(list(csv.DictReader(io.StringIO(text))))
 
     def values(self, column: str) -> np.ndarray:
-        """NaN where a cell is empty."""
+        """Return a column as an array of floats, with NaN where a cell is empty."""
         return np.array([float(row.get(column) or "nan") for row in self.rows])
 
     def draw(self, title: str) -> bytes:
         """Return a PNG file's content, with a plot of each column."""
         from matplotlib.figure import Figure  # slow to load
 
-        names = [name for name in self.columns if name not in _OWN]
-        rows = -(-len(names) // 4)
+        names = [name for name in self.columns if name not in _FIXED_COLUMNS]
+        rows = math.ceil(len(names) / _PLOTS_IN_A_ROW)
         height = 0.7 + 2.5 * rows  # inches; a fixed layout draws twice as fast as a computed one
         figure = Figure(figsize=(13, height))
-        figure.subplots_adjust(0.06, 0.55 / height, 0.98, 1 - 0.7 / height, 0.32, 0.55)
+        figure.subplots_adjust(
+            left=0.06,
+            bottom=0.55 / height,
+            right=0.98,
+            top=1 - 0.7 / height,
+            wspace=0.32,
+            hspace=0.55,
+        )
         figure.suptitle(title, parse_math=False)
         steps = self.values("env_steps") / 1e6
         for i, name in enumerate(names):
             values = self.values(name)
             known = ~np.isnan(values)
-            axes = figure.add_subplot(rows, 4, i + 1)
+            axes = figure.add_subplot(rows, _PLOTS_IN_A_ROW, i + 1)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 30 else "")
             axes.set_title(printable(name), parse_math=False)
             axes.set_xlabel("million env steps")
@@ -100,8 +128,11 @@ def _floats(numbers: Mapping[str, Any]) -> dict[str, float]:
     return floats
 
 
-def _line(cells: Iterable[str]) -> str:
-    """The writer quotes only the line breaks of its own line end, so that has both at first."""
+def _csv_line(cells: Iterable[str]) -> str:
+    """Format one line of CSV, which ends in a line feed.
+
+    The writer quotes only the line breaks of its own line end, so that starts out with both kinds.
+    """
     text = io.StringIO()
     csv.writer(text, lineterminator="\r\n").writerow(cells)
     return text.getvalue().removesuffix("\r\n") + "\n"

@@ -1,4 +1,4 @@
-"""A run's folder. The checkpoint is the run: every other file can be written again from it."""
+"""A run's folder. Its checkpoint is the run, and the curve and manifest follow from that."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from simstate.train.curve import HASH, Curve
 
 
 class Folder:
-    """Its path is resolved at once, so a later `chdir` or a changed link does not move the run.
+    """The files of one run. Anyone may read them, but `save` and `draw` need it to be `locked`.
 
-    Anyone may read it, but `save` and `draw` need it to be `locked`.
+    Its path is resolved at once, so a later `chdir` or a changed link does not move the run.
     """
 
     _lock: FolderLock
@@ -24,7 +24,8 @@ class Folder:
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
-        self.path = path = path.resolve()
+        path = path.resolve()
+        self.path = path
         self.checkpoint = path / "checkpoint.safetensors"
         self.manifest = path / "manifest.json"
         self.curve = path / "curve.csv"
@@ -36,9 +37,11 @@ class Folder:
 
     @property
     def has_run(self) -> bool:
+        """Whether any of a run's files exists."""
         return any(file.exists() for file in (self.checkpoint, *self._derived))
 
     def check_free(self) -> None:
+        """Raise if the folder already holds a run."""
         if self.has_run:
             raise FileExistsError(
                 f"{self.path} already holds a run; go on with --resume, replace it with "
@@ -63,6 +66,7 @@ class Folder:
             self._lock.release()
 
     def load(self) -> Checkpoint:
+        """Read the folder's checkpoint."""
         return Checkpoint.load(self.checkpoint)
 
     def resume(self) -> Checkpoint:
@@ -72,7 +76,7 @@ class Folder:
         return checkpoint
 
     def save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
-        """Write the checkpoint, and then the curve and the manifest.
+        """Write the checkpoint, and then the curve and the manifest, which also gets `about`.
 
         A run's first checkpoint replaces any other run. That one's files go when the new checkpoint
         is on disk and before it takes its place, so the folder never holds files of both.
@@ -87,13 +91,18 @@ class Folder:
     def _save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
         with writing(self.checkpoint):
             content = checkpoint.to_bytes()
-        others = self._derived if self.saved is None else ()
-        self._lock.write(self.checkpoint, content, lambda: _remove(others))
+        stale = self._derived if self.saved is None else ()
+        self._lock.write(self.checkpoint, content, lambda: _remove(stale))
         self.saved = len(checkpoint.curve)
         self._write(self.curve, lambda: checkpoint.curve.to_csv(for_spreadsheets=True).encode())
-        progress = {"iterations_done": self.saved, "seconds": checkpoint.seconds}
-        manifest = {**vars(checkpoint.plan), **about, "conditions": checkpoint.conditions}
-        manifest |= {**progress, HASH: weights_hash(checkpoint.learner)}
+        manifest = {
+            **vars(checkpoint.plan),
+            **about,
+            "conditions": checkpoint.conditions,
+            "iterations_done": self.saved,
+            "seconds": checkpoint.seconds,
+            HASH: weights_hash(checkpoint.learner),
+        }
         self._write(self.manifest, lambda: to_json(manifest))
 
     def draw(self, curve: Curve, title: str) -> None:
@@ -109,14 +118,15 @@ class Folder:
 
 def to_json(value: Any) -> bytes:
     """Return strict JSON, for people and their tools. What JSON lacks, such as NaN, is a string."""
-    return f"{json.dumps(_plain(value), indent=1, default=str, allow_nan=False)}\n".encode()
+    return f"{json.dumps(_jsonable(value), indent=1, default=str, allow_nan=False)}\n".encode()
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
+    """Return `value` with strings for its keys and for its floats that are not finite."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_jsonable, value))
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -1,4 +1,4 @@
-"""Settles a run's options from its flags, its checkpoint and its task's defaults."""
+"""Settles a run's options from its flags, checkpoint and defaults, and builds its learner."""
 
 import os
 import shlex
@@ -13,21 +13,28 @@ import torch
 from simstate.compute.options import whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.random.counters import COUNTER_LIMIT, resolve_seed
-from simstate.train import overrides
-from simstate.train.arguments import CHECKPOINT_EVERY, PLAY_SEED_OFFSET
+from simstate.train.flags import (
+    CHECKPOINT_EVERY,
+    PLAY_SEED_OFFSET,
+    check_storable,
+    flag_of,
+    read_numbers,
+    read_options,
+    read_settings,
+)
 from simstate.train.ranks import Ranks
-from simstate.train.run import Script
+from simstate.train.run import Run, Script
 from simstate.vector.discovery import find_task, registered_tasks
 
-_FREE = ("iterations", "checkpoint_every")  # no weight depends on these
+_CHANGEABLE = ("iterations", "checkpoint_every")  # no weight depends on these
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's options. A checkpoint stores these fields."""
+    """The options of a whole run. A checkpoint stores these fields by name."""
 
     task: str
-    module: str  # that registers the task, if one was named. It is only ever shown
+    module: str  # the one named in --task, or empty. Errors show it, and nothing imports it
     seed: int
     num_envs: int
     world_size: int
@@ -41,11 +48,12 @@ class Plan:
 
 
 def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
+    """Return the plan of a new run, from the flags and the script's defaults for the task."""
     if flags.task is None:
         raise ValueError("give --task; `simstate list` shows the tasks")
     task = find_task(flags.task)
-    options = overrides.options(flags)
-    batch, settings = script.defaults_for(task)
+    options = read_options(flags)
+    sizes, settings = script.defaults_for(task)
     plan = Plan(
         task=task,
         module=flags.task.rpartition(":")[0],
@@ -55,36 +63,43 @@ def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
         engine=resolve_engine(flags.engine, ranks.device)[0],
         threads=torch.get_num_threads(),
         options={"stagger": _has_time_limit(task, options), **options},
-        settings=settings | overrides.settings(flags, settings, settings),
+        settings=settings | read_settings(flags, settings, settings),
         checkpoint_every=CHECKPOINT_EVERY,
-        **batch,
+        **sizes,
     )
     _check_settings(plan)
-    return _checked(replace(plan, **overrides.numbers(flags)))
+    return _checked(replace(plan, **read_numbers(flags)))
 
 
 def resumed_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Plan:
-    """Flags may repeat the run's options. A file may have moved, since the model is checked."""
-    saved = _with_script(script, flags, saved)
-    fixed = {"engine": flags.engine or saved.engine, **overrides.numbers(flags)}
-    free = {name: fixed.pop(name) for name in _FREE if name in fixed}
-    options = overrides.options(flags)
-    moved = {k: x for k, x in options.items() if k in saved.options and _is_file(x)}
-    saved = replace(saved, options=saved.options | moved, **free)
+    """Return the plan that continues a saved one, or raise if the flags contradict it.
 
-    pairs = [(overrides.flag_of(k), getattr(saved, k), x) for k, x in fixed.items()]
-    pairs += [(f"--option {k}", saved.options.get(k), x) for k, x in options.items()]
-    pairs += [("--device", saved.device_type, ranks.device.type)]
-    pairs += [("the number of processes", saved.world_size, ranks.size)]
-    _refuse_changes(flags, pairs)
+    Flags may repeat the run's options, and change those in `_CHANGEABLE`. An option that names a
+    file may name another path, because restoring the snapshot checks the model.
+    """
+    saved = _match_script(script, flags, saved)
+    fixed = {"engine": flags.engine or saved.engine, **read_numbers(flags)}
+    changeable = {name: fixed.pop(name) for name in _CHANGEABLE if name in fixed}
+    options = read_options(flags)
+    moved = {k: x for k, x in options.items() if k in saved.options and _is_file(x)}
+    saved = replace(saved, options=saved.options | moved, **changeable)
+
+    values = [(flag_of(k), getattr(saved, k), x) for k, x in fixed.items()]
+    values += [(f"--option {k}", saved.options.get(k), x) for k, x in options.items()]
+    values += [("--device", saved.device_type, ranks.device.type)]
+    values += [("the number of processes", saved.world_size, ranks.size)]
+    _refuse_changes(flags, values)
     _check_settings(saved)
     return saved
 
 
 def play_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Plan:
-    """Whole episodes of another seed. The batch, the device and the task's options may differ."""
-    saved = _with_script(script, flags, saved)
-    numbers = overrides.numbers(flags)
+    """Return the plan that evaluates a saved run on whole episodes of another seed.
+
+    The number of envs, the device and the task's options may differ from the run's.
+    """
+    saved = _match_script(script, flags, saved)
+    numbers = read_numbers(flags)
     if numbers.pop("seed", saved.seed) != saved.seed:
         raise ValueError(f"the run has --seed {saved.seed}; to play another, use --play-seed")
     seed = (saved.seed + PLAY_SEED_OFFSET) % 2**64 if flags.play_seed is None else flags.play_seed
@@ -96,36 +111,70 @@ def play_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Pl
         seed=seed,
         world_size=1,
         engine=resolve_engine(engine, ranks.device)[0],
-        options={**saved.options, **overrides.options(flags), "stagger": False},
+        options={**saved.options, **read_options(flags), "stagger": False},
         **{"threads": torch.get_num_threads(), **numbers},
     )
     return _checked(plan)
 
 
-def _with_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
-    """Finds the task, and adds the settings that the script has gained."""
+def build_learner(
+    script: Script, plan: Plan, ranks: Ranks, flags: Namespace, iteration: int
+) -> tuple[Run, Any, Any]:
+    """Call the script's `build`, and return the `Run` that it got, its env and its algorithm.
+
+    It first sets torch's threads as planned. `iteration` is the number of iterations done.
+    """
+    from simstate.rl import RslRlEnv  # needs the extra
+
+    torch.set_num_threads(plan.threads)
+    run = Run(
+        task=plan.task,
+        seed=plan.seed,
+        num_envs=plan.num_envs,
+        device=ranks.device,
+        options={**plan.options, "engine": plan.engine, "backend": flags.backend},
+        settings=plan.settings,
+        out=flags.out,
+        iteration=iteration,
+        is_play=flags.play,
+        rank=ranks.rank,
+        world_size=ranks.size,
+    )
+    env, algorithm = script.build(run)
+    if not isinstance(env, RslRlEnv):
+        raise TypeError(f"build must return an RslRlEnv and an algorithm, got {env!r} first")
+    return run, env, algorithm
+
+
+def _match_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
+    """Return a saved plan with the settings that the script has gained since.
+
+    It raises if the task cannot be found, or if the flags name another or change a setting.
+    """
     if flags.task is None and saved.module and saved.task not in registered_tasks([]):
         raise ValueError(
-            f"the run is of a task that no installed package has, and a file never causes an import; give "
-            f"--task {shlex.quote(f'{saved.module}:{saved.task}')} again"
+            "the run is of a task that no installed package has, and a file never causes an "
+            f"import; give --task {shlex.quote(f'{saved.module}:{saved.task}')} again"
         )
     if (task := find_task(flags.task or saved.task)) != saved.task:
         raise ValueError(f"the run in {flags.out} is of {saved.task}, not {task}")
     _, defaults = script.defaults_for(task)
-    asked = overrides.settings(flags, defaults | saved.settings, defaults)
-    settings = defaults | asked | saved.settings
-    _refuse_changes(flags, [(f"--set {name}", settings[name], x) for name, x in asked.items()])
+    requested = read_settings(flags, defaults | saved.settings, defaults)
+    settings = defaults | requested | saved.settings
+    _refuse_changes(flags, [(f"--set {name}", settings[name], x) for name, x in requested.items()])
     return replace(saved, settings=settings)
 
 
-def _refuse_changes(flags: Namespace, pairs: list[tuple[str, Any, Any]]) -> None:
-    if changed := [f"{name} was {then}, and is {now}" for name, then, now in pairs if then != now]:
+def _refuse_changes(flags: Namespace, values: list[tuple[str, Any, Any]]) -> None:
+    """Raise if any of `values`, each a name, its saved value and its new one, has changed."""
+    changed = [f"{name} was {then}, and is {now}" for name, then, now in values if then != now]
+    if changed:
         raise ValueError(f"the run in {flags.out} keeps its options: {'; '.join(changed)}")
 
 
 def _check_settings(plan: Plan) -> None:
     for name, value in plan.settings.items():
-        overrides.check_storable(f"the setting {name}", value)
+        check_storable(f"the setting {name}", value)
 
 
 def _is_file(value: Any) -> bool:
@@ -139,7 +188,8 @@ def _has_time_limit(task: str, options: Mapping[str, Any]) -> bool:
 
 
 def _checked(plan: Plan) -> Plan:
-    from simstate.rl.rsl_rl import check_action_space
+    """Return `plan`, or raise if it has too many envs or actions that rsl-rl cannot take."""
+    from simstate.rl.rsl_rl import check_action_space  # needs the extra
 
     whole_number("--num-envs", plan.num_envs, below=COUNTER_LIMIT // plan.world_size)
     spec: Any = gym.spec(plan.task)

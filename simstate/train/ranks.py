@@ -16,17 +16,29 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the processes of a run, and its ways to talk to them.
+
+    Attributes:
+        rank: The index of this process.
+        size: The number of processes.
+        device: The device of this process.
+        is_launched: Whether `torchrun` started it.
+    """
+
     rank: int
     size: int
     device: torch.device
-    is_launched: bool  # by torchrun
+    is_launched: bool
 
     @classmethod
     def find(cls, device: str | None) -> "Ranks":
-        """Under `torchrun`, a process takes the GPU of its local rank."""
+        """Read the ranks from the environment variables that `torchrun` sets, if it did.
+
+        Under `torchrun`, a process on CUDA takes the GPU of its local rank.
+        """
         found = resolve_device(device)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return cls(0, 1, found, False)
+            return cls(rank=0, size=1, device=found, is_launched=False)
         rank = int(os.environ["RANK"])
         size = int(os.environ["WORLD_SIZE"])
         if found.type == "cuda":
@@ -38,14 +50,16 @@ class Ranks:
                     f"{local} processes need a GPU each, but there are {torch.cuda.device_count()}"
                 )
             found = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        return cls(rank, size, found, True)
+        return cls(rank=rank, size=size, device=found, is_launched=True)
 
     @property
     def is_first(self) -> bool:
+        """Whether this is rank 0, which alone prints and touches the run's folder."""
         return self.rank == 0
 
     @contextmanager
     def connected(self) -> Iterator[None]:
+        """Select this process's GPU, and join the process group for the `with` block."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if not self.is_launched or distributed.is_initialized():
@@ -58,17 +72,17 @@ class Ranks:
             distributed.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's, for every rank."""
+        """Return every rank's `value`, in the order of the ranks. All must call it."""
         values: list[Any] = [value] * self.size
         if self.is_launched:
             distributed.all_gather_object(values, value)
         return values
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Only rank 0 touches the run's folder. All ranks get its result, or else fail with it."""
+        """Run `work` in rank 0, and return its result in every rank, or raise in all."""
         if not self.is_launched:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: list[Any] = [None, None]  # the result, and the message of an error
         if self.is_first:
             try:
                 outcome[0] = work()
@@ -76,6 +90,7 @@ class Ranks:
                 distributed.broadcast_object_list([None, str(error)])
                 raise
         distributed.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise RuntimeError(outcome[1])
-        return outcome[0]
+        result, message = outcome
+        if message is not None:
+            raise RuntimeError(message)
+        return result

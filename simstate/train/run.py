@@ -1,4 +1,4 @@
-"""What a training script is told, and what it supplies."""
+"""What a training script is told about its run, and what it supplies to `main`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,28 +9,46 @@ import numpy as np
 import torch
 
 Settings = Mapping[str, Any]
-BATCH = ("num_envs", "iterations")  # the defaults that have flags of their own
+RUN_SIZES = ("num_envs", "iterations")  # the defaults that have flags of their own
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """The options of one process of a run, all checked."""
+    """The checked options of one process of a run, which `build` and `iterate` receive.
 
-    task: str  # a registered id
+    Attributes:
+        task: The task's registered id.
+        seed: The seed of the envs, which is the same in every process. Under `--play` it is that of
+            the evaluation.
+        num_envs: The number of envs in this process.
+        device: This process's device, for both the envs and the learner.
+        options: Keywords for `gym.make_vec`: `engine`, `backend`, `stagger` and each `--option`.
+        settings: The script's own settings: its defaults, what is tuned for the task, and `--set`.
+        out: The run's folder.
+        iteration: The number of iterations done, on which to base any schedule.
+        is_play: Whether the policy is being evaluated by `--play`, and not trained.
+        rank: This process's index under `torchrun`, or else 0.
+        world_size: The number of processes.
+    """
+
+    task: str
     seed: int
-    num_envs: int  # of this process
+    num_envs: int
     device: torch.device
-    options: Mapping[str, Any]  # for `gym.make_vec`
-    settings: Settings  # the script's own
+    options: Mapping[str, Any]
+    settings: Settings
     out: Path
-    iteration: int = 0  # how many are done
+    iteration: int = 0
     is_play: bool = False
     rank: int = 0
     world_size: int = 1
 
     @property
     def learner_seed(self) -> int:
-        """`seed` for rank 0. The others' are hashed, so no two runs' ranks explore alike."""
+        """The seed for this process's learner, which is `seed` in rank 0.
+
+        The other ranks' are hashed from `seed` and `rank`, so no two runs' ranks explore alike.
+        """
         sequence = np.random.SeedSequence(self.seed, spawn_key=(self.rank,))
         return int(sequence.generate_state(1, np.uint64)[0]) if self.rank else self.seed
 
@@ -41,7 +59,7 @@ Iterate = Callable[[Run, Any, Any], Mapping[str, float]]
 
 @dataclass(frozen=True)
 class Script:
-    """The arguments of `main`."""
+    """The functions and settings that a training script passes to `main`."""
 
     build: Build
     iterate: Iterate
@@ -49,6 +67,6 @@ class Script:
     tuned: Mapping[str, Settings]
 
     def defaults_for(self, task: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`num_envs` and `iterations`, and apart from them the script's own settings."""
+        """Return a task's defaults as two dicts: the `RUN_SIZES`, and the other settings."""
         settings = {**self.defaults, **self.tuned.get(task, {})}
-        return {name: settings.pop(name) for name in BATCH}, settings
+        return {name: settings.pop(name) for name in RUN_SIZES}, settings

@@ -7,24 +7,28 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from tqdm import tqdm
 
 from simstate.recording.setup import changes, conditions_of, source_hash
+from simstate.rl.batch import Step
 from simstate.storage.lock import FolderGoneError
 from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
 from simstate.train.curve import HASH, Curve
-from simstate.train.episode_totals import EpisodeTotals
 from simstate.train.folder import Folder
-from simstate.train.learner import build_learner
-from simstate.train.plan import Plan
+from simstate.train.plan import Plan, build_learner
 from simstate.train.ranks import Ranks
 from simstate.train.run import Script
 
-_REDRAW_SECONDS = 60  # a picture takes about one
+_REDRAW_SECONDS = 60  # drawing the curve takes about one second
 
 
 class Training:
-    """Building it changes no file, so a run that cannot start loses nothing."""
+    """The training loop of one process, from scratch or from the checkpoint `start`.
+
+    Constructing it changes no file, so a run that cannot start loses nothing.
+    """
 
     def __init__(
         self,
@@ -39,13 +43,14 @@ class Training:
         self._plan = plan
         self._ranks = ranks
         self._folder = folder
-        self._curve, self._seconds = (start.curve, start.seconds) if start else (Curve(), 0.0)
+        self._curve = start.curve if start else Curve()
+        self._seconds = start.seconds if start else 0.0
         self._replaces = start is None and ranks.on_first(lambda: folder.has_run)
         self._drawn_at = time.monotonic()
         built = build_learner(script, plan, ranks, flags, len(self._curve))
         self._run, self._env, self._ppo = built
-        self._tally = EpisodeTotals(ranks)
-        self._env.batch.listener = self._tally.add
+        self._episode_totals = _EpisodeTotals(ranks)
+        self._env.batch.listener = self._episode_totals.add
         self._conditions = conditions_of(self._env.batch.core, ["rsl-rl-lib", "tensordict"])
         self._conditions["the hash of the script"] = source_hash([script.build, script.iterate])
         self._trained_under = start.conditions if start else self._conditions
@@ -55,31 +60,35 @@ class Training:
         if changed := "; ".join(changes(self._trained_under, self._conditions)):
             warnings.warn(f"the weights may differ from an unbroken run's: {changed}", stacklevel=1)
 
-    def finish(self) -> None:
+    def run(self) -> None:
+        """Train to the last iteration and print a summary, or say what is kept if it stops."""
         try:
             self._train()
         except FolderGoneError:
             raise
         except KeyboardInterrupt:
-            self._say(f"interrupted; {self._what_is_kept()}", sys.stderr)
+            self._print(f"interrupted; {self._what_is_kept()}", sys.stderr)
             self._draw()
             raise
         except Exception:
-            self._say(f"stopped; {self._what_is_kept()}", sys.stderr)
+            self._print(f"stopped; {self._what_is_kept()}", sys.stderr)
             raise
         self._env.close()
         self._draw()
         self._report()
 
     def _train(self) -> None:
-        """A run that replaces another writes nothing until every rank has done an iteration."""
+        """Run the remaining iterations, with a checkpoint before, now and then, and after.
+
+        A run that replaces another writes nothing until every rank has done an iteration.
+        """
         if not self._replaces:
             self._save()
         done = len(self._curve)
         goal = self._plan.iterations
-        hidden = not self._ranks.is_first
+        is_quiet = not self._ranks.is_first
         also_saved = (goal, 1) if self._replaces else (goal,)
-        with tqdm(desc="training", initial=done, total=goal, disable=hidden) as bar:
+        with tqdm(desc="training", initial=done, total=goal, disable=is_quiet) as bar:
             for iteration in range(done + 1, goal + 1):
                 if shown := self._iterate():
                     bar.set_postfix(shown, refresh=False)
@@ -93,11 +102,11 @@ class Training:
         return "the earlier run was not replaced" if self._replaces else "nothing was saved"
 
     def _iterate(self) -> dict[str, Any]:
-        """Returns what the progress bar shows."""
+        """Run one iteration, add it to the curve, and return what the progress bar shows."""
         start = time.perf_counter()
         done = len(self._curve)
         numbers = self._script.iterate(replace(self._run, iteration=done), self._env, self._ppo)
-        steps, episodes, means = self._tally.take()
+        steps, episodes, means = self._episode_totals.take()
         self._curve.add(steps, episodes, means, numbers, weights_hash(self._ppo.save()))
         self._seconds += time.perf_counter() - start
         self._trained_under = self._conditions
@@ -105,13 +114,23 @@ class Training:
         return {name: means[name] for name in shown if means.get(name) is not None}
 
     def _save(self) -> None:
+        """Gather every rank's state, and have rank 0 write the checkpoint."""
         states = self._ranks.gather(process_state(self._env, self._ppo))
         checkpoint = Checkpoint(
-            self._plan, self._trained_under, self._seconds, self._curve, self._ppo.save(), states
+            plan=self._plan,
+            conditions=self._trained_under,
+            seconds=self._seconds,
+            curve=self._curve,
+            learner=self._ppo.save(),
+            ranks=states,
         )
         scene = self._env.batch.core.scene
-        about = {"device": self._run.device, "backend": scene.backend}
-        about |= {"guarantee": scene.guarantee.name, "python": sys.version.split()[0]}
+        about = {
+            "device": self._run.device,
+            "backend": scene.backend,
+            "guarantee": scene.guarantee.name,
+            "python": sys.version.split()[0],
+        }
 
         def write() -> None:
             self._folder.save(checkpoint, about)
@@ -129,13 +148,48 @@ class Training:
         done = len(self._curve)
         steps = self._curve.env_steps
         seconds = self._seconds
-        self._say(
+        self._print(
             f"task: {self._plan.task}, seed {self._plan.seed}, in {self._run.out}\n"
             f"trained: {done} iterations, {steps:,} env steps, {seconds:.1f} s\n"
             f"rate: {steps / seconds:,.0f} env steps a second\n"
             f"weights sha256: {self._curve.rows[-1][HASH]}"
         )
 
-    def _say(self, text: str, file: Any = None) -> None:
+    def _print(self, text: str, file: Any = None) -> None:
         if self._ranks.is_first:
             print(text, file=file)
+
+
+class _EpisodeTotals:
+    """The statistics of the episodes that end in an iteration, summed over all ranks."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._done: list[torch.Tensor] = []
+        self._episodes: list[dict[str, torch.Tensor]] = []
+
+    def add(self, step: Step) -> None:
+        """Keep a step's statistics until `take`, without waiting for the device."""
+        self._done.append(step.done)
+        self._episodes.append(step.episode)
+
+    def take(self) -> tuple[int, int, dict[str, float | None]]:
+        """Sum up the steps since the last call, and forget them. Every rank must call it.
+
+        Returns:
+            The number of env steps, the number of ended episodes, and the mean of each of their
+                statistics, which is `None` if none ended.
+        """
+        if not self._done:
+            raise RuntimeError("an iteration must step the env that `build` returned")
+        done = torch.stack(self._done)
+        episodes = self._episodes
+        self._done = []
+        self._episodes = []
+        names = list(episodes[0])
+        columns = [torch.stack([each[name] for each in episodes]).double() for name in names]
+        table = torch.stack([torch.ones_like(columns[0]), *columns])
+        sums = torch.where(done, table, 0).sum(dim=(1, 2)).cpu().numpy()
+        count, *totals = np.sum(self._ranks.gather(sums), axis=0).tolist()
+        means = [total / count if count else None for total in totals]
+        return done.numel() * self._ranks.size, int(count), dict(zip(names, means, strict=True))
