@@ -1,4 +1,4 @@
-"""What the wrappers for tensors share."""
+"""The base class of the wrappers for tensors."""
 
 from typing import Any
 
@@ -12,7 +12,11 @@ from simstate.vector.wrapping import NumpyOutput, TaskWrapper
 
 
 class TensorWrapper(TaskWrapper):
-    """Wraps a simstate vector env that gives tensors, under any other wrappers."""
+    """A wrapper of a simstate vector env that gives tensors. Other wrappers may lie in between.
+
+    Attributes:
+        device: The device of the env's tensors, and of the wrapper's.
+    """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         name = type(self).__name__
@@ -33,26 +37,31 @@ class TensorWrapper(TaskWrapper):
         super().__init__(env)
         self.device = core.device
         self._core = core
-        self._resets_at_once = core.autoreset_mode is AutoresetMode.SAME_STEP
+        self._resets_in_same_step = core.autoreset_mode is AutoresetMode.SAME_STEP
 
     def restore(
         self, snapshot: Any, *, mask: Any = None, env_ids: Any = None, **options: Any
     ) -> Any:
-        """Restores the env. A snapshot holds no wrapper's sums, so those envs' start from zero."""
+        """Restore the selected envs, or all, from a snapshot, and return the observation.
+
+        It takes the arguments of the env's own `restore`. A snapshot holds no wrapper's sums, so
+        those of the restored envs start from zero.
+        """
         observation = super().restore(snapshot, mask=mask, env_ids=env_ids, **options)
         restored = self._core.scene.simulation.select("restore", mask, env_ids)
-        self._start(restored, restored & self._core.runner.episodes.awaits_reset)
+        self._forget_episodes(restored, restored & self._core.runner.episodes.awaits_reset)
         return observation
 
-    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
-        """Forgets the episodes of the envs in `mask`. Some of them may await a reset."""
+    def _forget_episodes(self, mask: Tensor, awaits_reset: Tensor) -> None:
+        """Clear what is kept of the episodes in `mask`. Those in `awaits_reset` have ended."""
 
     def _zeros(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Return a zero for each env, which can change in place outside inference mode too."""
         with torch.inference_mode(False):
             return torch.zeros(self.num_envs, dtype=dtype, device=self.device)
 
     def _reset_mask(self, options: dict[str, Any] | None) -> Tensor:
-        """The envs that a reset with these options has started."""
+        """Return the mask of the envs that a reset with these options restarts."""
         mask = (options or {}).get("reset_mask")
         if mask is None:
             return ~self._zeros(torch.bool)

@@ -12,20 +12,27 @@ from simstate.compute.options import whole_number
 from simstate.vector.results import Info, Transition
 from simstate.wrappers.base import TensorWrapper
 
-_RETURN, _LENGTH, _TIME = range(3)
+_RETURN, _LENGTH, _TIME = range(3)  # the rows of a tensor of statistics
 
 
 class RecordEpisodeStatistics(TensorWrapper):
-    """Adds `info[stats_key]`, with the return "r", length "l" and seconds "t" of each env.
+    """A wrapper that reports the return, length and duration of each episode that ends.
 
-    They count where the mask `info["_" + stats_key]` is true, and are zero elsewhere. Gymnasium
-    adds both keys only when an episode has ended. Here every step has them, because asking would
-    wait for the device. Reading a queue or `episode_count` does wait.
+    It adds `info[stats_key]`, with the return "r", length "l" and seconds "t", each of shape
+    `(num_envs,)`. They count where the mask `info["_" + stats_key]` is true, and are zero
+    elsewhere. Gymnasium adds both keys only when an episode has ended. Here every step has them,
+    because asking would wait for the device. Reading a queue or `episode_count` does wait.
+
+    It reads the host's clock, so it cannot be part of a function that `env.capture` captures.
 
     Args:
         env: A simstate vector env that gives tensors.
         buffer_length: How many of the latest episodes the queues hold.
         stats_key: The key in `info`.
+
+    Attributes:
+        episode_returns: The return of each env's episode so far, as float64 of shape `(num_envs,)`.
+        episode_lengths: Its number of steps so far, as int64 of shape `(num_envs,)`.
     """
 
     def __init__(
@@ -38,13 +45,13 @@ class RecordEpisodeStatistics(TensorWrapper):
         self.episode_lengths = self._zeros(torch.int64)
         self._start_times = self._zeros() + time.perf_counter()
         self._awaits_reset = self._zeros(torch.bool)
-        self._latest = self.episode_returns.new_zeros(3, size)  # newest last
-        self._places = torch.arange(size, device=self.device)
-        self._count = self._places.new_zeros(())
+        self._latest = self.episode_returns.new_zeros(3, size)  # the queues, newest last
+        self._slots = torch.arange(size, device=self.device)
+        self._count = self._slots.new_zeros(())
 
     @property
     def episode_count(self) -> int:
-        """How many episodes have ended."""
+        """The number of episodes that have ended."""
         return int(self._count)
 
     @property
@@ -63,11 +70,13 @@ class RecordEpisodeStatistics(TensorWrapper):
         return self._queue(self._latest[_TIME])
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        """Reset the env, and clear the sums of the episodes that this restarts."""
         result = self.env.reset(seed=seed, options=options)
-        self._start(self._reset_mask(options), self._zeros(torch.bool))
+        self._forget_episodes(self._reset_mask(options), self._zeros(torch.bool))
         return result
 
     def step(self, actions: Any) -> Transition:
+        """Step the env, and add the statistics of the episodes that end to its info."""
         if self._core.runner.is_in_rollout:
             raise RuntimeError(
                 "RecordEpisodeStatistics reads the host's clock, so it cannot be part of a "
@@ -79,37 +88,40 @@ class RecordEpisodeStatistics(TensorWrapper):
         done = terminated | truncated
         self.episode_returns = self.episode_returns + reward
         self.episode_lengths = self.episode_lengths + 1
-        if not self._resets_at_once:
-            self._restart(self._awaits_reset)
+        if not self._resets_in_same_step:
+            self._clear_sums(self._awaits_reset)
             self._awaits_reset = done
         seconds = time.perf_counter() - self._start_times
-        figures = torch.stack([self.episode_returns, self.episode_lengths, seconds])
-        figures = torch.where(done, figures, 0)
-        self._enqueue(figures, done)
-        if self._resets_at_once:
-            self._restart(done)
-        ended = {"r": figures[_RETURN], "l": figures[_LENGTH].long(), "t": figures[_TIME]}
+        statistics = torch.stack([self.episode_returns, self.episode_lengths, seconds])
+        statistics = torch.where(done, statistics, 0)
+        self._enqueue(statistics, done)
+        if self._resets_in_same_step:
+            self._clear_sums(done)
+        ended = {"r": statistics[_RETURN], "l": statistics[_LENGTH].long(), "t": statistics[_TIME]}
         info = info | {self._key: ended, f"_{self._key}": done.clone()}
         return observation, reward, terminated, truncated, info
 
-    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
-        self._restart(mask)
+    def _forget_episodes(self, mask: Tensor, awaits_reset: Tensor) -> None:
+        self._clear_sums(mask)
         self._awaits_reset = torch.where(mask, awaits_reset, self._awaits_reset)
 
-    def _restart(self, mask: Tensor) -> None:
+    def _clear_sums(self, mask: Tensor) -> None:
         self.episode_returns = self.episode_returns.masked_fill(mask, 0)
         self.episode_lengths = self.episode_lengths.masked_fill(mask, 0)
         self._start_times = self._start_times.masked_fill(mask, time.perf_counter())
 
-    def _enqueue(self, figures: Tensor, done: Tensor) -> None:
-        """Moves the queues up by the number of ended episodes, which the host never learns."""
-        ranks = done.cumsum(0)
-        size = len(self._places)
-        shifted = self._places + ranks[-1]
-        newcomers = size + torch.searchsorted(ranks, shifted - size + 1)
-        sources = torch.where(shifted < size, shifted, newcomers)
-        self._latest = torch.cat([self._latest, figures], dim=1).index_select(1, sources)
-        self._count = self._count + ranks[-1]
+    def _enqueue(self, statistics: Tensor, done: Tensor) -> None:
+        """Append the columns of `statistics` that are `done` to the queues, and drop the oldest.
+
+        It is one gather of a fixed size, so the host never needs the number of ended episodes.
+        """
+        ended_so_far = done.cumsum(0)
+        size = len(self._slots)
+        shifted = self._slots + ended_so_far[-1]
+        from_new = size + torch.searchsorted(ended_so_far, shifted - size + 1)
+        sources = torch.where(shifted < size, shifted, from_new)
+        self._latest = torch.cat([self._latest, statistics], dim=1).index_select(1, sources)
+        self._count = self._count + ended_so_far[-1]
 
     def _queue(self, values: Tensor) -> deque[Any]:
         size = len(values)

@@ -20,7 +20,13 @@ _FIRST_COUNT = 1e-4  # the weight of the first mean and variance, as in Gymnasiu
 
 
 class RunningMeanStd:
-    """The mean, variance and count of each entry so far, as float64 tensors of one shape."""
+    """The running mean and variance of each entry of a tensor, which are updated in place.
+
+    Attributes:
+        mean: The means, as float64 of the tensor's shape.
+        var: The variances, likewise.
+        count: The number of values that each entry has taken in, likewise. It starts at 0.0001.
+    """
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -29,12 +35,17 @@ class RunningMeanStd:
             self.count = self.mean + _FIRST_COUNT
 
     def update(self, rows: Tensor, mask: Tensor | None = None) -> None:
-        """Takes in the rows in `mask`, or all. It leaves out infinities, which would stay."""
-        counts = rows.isfinite()
+        """Take in a batch of values, except those that are not finite, which would stay for good.
+
+        Args:
+            rows: The values, of shape `(num_envs, *mean.shape)`.
+            mask: Which rows count, as bools of shape `(num_envs,)`. By default all do.
+        """
+        included = rows.isfinite()
         if mask is not None:
-            counts = counts & mask.view(-1, *[1] * self.mean.ndim)
-        deviations = torch.where(counts, rows - self.mean[None], 0)
-        total = self.count + counts.sum(dim=0)
+            included = included & mask.view(-1, *[1] * self.mean.ndim)
+        deviations = torch.where(included, rows - self.mean[None], 0)
+        total = self.count + included.sum(dim=0)
         shift = deviations.sum(dim=0) / total
         squares = self.var * self.count + deviations.square().sum(dim=0)
         self.mean.add_(shift)
@@ -43,14 +54,19 @@ class RunningMeanStd:
 
 
 class NormalizeObservation(TensorWrapper):
-    """Gives each entry of the observation a mean of 0 and a variance of 1, over all steps so far.
+    """A wrapper that scales each entry of the observation to a mean of 0 and a variance of 1.
 
-    Of a dict it scales the float tensors, and `obs_rms` is then a dict of their statistics. A
-    same-step `final_obs` is scaled too. Set `update_running_mean` to `False` for an evaluation.
+    The statistics are of all envs and steps so far, and the result is float32. Of a dict it scales
+    the float tensors. A same-step `final_obs` is scaled too.
 
     Args:
         env: A simstate vector env that gives tensors, in any autoreset mode.
-        epsilon: Added to the variance.
+        epsilon: A small number that is added to the variance.
+
+    Attributes:
+        obs_rms: The running `mean`, `var` and `count`, as float64 tensors in the shape of one env's
+            observation. For a dict observation it is a dict of such statistics.
+        update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], epsilon: float = 1e-8) -> None:
@@ -61,11 +77,13 @@ class NormalizeObservation(TensorWrapper):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        """Reset the env, and scale its observation. Only restarted envs update the statistics."""
         observation, info = self.env.reset(seed=seed, options=options)
         mask = self._reset_mask(options)
         return self._scale(observation, self.obs_rms, self.update_running_mean, mask), info
 
     def step(self, actions: Any) -> Transition:
+        """Step the env, update the statistics, and scale its observation."""
         observation, reward, terminated, truncated, info = self.env.step(actions)
         observation = self._scale(observation, self.obs_rms, self.update_running_mean)
         if "final_obs" in info:
@@ -73,11 +91,11 @@ class NormalizeObservation(TensorWrapper):
         return observation, reward, terminated, truncated, info
 
     def restore(self, *arguments: Any, **options: Any) -> Any:
-        """Restores the env, and scales its observation. The statistics stay as they are."""
+        """Restore the env, and scale its observation. The statistics stay as they are."""
         return self._scale(super().restore(*arguments, **options), self.obs_rms)
 
     def _prepare(self, space: Any) -> tuple[Any, Any]:
-        """Gives the space of the scaled observation, and new statistics for it."""
+        """Return the space of the scaled observation, and new statistics for it."""
         if not isinstance(space, spaces.Dict):
             scaled = spaces.Box(-np.inf, np.inf, space.shape, np.float32)
             return scaled, RunningMeanStd(space.shape, self.device)
@@ -98,14 +116,18 @@ class NormalizeObservation(TensorWrapper):
 
 
 class NormalizeReward(TensorWrapper):
-    """Divides rewards by the standard deviation of the discounted returns so far, `return_rms`.
-
-    Set `update_running_mean` to `False` for an evaluation.
+    """A wrapper that divides rewards by the standard deviation of the discounted returns so far.
 
     Args:
         env: A simstate vector env that gives tensors.
         gamma: The discount, from 0 to 1.
-        epsilon: Added to the variance.
+        epsilon: A small number that is added to the variance.
+
+    Attributes:
+        return_rms: The running `mean`, `var` and `count` of the returns, as float64 tensors of
+            shape `()`.
+        accumulated_reward: Each env's discounted return, as float64 of shape `(num_envs,)`.
+        update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
     def __init__(
@@ -119,28 +141,31 @@ class NormalizeReward(TensorWrapper):
         self.update_running_mean = True
         self.return_rms = RunningMeanStd((), self.device)
         self.accumulated_reward = self._zeros()
-        self._live = self._zeros(torch.bool).fill_(True)  # unless its next step only resets it
+        # False for an env whose next step only resets it.
+        self._live = self._zeros(torch.bool).fill_(True)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        """Reset the env, and clear every env's discounted return, even after a partial reset."""
         result = self.env.reset(seed=seed, options=options)
         self.accumulated_reward.zero_()
         self._live.fill_(True)
         return result
 
     def step(self, actions: Any) -> Transition:
+        """Step the env, update the statistics, and scale its rewards, which stay float32."""
         observation, reward, terminated, truncated, info = self.env.step(actions)
         returns = self.gamma * self.accumulated_reward.masked_fill(terminated, 0) + reward
         torch.where(self._live, returns, self.accumulated_reward, out=self.accumulated_reward)
         if self.update_running_mean:
             self.return_rms.update(self.accumulated_reward, self._live)
         done = terminated | truncated
-        if self._resets_at_once:
+        if self._resets_in_same_step:
             self.accumulated_reward.masked_fill_(done, 0)
         else:
             torch.logical_not(done, out=self._live)
         reward = reward / (self.return_rms.var + self.epsilon).sqrt()
         return observation, reward, terminated, truncated, info
 
-    def _start(self, mask: Tensor, awaits_reset: Tensor) -> None:
+    def _forget_episodes(self, mask: Tensor, awaits_reset: Tensor) -> None:
         self.accumulated_reward.masked_fill_(mask, 0)
         torch.where(mask, ~awaits_reset, self._live, out=self._live)
