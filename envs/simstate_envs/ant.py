@@ -1,4 +1,4 @@
-"""simstate/Ant-v0, on the model that Gymnasium installs."""
+"""The locomotion task simstate/Ant-v0, on the model that Gymnasium installs."""
 
 from pathlib import Path
 
@@ -22,8 +22,17 @@ MAX_HEIGHT = 1.0  # m
 class Ant(ss.Task):
     """Run along x on four legs.
 
-    The actions, reward and observation are Ant-v5's, without their contact terms.
-    Ant-v5 integrates with "rk4", which solves for the contacts four times in each substep.
+    The actions, reward and observation are Ant-v5's, without their contact terms. An action is the
+    eight motors' controls, from -1 to 1. The reward is the speed along x in m/s, plus 1 while the
+    torso is 0.2 to 1 m high, less a cost for the controls. Leaving those heights ends the episode.
+
+    The observation is the torso's height (1) and wxyz quaternion (4), the joints' positions (8),
+    the torso's linear velocity in world axes and angular velocity in its own (3 each), and the
+    joints' velocities (8), in SI units.
+
+    Args:
+        integrator: "implicitfast", or Ant-v5's "rk4", which solves for the contacts four times in
+            each substep.
     """
 
     timestep = 0.01
@@ -40,7 +49,8 @@ class Ant(ss.Task):
 
     def build(self, builder: ss.SceneBuilder) -> None:
         model = mujoco.MjSpec.from_file(str(MODEL))  # it brings its own floor
-        builder.option.integrator = model.option.integrator = self.integrator
+        model.option.integrator = self.integrator
+        builder.option.integrator = self.integrator
         floor = model.geom("floor")  # in pictures it is 80 m long, and a good ant runs off that
         floor.size = (0, 0, 1)
         floor.material = ""
@@ -69,8 +79,8 @@ class Ant(ss.Task):
         return ss.Outcome(reward=reward, terminated=~healthy, info={"x_velocity": x_velocity})
 
     def observe(self) -> torch.Tensor:
-        """MuJoCo's `qpos` without x and y, then its `qvel`, whose spin is in the torso's axes."""
+        """Return MuJoCo's `qpos` without x and y, then its `qvel`, of shape `(num_envs, 27)`."""
         state = self.ant.state
         turn_back = ss.Pose(q=torch.cat([state[:, 3:4], -state[:, 4:7]], dim=1))
-        spin = turn_back.rotate(state[:, 10:])
+        spin = turn_back.rotate(state[:, 10:])  # MuJoCo has it in the torso's axes
         return torch.cat([state[:, 2:7], self.ant.qpos, state[:, 7:10], spin, self.ant.qvel], dim=1)

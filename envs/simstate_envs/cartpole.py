@@ -1,4 +1,4 @@
-"""simstate/Cartpole-v0, the smallest task."""
+"""The smallest task, simstate/Cartpole-v0."""
 
 from pathlib import Path
 
@@ -15,8 +15,11 @@ MAX_ANGLE = 0.25  # rad
 class Cartpole(ss.Task):
     """Keep a pole upright by pushing its cart.
 
-    The action is the push, from -1 to 1. Each step with the pole up earns 1.
-    The observation is the cart's position, the pole's angle, and their velocities.
+    The action is the push, from -1 to 1. Each step with the pole up earns 1. The episode ends when
+    the pole leans by 0.25 rad, or the cart is 2.4 m from the middle.
+
+    The observation is the cart's position in metres, the pole's angle in radians, and their
+    velocities.
     """
 
     timestep = 0.01

@@ -16,20 +16,29 @@ TALLEST = 2.0  # m
 
 @dataclass(frozen=True)
 class Body:
-    stance: list[float]  # its `qpos` when it stands
-    height: float  # of its root in that stance, with the feet just off the ground
+    """The standing pose and the masses of a quadruped.
+
+    Attributes:
+        stance: Its `qpos` when it stands, in radians.
+        height: The height of its root in that stance, in metres, with the feet just off the ground.
+        mass: Its whole mass in kg.
+        trunk_masses: The masses in kg of the links of `find_trunk`.
+    """
+
+    stance: list[float]
+    height: float
     mass: float
-    trunk_masses: list[float]  # of the links of `find_trunk`
+    trunk_masses: list[float]
 
 
 def add_robot(builder: ss.SceneBuilder, source: Any, **options: Any) -> ss.Articulation:
-    """Floating, and without the file's actuators or collisions between its own links."""
+    """Add a floating robot, without the file's actuators or collisions between its own links."""
     options |= {"fixed_base": False, "actuators": False, "self_collision": False}
     return builder.add_articulation("robot", source, **options)
 
 
 def find_legs(robot: ss.Articulation) -> list[list[ss.Link]]:
-    """For each leg, its last moving link and all that is fixed to that."""
+    """Return for each leg its last moving link, and the links that are fixed to that."""
     legs: dict[tuple[str, ...], list[ss.Link]] = {}
     for link in robot.links_map.values():
         if len(joints := _joints_above(link)) == 3:
@@ -43,17 +52,20 @@ def find_legs(robot: ss.Articulation) -> list[list[ss.Link]]:
 
 
 def find_trunk(robot: ss.Articulation) -> list[ss.Link]:
-    """The root, and all that is fixed to it."""
+    """Return the root link, and the links that are fixed to it."""
     return [link for link in robot.links_map.values() if not _joints_above(link)]
 
 
 def names(links: list[ss.Link]) -> list[str]:
-    """As in `links_map`."""
+    """Return the links' names without the robot's, as the keys of `links_map` are."""
     return [link.name.partition("/")[2] for link in links]
 
 
 def measure(source: str | os.PathLike[str], stance: Any, **options: Any) -> Body:
-    """Without `stance`, it stands as in its first keyframe, or else with its knees bent."""
+    """Measure the quadruped in a model file as it stands with the joint positions `stance`.
+
+    Without `stance`, it stands as in its first keyframe, or else with its knees bent.
+    """
     builder = ss.SceneBuilder()
     builder.add_ground()
     with warnings.catch_warnings(action="ignore"):  # the task's own scene repeats them
@@ -65,7 +77,7 @@ def measure(source: str | os.PathLike[str], stance: Any, **options: Any) -> Body
         _take_stance(robot, legs)
     qpos = robot.qpos[0].tolist()
 
-    # Each env holds it at another height.
+    # Each env holds the robot at another height. It stands just above the highest that touches.
     robot.set_pose(ss.Pose([[0, 0, HEIGHT_STEP * i] for i in range(scene.num_envs)]))
     scene.step()
     height = HEIGHT_STEP * (max(ground.touching.nonzero()[:, 0].tolist(), default=-1) + 1)
@@ -76,11 +88,15 @@ def measure(source: str | os.PathLike[str], stance: Any, **options: Any) -> Body
 
 
 def _joints_above(link: Any) -> tuple[str, ...]:
+    """Return the names of the joints from the root down to a link."""
     return (*_joints_above(link.parent), *link.joint_names) if isinstance(link, ss.Link) else ()
 
 
 def _take_stance(robot: ss.Articulation, legs: list[list[ss.Link]]) -> None:
-    """A thigh turns half as far as its knee, the other way: that keeps the foot under the hip."""
+    """Put the robot in its first keyframe, or else bend its knees.
+
+    A thigh turns half as far as its knee, the other way: that keeps the foot under the hip.
+    """
     if robot.keyframes:
         robot.set_qpos(next(iter(robot.keyframes.values())))
         return

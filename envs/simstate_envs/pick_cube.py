@@ -1,4 +1,4 @@
-"""simstate/PickCube-v0, a grasping task with domain randomisation."""
+"""The grasping task simstate/PickCube-v0, with domain randomisation."""
 
 from pathlib import Path
 
@@ -24,8 +24,9 @@ SUCCESS_BONUS = 10.0
 
 
 def arm_with_gripper() -> mujoco.MjSpec:
-    """PushCube's arm, with the gripper in place of its rod."""
-    arm, gripper = (mujoco.MjSpec.from_file(str(path)) for path in (push_cube.MODEL, GRIPPER))
+    """Return the model of PushCube's arm, with the gripper in place of its rod."""
+    arm = mujoco.MjSpec.from_file(str(push_cube.MODEL))
+    gripper = mujoco.MjSpec.from_file(str(GRIPPER))
     arm.delete(arm.body("tip"))
     arm.attach(gripper, prefix="gripper_", frame=arm.body("hand").add_frame())
     return arm
@@ -34,15 +35,16 @@ def arm_with_gripper() -> mujoco.MjSpec:
 class PickCube(ss.Task):
     """Lift a cube to a goal with a 7-joint arm and a parallel gripper.
 
-    The first seven entries of an action move the servos' targets by up to `MAX_TARGET_STEP`, and
-    the last is the gripper's, from closed at -1 to open at 1. The cube's mass and friction are
-    random. It is grasped while both fingers squeeze it. A step costs less for reaching the cube,
-    grasping it, lifting it and nearing the goal, and more for tilting the gripper and straining the
-    servos. Holding the cube still at the goal ends the episode.
+    An action has eight entries from -1 to 1. The first seven move the servos' targets by up to
+    0.04 rad, and the last is the gripper's, from closed at -1 to open at 1. The cube's mass and
+    friction are random. It is grasped while both fingers squeeze it. A step costs less for reaching
+    the cube, grasping it, lifting it and nearing the goal, and more for tilting the gripper and
+    straining the servos. Holding the cube still at the goal earns 10, and ends the episode.
 
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
-    cube to goal (3 each), and whether the cube is grasped (1).
+    cube to goal (3 each), and whether the cube is grasped (1). It is in the world frame and SI
+    units, with wxyz quaternions. The info has the bools "success" and "grasped".
     """
 
     timestep = 0.005
@@ -54,18 +56,19 @@ class PickCube(ss.Task):
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
-        self.arm = arm = builder.add_articulation(
+        self.arm = builder.add_articulation(
             "arm",
             arm_with_gripper(),
             pose=ss.Pose(push_cube.BASE),
             default_qpos=[*HOME, OPEN, OPEN],
         )
-        self.joints = arm.joint_names[:7]
-        self.lowest, self.highest = arm.joint_limits[:7].unbind(dim=1)
-        self.hand = arm.sites_map["gripper_grasp"]
+        self.joints = self.arm.joint_names[:7]
+        self.lowest, self.highest = self.arm.joint_limits[:7].unbind(dim=1)
+        self.hand = self.arm.sites_map["gripper_grasp"]
         self.cube = builder.add_box("cube", HALF_SIZE, mass=0.1, color=(0.9, 0.3, 0.2))
         builder.enable(["mass", "friction"], self.cube)
-        self.grip = builder.add_contact("grip", arm.find_links(".*_finger"), against=self.cube)
+        fingers = self.arm.find_links(".*_finger")
+        self.grip = builder.add_contact("grip", fingers, against=self.cube)
         self.goal = builder.add_field("goal", shape=3)
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
         builder.set_camera(*push_cube.CAMERA)
@@ -113,7 +116,7 @@ class PickCube(ss.Task):
         return torch.cat([*arm, *task, self._is_grasped(hand).float()[:, None]], dim=1)
 
     def _is_grasped(self, hand: ss.Pose) -> torch.Tensor:
-        """Whether the cube presses each finger outwards, which is along the gripper's y axis."""
+        """Return whether the cube presses each finger outwards, along the gripper's y axis."""
         outwards = hand.rotate([0, 1, 0])
         left, right = (self.grip.force * outwards[:, None]).sum(dim=2).unbind(dim=1)
         return (left > MIN_GRIP) & (right < -MIN_GRIP)

@@ -1,4 +1,4 @@
-"""simstate/PushCube-v0, a manipulation task."""
+"""The manipulation task simstate/PushCube-v0."""
 
 from pathlib import Path
 
@@ -20,18 +20,23 @@ SUCCESS_BONUS = 10.0
 
 
 def remoteness(distance: torch.Tensor) -> torch.Tensor:
-    """From 0 towards 1. It is steepest over the last 10 cm, where precision counts."""
+    """Map distances in metres to costs, which rise from 0 towards 1.
+
+    The curve is steepest over the last 10 cm, where precision counts.
+    """
     return (5 * distance).tanh()
 
 
 class PushCube(ss.Task):
     """Push a cube to a goal with a 7-joint arm.
 
-    An action moves each servo's target by up to `MAX_TARGET_STEP`.
+    An action has seven entries from -1 to 1, which move the servos' targets by up to 0.04 rad.
     A step costs more the further the cube is from the goal, and the tip from behind the cube.
-    Bringing the cube to rest at the goal ends the episode. The observation is the joints'
-    positions, velocities and targets (7 each), the tip's position (3), the cube's pose (7) and the
-    goal (3).
+    Bringing the cube to rest at the goal earns 10, and ends the episode.
+
+    The observation is the joints' positions, velocities and targets (7 each), the tip's position
+    (3), the cube's pose (7) and the goal (3). It is in the world frame and SI units, with a wxyz
+    quaternion. The info has the bool "success".
     """
 
     timestep = 0.005

@@ -1,4 +1,4 @@
-"""simstate/Quadruped-v0, a locomotion task with domain randomisation."""
+"""The locomotion task simstate/Quadruped-v0, with domain randomisation."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ MODEL = Path(__file__).parent / "models" / "quadruped.xml"
 GRAVITY = 9.81  # m/s²
 ACTION_SCALE = 0.5  # rad
 MAX_COMMAND = (1.0, 0.5, 1.0)  # m/s forward, m/s to the left, rad/s to the left
-COMMAND_STEPS = 250
-PUSH_EVERY = 200
+COMMAND_STEPS = 250  # env steps until a new command
+PUSH_EVERY = 200  # env steps
 PUSH_STEPS = 5
 MAX_PUSH = 0.3  # as a share of its weight, on each axis
 TRUNK_MASS = (0.8, 1.3)  # as shares of its own
@@ -24,23 +24,30 @@ STRIDE = 0.25  # s in the air: a longer step earns, and a shorter one costs
 MIN_UPRIGHT = 0.5  # the cosine of its tilt
 MIN_HEIGHT = 0.4  # as a share of its standing height
 CAMERA = ((2.6, -3.2, 1.3), (0, 0, -0.4))  # its position and target, in standing heights
+# The largest noise on the linear and angular velocity, gravity, joint offsets and their velocities.
 NOISE = (0.1,) * 3 + (0.2,) * 3 + (0.05,) * 3 + (0.01,) * 12 + (1.0,) * 12
 
 
 class Quadruped(ss.Task):
     """Follow a commanded velocity on four legs.
 
-    An action offsets each of the 12 servos' targets from the standing pose. The reward is for
-    tracking the command and for time that a foot spends in the air, less costs for bouncing,
-    tilting, effort and jerky actions. Falling ends the episode. The trunk's mass and the feet's
-    friction are random, and the trunk is pushed now and then.
+    An action has 12 entries from -1 to 1, which offset the servos' targets from the standing pose
+    by up to 0.5 rad. The reward is for tracking the command and for time that a foot spends in the
+    air, less costs for bouncing, tilting, effort and jerky actions. Falling ends the episode. The
+    trunk's mass and the feet's friction are random, and the trunk is pushed now and then.
 
     The observation is the trunk's linear and angular velocity and the direction of gravity, in its
-    own axes (3 each), and the joints' offsets and velocities (12 each), all with noise; then the
-    command (3) and the last action (12).
+    own axes (3 each), and the joints' offsets and velocities (12 each), all in SI units and with
+    noise; then the command (3) and the last action (12). The command is a speed forward and to the
+    left in m/s, and a rate of turning left in rad/s. The info has "velocity_error", in m/s.
 
-    `robot` is the MJCF or URDF file of any quadruped with z up, x forward and three joints in each
-    leg. Its servos' gains follow from its weight and height. `stance` is its `default_qpos`.
+    Args:
+        robot: The MJCF or URDF file of any quadruped with z up, x forward and three joints in each
+            leg. Its servos' gains follow from its weight and height. By default it is simstate's.
+        stance: Its joints' positions in radians when it stands, as a `qpos` of shape `(12,)` or a
+            dict from joint patterns to values. By default it stands as in its first keyframe, or
+            else with its knees bent.
+        package_dirs: Folders to search for `package://` meshes.
     """
 
     timestep = 0.005
@@ -63,18 +70,19 @@ class Quadruped(ss.Task):
 
     def build(self, builder: ss.SceneBuilder) -> None:
         body = self.body
-        start = ss.Pose([0, 0, self.body.height])
+        start = ss.Pose([0, 0, body.height])
         builder.add_ground()
-        self.robot = robot = legs.add_robot(
+        robot = legs.add_robot(
             builder,
             self.source,
             pose=start,
             default_qpos=body.stance,
             package_dirs=self.package_dirs,
         )
+        self.robot = robot
         self.weight = body.mass * GRAVITY
-        self.kp = kp = 1.2 * self.weight * body.height
-        builder.add_position_servos(robot, kp=kp, kd=kp / 40, armature=kp / 4000)
+        self.kp = 1.2 * self.weight * body.height
+        builder.add_position_servos(robot, kp=self.kp, kd=self.kp / 40, armature=self.kp / 4000)
         self.stance = robot.default_qpos
         eye, target = ([x * body.height for x in point] for point in CAMERA)
         builder.set_camera(eye, target, follow=robot)
@@ -153,7 +161,10 @@ class Quadruped(ss.Task):
         return self.rng.uniform("command", [-x for x in MAX_COMMAND], MAX_COMMAND)
 
     def _stride_reward(self, command: torch.Tensor) -> torch.Tensor:
-        """Paid as a foot lands, unless the command is to stand. Also keeps the air times."""
+        """Update the feet's times in the air, and return the reward for those that just landed.
+
+        It is zero while the command is to stand.
+        """
         touching = self.feet.touching
         air_time = self.air_time.value
         self.air_time.set((air_time + self.dt) * ~touching)
