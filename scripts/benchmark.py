@@ -10,17 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import (
-    building,
-    checks,
     debugging,
     guarantee,
     gymnasium_ant,
     launches,
-    learning,
     memory,
     peers,
-    plots,
-    reach,
     scaling,
     set_state,
     setters,
@@ -29,7 +24,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.options import TASKS, Options
-from benchmarks.report import Report
+from benchmarks.report import NUM_ENVS, STATE_ENVS, Report
 from benchmarks.results import Table, failure, merged
 from simstate.compute.options import resolve_device
 
@@ -40,20 +35,20 @@ SPEED: dict[str, Part] = {
     "steps": steps.measure,
     "launches": launches.measure,
     "gymnasium": gymnasium_ant.measure,
-    "start": start.measure,
+    "start": start.measure_start,
     "scaling": scaling.measure,
     "peers": peers.measure,
 }
 PARTS: dict[str, Part] = SPEED | {
     "debugging": debugging.measure,
-    "checks": checks.measure,
-    "building": building.measure,
+    "checks": debugging.measure_nan_checks,
+    "building": start.measure_building,
     "verify": debugging.measure_verify,
     "training": training.measure,
     "memory": memory.measure,
     "guarantee": guarantee.measure,
-    "compiling": guarantee.measure_compiling,
-    "learning": learning.measure,
+    "compiling": start.measure_compiling,
+    "learning": training.measure_learning,
 }
 # These take hours on a CPU, or need --models.
 DEFAULT_PARTS = [name for name in PARTS if name not in ("guarantee", "compiling", "learning")]
@@ -61,11 +56,12 @@ SIZES = [1, 16, 256, 1024, 4096, 16384, 65536]
 
 
 def main(command: list[str] | None = None) -> int:
+    """Run the parts that the command line names, and return 1 if any failed, or else 0."""
     parser = _parser()
     arguments = parser.parse_args(command)
     if arguments.redraw:
         data = json.loads(arguments.redraw.read_text(encoding="utf-8"))
-        if not plots.scaling_rows(data):
+        if not scaling.rows_of(data):
             parser.error(f"{arguments.redraw} holds no readings of the scaling part")
         _plot(data, arguments.redraw)
         return 0
@@ -78,7 +74,7 @@ def main(command: list[str] | None = None) -> int:
     failed = [name for name in dict.fromkeys(names) if not _run(name, options, report)]
     print(report.summary())
     print(f"\nEvery reading is in {report.path}.")
-    if plots.scaling_rows(report.data):
+    if scaling.rows_of(report.data):
         _plot(report.data, report.path)
     if failed:
         print(f"These parts failed: {', '.join(failed)}.")
@@ -86,12 +82,15 @@ def main(command: list[str] | None = None) -> int:
 
 
 def _run(name: str, options: Options, report: Report) -> bool:
-    """Whether the part succeeded. Each of its results is in the JSON as soon as it is known."""
+    """Run a part and print its tables, and return whether it succeeded.
+
+    Each of its results is in the JSON as soon as it is known.
+    """
     began = time.perf_counter()
     tables = []
     for table in _results(PARTS[name], options):
         tables.append(table)
-        report.keep(name, merged(tables), time.perf_counter() - began)
+        report.record(name, merged(tables), time.perf_counter() - began)
     print(*merged(tables), sep="\n")
     print(f"\n({name} took {time.perf_counter() - began:.0f} s)", flush=True)
     return not any(table.errors for table in tables)
@@ -108,19 +107,19 @@ def _plot(data: dict[str, object], json_path: Path) -> None:
     if not find_spec("matplotlib"):
         print("The plot needs matplotlib. Install it, and pass the JSON file to --redraw.")
         return
-    plots.draw_scaling(data, json_path.with_suffix(".png"))
+    scaling.draw(data, json_path.with_suffix(".png"))
     print(f"The plot is {json_path.with_suffix('.png')}.")
 
 
 def _options(arguments: argparse.Namespace) -> Options:
     device = resolve_device(arguments.device)
     on_gpu = device.type == "cuda"
-    given = {each.name: getattr(arguments, each.name) for each in fields(Options)}
-    given["device"] = device
-    given["num_envs"] = arguments.num_envs or reach.NUM_ENVS[device.type]
-    given["sizes"] = arguments.sizes or (SIZES if on_gpu else SIZES[:4])
-    given["start_repeats"] = arguments.start_repeats or (1 if on_gpu else 3)
-    return Options(**given)
+    values = {each.name: getattr(arguments, each.name) for each in fields(Options)}
+    values["device"] = device
+    values["num_envs"] = arguments.num_envs or NUM_ENVS[device.type]
+    values["sizes"] = arguments.sizes or (SIZES if on_gpu else SIZES[:4])
+    values["start_repeats"] = arguments.start_repeats or (1 if on_gpu else 3)
+    return Options(**values)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -142,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=positive, default=200, help="timed steps in a repeat; all windows follow it"
     )
     add("--long-steps", type=positive, default=10_000, help="steps of the memory run")
-    add("--state-envs", type=positive, default=reach.STATE_ENVS, help="envs of the set_state part")
+    add("--state-envs", type=positive, default=STATE_ENVS, help="envs of the set_state part")
     add("--sizes", type=positive, nargs="+", help="of scaling; default: 1 to 65536, on a CPU 1024")
     add(
         "--start-repeats",
@@ -155,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def positive(text: str) -> int:
+    """Parse a flag's value as an int of at least 1."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)

@@ -16,7 +16,10 @@ STEPS = 250
 
 
 def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
-    """The observations of the env with global id `watched`, under actions drawn for its id."""
+    """Step a batch, and return the observations of the env with the global id `watched`.
+
+    Each env's actions are drawn for its global id. `first_id` is that of the batch's first env.
+    """
     rng = ss.Random(SEED, env.num_envs, device=env.device, env_offset=first_id)
     actions = rng.uniform("action", -1, 1, shape=(STEPS, *env.single_action_space.shape))
     env.reset(seed=SEED)
@@ -25,6 +28,7 @@ def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
 
 
 def show(task: str, num_envs: int, watched: int) -> bool:
+    """Print a task's speed, and return whether env `watched` gives the same bits alone."""
     batch: Any = gym.make(task, num_envs=num_envs)
     start = time.perf_counter()
     in_batch = play(batch, 0, watched)
@@ -40,6 +44,7 @@ def show(task: str, num_envs: int, watched: int) -> bool:
 
 
 def main() -> None:
+    """Show every shipped task, and exit with 1 if a replay differs."""
     wp.config.log_level = wp.LOG_WARNING
     num_envs, watched = (4096, 1234) if torch.cuda.is_available() else (128, 123)
     results = [show(task, num_envs, watched) for task in TASKS]

@@ -46,7 +46,10 @@ TUNED: dict[str, dict[str, Any]] = {
 
 
 def build(run: Run) -> tuple[RslRlEnv, PPO]:
-    """The envs take their draws from `run.seed`, and the learner from torch's generator."""
+    """Seed the learner, and make the envs and the PPO that trains on them.
+
+    The envs take their draws from `run.seed`, and the learner from torch's generator.
+    """
     config = configure(run)
     ss.seed_everything(run.learner_seed, deterministic=run.settings["deterministic"])
     envs = gym.make_vec(
@@ -68,6 +71,7 @@ def build(run: Run) -> tuple[RslRlEnv, PPO]:
 
 
 def configure(run: Run) -> dict[str, Any]:
+    """Check the run's settings, and return them as rsl-rl's configuration."""
     s = run.settings
     if max(s["gamma"], s["lam"]) > 1 or s["init_std"] == 0:
         raise ValueError("gamma and lam must be at most 1, and init_std above 0")
@@ -96,6 +100,7 @@ def configure(run: Run) -> dict[str, Any]:
 
 
 def iterate(run: Run, env: RslRlEnv, ppo: PPO) -> dict[str, float]:
+    """Collect one rollout and update the networks, and return numbers for the learning curve."""
     obs = env.get_observations()
     with torch.inference_mode():
         for _ in range(run.settings["steps"]):

@@ -1,56 +1,33 @@
-"""What the guarantee costs beyond the shipped tasks, and how long a first run compiles."""
+"""Measures what the guarantee costs in scenes beyond the shipped tasks."""
 
-import os
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 from benchmarks.options import Options
-from benchmarks.processes import output_of
-from benchmarks.results import Readings, Row, Table, rates
+from benchmarks.results import Row, Table, rates
 from benchmarks.scenes import SCENES
 from benchmarks.timing import take_turns, wall_seconds
 from simstate.scene.scene import Scene
 from simstate.verification.model import HELD, ModelTrial
 
-_FIRST_STEP = """
-import sys
-from simstate.verification.model import ModelTrial
-options = dict(device=sys.argv[2], engine="mujoco_warp")
-ModelTrial(sys.argv[1], int(sys.argv[3]), 1, 0, options).run(range(int(sys.argv[3])))
-"""
-
 
 def measure(options: Options) -> Iterator[Table]:
-    """Both guarantees step the same starts under the same controls, with the same capacities."""
+    """Time each model of `--models`, or else each of `SCENES`, with a guarantee and without.
+
+    Both step the same starts under the same controls, with the same capacities.
+    """
     sources = {x: x for x in options.models} or {name: make() for name, make in SCENES.items()}
     for name, source in sources.items():
         yield _compare(name, source, options)
 
 
-def measure_compiling(options: Options) -> Iterator[Table]:
-    """From launching Python with an empty kernel cache to the end of a model's first step."""
-    if not options.models:
-        raise ValueError("name the models to compile with --models")
-    for model in options.models:
-        command = [sys.executable, "-P", "-c", _FIRST_STEP, model]
-        with tempfile.TemporaryDirectory() as cache:
-            began = time.perf_counter()
-            variables = {**os.environ, "WARP_CACHE_PATH": cache}
-            output_of([*command, str(options.device), str(options.num_envs)], env=variables)
-            seconds = Readings([time.perf_counter() - began], ".0f")
-        yield Table("A first start, s", [{"model": model, "to the first step": seconds}])
-
-
 def _compare(name: str, source: Any, options: Options) -> Table:
     shared = {"device": options.device, "engine": "mujoco_warp"}
     trials = {
-        asked: ModelTrial(source, options.num_envs, 1, 0, shared | {"guarantee": asked})
-        for asked in (None, "none")
+        guarantee: ModelTrial(source, options.num_envs, 1, 0, shared | {"guarantee": guarantee})
+        for guarantee in (None, "none")
     }
     with ExitStack() as stack:
         scenes = {k: stack.enter_context(closing(x.build(x.num_envs))) for k, x in trials.items()}
@@ -59,8 +36,8 @@ def _compare(name: str, source: Any, options: Options) -> Table:
         row: Row = {
             "scene": name,
             "dofs": str(scenes[None].simulation.engine.carried["qvel"].shape[1]),
+            "guarantee": scenes[None].guarantee.name,
         }
-        row["guarantee"] = scenes[None].guarantee.name
     steps = options.num_envs * HELD * len(range(0, options.steps, HELD))
     ordered, unordered = (rates(steps, each) for each in seconds.values())
     row |= {"ordered": ordered, "`Guarantee.NONE`": unordered}
@@ -68,13 +45,13 @@ def _compare(name: str, source: Any, options: Options) -> Table:
 
 
 def _seconds(trial: ModelTrial, scene: Scene, steps: int) -> float:
-    """Drawing the controls is not counted."""
+    """Return the seconds that `steps` physics steps take, without drawing their controls."""
     seconds = 0.0
-    everyone = range(scene.num_envs)
+    env_ids = range(scene.num_envs)
     scene.reset()
-    trial.start(scene, everyone)
+    trial.start(scene, env_ids)
     for step in range(0, steps, HELD):
-        trial.control(scene, everyone, step)
+        trial.control(scene, env_ids, step)
         seconds += wall_seconds(partial(scene.step, HELD), scene.device)
     scene.check()
     return seconds

@@ -1,4 +1,4 @@
-"""Ant with RK4 on a CPU, beside Gymnasium's Ant-v5 in both of its vector envs."""
+"""Times Ant with RK4 on a CPU, beside Gymnasium's Ant-v5 in both of its vector envs."""
 
 import gc
 import multiprocessing
@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from benchmarks.memory import proc_bytes
 from benchmarks.options import ANT, Options, play, random_actions
-from benchmarks.processes import apart, wait_for_turn
+from benchmarks.processes import run_isolated, wait_for_turn
 from benchmarks.results import Readings, Table, rates
 from benchmarks.timing import seconds_over, take_turns
 
@@ -29,16 +29,20 @@ _make_ant = partial(
 
 
 def measure(options: Options) -> Iterator[Table]:
+    """Compare the ants, or say why that cannot be done here."""
     missing = [package for package in ("glfw", "imageio") if not find_spec(package)]
     if options.on_gpu or missing:
         reason = "it needs --device cpu" if options.on_gpu else f"Ant-v5 needs {missing[0]}"
         yield Table(TITLE, [{"env": "Ant-v5", "not run": reason}], {"gymnasium": reason})
     else:
-        yield from apart([partial(ants, options)])
+        yield from run_isolated([partial(ants, options)])
 
 
 def ants(options: Options) -> Table:
-    """Each runs on from one reset, with the same actions. Their draws and states differ."""
+    """Time our Ant and Gymnasium's two vector envs in turns.
+
+    Each runs on from one reset, with the same actions. Their draws and states differ.
+    """
     makers = [_make_ant] * options.num_envs
     envs = dict[str, Any]()
     with ExitStack() as stack:
@@ -84,7 +88,10 @@ def _forked(num_envs: int) -> Any:
 
 
 def _obstacle_to_processes(num_envs: int) -> str | None:
-    """Tries one process, and allows the batch at most half of the free memory."""
+    """Return why `AsyncVectorEnv` cannot have a process for each env, or `None` if it can.
+
+    It measures one process, and allows the batch at most half of the free memory.
+    """
     if "fork" not in multiprocessing.get_all_start_methods():
         return "this system cannot fork"
     with closing(_forked(1)) as probe:

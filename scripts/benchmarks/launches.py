@@ -1,4 +1,4 @@
-"""Where the GPU's time goes in a step, from torch's profiler."""
+"""Finds where the GPU's time goes in a step, with torch's profiler."""
 
 import re
 import warnings
@@ -11,7 +11,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.options import Options, play, random_actions, short_name
-from benchmarks.processes import apart, wait_for_turn
+from benchmarks.processes import run_isolated, wait_for_turn
 from benchmarks.results import Readings, Row, Table
 from benchmarks.timing import wait
 
@@ -19,21 +19,25 @@ PHYSICS = "physics"
 CONSTANTS = "constants"
 KINEMATICS = "kinematics for reads"
 HAND_OVER = "hand-over"
-BOOKS = "bookkeeping"
+BOOKKEEPING = "bookkeeping"
 SETTERS = "setters, draws, frames"
 TORCH = "torch ops"
-GROUPS = (PHYSICS, TORCH, SETTERS, KINEMATICS, CONSTANTS, HAND_OVER, BOOKS)
-_NAMED = {"_push": HAND_OVER, "_pull": HAND_OVER, "_sum_forces": HAND_OVER}
-_NAMED |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), BOOKS)
+GROUPS = (PHYSICS, TORCH, SETTERS, KINEMATICS, CONSTANTS, HAND_OVER, BOOKKEEPING)
+_GROUP_OF_KERNEL = {"_push": HAND_OVER, "_pull": HAND_OVER, "_sum_forces": HAND_OVER}
+_GROUP_OF_KERNEL |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), BOOKKEEPING)
 
 
 def measure(options: Options) -> Iterator[Table]:
+    """Profile a step of each task. On a CPU it does nothing."""
     if options.on_gpu:
-        yield from apart([partial(task_launches, task, options) for task in options.tasks])
+        yield from run_isolated([partial(task_launches, task, options) for task in options.tasks])
 
 
 def task_launches(task: str, options: Options) -> Table:
-    """A launch counts until the next one starts. The profiler itself slows each a little."""
+    """Profile some steps of a task, and add up the time of each group of launches.
+
+    A launch counts until the next one starts. The profiler itself slows each a little.
+    """
     env = options.make(task, stagger=True)
     actions = random_actions(env, options.steps + options.repeats + 1)
     env.reset(seed=0)
@@ -49,7 +53,8 @@ def task_launches(task: str, options: Options) -> Table:
     on_gpu = (event for event in run.events() if event.device_type == DeviceType.CUDA)
     launches = sorted((event.time_range.start, event.name) for event in on_gpu)
     groups = group_launches([name for _, name in launches])
-    ends = [i for i, (_, name) in enumerate(launches) if _kernel(name) == "_copy"]
+    # A step ends with the copy of its results.
+    ends = [i for i, (_, name) in enumerate(launches) if _kernel_name(name) == "_copy"]
 
     times: dict[str, list[float]] = defaultdict(list)
     for first, last in pairwise(ends):
@@ -63,27 +68,36 @@ def task_launches(task: str, options: Options) -> Table:
 
 
 def group_launches(names: Sequence[str]) -> list[str]:
-    """All from a push, or from kinematics that needed none, to the next pull is the engine's."""
-    kernels = [_kernel(name) for name in names]
+    """Return the group of each launch, from their names in the order in which they ran.
+
+    All from a push, or from kinematics that needed none, to the next pull is the engine's.
+    """
+    kernels = [_kernel_name(name) for name in names]
     groups = list[str]()
     pushed = None
     for i, kernel in enumerate(kernels):
-        groups.append(_NAMED.get(kernel, TORCH if kernel == names[i] else SETTERS))
+        groups.append(_GROUP_OF_KERNEL.get(kernel, TORCH if kernel == names[i] else SETTERS))
         if (kernel == "_push" or kernel.startswith("_kinematics")) and pushed is None:
             pushed = i
         elif kernel.startswith("_pull") and pushed is not None:
             span = kernels[pushed : i + 1]
-            groups[pushed:] = _of_step(span) if kernel == "_pull" else [KINEMATICS] * len(span)
+            groups[pushed:] = (
+                _group_engine_step(span) if kernel == "_pull" else [KINEMATICS] * len(span)
+            )
             pushed = None
     return groups
 
 
-def _of_step(kernels: list[str]) -> list[str]:
+def _group_engine_step(kernels: list[str]) -> list[str]:
+    """Return the groups of the kernels from a push to the pull after the physics."""
     branches = [i for i, kernel in enumerate(kernels) if kernel.startswith("set_conditional")]
     derived = branches[0] if "_collect" in kernels and branches else -1
-    return [_NAMED.get(x, CONSTANTS if i <= derived else PHYSICS) for i, x in enumerate(kernels)]
+    return [
+        _GROUP_OF_KERNEL.get(x, CONSTANTS if i <= derived else PHYSICS)
+        for i, x in enumerate(kernels)
+    ]
 
 
-def _kernel(name: str) -> str:
-    """A Warp kernel's name as written, and any other as it is."""
+def _kernel_name(name: str) -> str:
+    """Return a Warp kernel's name as its source has it, and any other name as it is."""
     return re.sub(r"_[0-9a-f]{8}_cuda_kernel_forward.*", "", name)

@@ -1,4 +1,7 @@
-"""Memory per env, and its growth over a long run. Needs Linux, and a GPU that is otherwise idle."""
+"""Measures the memory per env, and its growth over a long run.
+
+It needs Linux, and a GPU that is otherwise idle.
+"""
 
 import gc
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.options import Options, play, random_actions, short_name
-from benchmarks.processes import apart
+from benchmarks.processes import run_isolated
 from benchmarks.results import Readings, Row, Table
 from benchmarks.steps import conditions
 from benchmarks.timing import wait
@@ -20,11 +23,13 @@ LARGER = 16
 
 
 def measure(options: Options) -> Iterator[Table]:
+    """Measure each task's memory, with no other process on the device."""
     jobs = [partial(task_memory, task, options) for task in options.tasks]
-    return apart(jobs, share_device=False)
+    return run_isolated(jobs, share_device=False)
 
 
 def task_memory(task: str, options: Options) -> Table:
+    """Measure a task's growth in memory over a long run, and then a larger batch's size."""
     env = options.make(task)
     device = options.device
     _run(env, 100)
@@ -42,7 +47,10 @@ def task_memory(task: str, options: Options) -> Table:
 
 
 def used_bytes(device: torch.device) -> dict[str, int]:
-    """The process's resident memory, and all that the driver counts as in use."""
+    """Return the bytes in use, by the type of device.
+
+    On the host that is this process's resident memory, and on a GPU all that the driver counts.
+    """
     gc.collect()
     wait(device)
     free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
@@ -50,6 +58,7 @@ def used_bytes(device: torch.device) -> dict[str, int]:
 
 
 def proc_bytes(file: str, name: str) -> int:
+    """Read the size `name` from a file under /proc, in bytes."""
     return int(Path("/proc", file).read_text().split(f"{name}:")[1].split()[0]) * 2**10
 
 

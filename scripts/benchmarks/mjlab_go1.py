@@ -19,6 +19,7 @@ CHOICES = ("solver", "cone", "integrator")
 
 
 def main() -> None:
+    """Time the task as the command line says, and print the rates and its settings."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--num-envs", type=int, default=4096)
@@ -33,7 +34,7 @@ def main() -> None:
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    """What decides the cost of an `MjModel`'s physics."""
+    """Return the settings and sizes that decide the cost of an `MjModel`'s physics."""
     mujoco = import_module("mujoco")
     options = {name: getattr(model.opt, name) for name in OPTIONS}
     for name in CHOICES:
@@ -50,7 +51,7 @@ def describe_model(model: Any) -> dict[str, Any]:
 
 
 def _build(num_envs: int, device: str) -> Any:
-    """Episodes are staggered, as rsl-rl's runner does it."""
+    """Build mjlab's env with staggered episodes, as rsl-rl's runner has them."""
     config = import_module("mjlab.tasks.registry").load_env_cfg(TASK)
     config.scene.num_envs = num_envs
     config.seed = 0
@@ -62,7 +63,7 @@ def _build(num_envs: int, device: str) -> Any:
 
 
 def _play(env: Any, steps: int) -> float:
-    """The seconds that random actions take, from an idle device until it is idle again."""
+    """Return the seconds that random actions take, from an idle device until it is idle again."""
     shape = (steps, env.num_envs, env.action_manager.total_action_dim)
     actions = 2 * torch.rand(shape, device=env.device) - 1
     _wait(actions.device)

@@ -1,4 +1,4 @@
-"""What the command line chose. Every part gets the same."""
+"""The options of a benchmark run, and the envs and actions that its parts share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ ANT = "simstate/Ant-v0"
 
 @dataclass(frozen=True)
 class Options:
+    """The values of the command line's flags, with the defaults filled in for the device."""
+
     device: torch.device
     engine: str | None
     num_envs: int
@@ -32,23 +34,28 @@ class Options:
 
     @property
     def on_gpu(self) -> bool:
+        """Whether the run's device is a GPU."""
         return self.device.type == "cuda"
 
     def make(self, task: str, num_envs: int | None = None, **keywords: Any) -> Any:
+        """Make a task's vector env on the run's device and engine, by default of its size."""
         keywords |= {"device": self.device, "engine": self.engine}
         return gym.make_vec(task, num_envs or self.num_envs, **keywords)
 
 
 def short_name(task: str) -> str:
+    """Return a task id without its namespace and version, such as "Ant"."""
     return task.rpartition("/")[2].removesuffix("-v0")
 
 
 def random_actions(env: Any, steps: int) -> torch.Tensor:
+    """Return fixed random actions from -1 to 1, of shape `(steps, num_envs, *action_shape)`."""
     rng = ss.Random(0, env.num_envs, device=env.device)
     actions = rng.uniform("action", -1, 1, shape=(steps, *env.single_action_space.shape))
     return actions.transpose(0, 1).contiguous()
 
 
 def play(env: Any, actions: Any) -> None:
+    """Step an env with each of `actions` in turn."""
     for action in actions:
         env.step(action)

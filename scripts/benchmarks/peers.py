@@ -1,4 +1,4 @@
-"""Our Quadruped on mjlab's Go1 model, beside mjlab's own flat Go1 velocity task."""
+"""Times our Quadruped on mjlab's Go1 model, beside mjlab's own flat Go1 velocity task."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import mjlab_go1
 from benchmarks.options import Options, random_actions
-from benchmarks.processes import apart, output_of, wait_for_turn
+from benchmarks.processes import output_of, run_isolated, wait_for_turn
 from benchmarks.results import Readings, Row, Table, rates
 from benchmarks.steps import conditions
 from benchmarks.timing import seconds_over, take_turns
@@ -21,7 +21,7 @@ _SHOWN = ("colliding_geoms", "contact_dimensions", "sensors", "nconmax", "njmax"
 
 
 def measure(options: Options) -> Iterator[Table]:
-    """One after the other, each in its own process, with the device otherwise idle."""
+    """Time mjlab's task and then ours, each in its own process, on an otherwise idle device."""
     if options.mjlab_python is None:
         yield Table(TITLE, [{"peer": "mjlab", "not run": "it needs --mjlab-python"}])
         return
@@ -30,10 +30,11 @@ def measure(options: Options) -> Iterator[Table]:
     arguments = [f"--{name}={value}" for name, value in flags.items()]
     output = output_of([options.mjlab_python, mjlab_go1.__file__, *arguments])
     theirs = json.loads(output.splitlines()[-1])
-    yield from apart([partial(quadruped, theirs, options)])
+    yield from run_isolated([partial(quadruped, theirs, options)])
 
 
 def quadruped(theirs: dict[str, Any], options: Options) -> Table:
+    """Time Quadruped on mjlab's robot, and compare it with `theirs`, which `mjlab_go1` printed."""
     env = options.make(TASK, robot=theirs["robot"], stagger=True)
     ours = _describe(env)
     if different := [name for name in _SAME if ours[name] != theirs[name]]:
@@ -78,6 +79,6 @@ def _describe(env: Any) -> dict[str, Any]:
 
 
 def _model(env: Any) -> Any:
-    """Compiled anew, because a scene keeps no `MjModel`."""
+    """Compile the env's model anew, because a scene keeps no `MjModel`."""
     task = type(env.task)(robot=env.task.source)
     return run_build_hook(task, env.num_envs, env.device).blueprint.compile(env.scene.engine)[0]

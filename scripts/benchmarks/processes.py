@@ -23,8 +23,12 @@ _LARGEST_GROUP = 12  # all of a group are on the device at once
 _parent: Connection | None = None
 
 
-def apart(jobs: Sequence[partial[Table]], *, share_device: bool = True) -> Iterator[Table]:
-    """Yields each job's table in order, after its process has ended and before the next turn."""
+def run_isolated(jobs: Sequence[partial[Table]], *, share_device: bool = True) -> Iterator[Table]:
+    """Run each job in a process of its own, and yield their tables in order.
+
+    A table comes after its process has ended, and before the next one's turn. Without
+    `share_device`, no job starts before the last has ended.
+    """
     size = min(max(usable_cores() - 2, 1), _LARGEST_GROUP) if share_device else 1
     for first in range(0, len(jobs), size):
         group = [_Worker(job) for job in jobs[first : first + size]]
@@ -39,13 +43,17 @@ def apart(jobs: Sequence[partial[Table]], *, share_device: bool = True) -> Itera
 
 
 def wait_for_turn() -> None:
-    """A job calls this once, between building and timing, with no work left on the device."""
+    """Wait until this job is the only one that runs.
+
+    A job calls this once, between building and timing, with no work left on the device.
+    """
     if _parent is not None:
         _parent.send(None)
         _parent.recv()
 
 
 def output_of(command: Sequence[str], **keywords: Any) -> str:
+    """Run a command and return its stdout, or raise with the end of its stderr."""
     done = subprocess.run(command, capture_output=True, text=True, **keywords)
     if done.returncode:
         raise RuntimeError(
@@ -55,6 +63,8 @@ def output_of(command: Sequence[str], **keywords: Any) -> str:
 
 
 class _Worker:
+    """The process of one job, which starts at once."""
+
     def __init__(self, job: partial[Table]) -> None:
         named = ", ".join(str(each) for each in job.args if isinstance(each, str | int))
         self._name = f"{job.func.__name__}({named})"
@@ -66,7 +76,7 @@ class _Worker:
         other_end.close()
 
     def receive(self) -> None:
-        """Until the job asks for its turn, or ends."""
+        """Wait until the job asks for its turn, or ends."""
         try:
             self._table = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -76,6 +86,7 @@ class _Worker:
             self._process.join()
 
     def finish(self) -> Table:
+        """Give the job its turn, and return its table."""
         while self._table is None:
             if self._process.is_alive():
                 self._pipe.send(None)
@@ -83,6 +94,7 @@ class _Worker:
         return self._table
 
     def stop(self) -> None:
+        """End the process, if it still runs."""
         if self._process.is_alive():
             self._process.kill()
         self._process.join()

@@ -1,8 +1,9 @@
-"""A run's JSON file: the machine, the options, and every reading so far."""
+"""A run's report: the machine, every reading so far, and which of the targets they meet."""
 
 import json
 import platform
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -10,9 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.options import Options
-from benchmarks.reach import summarise
-from benchmarks.results import Readings, Table
+from benchmarks.options import ANT, Options, short_name
+from benchmarks.results import Readings, Row, Table
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
 from simstate.recording.setup import _device_model
@@ -20,8 +20,17 @@ from simstate.storage.files import write_file
 
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
 
+NUM_ENVS = {"cuda": 4096, "cpu": 256}
+STATE_ENVS = 1_000_000
+_STEP_SHARES = {"Ant": 0.92, "PushCube": 0.92, "PickCube": 0.92, "Cartpole": 0.8, "Quadruped": 0.8}
+_STEEPEST = 1.05  # 1 is in proportion to the number of envs; the rest allows for noise
+_TIMES = "{:.2f} times as fast"
+_SHARE = "{:.1%} of its rate"
+
 
 class Report:
+    """The JSON file of a benchmark run, which is written again after each result."""
+
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
         self._options = options
@@ -36,16 +45,19 @@ class Report:
         }
         self._write()  # so that a bad path fails before the measurements
 
-    def keep(self, part: str, tables: list[Table], seconds: float) -> None:
+    def record(self, part: str, tables: list[Table], seconds: float) -> None:
+        """Store a part's tables so far and the seconds that it has taken, and write the file."""
         self.data["parts"][part] = {"seconds": seconds, "tables": [asdict(x) for x in tables]}
         for table in tables:
             self._measured |= table.measured
         self._write()
 
     def summary(self) -> Table:
-        return summarise(self._measured, self._options)
+        """Return a table of every target, each met, missed or not run."""
+        return _summarise(self._measured, self._options)
 
     def heading(self) -> str:
+        """Return one line with the number of envs, the hardware and the versions."""
         hardware = self.data["hardware"]
         cpu = f"{hardware['cores']} cores of {hardware['cpu']}"
         machine = ", ".join(filter(None, [hardware["gpu"], cpu]))
@@ -56,6 +68,103 @@ class Report:
         self.data["summary"] = asdict(self.summary())["rows"]
         self.path.parent.mkdir(parents=True, exist_ok=True)
         write_file(self.path, json.dumps(self.data, indent=1, default=str).encode())
+
+
+@dataclass(frozen=True)
+class Target:
+    """A speed or a cost that the project aims for.
+
+    Attributes:
+        key: The key of its readings in `Table.measured`.
+        what: What is measured.
+        baseline: What that is compared with, or "" for an absolute value.
+        bound: The least value that meets it, or with `at_most` the largest.
+        wording: The format that shows `bound`.
+        at_most: Whether smaller is better.
+    """
+
+    key: str
+    what: str
+    baseline: str
+    bound: float
+    wording: str
+    at_most: bool = False
+
+    def row(self, measured: Readings | str) -> Row:
+        """Return its row of the summary, from its readings or the reason that there are none."""
+        goal = f"at {'most' if self.at_most else 'least'} {self.wording.format(self.bound)}"
+        if isinstance(measured, str):
+            result = "not run"
+        else:
+            met = measured.median <= self.bound if self.at_most else measured.median >= self.bound
+            result = "met" if met else "missed"
+        named: Row = {"what": self.what, "baseline": self.baseline}
+        return named | {"measured": measured, "reach": goal, "result": result}
+
+
+def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Table:
+    title = "Summary"
+    stated = NUM_ENVS[options.device.type]
+    if (options.num_envs, options.state_envs) != (stated, STATE_ENVS):
+        title += f" (the targets are for {stated:,} envs, and {STATE_ENVS:,} for `set_state`)"
+    return Table(title, [each.row(measured.get(each.key, "")) for each in _targets(options)])
+
+
+def _targets(options: Options) -> list[Target]:
+    found = [*_writes(), *_gpu_steps(options.tasks)] if options.on_gpu else _cpu_steps()
+    for task in options.tasks:
+        found += _start_and_scaling(task, 10 if options.on_gpu else 5)
+    return found
+
+
+def _writes() -> list[Target]:
+    eager = "eager `set_pose`, 5% of the envs"
+    indexed = "the indexed write"
+    return [
+        Target("set_pose", eager, indexed, 5, _TIMES),
+        Target("set_pose deterministic", f"{eager}, deterministic flag", indexed, 15, _TIMES),
+        Target("set_pose newton", eager, "Newton's `set_root_transforms`", 5, _TIMES),
+        Target("set_pose graph", "`set_pose` in a graph", "", 2.5, "{} µs", at_most=True),
+        Target("set_state all", "`set_state`, all selected", "a device copy", 0.5, _SHARE),
+        Target("set_state few", "`set_state`, 5% selected", indexed, 2, _TIMES),
+    ]
+
+
+def _gpu_steps(tasks: list[str]) -> list[Target]:
+    found = []
+    physics = "its captured physics"
+    for task in tasks:
+        name = short_name(task)
+        if name in _STEP_SHARES:
+            share = _STEP_SHARES[name]
+            found.append(Target(f"step {task}", f"a step of {name}", physics, share, _SHARE))
+        if name == "Quadruped":
+            rate = "{:,.0f} env steps a second"
+            found.append(Target(f"rate {task}", f"steps of {name}", "", 1e6, rate))
+    for task in tasks:
+        what = f"the cost of {short_name(task)}'s guarantee"
+        key = f"guarantee {task}"
+        found.append(Target(key, what, "`Guarantee.NONE`", 0.2, "{:.0%}", at_most=True))
+    return [*found, Target("all reset", "an Ant step that resets every env", physics, 0.8, _SHARE)]
+
+
+def _cpu_steps() -> list[Target]:
+    return [
+        Target(f"step {ANT}", "a step of Ant", "`mujoco.batch` alone", 0.8, _SHARE),
+        Target("gymnasium", "a step of Ant with RK4", "Ant-v5's faster vector env", 2, _TIMES),
+    ]
+
+
+def _start_and_scaling(task: str, seconds: float) -> list[Target]:
+    name = short_name(task)
+    what = f"a second start of {name}"
+    found = [Target(f"start {task}", what, "", seconds, "{} s", at_most=True)]
+    for quantity in ("time", "memory"):
+        key = f"{quantity} growth {task}"
+        what = f"the steepest growth of {name}'s {quantity}"
+        wording = "an exponent of {}"
+        found.append(Target(key, what, "the number of envs", _STEEPEST, wording, at_most=True))
+    return found
 
 
 def _hardware(device: torch.device) -> dict[str, Any]:

@@ -11,7 +11,10 @@ _FLOOR = '<geom name="floor" type="plane" size="3 3 .1"/>'
 
 
 def table(boxes: int, option: str = "", extra: str = "") -> mujoco.MjSpec:
-    """A sweeper with three joints among loose boxes, of which every fourth lies on another."""
+    """Make a sweeper with three joints among loose boxes, of which every fourth lies on another.
+
+    `option` is more attributes for the MJCF's `<option>`, and `extra` more XML for its world body.
+    """
     bodies = ""
     for i in range(boxes):
         column = i - (i + 1) // 4
@@ -41,8 +44,13 @@ def table(boxes: int, option: str = "", extra: str = "") -> mujoco.MjSpec:
 
 
 def hand(ball: bool = True) -> mujoco.MjSpec:
-    """Five fingers of four joints. A spatial tendon bends each, and a fixed one straightens it."""
-    fingers = tendons = actuators = ""
+    """Make a hand with five fingers of four joints, and by default a floor and a ball to hold.
+
+    A spatial tendon bends each finger, and a fixed one straightens it.
+    """
+    fingers = ""
+    tendons = ""
+    actuators = ""
     for f in range(5):
         links = ""
         joints = range(4)
@@ -71,7 +79,7 @@ def hand(ball: bool = True) -> mujoco.MjSpec:
 
 
 def humanoids(hands: bool = False) -> mujoco.MjSpec:
-    """Two of MuJoCo Warp's humanoids, close enough to fall on each other."""
+    """Make a scene with two of MuJoCo Warp's humanoids, close enough to fall on each other."""
     scene = mujoco.MjSpec.from_string(
         f'<mujoco model="humanoids"><option timestep=".005" integrator="implicitfast"/>'
         f"<worldbody>{_FLOOR}</worldbody></mujoco>"

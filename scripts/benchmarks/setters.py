@@ -1,4 +1,4 @@
-"""A masked pose write, beside the indexed write that it replaces, and beside Newton's."""
+"""Times a masked pose write, beside the indexed write that it replaces, and beside Newton's."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import warp as wp
 
 import simstate as ss
 from benchmarks.options import Options
-from benchmarks.processes import apart, wait_for_turn
+from benchmarks.processes import run_isolated, wait_for_turn
 from benchmarks.results import Readings, Row, Table, microseconds_each
 from benchmarks.timing import check_equal, seconds_over, take_turns, wait, wall_seconds
 from simstate.compute.streams import CudaGraph, warp_scope
@@ -35,25 +35,33 @@ Inputs = list[tuple[torch.Tensor, torch.Tensor]]  # a pose for each env, and a m
 
 @dataclass(frozen=True)
 class Writer:
-    """One way to write. Its `inputs` are ready-made, in the form that it takes."""
+    """One way to write poses.
+
+    Attributes:
+        write: A function that writes one of `inputs`.
+        inputs: Poses and masks, ready-made in the form that `write` takes.
+        read: A function that returns every env's pose, of shape `(num_envs, 7)`.
+    """
 
     write: Callable[[Any], object]
     inputs: list[Any]
     read: Callable[[], torch.Tensor]
 
     def write_all(self, rounds: int = 1) -> None:
+        """Write each of the inputs in turn, `rounds` times over."""
         write = self.write
         for each in self.inputs * rounds:
             write(each)
 
 
 def measure(options: Options) -> Iterator[Table]:
+    """Time the writes eagerly, and on a GPU also inside a CUDA graph."""
     jobs = [eager_writes, captured_writes] if options.on_gpu else [eager_writes]
-    return apart([partial(job, options) for job in jobs])
+    return run_isolated([partial(job, options) for job in jobs])
 
 
 def eager_writes(options: Options) -> Table:
-    """Each call gets other tensors than the last."""
+    """Time each way to write, in calls that each get other tensors than the last."""
     inputs = _inputs(options)
     table = Table("An eager pose write to 5% of the envs, µs")
     writers = {INDEXED: _indexed(inputs), **_setters(inputs, options)}
@@ -86,7 +94,7 @@ def eager_writes(options: Options) -> Table:
 
 
 def captured_writes(options: Options) -> Table:
-    """A graph holds many writes, each with other tensors than the last."""
+    """Time our writes in a graph that holds many, each with other tensors than the last."""
     inputs = _inputs(options)
     device = options.device
     setters = _setters(inputs, options)
@@ -111,7 +119,7 @@ def captured_writes(options: Options) -> Table:
 
 
 def _time_eagerly(writers: dict[str, Writer], options: Options) -> list[dict[str, Readings]]:
-    """Without torch's deterministic flag, and with it."""
+    """Return the microseconds of each write without torch's deterministic flag, and with it."""
     rounds = max(options.steps // 8, 1)
 
     def clock(name: str, flag: bool) -> float:
@@ -156,7 +164,7 @@ def _identities(inputs: Inputs) -> torch.Tensor:
 
 
 def _indexed(inputs: Inputs) -> Writer:
-    """It gets the selected rows alone."""
+    """Make the baseline, which indexes a plain tensor and gets the selected rows alone."""
     start = _identities(inputs)
     buffer = start.new_zeros(len(start) * BODIES, 13)
     rows = torch.arange(len(start), device=start.device) * BODIES
@@ -181,7 +189,10 @@ def _setters(inputs: Inputs, options: Options) -> dict[str, Writer]:
 
 
 def _newton(inputs: Inputs) -> Writer:
-    """It gets Warp arrays. It copies bits, so its quaternions' order does not matter."""
+    """Make the writer for Newton, which gets Warp arrays.
+
+    It copies bits, so the order of its quaternions does not matter.
+    """
     newton = import_module("newton")
     start = _identities(inputs)
     ball = newton.ModelBuilder()

@@ -10,12 +10,13 @@ K = TypeVar("K")
 
 
 def wait(device: torch.device) -> None:
+    """Wait until the device has done all its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """From an idle device until it is idle again, Python included."""
+    """Return the seconds that `work` takes, from an idle device until it is idle again."""
     wait(device)
     start = time.perf_counter()
     work()
@@ -29,7 +30,7 @@ def seconds_over(
     device: torch.device,
     last: Callable[[], object] | None = None,
 ) -> float:
-    """`wall_seconds` of a call with each argument, and then of `last`."""
+    """Return the `wall_seconds` of one `call` with each argument, and then of `last`."""
 
     def work() -> None:
         for argument in arguments:
@@ -43,7 +44,14 @@ def seconds_over(
 def take_turns(
     clocks: Mapping[K, Callable[[], float]], repeats: int, turns: int = 1
 ) -> dict[K, list[float]]:
-    """Each clock's seconds in each repeat, summed over its turns. One more repeat warms up."""
+    """Run some timed variants in alternation, so that they share any drift of the machine.
+
+    Each clock does its work once, and returns the seconds that it took. A repeat has `turns` turns
+    of each, and one more repeat comes first, as a warm-up.
+
+    Returns:
+        Each clock's seconds in each repeat, summed over its turns.
+    """
     seconds = {name: [0.0] * (repeats + 1) for name in clocks}
     for repeat in range(repeats + 1):
         for _ in range(turns):
@@ -53,5 +61,6 @@ def take_turns(
 
 
 def check_equal(first: torch.Tensor, second: torch.Tensor, what: str) -> None:
+    """Raise if the result of `what` differs from its baseline's."""
     if not torch.equal(first, second):
         raise AssertionError(f"{what} gave another result than its baseline")
