@@ -8,6 +8,8 @@ from itertools import product
 from typing import Any
 from unittest.mock import patch
 
+from gymnasium.vector import VectorWrapper
+
 import simstate as ss
 from benchmarks.options import ANT, Options, random_actions, short_name
 from benchmarks.processes import output_of, run_isolated, wait_for_turn
@@ -18,6 +20,13 @@ from simstate.vector.results import copy_rows
 
 VERIFIED = "simstate/Cartpole-v0"
 RECORDED = 64
+
+
+class _KeptOpen(VectorWrapper[Any, Any, Any, Any, Any]):
+    """A wrapper that leaves its env open, so that one env serves recorder after recorder."""
+
+    def close(self, **kwargs: Any) -> None:
+        pass
 
 
 def measure(options: Options) -> Iterator[Table]:
@@ -42,9 +51,9 @@ def debugging_aids(options: Options) -> Table:
 
     def record() -> float:
         with tempfile.TemporaryDirectory() as folder:
-            recorder = ss.Recorder(env, folder, range(recorded))
+            recorder = ss.Recorder(_KeptOpen(env), folder, range(recorded))
             seconds = step(recorder, recorder.flush)
-            recorder._finish()
+            recorder.close()
         return seconds
 
     def snapshot() -> float:

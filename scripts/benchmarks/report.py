@@ -15,7 +15,7 @@ from benchmarks.options import ANT, Options, short_name
 from benchmarks.results import Readings, Row, Table
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
-from simstate.recording.setup import _device_model
+from simstate.recording.setup import device_model
 from simstate.storage.files import write_file
 
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
@@ -168,6 +168,6 @@ def _start_and_scaling(task: str, seconds: float) -> list[Target]:
 
 
 def _hardware(device: torch.device) -> dict[str, Any]:
-    gpu = _device_model(device) if device.type == "cuda" else None
-    cpu = _device_model(CPU).removeprefix("a CPU, ")
+    gpu = device_model(device) if device.type == "cuda" else None
+    cpu = device_model(CPU).removeprefix("a CPU, ")
     return {"gpu": gpu, "cpu": cpu, "cores": usable_cores(), "os": platform.platform()}

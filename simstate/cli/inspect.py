@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import mujoco
 
 from simstate.assets.keyframes import actuator_spans
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
 from simstate.engines.choice import ENGINES, guarantee_for
 from simstate.engines.quantities import servo_kind
 from simstate.scene.builder import SceneBuilder
@@ -60,7 +60,7 @@ def _links(robot: Articulation, model: mujoco.MjModel) -> Rows:
         yield name, parent, f"{model.body(name).mass[0]:.4g}"
 
 
-def _joints(robot: Articulation, imported: Imported) -> Rows:
+def _joints(robot: Articulation, imported: ImportedModel) -> Rows:
     """Yield each joint's name, type, limits, force limits and default position."""
     model = imported.model
     for name in robot.joint_names:

@@ -144,14 +144,14 @@ def _step_and_compare(
     """
     engine = env.scene.simulation.engine
     before = env.snapshot()
-    room = engine.overflows.room
+    room = engine.overflows.capacities
     env.step(recorded["action"].reshape(env.runner.episodes.actions.shape))
     block = buffer.read(buffer.time - 1, buffer.time)
     buffer.discard(buffer.time)
     block.wait()
     now = {name: steps[0] for name, steps in block.after.split().items()}
     engine.grow()
-    if engine.overflows.room != room and not recorded["fault"] & GROWING:
+    if engine.overflows.capacities != room and not recorded["fault"] & GROWING:
         env.restore(before)
         return _step_and_compare(env, buffer, recorded)
 

@@ -14,7 +14,7 @@ import numpy as np
 from simstate.assets import limits
 from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
 from simstate.assets.options import ELLIPTIC_CONES, Options
 from simstate.assets.shapes import Placement, Shape
 from simstate.compute.tensors import CPU
@@ -45,7 +45,7 @@ class Robot:
     """
 
     name: str
-    imported: Imported
+    imported: ImportedModel
     placement: Placement | None
     start: Keyframe
     clears_ground: bool
@@ -184,7 +184,7 @@ class Blueprint:
     def compile_for_pictures(self) -> mujoco.MjModel:
         """Compile a second model, which has a camera, a light and markers."""
         spec = self._assemble()
-        return compile_scene(spec, (), partial(self.appearance.dress, spec))
+        return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
 
     def _ground(self, model: mujoco.MjModel) -> list[int]:
         """Return the ids of the bodies that collide and are welded to some robot's anchors."""

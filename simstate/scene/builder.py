@@ -10,7 +10,7 @@ from simstate.assets.model import Source, import_model
 from simstate.assets.options import Options
 from simstate.assets.shapes import ShapeOptions
 from simstate.compute.locking import note_build
-from simstate.compute.memory import check_fit, making_room
+from simstate.compute.memory import check_fit, explain_out_of_memory
 from simstate.compute.options import (
     DeviceLike,
     ShapeLike,
@@ -383,7 +383,10 @@ class SceneBuilder:
         settings = Settings(*asked, declared)
         fields = sum(self._contents.defaults[name].nbytes for name in self._contents.fields)
         check_fit({**least_bytes(engine, model, settings), "fields": fields}, num_envs, device)
-        with torch.inference_mode(False), making_room("buffers and fields", num_envs, device):
+        with (
+            torch.inference_mode(False),
+            explain_out_of_memory("buffers and fields", num_envs, device),
+        ):
             simulation = Simulation(
                 model, self.blueprint, num_envs, device, backend, engine, settings
             )

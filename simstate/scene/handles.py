@@ -11,10 +11,10 @@ from torch import Tensor
 
 from simstate.assets.base import left_on_the_world
 from simstate.assets.keyframes import Keyframe
-from simstate.assets.model import Imported
+from simstate.assets.model import ImportedModel
+from simstate.buffers.checked import CheckedView
 from simstate.buffers.context import LINKS, WriteContext
 from simstate.buffers.quaternions import QuaternionView
-from simstate.buffers.setting import Setting
 from simstate.buffers.view import View
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import PhysicsBuffer
@@ -36,7 +36,7 @@ _JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
 
 def make_layout(
     name: str,
-    imported: Imported,
+    imported: ImportedModel,
     start: Keyframe,
     contents: Contents,
     sensors: Sensors,
@@ -74,7 +74,7 @@ def make_layout(
     )
 
 
-def _make_bodies(name: str, imported: Imported, bindings: Bindings) -> dict[int, Link | Actor]:
+def _make_bodies(name: str, imported: ImportedModel, bindings: Bindings) -> dict[int, Link | Actor]:
     model = imported.model
     links = set(imported.links)
     handles: dict[int, Link | Actor] = {}
@@ -95,7 +95,7 @@ def _is_free(model: mujoco.MjModel, joint: int) -> bool:
     return bool(model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE)
 
 
-def _joint(imported: Imported, name: str) -> Joint:
+def _joint(imported: ImportedModel, name: str) -> Joint:
     is_ball = imported.model.joint(name).type[0] == mujoco.mjtJoint.mjJNT_BALL
     return Joint(*((4, 3) if is_ball else (1, 1)), limits=imported.limits(name))
 
@@ -234,7 +234,7 @@ class Binder:
             jacobian = partial(_jacobian, self._context, dynamics, body)
             self._bindings[link].computed["jacobian_at"] = jacobian
 
-    def _of_one_body(self, owner: str, quantity: Quantity, body: int) -> Setting:
+    def _of_one_body(self, owner: str, quantity: Quantity, body: int) -> CheckedView:
         return self._setting(f"{owner}.{quantity.name}", quantity, [body], [owner], quantity.shape)
 
     def _setting(
@@ -244,7 +244,7 @@ class Binder:
         ids: Sequence[int],
         owners: Sequence[str],
         row_shape: tuple[int, ...] | None = None,
-    ) -> Setting:
+    ) -> CheckedView:
         """Make the view of a quantity at `ids`. `owners` names what to enable for each id."""
         width = quantity.width
         enabled = self._enabled.get(quantity.name, ())
@@ -256,7 +256,7 @@ class Binder:
         ]
         block = self._buffers.physics.blocks[quantity.name]
         rule = replace(quantity.rule, changes_inertia=quantity.derives_constants)
-        return Setting(self._context, name, block, columns, rule, refusals, row_shape)
+        return CheckedView(self._context, name, block, columns, rule, refusals, row_shape)
 
     def _refusal(self, name: str, quantity: Quantity, index: int, owner: str) -> str:
         if not quantity.applies_to(self._model, index):

@@ -14,7 +14,7 @@ from simstate.buffers.defaults import Defaults
 from simstate.buffers.selection import pick
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
-from simstate.compute.memory import making_room
+from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
@@ -24,7 +24,8 @@ from simstate.rendering.renderer import FramePoses, Renderer
 from simstate.scene.blueprint import Blueprint
 from simstate.scene.guard import Guard
 from simstate.scene.handles import Binder, allocate
-from simstate.scene.migrations.corrections import CORRECTIONS, Corrector
+from simstate.scene.migrations.corrections import CORRECTIONS
+from simstate.scene.migrations.corrector import Corrector
 from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.state import State
 from simstate.scene.stepper import CLOSED, Stepper
@@ -72,7 +73,7 @@ class Simulation:
 
         self.buffers, self.body_names = allocate(model, contents, declared, num_envs, device)
         buffers = self.buffers
-        with making_room(f"the data of the engine {engine_name!r}", num_envs, device):
+        with explain_out_of_memory(f"the data of the engine {engine_name!r}", num_envs, device):
             engine = make_engine(engine_name, model, buffers, settings)
         self.stepper = stepper = Stepper(engine, self.sensors)
         gravity = buffers.physics.blocks["gravity"]
@@ -120,7 +121,7 @@ class Simulation:
 
     def step_alone(self, substeps: int) -> None:
         """Step outside any task, so that an env that fails becomes NaN and raises."""
-        with making_room("the scratch memory of a step", self.num_envs, self.device):
+        with explain_out_of_memory("the scratch memory of a step", self.num_envs, self.device):
             self.stepper.step(substeps)
         try:
             self._open.guard.check(self.stepper.grow, has_stepped=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
-from simstate.scene.migrations.corrections import Corrector
+from simstate.scene.migrations.corrector import Corrector
 from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.structs.contents import Contents

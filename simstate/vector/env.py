@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from simstate.compute.memory import making_room
+from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.options import DeviceLike, one_of, resolve_backend, whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
@@ -104,7 +104,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
-        room = making_room("the task's tensors and a step's scratch", num_envs, self.device)
+        room = explain_out_of_memory(
+            "the task's tensors and a step's scratch", num_envs, self.device
+        )
         with torch.inference_mode(False), hook_settings(self.device), room:
             self.task = task = task_spec.task_class(**task_options)
             builder = run_build_hook(task, num_envs, self.device)

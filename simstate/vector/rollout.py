@@ -40,7 +40,7 @@ class Rollout(Generic[T]):
         with simulation.context.lock:
             self._check_env()
             observers = list(runner.observers)
-            conditions = (simulation.engine.overflows.room, observers)
+            conditions = (simulation.engine.overflows.capacities, observers)
             if self._is_eager or conditions != self._warm_for:
                 self._graph = None
                 with runner.rollout():

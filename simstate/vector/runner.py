@@ -98,7 +98,7 @@ class Runner:
         self._resume: Replay[Any] | None = None
         self._has_resumed = False
         self._overflows = simulation.engine.overflows
-        self._room = self._overflows.room
+        self._room = self._overflows.capacities
         with AttributeWatcher(task).over_hooks(), episodes.rehearsal() as observation:
             self.observation_space = infer_space(observation)
             episodes.run_hooks()
@@ -220,11 +220,11 @@ class Runner:
 
     def _follow_growth(self) -> None:
         """Capture the step again if the engine has grown, which replaces its arrays."""
-        if self._room is not self._overflows.room:
+        if self._room is not self._overflows.capacities:
             if self.has_graph:
                 self._resume = None
                 self._step = self._capture(self._step_for_graph)
-            self._room = self._overflows.room
+            self._room = self._overflows.capacities
 
     def _capture(self, work: Callable[[], T]) -> Replay[T]:
         with torch.inference_mode(False), hook_settings(self._device):

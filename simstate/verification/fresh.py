@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from simstate.storage.files import Format
+from simstate.storage.formats import Format
 from simstate.verification.report import Skipped
 from simstate.verification.trial import Trace, Trial
 

@@ -89,13 +89,13 @@ class ModelTrial:
         while True:
             with closing(self.build(len(ids))) as scene:
                 overflows = scene.simulation.engine.overflows
-                room = overflows.room
+                room = overflows.capacities
                 try:
                     return self.play(scene, ids)
                 except RuntimeError:
-                    if overflows.room == room:
+                    if overflows.capacities == room:
                         raise
-                    self.grown = dict(overflows.room)
+                    self.grown = dict(overflows.capacities)
 
     def play(self, scene: Scene, ids: Sequence[int]) -> Trace:
         """Take all the steps, and trace the state and the sensors whenever the controls change."""

@@ -99,6 +99,6 @@ def test_a_task_keeps_its_bits_on_the_engines_own_stages(task, monkeypatch):
         return play(env, random_actions(env, 100))
 
     ours = run()
-    monkeypatch.delitem(plan._BY_THE_SCENE_ALONE.parts, private.SORT_ROWS)
+    monkeypatch.delitem(plan._BATCH_INDEPENDENT_CHOICES.parts, private.SORT_ROWS)
     monkeypatch.setattr(constants, "_can_branch", lambda _: False)
     assert_same_bits(run(), ours)

@@ -167,7 +167,7 @@ def test_faults_only_keeps_the_end_of_an_endless_episode(record, replay, monkeyp
     actions = random_actions(env, 75)
     actions[-1, 1] = nan
     play(env, actions)
-    assert len(env._session._progress.sieve._held) <= 6
+    assert len(env._session._progress.fault_filter.recent) <= 6
     env.close()
     assert "53 to 75" in replay() and "matched: all 15 steps" in replay(1, 0)
 
@@ -373,7 +373,7 @@ def test_bad_arguments_of_the_recorder_leave_no_folder(record, tmp_path):
     run_and_close(record(YARD, 1), 1)
     with pytest.raises(FileExistsError, match="new or empty folder"):
         record(YARD, 1)
-    assert len(Recording(tmp_path / "run").takes()["env"]) == 1
+    assert len(Recording(tmp_path / "run").trajectories()["env"]) == 1
 
 
 def test_the_hash_follows_its_definition(device):

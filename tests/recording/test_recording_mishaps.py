@@ -55,8 +55,8 @@ def record(path, steps, env=None, **options):
 
 def lengths(path):
     """Of the first env's episodes."""
-    takes = Recording(path).takes()
-    return takes["length"][takes["env"] == 0].tolist() if takes else []
+    trajectories = Recording(path).trajectories()
+    return trajectories["length"][trajectories["env"] == 0].tolist() if trajectories else []
 
 
 def files(folder):
@@ -65,8 +65,8 @@ def files(folder):
 
 def steps_of(path):
     recording = Recording(path)
-    takes = recording.takes()
-    read = map(recording.read, takes["env"], takes["take"], takes["piece"])
+    trajectories = recording.trajectories()
+    read = map(recording.read, trajectories["env"], trajectories["take"], trajectories["piece"])
     return [[take["steps/action"], take["steps/state_hash"]] for take in read]
 
 
@@ -158,7 +158,8 @@ def test_ctrl_c_at_any_line_loses_no_step_and_repeats_none(tmp_path, device, fau
     env = cartpoles(device)
     actions = random_actions(env, 5)
     actions[2, 1] = nan
-    watched = ("sieve.py",) if faults_only else ("session.py", "tape.py", "folder.py", "storage.py")
+    watched = ("recorder.py", "step_buffer.py", "folder.py", "storage/files.py", "storage/lock.py")
+    watched = ("chunks.py",) if faults_only else watched
 
     def run(name, action):
         recorder = ss.Recorder(env, tmp_path / name, faults_only=faults_only, chunk_steps=2)
@@ -177,6 +178,7 @@ def test_ctrl_c_at_any_line_loses_no_step_and_repeats_none(tmp_path, device, fau
 
     places = []
     expected = run("whole", places.append)
+    assert all(any(file.endswith(name) for file, _ in places) for name in watched)
     assert [len(hashes) for _, hashes in expected] == ([3] if faults_only else [5, 3, 2])
     for i, place in enumerate(dict.fromkeys(places)):
         assert_same_bits(run(str(i), ctrl_c_at(place)), expected)

@@ -111,7 +111,7 @@ def timed_job(ending):
 def test_jobs_are_timed_alone_and_fail_alone(modules, monkeypatch):
     monkeypatch.setattr(modules.processes, "usable_cores", lambda: 16)
     jobs = [partial(timed_job, each) for each in ("plain", "exit", "raise", "slow build")]
-    first, died, raised, last = modules.processes.apart(jobs)
+    first, died, raised, last = modules.processes.run_isolated(jobs)
     assert "died with code 3" in died.errors[0] and "it broke" in raised.errors[0]
     assert last.details["built"] <= first.details["began"]
     assert first.details["ended"] <= last.details["began"]
@@ -126,7 +126,7 @@ def test_growth_is_judged_by_its_steepest_stretch(modules):
 def test_launches_are_grouped_by_what_they_are_for(modules):
     launches = modules.launches
     expected = {
-        launches.BOOKS: "_check",
+        launches.BOOKKEEPING: "_check",
         launches.TORCH: "at::add",
         launches.SETTERS: "_write",
         launches.CONSTANTS: "_collect _pick set_conditional_if",

@@ -209,7 +209,7 @@ def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, cap
     text, line = SCRIPT.read_text(), "    losses, stats = ppo.update()\n"
     flaw = "    env.calls = getattr(env, 'calls', 0) + 1\n    env.calls == 3 and torch.seed()\n"
     (tmp_path / "copy_of_train.py").write_text(text.replace(line, flaw + line))
-    monkeypatch.setattr("simstate.train.check._script", lambda: [tmp_path / "copy_of_train.py"])
+    monkeypatch.setattr("simstate.train.command._script", lambda: [tmp_path / "copy_of_train.py"])
     flags = [*CPU, "--iterations=4", "--out", tmp_path / "run"]
     assert run_script(*flags, "--check") == 1
     output = capsys.readouterr().out

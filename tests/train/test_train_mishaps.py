@@ -19,7 +19,7 @@ import simstate as ss
 from helpers import ROOT
 from learning import SMALL, curve_of, files_of, hash_of, run_script, script
 from mishaps import at_each_line, ctrl_c_at, full_disk, strict_json
-from simstate.storage.files import Format
+from simstate.storage.formats import Format
 from simstate.train.curve import Curve
 from simstate.train.folder import Folder
 from simstate_envs import Cartpole

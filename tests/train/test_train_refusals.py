@@ -178,7 +178,7 @@ def test_a_failed_write_or_divergence_keeps_the_last_checkpoint(folder, finished
 
 @pytest.mark.filterwarnings("always")
 def test_resuming_under_other_conditions_is_warned_of(folder, monkeypatch, capsys):
-    monkeypatch.setattr("simstate.recording.setup._device_model", lambda _: "an abacus")
+    monkeypatch.setattr("simstate.recording.setup.device_model", lambda _: "an abacus")
 
     def iterate(run, env, ppo):
         return script().iterate(run, env, ppo) | {"gained": run.settings["gained"]}

@@ -12,7 +12,7 @@ from gymnasium.wrappers import vector
 import simstate as ss
 from helpers import MODES, assert_same_bits, leaves, no_host_sync, play, random_actions
 from simstate import wrappers
-from simstate.rl.statistics import Totals
+from simstate.rl.batch import Totals
 from simstate_envs import Cartpole
 
 CARTPOLE, YARD = "simstate/Cartpole-v0", "tests/Yard-v0"
