@@ -82,9 +82,9 @@ class FolderWriter:
     def add(self, index: int, chunk: Arrays, times: range) -> None:
         """Write the chunk of this number, which covers the steps `times` of the recorder."""
         path = _chunk_path(self._lock.path, index)
-        about = _identity(self._manifest, index) | {"times": [times.start, times.stop]}
+        metadata = _identity(self._manifest, index) | {"times": [times.start, times.stop]}
         with writing(path):
-            content = RECORDING.to_bytes(chunk, about)
+            content = RECORDING.to_bytes(chunk, metadata)
         with self._guarded_write():
             self._lock.write(path, content)
 
@@ -156,9 +156,9 @@ def read_chunk(folder: Path, manifest: Manifest, index: int) -> tuple[Arrays, ra
     path = _chunk_path(folder, index)
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing")
-    arrays, about = RECORDING.load(path)
-    times = about.pop("times", None)
-    if about != _identity(manifest, index):
+    arrays, metadata = RECORDING.load(path)
+    times = metadata.pop("times", None)
+    if metadata != _identity(manifest, index):
         raise ValueError(f"{path} belongs to another recording, or to another place in this one")
     return arrays, None if times is None else range(*times)
 

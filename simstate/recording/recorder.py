@@ -76,6 +76,7 @@ class Recorder(TaskWrapper):
             buffer = StepBuffer(base, envs, whole_number("chunk_steps", chunk_steps), states)
         provenance = base.runner.state.provenance
         folder = FolderWriter(path, provenance, setup_of(base), envs, faults_only, states)
+        self._runner = base.runner
         self._session = Session(base, envs, buffer, folder, faults_only)
         # A program that ends without `close`, or with an exception, still keeps its last steps.
         self._at_the_end = weakref.finalize(base, self._session.finish_unattended)
@@ -87,6 +88,7 @@ class Recorder(TaskWrapper):
 
         If a write fails or is interrupted, its steps stay in memory, and the next call writes them.
         """
+        self._runner.refuse_in_rollout("flush()")
         self._session.flush()
 
     def close(self, **kwargs: Any) -> None:
@@ -94,6 +96,7 @@ class Recorder(TaskWrapper):
 
         If the write fails, the env is still closed, and another call tries again.
         """
+        self._runner.refuse_in_rollout("close()")
         try:
             self._finish()
         finally:

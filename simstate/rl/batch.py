@@ -107,6 +107,9 @@ class Batch:
 
     def step(self, actions: Any) -> Step:
         """Step every env, with discrete actions that count from zero as in `action_space`."""
+        self.core.runner.refuse_in_rollout(
+            "an RL library's adapter, which keeps its state in Python,", "step the env itself"
+        )
         if self._action_start is not None:
             actions = as_tensor(actions, self.core.device) + self._action_start
         before = self.observation

@@ -34,9 +34,9 @@ class SnapshotData:
         return cls(torch.from_numpy(layout.join(parts)), layout, values, provenance)
 
     @classmethod
-    def from_stored(cls, arrays: Arrays, about: dict[str, Any]) -> SnapshotData:
+    def from_stored(cls, arrays: Arrays, metadata: dict[str, Any]) -> SnapshotData:
         """Undo `to_stored`."""
-        provenance = Provenance(**about["origin"])
+        provenance = Provenance(**metadata["origin"])
         return cls.from_parts(under("state/", arrays), under("parameters/", arrays), provenance)
 
     def parts(self) -> Arrays:
@@ -83,6 +83,6 @@ class Snapshot:
     @classmethod
     def load(cls, path: PathLike) -> Snapshot:
         """Read a file that `save` wrote onto the CPU. A restore takes it to any device."""
-        arrays, about = SNAPSHOT.load(path)
+        arrays, metadata = SNAPSHOT.load(path)
         with SNAPSHOT.reading(Path(path)):
-            return cls(SnapshotData.from_stored(arrays, about))
+            return cls(SnapshotData.from_stored(arrays, metadata))

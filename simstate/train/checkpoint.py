@@ -52,24 +52,24 @@ class Checkpoint:
     def to_bytes(self) -> bytes:
         """Return the content of the checkpoint's file."""
         arrays: Arrays = {"curve": np.frombuffer(self.curve.to_csv().encode(), np.uint8)}
-        about = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
-        about["plan"] = encode(vars(self.plan))
-        about["conditions"] = self.conditions
-        about["seconds"] = self.seconds
-        return CHECKPOINT.to_bytes(arrays, about)
+        metadata = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
+        metadata["plan"] = encode(vars(self.plan))
+        metadata["conditions"] = self.conditions
+        metadata["seconds"] = self.seconds
+        return CHECKPOINT.to_bytes(arrays, metadata)
 
     @classmethod
     def load(cls, path: Path) -> Checkpoint:
         """Read a checkpoint from its file."""
-        _, about = CHECKPOINT.load(path, decode=_decode)
+        _, metadata = CHECKPOINT.load(path, decode=_decode)
         with CHECKPOINT.reading(path):
-            curve = Curve.from_csv(about["curve"])
-            return cls(**about | {"plan": Plan(**about["plan"]), "curve": curve})
+            curve = Curve.from_csv(metadata["curve"])
+            return cls(**metadata | {"plan": Plan(**metadata["plan"]), "curve": curve})
 
 
-def _decode(about: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    trees = {name: decode(about[name], arrays) for name in ("plan", *_TREES)}
-    return about | trees | {"curve": arrays["curve"].tobytes().decode()}
+def _decode(metadata: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    trees = {name: decode(metadata[name], arrays) for name in ("plan", *_TREES)}
+    return metadata | trees | {"curve": arrays["curve"].tobytes().decode()}
 
 
 def process_state(env: Any, ppo: Any) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     the states of the global random generators.
     """
     batch = env.batch
-    arrays, about = batch.core.snapshot().data.to_stored()
+    arrays, metadata = batch.core.snapshot().data.to_stored()
     generators = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -91,7 +91,7 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
     tensors = map_tensors(torch.Tensor.cpu, on_device)
     if (demand := batch.core.scene.simulation.engine.overflows.demand.cpu()).any():
         tensors["demand"] = demand  # the capacities that have grown follow from it
-    return {"snapshot": arrays, "about": about, "generators": generators, **tensors}
+    return {"snapshot": arrays, "about": metadata, "generators": generators, **tensors}
 
 
 def _hidden_states(ppo: Any) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Folder:
         self.saved = len(checkpoint.curve)
         return checkpoint
 
-    def save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
+    def save(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
         """Write the checkpoint, and then the curve and the manifest, which also gets `about`.
 
         A run's first checkpoint replaces any other run. That one's files go when the new checkpoint
@@ -83,12 +83,12 @@ class Folder:
         One Ctrl-C does not leave that half done.
         """
         try:
-            self._save(checkpoint, about)
+            self._save(checkpoint, metadata)
         except KeyboardInterrupt:
-            self._save(checkpoint, about)
+            self._save(checkpoint, metadata)
             raise
 
-    def _save(self, checkpoint: Checkpoint, about: dict[str, Any]) -> None:
+    def _save(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
         with writing(self.checkpoint):
             content = checkpoint.to_bytes()
         stale = self._derived if self.saved is None else ()
@@ -97,7 +97,7 @@ class Folder:
         self._write(self.curve, lambda: checkpoint.curve.to_csv(for_spreadsheets=True).encode())
         manifest = {
             **vars(checkpoint.plan),
-            **about,
+            **metadata,
             "conditions": checkpoint.conditions,
             "iterations_done": self.saved,
             "seconds": checkpoint.seconds,

@@ -41,7 +41,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
         }
     digest = weights_hash(checkpoint.learner)
     iterations = len(checkpoint.curve)
-    about = {
+    metadata = {
         "seed": plan.seed,
         "episodes": plan.num_envs,
         "options": plan.options,
@@ -55,7 +55,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
 
     # Playing takes no lock, so that it can go on beside training.
     check_run = partial(folder.check_holds, checkpoint)
-    write_file(folder.evaluation, to_json(about | scores), check_run)
+    write_file(folder.evaluation, to_json(metadata | scores), check_run)
     clip.write(check_run)
     env.close()
     print(f"weights sha256: {digest}")

@@ -125,7 +125,7 @@ class Training:
             ranks=states,
         )
         scene = self._env.batch.core.scene
-        about = {
+        metadata = {
             "device": self._run.device,
             "backend": scene.backend,
             "guarantee": scene.guarantee.name,
@@ -133,7 +133,7 @@ class Training:
         }
 
         def write() -> None:
-            self._folder.save(checkpoint, about)
+            self._folder.save(checkpoint, metadata)
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
                 self._draw()
 

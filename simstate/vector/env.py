@@ -283,6 +283,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if self.render_mode is None:
             gym.logger.warn("render() gives None unless the env has render_mode='rgb_array'")
             return None
+        self.runner.refuse_in_rollout("render()")
         frames: Sequence[Any]
         if self._frame_lists is None:
             frames = self._frames()
@@ -296,6 +297,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if self._context.lock.is_inherited:
             return  # it is the parent's to close
         with self._context.lock:
+            self.runner.refuse_in_rollout("close()")
             super().close(**kwargs)
             self.runner.reporter.poll()
 

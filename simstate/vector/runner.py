@@ -73,7 +73,6 @@ class Runner:
 
     Attributes:
         observers: Those who see each step. Add and remove them between steps.
-        is_in_rollout: Whether the function of a `Rollout` is running.
     """
 
     def __init__(
@@ -90,7 +89,7 @@ class Runner:
         self.episodes = episodes
         self.reporter = reporter
         self.observers: list[Observer] = []
-        self.is_in_rollout = False
+        self._is_in_rollout = False
         self._device = device = simulation.device
         self._undrained: list[list[Any]] | None = None  # while a rollout is being captured
         self._step_for_graph = partial(episodes.step, will_be_copied=True)
@@ -139,10 +138,13 @@ class Runner:
                 f"{method}() cannot run inside scene.only(); to reset some envs, pass "
                 "options={'reset_mask': mask}, and to restore some, mask="
             )
-        if self.is_in_rollout and method != "step":
-            raise RuntimeError(
-                f"{method}() cannot be part of a function given to env.capture; call it outside"
-            )
+        if method != "step":
+            self.refuse_in_rollout(f"{method}()")
+
+    def refuse_in_rollout(self, what: str, advice: str = "call it outside") -> None:
+        """Raise inside a rollout's function, on any device, for work that a replay would skip."""
+        if self._is_in_rollout:
+            raise RuntimeError(f"{what} cannot be part of a function given to env.capture; {advice}")
 
     def reset(self, request: ResetRequest) -> Any:
         """Start episodes as asked, and return every env's observation."""
@@ -190,12 +192,12 @@ class Runner:
     @contextmanager
     def rollout(self, undrained: list[list[Any]] | None = None) -> Iterator[None]:
         """Run a rollout's function. In its capture, each step's samples go to `undrained`."""
-        self.is_in_rollout = True
+        self._is_in_rollout = True
         self._undrained = undrained
         try:
             yield
         finally:
-            self.is_in_rollout = False
+            self._is_in_rollout = False
             self._undrained = None
 
     def close(self) -> None:

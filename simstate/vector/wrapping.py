@@ -40,6 +40,7 @@ class NumpyOutput(TaskWrapper, gym.Env[Any, Any]):  # type: ignore[misc, overrid
         return _as_numpy(self.env.reset(seed=seed, options=options))
 
     def step(self, actions: Any) -> Any:
+        self.runner.refuse_in_rollout("an env with output='numpy'", "make one that gives tensors")
         return _as_numpy(self.env.step(actions))
 
     def restore(self, *arguments: Any, **options: Any) -> Any:

@@ -77,11 +77,9 @@ class RecordEpisodeStatistics(TensorWrapper):
 
     def step(self, actions: Any) -> Transition:
         """Step the env, and add the statistics of the episodes that end to its info."""
-        if self._core.runner.is_in_rollout:
-            raise RuntimeError(
-                "RecordEpisodeStatistics reads the host's clock, so it cannot be part of a "
-                "function given to env.capture; sum the rewards in that function instead"
-            )
+        self._core.runner.refuse_in_rollout(
+            "RecordEpisodeStatistics, which reads the host's clock,", "sum the rewards there instead"
+        )
         observation, reward, terminated, truncated, info = self.env.step(actions)
         if self._key in info:
             raise ValueError(f"info already has the key {self._key!r}; pass another stats_key")

@@ -1,5 +1,8 @@
 """Steps as part of a larger graph, with the observers and faults drained afterwards."""
 
+from functools import partial
+from operator import methodcaller
+
 import gymnasium as gym
 import pytest
 import torch
@@ -8,6 +11,8 @@ from safetensors.numpy import load_file
 import simstate as ss
 from helpers import MODES, Yard, assert_close, assert_same_bits, make, no_host_sync
 from simstate.cli.main import main
+from simstate.rl.batch import Batch
+from simstate.vector.wrapping import NumpyOutput
 from simstate.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 
 CARTPOLE = "simstate/Cartpole-v0"
@@ -193,25 +198,30 @@ def test_a_step_in_a_graph_of_the_users_own_says_what_to_use():
     assert env.episode_step.tolist() == [1, 1]
 
 
-def test_what_a_graph_cannot_hold_is_refused_on_every_device(device):
-    env = make(CARTPOLE, 2, device=device)
+def test_what_a_graph_cannot_hold_is_refused_on_every_device(device, tmp_path):
+    env = make(CARTPOLE, 2, device=device, autoreset_mode="SameStep")
     with pytest.raises(gym.error.ResetNeeded):
         env.capture(lambda: None)()
-    env.reset(seed=0)
-    snapshot, counted = env.snapshot(), RecordEpisodeStatistics(env)
-    inner = env.capture(lambda: None)
-    for function, cause in (
-        (env.reset, r"reset\(\) cannot be part"),
-        (env.snapshot, r"snapshot\(\) cannot be part"),
-        (lambda: env.restore(snapshot), r"restore\(\) cannot be part"),
-        (inner, r"rollout\(\) cannot be part"),
-        (lambda: counted.step(torch.zeros(2, 1)), "RecordEpisodeStatistics reads the host's clock"),
+    adapter, recorder = Batch(env, 0, "a test"), ss.Recorder(env, tmp_path / "run")
+    snapshot, inner = env.snapshot(), env.capture(lambda: None)
+    step = methodcaller("step", torch.zeros(2, 1))
+    for function, what in (
+        (env.reset, "reset"),
+        (env.snapshot, "snapshot"),
+        (partial(env.restore, snapshot), "restore"),
+        (env.close, "close"),
+        (inner, "rollout"),
+        (recorder.flush, "flush"),
+        (recorder.close, "close"),
+        (partial(step, RecordEpisodeStatistics(env)), "RecordEpisodeStatistics"),
+        (partial(step, NumpyOutput(env)), "an env with output='numpy'"),
+        (partial(step, adapter), "an RL library's adapter"),
     ):
-        with pytest.raises(RuntimeError, match=cause):
+        with pytest.raises(RuntimeError, match=f"^{what}.* cannot be part of a function given"):
             env.capture(function)()
     with pytest.raises(TypeError, match="takes a function"):
         env.capture(3)
     assert env.episode_step.tolist() == [0, 0]
-    env.close()
+    recorder.close()
     with pytest.raises(gym.error.ClosedEnvironmentError):
         inner()
