@@ -144,7 +144,9 @@ class Runner:
     def refuse_in_rollout(self, what: str, advice: str = "call it outside") -> None:
         """Raise inside a rollout's function, on any device, for work that a replay would skip."""
         if self._is_in_rollout:
-            raise RuntimeError(f"{what} cannot be part of a function given to env.capture; {advice}")
+            raise RuntimeError(
+                f"{what} cannot be part of a function given to env.capture; {advice}"
+            )
 
     def reset(self, request: ResetRequest) -> Any:
         """Start episodes as asked, and return every env's observation."""

@@ -78,7 +78,7 @@ class RecordEpisodeStatistics(TensorWrapper):
     def step(self, actions: Any) -> Transition:
         """Step the env, and add the statistics of the episodes that end to its info."""
         self._core.runner.refuse_in_rollout(
-            "RecordEpisodeStatistics, which reads the host's clock,", "sum the rewards there instead"
+            "RecordEpisodeStatistics, which reads the host's clock,", "sum the rewards yourself"
         )
         observation, reward, terminated, truncated, info = self.env.step(actions)
         if self._key in info:
