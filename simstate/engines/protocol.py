@@ -55,12 +55,14 @@ class Declared:
     Attributes:
         physics: For each enabled quantity, the bodies, dofs or actuators that may be written.
         queries: What the sensors need.
+        sensor_settings: The sensors' own numbers, which a stored file must agree with.
         start: The fields of a new env's `MjData`.
         own_sensors: How many of the model's sensors are its files'. An engine may add more.
     """
 
     physics: Mapping[str, Sequence[int]] = field(default_factory=dict)
     queries: Queries = field(default_factory=Queries)
+    sensor_settings: Mapping[str, np.ndarray] = field(default_factory=dict)
     start: Mapping[str, np.ndarray] = field(default_factory=dict)
     own_sensors: int = 0
 

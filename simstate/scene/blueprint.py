@@ -93,9 +93,7 @@ class Blueprint:
     def __init__(self) -> None:
         self.option = Options()
         self.contents = Contents()
-        self.sensors = Sensors(self.contents)
-        for kind in (ActuatorForces, MjcfSensors):  # every engine has their arrays
-            self.sensors.of(kind)
+        self.sensors = Sensors(self.contents, always=(ActuatorForces, MjcfSensors))
         self.enabled = Enabled(self.contents, self.sensors)
         self.device = CPU
         self.robots: dict[str, Robot] = {}
@@ -161,11 +159,12 @@ class Blueprint:
         links = {robot.name: robot.links for robot in robots}
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
         queries = Queries()
+        sensor_settings: dict[str, np.ndarray] = {}
 
         def finish(draft: mujoco.MjModel) -> None:
             keep_base_contacts(spec, draft, welded)
             self.enabled.prepare(spec, draft, links)
-            for_sensors = Draft(spec, draft, links, self._ground(draft), queries)
+            for_sensors = Draft(spec, draft, links, self._ground(draft), queries, sensor_settings)
             for kind in self.sensors:
                 kind.declare(for_sensors)
             prepare_spec(engine, spec, draft, queries)
@@ -177,8 +176,9 @@ class Blueprint:
         return model, Declared(
             physics=self.enabled.ids(model, links),
             queries=queries,
+            sensor_settings=sensor_settings,
             start={name: getattr(data, name).copy() for name in start.FIELDS},
-            own_sensors=len(self.sensors.handles(MjcfSensors)),
+            own_sensors=len(self.sensors.of(MjcfSensors).handles),
         )
 
     def compile_for_pictures(self) -> mujoco.MjModel:

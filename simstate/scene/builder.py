@@ -29,6 +29,7 @@ from simstate.scene.scene import Scene
 from simstate.scene.servos import make_servos
 from simstate.scene.simulation import Simulation
 from simstate.scene.start import has_no_height, resolve_start
+from simstate.sensors.base import Kind
 from simstate.sensors.contact import Contact, Contacts
 from simstate.sensors.site import Site, Sites
 from simstate.storage.files import PathLike
@@ -240,8 +241,7 @@ class SceneBuilder:
             body: An actor, a link or an articulation's root, or the name of one.
             pose: Its pose in the body's frame, as a `Pose` in metres.
         """
-        self._check_name(name)
-        return self._sensors.of(Sites).add(name, body, shapes.resolve_placement(pose))
+        return self._sensors_for(name, Sites).add(name, body, shapes.resolve_placement(pose))
 
     def add_contact(self, name: str, bodies: Any, *, against: Any = None) -> Contact:
         """Add a sensor of what presses on a body, or on each item of a list.
@@ -254,8 +254,7 @@ class SceneBuilder:
             bodies: A body, or a list of them.
             against: The only body or bodies whose contacts count. By default all do.
         """
-        self._check_name(name)
-        return self._sensors.of(Contacts).add(name, bodies, against)
+        return self._sensors_for(name, Contacts).add(name, bodies, against)
 
     def enable(self, what: str | Sequence[str], on: Any = None) -> None:
         """Allow the setters of one per-env quantity, or of several.
@@ -393,9 +392,14 @@ class SceneBuilder:
         self._built = True
         return Scene(simulation)
 
+    def _sensors_for(self, name: str, kind: type[Kind]) -> Kind:
+        """Check the name of a new sensor, and return the scene's sensors of its kind."""
+        self._check_name(name)
+        return self._sensors.of(kind)
+
     def _find_frame(self, item: Any) -> Frame | None:
         """Return the site or body that a user means, or `None` for the world."""
-        for name, site in self._sensors.handles(Sites).items():
+        for name, site in self._sensors.of(Sites).handles.items():
             if item is site or (isinstance(item, str) and item == name):
                 return site
         return None if item is None else self._contents.find(item)

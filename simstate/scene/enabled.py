@@ -61,7 +61,7 @@ class Enabled:
         return {name: ids for name, ids in found.items() if ids}
 
     def _check_sensors(self, items: list[Any]) -> None:
-        own = self._sensors.handles(MjcfSensors)
+        own = self._sensors.of(MjcfSensors).handles
         for item in items:
             if not isinstance(item, Sensor) or own.get(item.name) is not item:
                 raise TypeError(f"enable('sensor') takes one of this scene's sensors, got {item!r}")

@@ -58,6 +58,7 @@ def model_digests(model: mujoco.MjModel, declared: Declared) -> dict[str, str]:
     inputs["contacts"] = np.array(
         [x for each in declared.queries.contacts for x in (*each.own, -1, *each.others, -1)]
     )
+    inputs |= declared.sensor_settings
     inputs |= {f"default_{name}": values for name, values in declared.start.items()}
     return {name: digest(values) for name, values in inputs.items()}
 

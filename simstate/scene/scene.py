@@ -65,8 +65,8 @@ class Scene:
         )
         self.fields: Mapping[str, Field] = _named("field", contents.fields)
         self.parameters: Mapping[str, Parameter] = _named("parameter", contents.parameters)
-        self.sites: Mapping[str, Site] = _named("site", sensors.handles(Sites))
-        self.contacts: Mapping[str, Contact] = _named("contact", sensors.handles(Contacts))
+        self.sites: Mapping[str, Site] = _named("site", sensors.of(Sites).handles)
+        self.contacts: Mapping[str, Contact] = _named("contact", sensors.of(Contacts).handles)
 
     @property
     def rigid_body_state(self) -> Tensor:

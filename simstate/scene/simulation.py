@@ -227,6 +227,7 @@ class Simulation:
             parts |= {f"{key}/{name}": views[robot][key].matrix for name, robot in robots.items()}
         for name, root in {**robots, **contents.actors}.items():
             parts[f"bodies/{name}"] = views[root]["state"].matrix
-        for kind in self.sensors:
-            parts |= {f"readings/{name}": part for name, part in kind.state().items()}
+        for name, part in (each for kind in self.sensors for each in kind.state().items()):
+            if parts.setdefault(f"readings/{name}", part) is not part:
+                raise ValueError(f"two kinds of sensor name their state {name!r}")
         return parts

@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, engine: Engine, sensors: Iterable[SensorKind]) -> None:
         self._engine: Engine | None = engine
-        self._sensors = list(sensors)
+        self._sensors = sorted(sensors, key=lambda kind: not kind.copies_engine)
         self._current: set[Hashable] = set()
         self._is_in_hook = False
         self._buffers_are_shared = False  # someone holds one, and may write it unseen

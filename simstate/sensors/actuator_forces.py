@@ -10,6 +10,8 @@ from simstate.sensors.base import Host, SensorKind
 class ActuatorForces(SensorKind):
     """A copy of the engine's `actuator_force`, which its next refresh would overwrite."""
 
+    copies_engine = True
+
     def bind(self, host: Host) -> None:
         model = host.model
         shape = (host.num_envs, model.nout)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import mujoco
+import numpy as np
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
@@ -27,6 +28,8 @@ class Draft:
         links: The names of each articulation's links, for `body_names`.
         ground: The ids of the bodies that are fixed to the world.
         queries: What the engine must be ready to answer, which sensors add to.
+        settings: The numbers that give a sensor's state its meaning, such as its body's id, under
+            names of its own. A file that was stored with other numbers is refused.
     """
 
     spec: mujoco.MjSpec
@@ -34,6 +37,7 @@ class Draft:
     links: Mapping[str, Sequence[str]]
     ground: Sequence[int]
     queries: Queries
+    settings: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,12 @@ class SensorKind:
 
     Attributes:
         handles: The sensors that were added, by name.
+        copies_engine: Whether `step` copies the engine's results. Such kinds step first, since a
+            read of a link in another kind's `step` overwrites those results.
         refresh_collides: Whether `refresh` runs the collisions, and so may overflow a capacity.
     """
 
+    copies_engine = False
     refresh_collides = False
 
     def __init__(self, contents: Contents) -> None:
@@ -74,11 +81,7 @@ class SensorKind:
         """Allocate the sensors' memory, and give each handle its views."""
 
     def step(self) -> None:
-        """Keep what the last substep measured. It runs after each call of the physics.
-
-        It must not read a link or another `DerivedView`, since that would overwrite the engine's
-        results before the other kinds have copied them.
-        """
+        """Keep what the last substep measured. It runs after each call of the physics."""
 
     def refresh(self) -> None:
         """Compute the readings that follow from the present state.
@@ -108,14 +111,15 @@ Kind = TypeVar("Kind", bound=SensorKind)
 
 
 class Sensors:
-    """The kinds of sensor that a scene uses, in the order of their first use."""
+    """The kinds of sensor that a scene uses: those that it `always` has, and any with a sensor."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, always: Sequence[type[SensorKind]]) -> None:
         self._contents = contents
-        self._kinds: dict[type, Any] = {}
+        self._always = always
+        self._kinds: dict[type, Any] = {kind: kind(contents) for kind in always}
 
     def __iter__(self) -> Iterator[SensorKind]:
-        return iter(self._kinds.values())
+        return (x for kind, x in self._kinds.items() if x.handles or kind in self._always)
 
     def __contains__(self, name: str) -> bool:
         return any(name in kind.handles for kind in self)
@@ -125,7 +129,3 @@ class Sensors:
         if kind not in self._kinds:
             self._kinds[kind] = kind(self._contents)
         return self._kinds[kind]
-
-    def handles(self, kind: type[SensorKind]) -> Mapping[str, Any]:
-        """Return the sensors of a kind by name, without bringing that kind into the scene."""
-        return self._kinds[kind].handles if kind in self._kinds else {}

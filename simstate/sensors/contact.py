@@ -48,6 +48,8 @@ class Contact(Struct):
 class Contacts(SensorKind):
     """A scene's contact sensors. Each of their bodies is one `ContactQuery` of the engine."""
 
+    copies_engine = True
+
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
         self._sides: list[tuple[Bodies, Bodies | None]] = []
@@ -78,7 +80,7 @@ class Contacts(SensorKind):
         self._sums = host.engine().contact_sums
         widths = [4 * math.prod(contact.shape) for contact in self.handles.values()]
         blocks = self._sums.split(widths, dim=1)
-        for (name, contact), block in zip(self.handles.items(), blocks, strict=False):
+        for (name, contact), block in zip(self.handles.items(), blocks, strict=True):
             forces = [i for i in range(block.shape[1]) if i % 4 < 3]
             self._contents.bindings[contact].update(
                 force=View(

@@ -39,6 +39,8 @@ class MjcfSensors(SensorKind):
     One is of the last substep, and is state. The other is computed when it is read.
     """
 
+    copies_engine = True
+
     def add(self, prefix: str, model: mujoco.MjModel) -> dict[str, Sensor]:
         """Add the sensors of one file's model, and return them by their names in it."""
         added = {}

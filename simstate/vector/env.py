@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -142,6 +143,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self._started = False
+        self._rollouts = weakref.WeakSet[Rollout[Any]]()
         super().reset(seed=cast(int, task.rng.seed))  # so `np_random_seed` reads it back too
 
     @property
@@ -227,7 +229,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         Args:
             function: It takes no arguments, and may call `step`, setters and any torch code that
                 does not wait for the device. A replay runs none of its Python, so what it carries
-                from call to call must be in tensors that it changes in place.
+                from call to call must be in tensors on the device that it changes in place.
+                It may return tensors and poses, within tuples, lists and dicts.
 
         Returns:
             A function that does the work of `function` once at each call, and returns its result
@@ -237,7 +240,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if not callable(function):
             raise TypeError(f"capture takes a function of no arguments, got {function!r}")
         is_eager = not self.graph or self._frame_lists is not None
-        return Rollout(self.runner, function, partial(self._check_started, "rollout"), is_eager)
+        rollout = Rollout(self.runner, function, partial(self._check_started, "rollout"), is_eager)
+        self._rollouts.add(rollout)
+        return rollout
 
     def snapshot(self) -> Snapshot:
         """Copy all that each env's future depends on, and keep it on the device."""
@@ -306,6 +311,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self.scene.close()
         finally:
             self.runner.close()
+            for rollout in self._rollouts:
+                rollout.release()
 
     def _frames(self) -> Frames:
         return Frames(self._simulation.renderer, self._simulation.poses_to_draw(slice(None)))

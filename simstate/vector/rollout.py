@@ -8,8 +8,9 @@ from torch import Tensor
 
 from simstate.compute.streams import CudaGraph
 from simstate.compute.torch_private import tree_map_only
+from simstate.geometry.pose import Pose
 from simstate.vector.capture import no_waiting
-from simstate.vector.runner import Runner, drain
+from simstate.vector.runner import RolloutTrace, Runner, drain
 from simstate.vector.task_code import TaskCode
 
 T = TypeVar("T")
@@ -19,7 +20,8 @@ class Rollout(Generic[T]):
     """A function that steps an env, as `env.capture` returns it. Each call does its work once.
 
     The first call runs the function itself, which loads its kernels, and the second captures it.
-    That is done again once the engine has grown or the observers have changed.
+    That is done again once the engine has grown, or the observers, the grad mode or a wrapper's
+    settings have changed.
     """
 
     def __init__(
@@ -31,7 +33,7 @@ class Rollout(Generic[T]):
         self._is_eager = is_eager
         self._warm_for: tuple[Any, ...] | None = None
         self._graph: CudaGraph[T] | None = None
-        self._samples: list[list[Any]] = []  # for each step, what each observer copies
+        self._trace = RolloutTrace()
 
     def __call__(self) -> T:
         """Run or replay the function, and return what it returns, with copies of its tensors."""
@@ -40,26 +42,31 @@ class Rollout(Generic[T]):
         with simulation.context.lock:
             self._check_env()
             observers = list(runner.observers)
-            conditions = (simulation.engine.overflows.capacities, observers)
-            if self._is_eager or conditions != self._warm_for:
-                self._graph = None
+            modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+            conditions = (simulation.engine.overflows.capacities, observers, modes)
+            if self._is_eager or conditions != self._warm_for or not self._trace.still_holds():
+                self.release()
                 with runner.rollout():
-                    result = self._function()
+                    result = _copy(self._function())
                 self._warm_for = conditions
-                return _copy(result)
+                return result
             runner.attributes.check_values()
-            self._graph = self._graph or self._capture()
-            result = _copy(self._graph.replay())
+            self._graph = self._graph or self._capture(*modes)
+            result = self._graph.replay()
+            drain(observers, _copy(self._trace.samples))
             simulation.stepper.update_shared_buffers()
-            drain(observers, _copy(self._samples))
             runner.reporter.poll()
             simulation.context.refusals.poll()
-            return result
+            return _copy(result)
 
-    def _capture(self) -> CudaGraph[T]:
-        is_inference = torch.is_inference_mode_enabled()
-        has_grad = torch.is_grad_enabled()
-        self._samples = []
+    def release(self) -> None:
+        """Free the graph and its memory."""
+        self._warm_for = None
+        self._graph = None
+        self._trace = RolloutTrace()
+
+    def _capture(self, is_inference: bool, has_grad: bool) -> CudaGraph[T]:
+        self._trace = RolloutTrace()
 
         def work() -> T:
             with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), no_waiting():
@@ -67,7 +74,7 @@ class Rollout(Generic[T]):
 
         try:
             # Torch's own state of a capture must not be made of inference tensors.
-            with torch.inference_mode(False), self._runner.rollout(self._samples):
+            with torch.inference_mode(False), self._runner.rollout(self._trace):
                 return CudaGraph(self._runner.simulation.device, work)
         except RuntimeError as error:
             problem = TaskCode().locate(error)
@@ -77,4 +84,18 @@ class Rollout(Generic[T]):
 
 
 def _copy(tree: T) -> T:
-    return tree_map_only(Tensor, torch.clone, tree)
+    """Copy the tensors within tuples, lists and dicts, which the next replay overwrites."""
+    return tree_map_only(object, _copy_leaf, tree)
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Pose):
+        return Pose.from_raw(leaf.raw_pose.clone())
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if leaf is None or isinstance(leaf, int | float | str):
+        return leaf
+    raise TypeError(
+        f"a function given to env.capture returned a {type(leaf).__name__}, which cannot be "
+        "copied before the next call overwrites it; return tensors within tuples, lists and dicts"
+    )

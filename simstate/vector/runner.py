@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
@@ -51,6 +52,27 @@ class Observer(Protocol):
         """Take the samples of the steps just taken, in order. It may keep them."""
 
 
+@dataclass
+class RolloutTrace:
+    """What the capture of a rollout learns besides its graph.
+
+    Attributes:
+        samples: For each step, every observer's sample, which each replay fills anew.
+        assumptions: What each function that was given to `Runner.assume` returned.
+    """
+
+    samples: list[list[Any]] = field(default_factory=list)
+    assumptions: dict[Callable[[], list[Any]], list[Any]] = field(default_factory=dict)
+
+    def still_holds(self) -> bool:
+        """Tell whether every assumed object is still the one that the graph was captured with."""
+        pairs = self.assumptions.items()
+        return all(list(map(id, read())) == list(map(id, objects)) for read, objects in pairs)
+
+
+_in_rollout: ContextVar["Runner | None"] = ContextVar("the runner of a rollout", default=None)
+
+
 @contextmanager
 def hook_settings(device: torch.device) -> Iterator[None]:
     """Have hooks ignore the caller's grad mode and autocast, as a graph does.
@@ -89,9 +111,8 @@ class Runner:
         self.episodes = episodes
         self.reporter = reporter
         self.observers: list[Observer] = []
-        self._is_in_rollout = False
         self._device = device = simulation.device
-        self._undrained: list[list[Any]] | None = None  # while a rollout is being captured
+        self._trace: RolloutTrace | None = None  # while a rollout is being captured
         self._step_for_graph = partial(episodes.step, will_be_copied=True)
         self._step: Replay[Transition] | None = None
         self._resume: Replay[Any] | None = None
@@ -120,7 +141,7 @@ class Runner:
     @property
     def is_capturing_rollout(self) -> bool:
         """Whether steps now go into a rollout's graph, whose faults are polled after its replay."""
-        return self._undrained is not None
+        return self._trace is not None
 
     @cached_property
     def state(self) -> State:
@@ -140,13 +161,20 @@ class Runner:
             )
         if method != "step":
             self.refuse_in_rollout(f"{method}()")
+        elif _in_rollout.get() is not self:
+            self.refuse_in_rollout("a step of another env")
 
     def refuse_in_rollout(self, what: str, advice: str = "call it outside") -> None:
         """Raise inside a rollout's function, on any device, for work that a replay would skip."""
-        if self._is_in_rollout:
+        if _in_rollout.get() is not None:
             raise RuntimeError(
                 f"{what} cannot be part of a function given to env.capture; {advice}"
             )
+
+    def assume(self, read: Callable[[], list[Any]]) -> None:
+        """Have a rollout that is being captured start anew once `read` gives other objects."""
+        if self._trace is not None:
+            self._trace.assumptions.setdefault(read, read())
 
     def reset(self, request: ResetRequest) -> Any:
         """Start episodes as asked, and return every env's observation."""
@@ -154,8 +182,7 @@ class Runner:
 
     def step(self, actions: torch.Tensor) -> Transition:
         """Take a step that the observers see. The caller then polls for faults."""
-        is_foreign = self._undrained is None and is_capturing(self._device)
-        if is_foreign and (self.has_graph or self.observers):
+        if self._trace is None and is_capturing(self._device):
             raise RuntimeError(
                 "step() was called inside a CUDA graph of your own, whose replays would report no "
                 "fault and reach no Recorder; capture that code with env.capture(function)"
@@ -166,15 +193,15 @@ class Runner:
         before = [(observer, observer.before_step()) for observer in self.observers]
         transition = self.step_unobserved()
         samples = [observer.after_step(copies, transition) for observer, copies in before]
-        if self._undrained is None:
+        if self._trace is None:
             drain([observer for observer, _ in before], [samples])
         else:
-            self._undrained.append(samples)
+            self._trace.samples.append(samples)
         return transition
 
     def step_unobserved(self) -> Transition:
         """Take a step with the actions of the last one, which no observer sees."""
-        if self._undrained is not None:  # one graph cannot launch another, so its work is repeated
+        if self._trace is not None:  # one graph cannot launch another, so its work is repeated
             return self._run(self.episodes.step, None)
         self._follow_growth()
         return self._run(self.episodes.step, self._step)
@@ -192,15 +219,15 @@ class Runner:
         return observation
 
     @contextmanager
-    def rollout(self, undrained: list[list[Any]] | None = None) -> Iterator[None]:
-        """Run a rollout's function. In its capture, each step's samples go to `undrained`."""
-        self._is_in_rollout = True
-        self._undrained = undrained
+    def rollout(self, trace: RolloutTrace | None = None) -> Iterator[None]:
+        """Run a rollout's function inside the block, with a `trace` if it is being captured."""
+        token = _in_rollout.set(self)
+        self._trace = trace
         try:
             yield
         finally:
-            self._is_in_rollout = False
-            self._undrained = None
+            self._trace = None
+            _in_rollout.reset(token)
 
     def close(self) -> None:
         """Let go of the graphs, and of all else that holds the engine's arrays."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import gymnasium as gym
@@ -48,7 +48,7 @@ class Attachment:
     counters: Counters
 
 
-@dataclass
+@dataclass(frozen=True)
 class _EnvLink:
     """What a task knows of its env. Its constructor is its author's, so it cannot take this."""
 
@@ -58,7 +58,12 @@ class _EnvLink:
 
 
 def _env_link(task: Task) -> _EnvLink:
-    return vars(task).get("_env_link") or vars(task).setdefault("_env_link", _EnvLink())
+    """Return a task's link, or an empty one that it does not hold yet."""
+    return vars(task).get("_env_link") or _EnvLink()
+
+
+def _change_link(task: Task, **changes: Any) -> None:
+    vars(task)["_env_link"] = replace(_env_link(task), **changes)
 
 
 class _Timestep:
@@ -69,7 +74,7 @@ class _Timestep:
             return DEFAULT_TIMESTEP
         link = _env_link(task)
         value = DEFAULT_TIMESTEP if link.builder is None else link.builder.option.timestep
-        link.timesteps_read += (value,)
+        _change_link(task, timesteps_read=(*link.timesteps_read, value))
         return float(value)
 
 
@@ -193,15 +198,15 @@ def run_build_hook(task: Task, num_envs: int, device: torch.device) -> SceneBuil
     task.device = device
     task.num_envs = num_envs
     before = own_timestep()
-    link = _env_link(task)
-    link.builder = builder = SceneBuilder(timestep=before)
+    builder = SceneBuilder(timestep=before)
+    _change_link(task, builder=builder)
     builder.blueprint.device = device
     task.build(builder)
     if (after := own_timestep()) != before:
         builder.option.timestep = positive_number("timestep", after)
     task.timestep = builder.option.timestep
-    link.builder = None
-    if stale := set(link.timesteps_read) - {task.timestep}:
+    _change_link(task, builder=None)
+    if stale := set(_env_link(task).timesteps_read) - {task.timestep}:
         raise ValueError(
             f"{type(task).__name__} read its timestep or dt while that was {stale.pop()}, and it "
             f"then became {task.timestep}; set timestep on the class, or read it after adding the "
@@ -213,7 +218,7 @@ def run_build_hook(task: Task, num_envs: int, device: torch.device) -> SceneBuil
 
 def attach(task: Task, attachment: Attachment) -> None:
     """Give a task its scene and its draws. From then on its attributes cannot be assigned."""
-    _env_link(task).attachment = attachment
+    _change_link(task, attachment=attachment)
 
 
 def _attachment(task: Task, name: str) -> Attachment:

@@ -56,9 +56,8 @@ class TensorWrapper(TaskWrapper):
         """Clear what is kept of the episodes in `mask`. Those in `awaits_reset` have ended."""
 
     def _zeros(self, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Return a zero for each env, which can change in place outside inference mode too."""
-        with torch.inference_mode(False):
-            return torch.zeros(self.num_envs, dtype=dtype, device=self.device)
+        """Return a zero for each env."""
+        return torch.zeros(self.num_envs, dtype=dtype, device=self.device)
 
     def _reset_mask(self, options: dict[str, Any] | None) -> Tensor:
         """Return the mask of the envs that a reset with these options restarts."""

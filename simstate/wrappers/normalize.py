@@ -1,7 +1,4 @@
-"""Scales observations and rewards by their running statistics.
-
-All of their state changes in place, so that they can be part of a captured rollout.
-"""
+"""Scales observations and rewards by their running statistics."""
 
 from typing import Any
 
@@ -13,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from simstate.compute.options import positive_number
+from simstate.compute.streams import is_capturing
 from simstate.vector.results import Info, Transition
 from simstate.wrappers.base import TensorWrapper
 
@@ -20,7 +18,7 @@ _FIRST_COUNT = 1e-4  # the weight of the first mean and variance, as in Gymnasiu
 
 
 class RunningMeanStd:
-    """The running mean and variance of each entry of a tensor, which are updated in place.
+    """The running mean and variance of each entry of a tensor.
 
     Attributes:
         mean: The means, as float64 of the tensor's shape.
@@ -29,10 +27,9 @@ class RunningMeanStd:
     """
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
-            self.var = self.mean + 1
-            self.count = self.mean + _FIRST_COUNT
+        self.mean = torch.zeros(shape, dtype=torch.float64, device=device)
+        self.var = self.mean + 1
+        self.count = self.mean + _FIRST_COUNT
 
     def update(self, rows: Tensor, mask: Tensor | None = None) -> None:
         """Take in a batch of values, except those that are not finite, which would stay for good.
@@ -48,9 +45,21 @@ class RunningMeanStd:
         total = self.count + included.sum(dim=0)
         shift = deviations.sum(dim=0) / total
         squares = self.var * self.count + deviations.square().sum(dim=0)
-        self.mean.add_(shift)
-        torch.sub(squares / total, shift.square(), out=self.var)
-        self.count.copy_(total)
+        self.mean = _replace(self.mean, self.mean + shift)
+        self.var = _replace(self.var, squares / total - shift.square())
+        self.count = _replace(self.count, total)
+
+
+def _replace(old: Tensor, new: Tensor) -> Tensor:
+    """Return `new`, but in a CUDA graph copy it into `old`, where the next replay reads it."""
+    return old.copy_(new) if is_capturing(new.device) else new
+
+
+def _held(statistics: Any) -> list[Any]:
+    """List the tensors of some statistics, or of a dict of them."""
+    if isinstance(statistics, dict):
+        return [tensor for each in statistics.values() for tensor in _held(each)]
+    return [statistics.mean, statistics.var, statistics.count]
 
 
 class NormalizeObservation(TensorWrapper):
@@ -84,6 +93,7 @@ class NormalizeObservation(TensorWrapper):
 
     def step(self, actions: Any) -> Transition:
         """Step the env, update the statistics, and scale its observation."""
+        self._core.runner.assume(self._settings)
         observation, reward, terminated, truncated, info = self.env.step(actions)
         observation = self._scale(observation, self.obs_rms, self.update_running_mean)
         if "final_obs" in info:
@@ -93,6 +103,9 @@ class NormalizeObservation(TensorWrapper):
     def restore(self, *arguments: Any, **options: Any) -> Any:
         """Restore the env, and scale its observation. The statistics stay as they are."""
         return self._scale(super().restore(*arguments, **options), self.obs_rms)
+
+    def _settings(self) -> list[Any]:
+        return [self.epsilon, self.update_running_mean, *_held(self.obs_rms)]
 
     def _prepare(self, space: Any) -> tuple[Any, Any]:
         """Return the space of the scaled observation, and new statistics for it."""
@@ -130,6 +143,9 @@ class NormalizeReward(TensorWrapper):
         update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
+    accumulated_reward: Tensor
+    _live: Tensor  # false for an env whose next step only resets it
+
     def __init__(
         self, env: VectorEnv[Any, Any, Any], gamma: float = 0.99, epsilon: float = 1e-8
     ) -> None:
@@ -140,32 +156,39 @@ class NormalizeReward(TensorWrapper):
         self.epsilon = positive_number("epsilon", epsilon)
         self.update_running_mean = True
         self.return_rms = RunningMeanStd((), self.device)
-        self.accumulated_reward = self._zeros()
-        # False for an env whose next step only resets it.
-        self._live = self._zeros(torch.bool).fill_(True)
+        self._forget_returns()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         """Reset the env, and clear every env's discounted return, even after a partial reset."""
         result = self.env.reset(seed=seed, options=options)
-        self.accumulated_reward.zero_()
-        self._live.fill_(True)
+        self._forget_returns()
         return result
 
     def step(self, actions: Any) -> Transition:
         """Step the env, update the statistics, and scale its rewards, which stay float32."""
+        self._core.runner.assume(self._settings)
         observation, reward, terminated, truncated, info = self.env.step(actions)
         returns = self.gamma * self.accumulated_reward.masked_fill(terminated, 0) + reward
-        torch.where(self._live, returns, self.accumulated_reward, out=self.accumulated_reward)
+        returns = torch.where(self._live, returns, self.accumulated_reward)
         if self.update_running_mean:
-            self.return_rms.update(self.accumulated_reward, self._live)
+            self.return_rms.update(returns, self._live)
         done = terminated | truncated
         if self._resets_in_same_step:
-            self.accumulated_reward.masked_fill_(done, 0)
+            returns = returns.masked_fill(done, 0)
         else:
-            torch.logical_not(done, out=self._live)
+            self._live = _replace(self._live, ~done)
+        self.accumulated_reward = _replace(self.accumulated_reward, returns)
         reward = reward / (self.return_rms.var + self.epsilon).sqrt()
         return observation, reward, terminated, truncated, info
 
     def _forget_episodes(self, mask: Tensor, awaits_reset: Tensor) -> None:
-        self.accumulated_reward.masked_fill_(mask, 0)
-        torch.where(mask, ~awaits_reset, self._live, out=self._live)
+        self.accumulated_reward = self.accumulated_reward.masked_fill(mask, 0)
+        self._live = torch.where(mask, ~awaits_reset, self._live)
+
+    def _forget_returns(self) -> None:
+        self.accumulated_reward = self._zeros()
+        self._live = ~self._zeros(torch.bool)
+
+    def _settings(self) -> list[Any]:
+        numbers = [self.gamma, self.epsilon, self.update_running_mean]
+        return [*numbers, self.accumulated_reward, self._live, *_held(self.return_rms)]

@@ -1,10 +1,11 @@
 """A new kind of sensor needs nothing but its own class and a call from the builder."""
 
+import numpy as np
 import pytest
 import torch
 
 import simstate as ss
-from helpers import Yard, assert_close, assert_same_bits, make, play, random_actions
+from helpers import Yard, assert_close, assert_same_bits, build_yard, make, play, random_actions
 from simstate.buffers.view import DerivedView, View
 from simstate.sensors.base import SensorKind
 from simstate.structs.base import Struct
@@ -24,12 +25,13 @@ class Altimeters(SensorKind):
     """It keeps a body's greatest height in this episode, and tells how far below that it is."""
 
     def add(self, name, body):
-        self.body, self.refreshes = body, 0
+        self.body, self.refreshes = self._contents.find(body), 0
         self.handles[name] = self.handle = Altimeter(name, self._contents.bindings)
         return self.handle
 
     def declare(self, draft):
-        self.body_id = draft.model.body(self._contents.solids[self.body]).id
+        body = draft.model.body(self._contents.solids[self.body])
+        draft.settings["altimeter"] = np.array([body.id])
 
     def bind(self, host):
         self.highest, self.drop = torch.zeros(2, host.num_envs, 1, device=host.context.device)
@@ -52,10 +54,15 @@ class Altimeters(SensorKind):
         return {"highest": self.highest}
 
 
+def add_altimeter(builder, name, body, kind=Altimeters):
+    """What the builder's method would be."""
+    return builder._sensors_for(name, kind).add(name, body)
+
+
 class Tossed(Yard):
     def build(self, builder):
         super().build(builder)
-        self.altimeter = builder.blueprint.sensors.of(Altimeters).add("altimeter", self.yard.box)
+        self.altimeter = add_altimeter(builder, "altimeter", self.yard.box)
 
     def reset(self):
         self.yard.box.set_pose(ss.Pose(self.rng.uniform("height", [0, 2, 1], [0, 2, 2])))
@@ -74,7 +81,6 @@ def test_a_new_kind_is_stepped_reset_and_stored(device, tmp_path):
     env = make(Tossed, 3, device=device, ending=0, autoreset_mode="SameStep")
     first, _ = env.reset(seed=0)
     kind = env.scene.simulation.sensors.of(Altimeters)
-    assert kind.body_id > 0
     assert_same_bits(first[:, 1], first[:, 0])
     actions = random_actions(env, 7)
     *_, (last, *_) = play(env, actions[:6])
@@ -98,7 +104,7 @@ def test_a_new_kind_is_stepped_reset_and_stored(device, tmp_path):
 def test_a_new_kind_has_its_name_and_fails_with_its_env():
     builder = ss.SceneBuilder()
     box = builder.add_box("box", 0.1, pose=ss.Pose([0, 0, 3]))
-    altimeter = builder.blueprint.sensors.of(Altimeters).add("altimeter", box)
+    altimeter = add_altimeter(builder, "altimeter", box)
     with pytest.raises(ValueError, match="already used"):
         builder.add_field("altimeter")
     with pytest.raises(RuntimeError, match="no state until"):
@@ -109,3 +115,36 @@ def test_a_new_kind_has_its_name_and_fails_with_its_env():
     assert altimeter.highest.isnan().tolist() == [False, True]
     scene.reset()
     assert altimeter.highest.tolist() == [3, 3]
+
+
+def test_a_kind_that_reads_a_link_in_its_step_spoils_no_other(physics):
+    def forces(with_altimeter):
+        def declare(builder, yard):
+            if with_altimeter:
+                add_altimeter(builder, "altimeter", "crane/tip")
+            yard.contact = builder.add_contact("contact", [yard.box, yard.crawler])
+
+        yard = build_yard(2, declare, **physics)
+        yard.scene.step(40)
+        return yard.contact.force
+
+    found = forces(with_altimeter=True)
+    assert_close(found[:, 0, 2], 0.5 * 9.81, atol=0.05)
+    assert_same_bits(found, forces(with_altimeter=False))
+
+
+def test_a_kinds_mistakes_and_settings_are_checked():
+    def build(*sensors):
+        def declare(builder, _):
+            with pytest.raises(ValueError, match="no body name 'nothing'"):
+                add_altimeter(builder, "failed", "nothing")
+            for i, (body, kind) in enumerate(sensors):
+                add_altimeter(builder, f"sensor{i}", body, kind)
+
+        return build_yard(1, declare, device="cpu").scene
+
+    assert "readings/highest" not in build().snapshot().data.parts()
+    with pytest.raises(ValueError, match="model has changed .* differs in altimeter"):
+        build(("box", Altimeters)).restore(build(("paddle", Altimeters)).snapshot())
+    with pytest.raises(ValueError, match="two kinds of sensor name their state 'highest'"):
+        build(("box", Altimeters), ("box", type("Twins", (Altimeters,), {})))

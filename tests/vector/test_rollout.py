@@ -2,6 +2,7 @@
 
 from functools import partial
 from operator import methodcaller
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -91,7 +92,9 @@ def test_a_policy_that_learns_between_calls_is_seen_by_the_graph(device, grad_mo
             return rewards
 
         rollout, results = env.capture(function) if capture else lambda: function().clone(), []
-        for weight in (0.1, -0.2, 0.3, 0.0):
+        for weight in (0.1, -0.2, 0.3, 0.0, 0.2, -0.1, 0.4):
+            if weight == 0:  # as for an evaluation
+                env.env.update_running_mean = False
             torch.nn.init.constant_(policy.weight, weight)
             with grad_mode():
                 results.append(rollout())
@@ -122,6 +125,18 @@ def test_a_recorder_writes_the_chunks_of_plain_steps_and_they_replay(device, tmp
     episode = chunks["captured"][4]["runs/episode"][-1]
     assert main(["replay", str(tmp_path / "captured"), "--env=3", f"--episode={episode}"]) == 0
     assert "\nmatched" in capsys.readouterr().out
+
+
+def test_a_returned_pose_is_a_copy_and_an_unknown_object_is_refused(device):
+    env = make(Yard, 2, device=device, ending=0)
+    env.reset(seed=0)
+    actions, tip = torch.ones(2, 4, device=device), env.task.yard.crane.links_map["tip"]
+    rollout = env.capture(lambda: (env.step(actions), tip.pose)[1])
+    pairs = [(rollout(), tip.pose) for _ in range(4)]
+    assert_same_bits([x.raw_pose for x, _ in pairs], [x.raw_pose for _, x in pairs])
+    assert not torch.equal(pairs[2][0].p, pairs[3][0].p)
+    with pytest.raises(TypeError, match="returned a SimpleNamespace, which cannot be copied"):
+        env.capture(lambda: SimpleNamespace(reward=env.step(actions)[1]))()
 
 
 def test_a_fault_in_a_replay_is_reported(device):
@@ -216,6 +231,7 @@ def test_what_a_graph_cannot_hold_is_refused_on_every_device(device, tmp_path):
         (partial(step, RecordEpisodeStatistics(env)), "RecordEpisodeStatistics"),
         (partial(step, NumpyOutput(env)), "an env with output='numpy'"),
         (partial(step, adapter), "an RL library's adapter"),
+        (partial(step, make(CARTPOLE, 2, device=device)), "a step of another env"),
     ):
         with pytest.raises(RuntimeError, match=f"^{what}.* cannot be part of a function given"):
             env.capture(function)()

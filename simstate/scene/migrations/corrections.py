@@ -58,7 +58,7 @@ def _with_massless_off_center(robot: Robot) -> Robot:
 
 def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
     """Return a blueprint whose contact sensors count no robot's bodies as ground."""
-    if not blueprint.sensors.handles(Contacts):
+    if not blueprint.sensors.of(Contacts).handles:
         return blueprint
     return blueprint.variant(
         robots=(replace(x, is_ground=False) for x in blueprint.robots.values())

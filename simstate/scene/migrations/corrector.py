@@ -204,7 +204,7 @@ def _fit_engine_parts(
         parts["engine/eq_active"] = np.tile(model.eq_active0.astype(np.float64), (count, 1))
     # After the model's own sensors, the C engine has some for each pair of a contact's bodies.
     if earlier.model.nsensordata != model.nsensordata:
-        own = model.sensor_dim[: len(current.blueprint.sensors.handles(MjcfSensors))].sum()
+        own = model.sensor_dim[: len(current.blueprint.sensors.of(MjcfSensors).handles)].sum()
         sensors = np.zeros((count, model.nsensordata), np.float32)
         sensors[:, :own] = parts.pop("readings/sensors", sensors)[:, :own]
         if sensors.size:
