@@ -5,7 +5,9 @@ import gc
 import sys
 import weakref
 from contextlib import contextmanager
+from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import warp as wp
@@ -46,13 +48,16 @@ def run(task, **options):
     return [env.reset(seed=0), *(env.step(action) for action in random_actions(env, 7))]
 
 
+plain_run = cache(run)  # only for calls under the usual settings
+
+
 @pytest.mark.grid
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("task", [Yard, *TASKS])
 def test_global_settings_change_no_result(setup, task, setting):
     with SETTINGS[setting]():
         results = run(task, **setup)
-    assert_same_bits(results, run(task, **setup))
+    assert_same_bits(results, plain_run(task, **setup))
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -81,58 +86,87 @@ def test_grad_modes_can_alternate(setup):
             env.task.yard.box.set_state(env.task.yard.box.state * weight)
             env.task.bonus.set(weight - 1)
             results.append(env.step(action * weight))
-    assert_same_bits(results, run(Yard, **setup))
+    assert_same_bits(results, plain_run(Yard, **setup))
     buffers = (env.scene.rigid_body_state, env.scene.ctrl, env.task.bonus.value)
     assert not any(tensor.requires_grad for tensor in leaves((results, buffers)))
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    ]
+
+
+MALLINFO = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+needs_glibc = pytest.mark.skipif(not MALLINFO, reason="reads /proc, and needs glibc 2.33")
+
+
 def memory_in_mib(device):
-    """Of this process: resident on the host, and held on the device."""
+    """Of this process: resident on the host, allocated on the host, and held on the device.
+
+    What is allocated shows a leak at once, while resident memory first fills its gaps. Python's
+    small objects bypass malloc, and each counts as the largest that it can be.
+    """
     gc.collect()
+    gc.collect()  # what the finalizers let go
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # they hold strings
     with open("/proc/self/status") as status:
-        host = next(int(line.split()[1]) for line in status if line.startswith("VmRSS")) / 2**10
-    if device == "cpu":
-        return host, 0
-    torch.cuda.synchronize()
-    return host, (torch.cuda.memory_allocated() + wp.get_mempool_used_mem_current(device)) / 2**20
+        resident = next(int(x.split()[1]) for x in status if x.startswith("VmRSS")) * 2**10
+    MALLINFO.restype = MallocInfo
+    heap = MALLINFO()
+    allocated = heap.uordblks + heap.hblkhd + 512 * sys.getallocatedblocks()
+    held = 0
+    if device == "cuda":
+        torch.cuda.synchronize()
+        held = torch.cuda.memory_allocated() + wp.get_mempool_used_mem_current(device)
+    return np.array([resident, allocated, held]) / 2**20
 
 
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-@needs_proc
-def test_memory_is_level_over_10000_steps(physics):
-    env = make("simstate/Cartpole-v0", 4096 if physics["device"] == "cuda" else 4, **physics)
+@needs_glibc
+def test_memory_is_level_over_many_steps(physics):
+    on_gpu = physics["device"] == "cuda"
+    env = make("simstate/Cartpole-v0", 4096 if on_gpu else 4, **physics)
     env.reset(seed=0)
     actions, readings = random_actions(env, 100), []
-    for laps in (10, 100):
-        for step in range(100 * laps):
+    for steps in (1000, 10_000) if on_gpu else (300, 1200):
+        for step in range(steps):
             env.step(actions[step % 100])
         readings.append(memory_in_mib(physics["device"]))
-    assert env.episode.min() > 100
-    assert readings[1][0] - readings[0][0] < 4 and readings[1][1] - readings[0][1] < 0.01
+    assert env.episode.min() > steps / 100
+    resident, allocated, held = readings[1] - readings[0]
+    assert resident < 4 and held < 0.01
+    assert on_gpu or allocated < steps * 300 / 2**20  # 300 bytes a step
 
 
-@needs_proc
+@needs_glibc
 @pytest.mark.parametrize("faults_only", [False, True])
 def test_memory_is_level_while_recording(device, faults_only, tmp_path):
-    env = make("simstate/Cartpole-v0", 512, device=device, episode_length=25)
+    """Keeping the second stretch of steps would take 75 MiB on a GPU, and 3.75 MiB on a CPU."""
+    on_gpu = device == "cuda"
+    env = make("simstate/Cartpole-v0", 512 if on_gpu else 128, device=device, episode_length=25)
     env = ss.Recorder(env, tmp_path, faults_only=faults_only, states=True, chunk_steps=25)
     env.reset(seed=0)
     actions, readings = random_actions(env, 100), []
-    for steps in (250, 750):  # the second would hold 75 MiB
+    for steps in (250, 750) if on_gpu else (100, 150):
         for step in range(steps):
             env.step(actions[step % 100])
         env.flush()
         readings.append(memory_in_mib(device))
-    assert readings[1][0] - readings[0][0] < 20 and readings[1][1] - readings[0][1] < 0.01
+    resident, allocated, held = readings[1] - readings[0]
+    assert resident < 20 and held < 0.01
+    assert on_gpu or allocated < 0.75
 
 
-@needs_proc
-def test_memory_is_level_over_20_builds(physics):
-    readings = []
-    for _ in range(24):
-        env = make("simstate/Cartpole-v0", 4096 if physics["device"] == "cuda" else 256, **physics)
+@needs_glibc
+def test_memory_is_level_over_many_builds(physics):
+    on_gpu = physics["device"] == "cuda"
+    builds, readings = 20 if on_gpu else 6, []
+    for _ in range(4 + builds):
+        env = make("simstate/Cartpole-v0", 4096 if on_gpu else 256, **physics)
         env.reset(seed=0)
         env.step(random_actions(env, 1)[0])
         engine, array = (
@@ -140,9 +174,14 @@ def test_memory_is_level_over_20_builds(physics):
             weakref.ref(env.scene.simulation.engine.renewed[0]),
         )
         env.close()
-        readings.append(memory_in_mib(physics["device"]))
+        gc.collect()
         assert engine() is None and array() is None
-    assert readings[-1][0] - readings[3][0] < 16 and readings[-1][1] - readings[3][1] < 0.01
+        if not readings:
+            gc.freeze()  # spares the other collections a walk through all that is loaded
+        readings.append(memory_in_mib(physics["device"]))
+    resident, allocated, held = readings[-1] - readings[3]
+    assert resident < 16 and held < 0.01
+    assert on_gpu or allocated < 0.5 * builds
 
 
 @pytest.mark.cuda
