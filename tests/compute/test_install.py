@@ -41,17 +41,21 @@ def git_url(source):
 
 
 def files_under(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_simstate_run_works_once_installed(tmp_path, source, package):
-    site = tmp_path / "site"
-    install = [*PIP, "install", *OFFLINE, "--no-compile", "--target", site]
-    subprocess.check_call([*install, package(source)])
-    # An editable install of the checkout would stand in for any file that is missing.
-    for folder in (source / "simstate", source / "envs" / "simstate_envs"):
-        assert files_under(site / folder.name) == files_under(folder)
+def test_simstate_run_works_once_installed(tmp_path, source):
+    """A wheel and a git URL install the same files, so one run serves for both."""
+    site, from_git = tmp_path / "site", tmp_path / "from_git"
+    for target, package in ((from_git, git_url), (site, wheel)):
+        install = [*PIP, "install", *OFFLINE, "--no-compile", "--target", target]
+        subprocess.check_call([*install, package(source)])
+        # An editable install of the checkout would stand in for any file that is missing.
+        for folder in (source / "simstate", source / "envs" / "simstate_envs"):
+            assert files_under(target / folder.name) == files_under(folder)
+    for name in ("bin/simstate", "*.dist-info/entry_points.txt", "*.dist-info/METADATA"):
+        assert next(from_git.glob(name)).read_bytes() == next(site.glob(name)).read_bytes()
     shutil.rmtree(source)
 
     output = subprocess.check_output(
