@@ -82,12 +82,13 @@ def run_script(*arguments, build=None, iterate=None, defaults=(), picture=False)
     defaults = s.DEFAULTS | dict(defaults)
     drawing = nullcontext() if picture else mock.patch("simstate.train.folder.Folder.draw")
     with torch_left_as_it_was(), drawing:
+        torch.set_num_threads(1)  # tests run side by side, and a second thread would spin
         return s.main(build or s.build, iterate or s.iterate, defaults, s.TUNED, argv=argv)
 
 
-def start_script(*arguments, script=SCRIPT, launcher=(), **options):
+def start_script(*arguments, python=sys.executable, script=SCRIPT, launcher=(), **options):
     """In a new process, which can import the tests' modules."""
-    command = [sys.executable, *launcher, *map(str, (script, *arguments))]
+    command = [python, *launcher, *map(str, (script, *arguments))]
     env = environment_for_tests() | options.pop("env", {})
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, **options)
 

@@ -1,5 +1,8 @@
 """A user's installed package is found as the shipped tasks are, with no module named."""
 
+import sys
+
+from forks import python_for
 from helpers import in_new_process
 
 PLUGIN = '''
@@ -39,7 +42,8 @@ env.close()
 """
 
 
-def test_the_commands_find_an_installed_packages_tasks(tmp_path):
+def test_the_commands_find_an_installed_packages_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python_for("cpu"))
     metadata = tmp_path / "site" / "own_robots-1.0.dist-info"
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: own-robots\nVersion: 1.0\n")

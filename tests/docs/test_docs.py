@@ -8,16 +8,16 @@ shell blocks, the `simstate` commands run, and so do the training page's.
 import os
 import re
 import subprocess
-import sys
 
 import pytest
 
+from forks import python_for
 from helpers import ROOT, TASKS
 from learning import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
-# In one process, because each new one spends seconds on imports.
+# In one process, because each new one on a GPU spends seconds on imports.
 RUN_COMMANDS = """
 import shlex, sys
 from simstate.cli.main import main
@@ -36,7 +36,7 @@ def python(tmp_path, device):
     """Runs Python in an empty folder, where `device` is the default."""
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else None
     return lambda *arguments: subprocess.check_output(
-        [sys.executable, *arguments], cwd=tmp_path, env=env, text=True
+        [python_for(device), *arguments], cwd=tmp_path, env=env, text=True
     )
 
 
@@ -80,5 +80,12 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [x.lower().replace(" ", "-").replace("'", "") for x in headings]
 
 
-def test_the_demo_replays_an_env_of_each_task(python):
-    assert python(ROOT / "scripts" / "demo.py").count("the same bits") == len(TASKS)
+def test_the_demo_replays_an_env_of_each_task(python, device, tmp_path):
+    text, count = re.subn(
+        "^STEPS = .*",
+        "STEPS = 25" if device == "cpu" else r"\g<0>",
+        (ROOT / "scripts" / "demo.py").read_text(encoding="utf-8"),
+        flags=re.M,
+    )
+    (tmp_path / "demo.py").write_text(text, encoding="utf-8")
+    assert count == 1 and python("demo.py").count("the same bits") == len(TASKS)

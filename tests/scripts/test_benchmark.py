@@ -1,17 +1,14 @@
 """The benchmark command: what it measures and records, but never how fast anything is."""
 
 import json
-import os
 import subprocess
-import sys
-import time
-from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 
-from helpers import ROOT
+from forks import python_for
+from helpers import ROOT, environment_for_tests
 from simstate_envs import quadruped
 
 ANT = "simstate/Ant-v0"
@@ -21,6 +18,29 @@ PEER = {
     **{"rates": [1.0, 2.0], "robot": str(quadruped.MODEL), "num_envs": 4, "dofs": 18},
     **{"timestep": 0.005, "substeps": 4, "options": {"iterations": 10}, "versions": {"mjlab": "0"}},
 }
+FOUR_JOBS = """
+import json, os, time
+from functools import partial
+from benchmarks import processes
+from benchmarks.results import Table
+
+def timed_job(ending):
+    time.sleep(0.3 if ending == "slow build" else 0)
+    built = time.time()
+    processes.wait_for_turn()
+    began = time.time()
+    if ending == "exit":
+        os._exit(3)
+    if ending == "raise":
+        raise ValueError("it broke")
+    time.sleep(0.1)
+    return Table(ending, details={"built": built, "began": began, "ended": time.time()})
+
+if __name__ == "__main__":
+    processes.usable_cores = lambda: 16
+    jobs = [partial(timed_job, each) for each in ("plain", "exit", "raise", "slow build")]
+    print(json.dumps([table.errors or table.details for table in processes.run_isolated(jobs)]))
+"""
 
 
 @pytest.fixture
@@ -31,7 +51,7 @@ def benchmark_script(monkeypatch):
 
 @pytest.fixture
 def modules(benchmark_script):
-    names = ("launches", "processes", "results", "scaling")
+    names = ("launches", "results", "scaling")
     return SimpleNamespace(**{name: import_module(f"benchmarks.{name}") for name in names})
 
 
@@ -45,7 +65,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     peer = tmp_path / "peer"
     peer.write_text(f"#!/bin/sh\necho a log line\necho '{json.dumps(PEER)}'\n")
     peer.chmod(0o755)
-    command = [sys.executable, ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
+    command = [python_for(device), ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
     command += ["--tasks", ANT, "--sizes", "1", "4", "--start-repeats=1", f"--mjlab-python={peer}"]
     command += ["--parts", "speed", "debugging", "checks", "training", "memory"]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
@@ -92,29 +112,14 @@ def test_a_failed_part_keeps_its_results_and_stops_no_other(
     assert [row["result"] for row in report["summary"][:3]] == ["met", "not run", "missed"]
 
 
-def timed_job(ending):
-    from benchmarks.processes import wait_for_turn
-    from benchmarks.results import Table
-
-    time.sleep(0.3 if ending == "slow build" else 0)
-    built = time.time()
-    wait_for_turn()
-    began = time.time()
-    if ending == "exit":
-        os._exit(3)
-    if ending == "raise":
-        raise ValueError("it broke")
-    time.sleep(0.1)
-    return Table(ending, details={"built": built, "began": began, "ended": time.time()})
-
-
-def test_jobs_are_timed_alone_and_fail_alone(modules, monkeypatch):
-    monkeypatch.setattr(modules.processes, "usable_cores", lambda: 16)
-    jobs = [partial(timed_job, each) for each in ("plain", "exit", "raise", "slow build")]
-    first, died, raised, last = modules.processes.run_isolated(jobs)
-    assert "died with code 3" in died.errors[0] and "it broke" in raised.errors[0]
-    assert last.details["built"] <= first.details["began"]
-    assert first.details["ended"] <= last.details["began"]
+def test_jobs_are_timed_alone_and_fail_alone(tmp_path):
+    (tmp_path / "jobs.py").write_text(FOUR_JOBS)
+    command = [python_for("cpu"), tmp_path / "jobs.py"]
+    output = subprocess.check_output(command, env=environment_for_tests())
+    first, died, raised, last = json.loads(output)
+    assert "died with code 3" in died[0] and "it broke" in raised[0]
+    assert last["built"] <= first["began"]
+    assert first["ended"] <= last["began"]
 
 
 def test_growth_is_judged_by_its_steepest_stretch(modules):

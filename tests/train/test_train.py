@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 import time
 
 import av
@@ -16,6 +17,7 @@ from PIL import Image
 
 import clock
 import simstate as ss
+from forks import PYTHON, python_for
 from helpers import ROOT
 from learning import (
     CARTPOLE,
@@ -29,6 +31,12 @@ from learning import (
 )
 
 CPU = [*SMALL, "--device=cpu"]
+WITH_REAL_PYTHON = f"""
+import runpy, sys
+sys.executable = {PYTHON!r}
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 # A task, and the options of its runs.
 RUNS = [
     pytest.param(CPU, id="Cartpole-cpu"),
@@ -197,7 +205,10 @@ def test_a_task_without_a_time_limit_trains_and_plays(tmp_path, monkeypatch):
 
 
 def test_check_finds_two_fresh_processes_alike(tmp_path):
-    with start_script(*CPU, "--iterations=4", "--check") as child:
+    """The two are real interpreters. Only the process that starts them is a fork."""
+    launcher = ["-c", WITH_REAL_PYTHON]
+    flags = [*CPU, "--iterations=4", "--check"]
+    with start_script(*flags, python=python_for("cpu"), launcher=launcher) as child:
         assert run_script(*CPU, "--iterations=4", "--out", tmp_path) == 0
         lines = child.communicate()[0].splitlines()
     assert lines == ["both runs agree in all 4 iterations", f"weights sha256: {hash_of(tmp_path)}"]
@@ -210,6 +221,7 @@ def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, cap
     flaw = "    env.calls = getattr(env, 'calls', 0) + 1\n    env.calls == 3 and torch.seed()\n"
     (tmp_path / "copy_of_train.py").write_text(text.replace(line, flaw + line))
     monkeypatch.setattr("simstate.train.command._script", lambda: [tmp_path / "copy_of_train.py"])
+    monkeypatch.setattr(sys, "executable", python_for("cpu"))
     flags = [*CPU, "--iterations=4", "--out", tmp_path / "run"]
     assert run_script(*flags, "--check") == 1
     output = capsys.readouterr().out

@@ -6,19 +6,27 @@ import numpy as np
 import pytest
 
 import ranks_program
+from forks import PYTHON, python_for
 from helpers import assert_same_bits
 from learning import SCRIPT, SMALL, curve_of, hash_of, run_script, start_script
 from ranks_program import FLAGS
 
 
-def torchrun(processes, script, *arguments):
+def torchrun(processes, script, *arguments, device="cpu", ranks_python=PYTHON):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *where]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    with start_script(*arguments, script=script, launcher=launcher, env=env) as child:
+    env = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHON_EXEC": ranks_python,
+    }
+    python = python_for(device)
+    with start_script(
+        *arguments, python=python, script=script, launcher=launcher, env=env
+    ) as child:
         try:
             output = child.communicate(timeout=300)[0]
         finally:
@@ -28,7 +36,7 @@ def torchrun(processes, script, *arguments):
 
 
 def test_two_ranks_shard_the_envs_and_repeat(tmp_path, capsys):
-    torchrun(2, ranks_program.__file__, tmp_path)
+    torchrun(2, ranks_program.__file__, tmp_path, ranks_python=python_for("cpu"))
     first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
 
     alone = ranks_program.episodes([*FLAGS, "--num-envs=16"], tmp_path / "alone")
@@ -55,8 +63,8 @@ def test_two_ranks_shard_the_envs_and_repeat(tmp_path, capsys):
 
 @pytest.mark.cuda
 def test_one_nccl_rank_resumes_to_the_same_weights(tmp_path):
-    torchrun(1, SCRIPT, *SMALL, "--iterations=4", "--out", tmp_path / "whole")
-    torchrun(1, SCRIPT, *SMALL, "--iterations=2", "--out", tmp_path / "resumed")
-    torchrun(1, SCRIPT, "--resume", "--iterations=4", "--out", tmp_path / "resumed")
+    torchrun(1, SCRIPT, *SMALL, "--iterations=4", "--out", tmp_path / "whole", device="cuda")
+    torchrun(1, SCRIPT, *SMALL, "--iterations=2", "--out", tmp_path / "resumed", device="cuda")
+    torchrun(1, SCRIPT, "--resume", "--iterations=4", "--out", tmp_path / "resumed", device="cuda")
     assert curve_of(tmp_path / "whole") == curve_of(tmp_path / "resumed")
     assert len({row["weights_sha256"] for row in curve_of(tmp_path / "whole")}) == 4

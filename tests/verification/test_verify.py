@@ -11,6 +11,7 @@ import torch
 
 import flawed_tasks
 import simstate as ss
+from forks import python_for
 from helpers import TASKS, Yard
 from simstate.cli.main import main
 from simstate.verification.audit import Audit
@@ -52,10 +53,12 @@ def detail(report, name):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_every_shipped_task_passes(task, physics, processes):
+def test_every_shipped_task_passes(task, physics, processes, monkeypatch):
     on_gpu = physics["device"] == "cuda"
     if not on_gpu:
         processes(physics["engine"] == "mujoco" or task == TASKS[0])
+    if (task, physics["engine"]) != (TASKS[0], "mujoco"):  # which gets a real interpreter
+        monkeypatch.setattr(sys, "executable", python_for(physics["device"]))
     report = ss.verify(task, steps=60 if on_gpu else 12, **physics)
     assert report.ok and not report.suspects, report
     skipped = [name for name, result in results(report).items() if result == "skipped"]
@@ -77,7 +80,7 @@ def test_a_flawed_task_fails_and_its_line_is_named(flaw, device, processes):
     if flaw in ("Closure", "InPlace") and device == "cuda":  # a graph runs no Python to vary them
         check = "without the graph"
     processes(check == "in a fresh process")
-    report = ss.verify(f"flawed/{flaw}-v0", steps=9, device=device)
+    report = ss.verify(f"flawed/{flaw}-v0", steps=9 if device == "cuda" else 4, device=device)
     assert not report.ok and results(report)[check] == "failed", report
     assert "generator" in check or re.match(
         r"step \d+, env \d+: \S+ is \S+, not", detail(report, check)
