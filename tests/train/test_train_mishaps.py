@@ -114,7 +114,9 @@ def test_overwrite_takes_over_after_one_iteration_and_never_mixes_two_runs(
 
     def replace(name, action):
         target = Folder(shutil.copytree(finished, tmp_path / name))
-        watched = at_each_line(("folder.py", "storage.py"), lambda x: action(x, target.path))
+        watched = at_each_line(
+            ("train/folder.py", "storage/files.py"), lambda x: action(x, target.path)
+        )
         with suppress(KeyboardInterrupt), target.locked(), watched:
             target.save(checkpoint, {})
         return visible(target.path)
@@ -125,6 +127,7 @@ def test_overwrite_takes_over_after_one_iteration_and_never_mixes_two_runs(
     seen = []  # what a crash at each line would leave
     new = replace("whole", lambda place, path: seen.append((place, visible(path))))
     assert sorted(new) == ["checkpoint.safetensors", "curve.csv", "manifest.json"]
+    assert len({file for (file, _), _ in seen}) == 2
     for _, found in seen:
         assert "checkpoint.safetensors" in found
         assert found.items() <= old.items() or found.items() <= new.items()
