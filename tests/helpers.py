@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 import simstate as ss
+from simstate.rendering.renderer import Renderer
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.runner import TaskSpec
 
@@ -128,14 +130,25 @@ def play(env, actions):
     return [env.step(action) for action in actions]
 
 
+def shrink_pictures(monkeypatch):
+    """Gives each new scene's camera few pixels, because a CPU traces them slowly."""
+    start = Renderer.__init__
+
+    def start_small(renderer, look, *arguments, **keywords):
+        look = replace(look, camera=replace(look.camera, size=(120, 90)))
+        start(renderer, look, *arguments, **keywords)
+
+    monkeypatch.setattr(Renderer, "__init__", start_small)
+
+
 def environment_for_tests():
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)])
     return {**os.environ, "PYTHONPATH": path}
 
 
-def in_new_process(code, *arguments, **options):
+def in_new_process(code, *arguments, python=sys.executable, **options):
     """Runs Python code that can import the tests' modules."""
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    command = [python, "-c", code, *map(str, arguments)]
     return subprocess.run(command, env=environment_for_tests(), **options)
 
 

@@ -183,11 +183,12 @@ class VariedYard(Yard):
         return {**super().observe(), "sensed": sensed}
 
 
-def test_mass_does_not_compound_over_1000_resets(physics):
-    env = make(VariedYard, 4, **physics)
+def test_mass_does_not_compound_over_many_resets(physics):
+    resets = 1000 if physics["device"] == "cuda" else 100
+    env = make(VariedYard, 4000 // resets, **physics)
     env.reset(seed=0)
     masses = []
-    for _ in range(1000):
+    for _ in range(resets):
         env.reset()
         masses.append(env.task.yard.box.mass)
     masses = torch.stack(masses)

@@ -29,6 +29,7 @@ from helpers import (
     no_host_sync,
     play,
     random_actions,
+    shrink_pictures,
 )
 from simstate.cli.main import main
 from simstate.recording.reader import Recording
@@ -233,7 +234,9 @@ def test_replay_says_what_differs_about_the_set_up(record, replay, tmp_path):
     assert "--option changes ending" in out
 
 
-def test_videos_of_replay_and_playback_agree(record, replay, tmp_path, physics):
+def test_videos_of_replay_and_playback_agree(record, replay, tmp_path, physics, monkeypatch):
+    if physics["device"] == "cpu":
+        shrink_pictures(monkeypatch)
     options = {"episode_length": 3, **physics}
     run_and_close(record(TASKS[2], 2, None, {"states": True}, **options), 5)
     assert "matched" in replay(1, 0, "--video", tmp_path / "replay.gif")

@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 import simstate as ss
-from helpers import assert_close, assert_same_bits, make, play, random_actions
+from helpers import assert_close, assert_same_bits, make, play, random_actions, shrink_pictures
 from learning import curve_of, hash_of, run_script
 from simstate.cli.main import main
 from stored_corrections import KINDS
@@ -89,7 +89,8 @@ def test_a_model_that_the_user_changed_is_still_refused(kind, option, named):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_recording_lists_plays_back_and_names_the_correction(kind, capsys, tmp_path):
+def test_a_recording_lists_plays_back_and_names_the_correction(kind, capsys, tmp_path, monkeypatch):
+    shrink_pictures(monkeypatch)
     command = ["replay", str(STORED / kind.lower() / "recording")]
     assert main(command) == 0
     assert capsys.readouterr().out.count("unfinished") == 2

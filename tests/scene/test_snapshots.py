@@ -33,9 +33,9 @@ import sys, torch, simstate as ss, simstate_envs
 from safetensors.torch import load_file, save_file
 from helpers import TASKS, flat, make, play
 
-folder, device, engine = sys.argv[1:]
+folder, device, engine, length = sys.argv[1:]
 for i, task in enumerate(TASKS):
-    env = make(task, 2, device=device, engine=engine, backend="torch", episode_length=150)
+    env = make(task, 2, device=device, engine=engine, backend="torch", episode_length=int(length))
     env.restore(ss.Snapshot.load(f"{folder}/{i}.snapshot")[[3, 1]])
     actions = load_file(f"{folder}/{i}.actions")["actions"][:, [3, 1]]
     save_file({"future": flat(play(env, actions))}, f"{folder}/{i}.future")
@@ -58,10 +58,11 @@ def contacts_in_plain_mujoco(env):
 
 def test_every_task_repeats_from_a_snapshot_here_and_in_a_new_process(physics, tmp_path):
     futures = []
+    num_envs, length, steps = (4096, 150, 200) if physics["device"] == "cuda" else (4, 50, 50)
     for i, task in enumerate(TASKS):
-        env = make(task, 4096 if physics["device"] == "cuda" else 4, episode_length=150, **physics)
+        env = make(task, num_envs, episode_length=length, **physics)
         env.reset(seed=3)
-        actions = random_actions(env, 230)
+        actions = random_actions(env, 30 + steps)
         for step in range(30):
             observation = env.step(0.2 * actions[step])[0]
             if in_contact := step > 10 and contacts_in_plain_mujoco(env)[[1, 3]].all():
@@ -78,7 +79,7 @@ def test_every_task_repeats_from_a_snapshot_here_and_in_a_new_process(physics, t
         save_file({"actions": actions[30:, :4].contiguous()}, tmp_path / f"{i}.actions")
         futures.append(future[[3, 1]])
         env.close()
-    in_new_process(ELSEWHERE, tmp_path, physics["device"], physics["engine"], check=True)
+    in_new_process(ELSEWHERE, tmp_path, physics["device"], physics["engine"], length, check=True)
     for i, future in enumerate(futures):
         assert_same_bits(load_file(tmp_path / f"{i}.future")["future"], future)
 

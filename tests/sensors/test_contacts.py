@@ -137,6 +137,9 @@ def test_the_ground_is_all_that_a_file_fixes_to_the_world(physics, walker):
     file = f"<mujoco><worldbody>{STAIRS}{walker}</worldbody></mujoco>"
     room = builder.add_articulation("room", mujoco.MjSpec.from_string(file))
     assert room.fixed_base == (not walker)
+    if not walker:  # both cases then have the same sizes, and so the same kernels
+        file = f"<mujoco><worldbody>{WALKER}</worldbody></mujoco>"
+        builder.add_articulation("walker", mujoco.MjSpec.from_string(file))
     balls = [
         builder.add_sphere(f"ball{i}", 0.05, mass=1, pose=ss.Pose([i, 0, 0.25])) for i in range(5)
     ]

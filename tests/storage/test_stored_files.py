@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import simstate as ss
 import stored_task  # noqa: F401
-from helpers import assert_same_bits, make, play, random_actions
+from helpers import assert_same_bits, make, play, random_actions, shrink_pictures
 from simstate.cli.main import main
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -49,7 +49,10 @@ def test_a_recording_lists_replays_and_plays_back(capsys, tmp_path, version):
     assert "4 frames" in capsys.readouterr().out
 
 
-def test_mujoco_warp_recordings_of_version_1_with_a_tendon_and_an_overflow(capsys, tmp_path):
+def test_mujoco_warp_recordings_of_version_1_with_a_tendon_and_an_overflow(
+    capsys, tmp_path, monkeypatch
+):
+    shrink_pictures(monkeypatch)
     episode = ["--task=stored_task:stored/Winch-v0", "--env=1", "--episode=0"]
     assert main(["replay", str(STORED / "recording-v1-winch"), *episode]) == 0
     assert "matched: all 6 steps" in capsys.readouterr().out

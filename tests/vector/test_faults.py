@@ -1,6 +1,7 @@
 """A NaN ends its env alone."""
 
 import warnings
+from functools import cache
 from math import inf, nan
 
 import gymnasium as gym
@@ -53,12 +54,19 @@ def finish(env):
         torch.cuda.synchronize()
 
 
+@cache
+def never_poisoned(**options):
+    """Tests share it, because a seeded reset leaves nothing of the episodes before."""
+    return make(Exposed, 4, **options)
+
+
 @pytest.mark.grid
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("poison", POISONS)
 def test_a_poisoned_env_ends_alone_and_resets_as_new(setup, poison, mode):
     options = {"autoreset_mode": mode, "ending": 0, "on_fault": "ignore", **setup}
-    env, clean = make(Exposed, 4, **options), make(Exposed, 4, **options)
+    env = make(Exposed, 4, **options)
+    clean = never_poisoned(**options) if env.device.type == "cpu" else make(Exposed, 4, **options)
     actions = random_actions(env, 6)
     for each in (env, clean):
         each.reset(seed=0)

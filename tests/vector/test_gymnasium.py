@@ -9,7 +9,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import ArrayConversion, NormalizeObservation, RecordEpisodeStatistics
 
 import simstate as ss
-from helpers import MODES, TASKS, Yard, assert_same_bits, in_new_process, make, random_actions
+from helpers import (
+    MODES,
+    TASKS,
+    Yard,
+    assert_same_bits,
+    in_new_process,
+    make,
+    random_actions,
+    shrink_pictures,
+)
 from simstate.vector import registration
 from simstate.vector.results import map_tensors
 
@@ -44,7 +53,9 @@ def assert_same_info(info, expected, valid):
 
 @pytest.mark.filterwarnings("ignore:.*infinity")
 @pytest.mark.parametrize("task", [*TASKS, "tests/Yard-v0"])
-def test_check_env_passes(task, device):
+def test_check_env_passes(task, device, monkeypatch):
+    if device == "cpu":
+        shrink_pictures(monkeypatch)
     env = gym.make(task, device=device)
     check_env(env)
     observation, _ = env.reset(seed=0)

@@ -46,8 +46,9 @@ def test_the_promise_holds_near_the_limits_of_the_guarantee(variation):
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("task", [*TASKS, "tests/Yard-v0"])
 def test_any_env_of_a_small_batch_replays_alone(task, mode, physics):
-    options = {"episode_length": 30, "stagger": True, "autoreset_mode": mode, **physics}
-    check_the_promise(task, 19, 36, alone=(0, 7, 18), **options)
+    length, steps = (30, 36) if physics["device"] == "cuda" else (16, 20)
+    options = {"episode_length": length, "stagger": True, "autoreset_mode": mode, **physics}
+    check_the_promise(task, 19, steps, alone=(0, 7, 18), **options)
 
 
 @pytest.mark.parametrize("task", TASKS)
