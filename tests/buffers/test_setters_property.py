@@ -2,11 +2,12 @@
 
 from contextlib import nullcontext
 from functools import cache
-from random import Random
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import simstate as ss
 from helpers import add_yard, assert_same_bits, deterministic, no_host_sync
@@ -83,37 +84,30 @@ def containers(device):
     }
 
 
-def draw_mask(draw, n):
-    """It is often empty, and often full."""
-    share = draw.choice([0, 0.3, 0.5, 0.7, 1])
-    return [draw.random() < share for _ in range(n)]
-
-
 def draw_selector(draw, n, device):
     """The setter's keywords, the envs that they name in order, and the row counts allowed."""
-    contain = draw.choice(list(containers(device).values()))
-    kind = draw.choice(["mask", "ids", "slice", "int", "none"])
+    contain = containers(device)[draw(st.sampled_from(list(containers(device))))]
+    kind = draw(st.sampled_from(["mask", "ids", "slice", "int", "none"]))
     if kind == "mask":
-        mask = np.array(draw_mask(draw, n))
+        mask = np.array(draw(st.lists(st.booleans(), min_size=n, max_size=n)))
         return {"mask": contain(mask)}, np.flatnonzero(mask).tolist(), ["per env", "per selected"]
     if kind == "ids":
-        ids = draw.choices(range(-n, n), k=draw.randint(0, 2 * n))
-        array = np.array(ids, draw.choice([np.int64, np.int32]))
+        ids = draw(st.lists(st.integers(-n, n - 1), max_size=2 * n))
+        array = np.array(ids, draw(st.sampled_from([np.int64, np.int32])))
         return {"env_ids": contain(array)}, [i % n for i in ids], ["per selected"]
     if kind == "slice":
-        start, stop = (draw.choice([None, draw.randint(-n, n)]) for _ in range(2))
-        span = slice(start, stop, draw.choice([None, *range(-n, 0), *range(1, n + 1)]))
+        span = draw(st.slices(n))
         return {"env_ids": span}, list(range(n))[span], ["per selected"]
     if kind == "int":
-        index = draw.randrange(-n, n)
+        index = draw(st.integers(-n, n - 1))
         return {"env_ids": index}, [index % n], ["per selected"]
     return {}, list(range(n)), ["per env"]
 
 
 def draw_value(draw, shape, device):
     """A value in some form, and the same numbers as an array."""
-    rng = np.random.default_rng(draw.getrandbits(32))
-    dtype = draw.choice([np.float32, np.float64, np.float16, np.int64, np.bool_])
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    dtype = draw(st.sampled_from([np.float32, np.float64, np.float16, np.int64, np.bool_]))
     array = np.asarray(rng.integers(0, 2, shape) * rng.normal(0, 50, shape)).astype(dtype)
     forms = containers(device) | {
         "transposed": lambda a: torch.tensor(a.T.copy(), device=device).permute(
@@ -124,10 +118,10 @@ def draw_value(draw, shape, device):
     }
     if shape[-1:] == (7,):
         forms["pose"] = lambda a: ss.Pose(torch.tensor(a[..., :3], device=device), a[..., 3:])
-    if shape and shape[0] > 1 and draw.randrange(5) == 0:
+    if shape and shape[0] > 1 and draw(st.integers(0, 4)) == 0:
         expanded = torch.tensor(array[:1], device=device).expand(shape)
         return expanded, np.broadcast_to(array[:1], shape)
-    return forms[draw.choice(list(forms))](array), array
+    return forms[draw(st.sampled_from(list(forms)))](array), array
 
 
 def as_stored(name, numbers):
@@ -142,25 +136,25 @@ def as_stored(name, numbers):
 
 
 @pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
-def test_every_write_equals_a_numpy_loop(device, backend, flag):
-    for seed in range(700):
-        try:
-            check_a_write(Random(seed), device, backend, flag)
-        except BaseException as error:
-            error.add_note(f"in the write of seed {seed}")
-            raise
-
-
-def check_a_write(draw, device, backend, flag):
-    n = draw.choice([7, 3, 1])  # 7 and 3 are also widths of rows
+@settings(
+    max_examples=700,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
+    draw = data.draw
+    n = draw(st.sampled_from([7, 3, 1]))  # 7 and 3 are also widths of rows
     everything = targets(n, device, backend)
-    name = draw.choice(list(everything))
+    name = draw(st.sampled_from(list(everything)))
     owner, setter, row_shape, read, place = everything[name]
     selector, envs, layouts = draw_selector(draw, n, device)
-    layout = draw.choice([*layouts, "bare row", "one row"])
+    layout = draw(st.sampled_from([*layouts, "bare row", "one row"]))
     lead = {"per env": (n,), "per selected": (len(envs),), "bare row": (), "one row": (1,)}[layout]
     value, numbers = draw_value(draw, (*lead, *row_shape), device)
-    scope = draw.choice([None, draw_mask(draw, n)])
+    scope = draw(st.none() | st.lists(st.booleans(), min_size=n, max_size=n))
 
     expected = read().cpu().numpy().copy()
     numbers, is_zero = as_stored(name, numbers)

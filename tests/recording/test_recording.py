@@ -19,6 +19,7 @@ from PIL import Image
 
 import simstate as ss
 import simstate_envs
+from forks import python_for
 from helpers import (
     MODES,
     TASKS,
@@ -281,6 +282,7 @@ def test_options_come_back_with_their_types(record, replay, tmp_path):
 
 KILLED = """
 import os, signal, sys, simstate as ss, simstate_envs
+from forks import python_for
 from helpers import TASKS, make, play, random_actions
 
 env = ss.Recorder(make(TASKS[2], 2, device="cpu"), sys.argv[1], chunk_steps=4)
@@ -293,7 +295,10 @@ play(env, actions[14:])
 
 
 def test_a_killed_recording_opens_up_to_its_last_whole_chunk(replay, tmp_path):
-    assert in_new_process(KILLED, tmp_path / "run").returncode == -signal.SIGKILL
+    assert (
+        in_new_process(KILLED, tmp_path / "run", python=python_for("cpu")).returncode
+        == -signal.SIGKILL
+    )
     assert "not closed" in replay() and "matched: all 12 steps" in replay(1, 0)
     last = tmp_path / "run" / "chunk-000002.safetensors"
     last.write_bytes(last.read_bytes()[:-9])

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import simstate as ss
+from forks import python_for
 from helpers import (
     MODES,
     TASKS,
@@ -31,6 +32,7 @@ from helpers import (
 ELSEWHERE = """
 import sys, torch, simstate as ss, simstate_envs
 from safetensors.torch import load_file, save_file
+from forks import python_for
 from helpers import TASKS, flat, make, play
 
 folder, device, engine, length = sys.argv[1:]
@@ -79,7 +81,15 @@ def test_every_task_repeats_from_a_snapshot_here_and_in_a_new_process(physics, t
         save_file({"actions": actions[30:, :4].contiguous()}, tmp_path / f"{i}.actions")
         futures.append(future[[3, 1]])
         env.close()
-    in_new_process(ELSEWHERE, tmp_path, physics["device"], physics["engine"], length, check=True)
+    in_new_process(
+        ELSEWHERE,
+        tmp_path,
+        physics["device"],
+        physics["engine"],
+        length,
+        python=python_for(physics["device"]),
+        check=True,
+    )
     for i, future in enumerate(futures):
         assert_same_bits(load_file(tmp_path / f"{i}.future")["future"], future)
 

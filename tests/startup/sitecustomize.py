@@ -2,10 +2,9 @@
 
 From an empty cache the tests compile some 400 modules, and run most of them for a few steps. Python
 imports this file at its start, because `conftest.py` puts this folder on the path of a machine
-without a GPU. It imports no library itself, and acts when Warp or MuJoCo Warp is imported.
+without a GPU. It imports no library itself, and acts when Warp is imported.
 """
 
-import copy
 import os
 import re
 import sys
@@ -53,43 +52,29 @@ def speed_up(warp):
     context.Runtime.get_clang_pch_dir = lambda _: folder
 
 
-def share_narrowphase(collisions):
-    """Has MuJoCo Warp use one kernel for all shapes, where it would compile one for each set."""
-    collide = collisions.primitive_narrowphase
-
-    def collide_any_shapes(model, *arguments):
-        model = copy.copy(model)
-        model.geom_pair_type_count = (1,) * len(model.geom_pair_type_count)
-        collide(model, *arguments)
-
-    collisions.primitive_narrowphase = collide_any_shapes
-
-
-CHANGES = {"warp": speed_up, "mujoco_warp._src.collision_primitive": share_narrowphase}
-
-
-class ChangingFinder:
-    """Changes each module of `CHANGES` as soon as it is imported."""
+class WarpFinder:
+    """Calls `speed_up` as soon as Warp is imported."""
 
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name not in CHANGES or not (spec := PathFinder.find_spec(name, path, target)):
+        if name != "warp" or not (spec := PathFinder.find_spec(name, path, target)):
             return None
         execute = spec.loader.exec_module
 
         def execute_and_change(module):
             execute(module)
-            CHANGES[name](module)
+            speed_up(module)
 
         spec.loader.exec_module = execute_and_change
         return spec
 
 
 def install():
-    """Changes the modules that are imported already, and the others when they are."""
-    sys.meta_path.insert(0, ChangingFinder)
-    for name in CHANGES.keys() & sys.modules.keys():
-        CHANGES[name](sys.modules[name])
+    """Changes Warp now if it is imported already, and otherwise when it is."""
+    if "warp" in sys.modules:
+        speed_up(sys.modules["warp"])
+    else:
+        sys.meta_path.insert(0, WarpFinder)
 
 
 if __name__ == "sitecustomize" and SHARED_FOLDER in os.environ:

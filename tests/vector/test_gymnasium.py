@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import ArrayConversion, NormalizeObservation, RecordEpisodeStatistics
 
 import simstate as ss
+from forks import python_for
 from helpers import (
     MODES,
     TASKS,
@@ -136,7 +137,14 @@ def test_a_spec_goes_through_json_and_makes_the_same_env_in_another_process():
 import sys, gymnasium as gym
 env = gym.make(gym.envs.registration.EnvSpec.from_json(sys.argv[1]))
 print(env.task.ending, env.reset(seed=1)[0]["state"].tolist())"""
-    done = in_new_process(code, env.spec.to_json(), capture_output=True, text=True, check=True)
+    done = in_new_process(
+        code,
+        env.spec.to_json(),
+        python=python_for("cpu"),
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert done.stdout.splitlines()[-1] == f"0.5 {env.reset(seed=1)[0]['state'].tolist()}"
 
 
