@@ -1,10 +1,11 @@
 PYTHON ?= python3
 # The release that the tests run on. The package itself accepts torch 2.11 and later.
 TORCH ?= torch==2.13.0
+EXTRAS := test,lint,docs
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo train test test-torch lint docs benchmark
+.PHONY: demo train test test-peers test-torch lint docs benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python scripts/demo.py
@@ -14,6 +15,11 @@ train: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# ManiSkill and what it needs take a gigabyte, so they have an environment of their own.
+test-peers:
+	$(MAKE) .venv-peers/installed VENV=.venv-peers EXTRAS=maniskill ALSO=pytest
+	.venv-peers/bin/python -m pytest tests/peers
 
 # The oldest release that the package accepts, and the newest that there is.
 test-torch:
@@ -36,5 +42,5 @@ benchmark: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("simstate needs Python 3.11 or later; name one with make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[test,lint,docs]'
+	$(BIN)/python -m pip install $(PIP_FLAGS) '$(TORCH)' --editable '.[$(EXTRAS)]' $(ALSO)
 	touch $@

@@ -13,6 +13,7 @@ from benchmarks import (
     debugging,
     guarantee,
     gymnasium_ant,
+    joints,
     launches,
     memory,
     peers,
@@ -31,6 +32,7 @@ from simstate.compute.options import resolve_device
 Part = Callable[[Options], Iterator[Table]]
 SPEED: dict[str, Part] = {
     "setters": setters.measure,
+    "joints": joints.measure,
     "set_state": set_state.measure,
     "steps": steps.measure,
     "launches": launches.measure,
@@ -141,7 +143,12 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=positive, default=200, help="timed steps in a repeat; all windows follow it"
     )
     add("--long-steps", type=positive, default=10_000, help="steps of the memory run")
-    add("--state-envs", type=positive, default=STATE_ENVS, help="envs of the set_state part")
+    add(
+        "--state-envs",
+        type=positive,
+        default=STATE_ENVS,
+        help="envs of the large batch of set_state and joints",
+    )
     add("--sizes", type=positive, nargs="+", help="of scaling; default: 1 to 65536, on a CPU 1024")
     add(
         "--start-repeats",

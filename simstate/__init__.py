@@ -12,7 +12,8 @@ from simstate.random.seeding import seed_everything
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor, Link
 from simstate.structs.fields import Field, Parameter
-from simstate.structs.foreign import RigidBodyBuffer
+from simstate.structs.foreign.bodies import RigidBodyBuffer
+from simstate.structs.foreign.joints import JointBuffer
 
 if TYPE_CHECKING:
     from simstate.recording.recorder import Recorder
@@ -34,6 +35,7 @@ __all__ = [
     "Fault",
     "Field",
     "Guarantee",
+    "JointBuffer",
     "Link",
     "Outcome",
     "Parameter",

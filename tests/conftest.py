@@ -18,6 +18,7 @@ from startup import sitecustomize
 CUDA = pytest.mark.cuda
 # The folders whose tests take longest, because they start processes.
 SLOW_FOLDERS = ("docs", "scripts", "train", "verification", "compute", "cli")
+collect_ignore = ["peers"]  # for `make test-peers`, which installs what they need
 
 
 def pytest_addoption(parser):

@@ -21,7 +21,7 @@ from simstate.storage.files import write_file
 _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "numpy", "simstate")
 
 NUM_ENVS = {"cuda": 4096, "cpu": 256}
-STATE_ENVS = 1_000_000
+STATE_ENVS = 2**20
 _STEP_SHARES = {"Ant": 0.92, "PushCube": 0.92, "PickCube": 0.92, "Cartpole": 0.8, "Quadruped": 0.8}
 _STEEPEST = 1.05  # 1 is in proportion to the number of envs; the rest allows for noise
 _TIMES = "{:.2f} times as fast"
@@ -106,12 +106,13 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
     title = "Summary"
     stated = NUM_ENVS[options.device.type]
     if (options.num_envs, options.state_envs) != (stated, STATE_ENVS):
-        title += f" (the targets are for {stated:,} envs, and {STATE_ENVS:,} for `set_state`)"
+        title += f" (the targets are for {stated:,} envs, and {STATE_ENVS:,} for the large batch)"
     return Table(title, [each.row(measured.get(each.key, "")) for each in _targets(options)])
 
 
 def _targets(options: Options) -> list[Target]:
-    found = [*_writes(), *_gpu_steps(options.tasks)] if options.on_gpu else _cpu_steps()
+    on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks)]
+    found = on_gpu if options.on_gpu else _cpu_steps()
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
     return found
@@ -125,9 +126,23 @@ def _writes() -> list[Target]:
         Target("set_pose deterministic", f"{eager}, deterministic flag", indexed, 15, _TIMES),
         Target("set_pose newton", eager, "Newton's `set_root_transforms`", 5, _TIMES),
         Target("set_pose graph", "`set_pose` in a graph", "", 2.5, "{} µs", at_most=True),
-        Target("set_state all", "`set_state`, all selected", "a device copy", 0.5, _SHARE),
-        Target("set_state few", "`set_state`, 5% selected", indexed, 2, _TIMES),
+        Target("set_state all, 1", "`set_state`, all selected", "a device copy", 0.5, _SHARE),
+        Target(
+            "set_state all, 4", "the same, on rows that lie apart", "a device copy", 0.6, _SHARE
+        ),
+        Target("set_state few, 1", "`set_state`, 5% selected", indexed, 2, _TIMES),
     ]
+
+
+def _joint_writes() -> list[Target]:
+    found = []
+    indexed = "ManiSkill's indexed write"
+    for size in ("usual", "large"):
+        what = f"eager `set_qpos`, 5% of the {size} batch"
+        found.append(Target(f"set_qpos {size}", what, indexed, 5, _TIMES))
+        flagged = f"{what}, deterministic flag"
+        found.append(Target(f"set_qpos {size} deterministic", flagged, indexed, 20, _TIMES))
+    return found
 
 
 def _gpu_steps(tasks: list[str]) -> list[Target]:

@@ -114,6 +114,6 @@ def large_writes(bodies: int, options: Options) -> Table:
             "speed-up": ratio,
         }
         table.rows.append(row)
-        if case.target and bodies == 1:
-            table.measured[case.target] = ratio
+        if case.target:
+            table.measured[f"{case.target}, {bodies}"] = ratio
     return table

@@ -35,12 +35,12 @@ Inputs = list[tuple[torch.Tensor, torch.Tensor]]  # a pose for each env, and a m
 
 @dataclass(frozen=True)
 class Writer:
-    """One way to write poses.
+    """One way to write poses, or other values.
 
     Attributes:
         write: A function that writes one of `inputs`.
-        inputs: Poses and masks, ready-made in the form that `write` takes.
-        read: A function that returns every env's pose, of shape `(num_envs, 7)`.
+        inputs: Values and masks, ready-made in the form that `write` takes.
+        read: A function that returns all that has been written.
     """
 
     write: Callable[[Any], object]
@@ -68,19 +68,7 @@ def eager_writes(options: Options) -> Table:
     if find_spec("newton"):
         writers[NEWTON] = _newton(inputs)
         table.details["newton"] = version("newton")
-    for writer in writers.values():
-        writer.write_all()
-    _check(writers, options.device)
-    wait_for_turn()
-    plain, flagged = _time_eagerly(writers, options)
-    _check(writers, options.device)
-
-    for name in writers:
-        row: Row = {"write": name, "plain": plain[name]}
-        row["speed-up"] = plain[INDEXED].over(plain[name])
-        row["deterministic flag"] = flagged[name]
-        row["speed-up under it"] = flagged[INDEXED].over(flagged[name])
-        table.rows.append(row)
+    table.rows, plain, flagged = compare_eagerly(writers, options)
     table.measured = {
         "set_pose": plain[INDEXED].over(plain[WARP]),
         "set_pose deterministic": flagged[INDEXED].over(flagged[WARP]),
@@ -118,6 +106,32 @@ def captured_writes(options: Options) -> Table:
     return Table("The same write inside a CUDA graph", rows, {"set_pose graph": times[WARP]})
 
 
+def compare_eagerly(
+    writers: dict[str, Writer], options: Options
+) -> tuple[list[Row], dict[str, Readings], dict[str, Readings]]:
+    """Check and time some writers, of which the first is the baseline.
+
+    Returns:
+        A row for each, and the microseconds of each without torch's deterministic flag and with it.
+    """
+    for writer in writers.values():
+        writer.write_all()
+    _check(writers, options.device)
+    wait_for_turn()
+    plain, flagged = _time_eagerly(writers, options)
+    _check(writers, options.device)
+
+    baseline = next(iter(writers))
+    rows = []
+    for name in writers:
+        row: Row = {"write": name, "plain": plain[name]}
+        row["speed-up"] = plain[baseline].over(plain[name])
+        row["deterministic flag"] = flagged[name]
+        row["speed-up under it"] = flagged[baseline].over(flagged[name])
+        rows.append(row)
+    return rows, plain, flagged
+
+
 def _time_eagerly(writers: dict[str, Writer], options: Options) -> list[dict[str, Readings]]:
     """Return the microseconds of each write without torch's deterministic flag, and with it."""
     rounds = max(options.steps // 8, 1)
@@ -143,8 +157,9 @@ def _capture(writer: Writer, device: torch.device) -> Callable[[object], None]:
 
 def _check(writers: dict[str, Writer], device: torch.device) -> None:
     wait(device)
+    expected = next(iter(writers.values())).read()
     for name, writer in writers.items():
-        check_equal(writer.read(), writers[INDEXED].read(), name)
+        check_equal(writer.read(), expected, name)
 
 
 def _inputs(options: Options) -> Inputs:

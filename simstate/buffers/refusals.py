@@ -49,8 +49,12 @@ class Refusals:
             self.mailbox = host_mailbox(1, device)
         self._word = self.mailbox.numpy().data
 
-    def code(self, kind: type[Exception], before: str, after: str = "") -> int:
+    def code(
+        self, kind: type[Exception], before: str, after: str = "", dropped: str = "that row"
+    ) -> int:
         """Return what a kernel posts to have `kind` raised, with its number between two texts."""
+        if self._device.type == "cuda":
+            after += f". An earlier write on the GPU dropped {dropped}"
         if (kind, before, after) not in self._errors:
             self._errors.append((kind, before, after))
         return self._errors.index((kind, before, after)) + 1
@@ -66,9 +70,7 @@ class Refusals:
         if word := self._word[0]:
             self._word[0] = 0
             kind, before, after = self._errors[(word >> 32) - 1]
-            late = ". An earlier write on the GPU dropped that row"
-            message = f"{before}{word % 2**32 - _LARGEST}{after}"
-            raise kind(message + late * (self._device.type == "cuda"))
+            raise kind(f"{before}{word % 2**32 - _LARGEST}{after}")
 
     def forget(self) -> None:
         """Wait for the device, and discard any refusal so far."""

@@ -13,15 +13,16 @@ from simstate.buffers import write_torch, write_warp
 from simstate.buffers.context import WriteContext
 from simstate.buffers.selection import as_ids, as_mask
 from simstate.compute.locking import LOCK
-from simstate.compute.tensors import as_tensor, is_ready
+from simstate.compute.tensors import addresses_of, as_tensor, is_ready
 from simstate.geometry.pose import Pose
 
 
 class View:
     """One value for each env in a flat buffer, which can be read and written under a mask.
 
-    Env `i`'s value is `matrix[rows[i], columns]`, shaped as `row_shape`. `rows` and `columns`
-    default to all of them, in order. `name` appears in error messages.
+    Env `i`'s value is `matrix[i, columns]`, shaped as `row_shape`. `columns` defaults to all of
+    them, in order. `name` appears in error messages. A subclass that finds the values in another
+    way gives `num_envs` and `row_shape`.
     """
 
     def __init__(
@@ -30,26 +31,25 @@ class View:
         name: str,
         matrix: torch.Tensor,
         *,
-        rows: torch.Tensor | None = None,
         columns: Sequence[int] | None = None,
         row_shape: tuple[int, ...] | None = None,
+        num_envs: int | None = None,
     ) -> None:
         self.context = context
         self.name = name
         self.shape_hint = ""  # ends the error for a value of the wrong shape
         self.matrix = matrix
-        self._rows = rows
         self._dtype = matrix.dtype
         self._columns = None if columns is None else as_tensor(columns, matrix.device, torch.int64)
-        self.num_envs = len(matrix if rows is None else rows)
-        self._width = matrix.shape[1] if columns is None else len(columns)
-        self.row_shape = (self._width,) if row_shape is None else row_shape
+        self.num_envs = len(matrix) if num_envs is None else num_envs
+        width = matrix.shape[1] if columns is None else len(columns)
+        self.row_shape = (width,) if row_shape is None else row_shape
+        self._width = math.prod(self.row_shape)
         self._mask_shape = (self.num_envs,)
         is_matrix = len(self.row_shape) == 1 and self._width
         self._usual_shape = (self.num_envs, self._width) if is_matrix else None
         self._backend: Any = write_warp if context.backend == "warp" else write_torch
-        storage = matrix.untyped_storage()
-        self._addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        self._addresses = addresses_of(matrix)
 
     @classmethod
     def over(cls, context: WriteContext, name: str, tensor: torch.Tensor) -> View:
@@ -59,26 +59,23 @@ class View:
 
     def subset(self, columns: Sequence[int]) -> View:
         """Make a view of some `columns`, in that order. This view must have them all."""
-        return View(self.context, self.name, self.matrix, rows=self._rows, columns=columns)
+        return View(self.context, self.name, self.matrix, columns=columns)
 
     def refresh(self) -> None:
         """Bring `matrix` up to date with every write so far. A plain view always is."""
 
     def peek(self) -> torch.Tensor:
         """Return what `read` would, but maybe the live matrix: use it at once, and only read it."""
-        is_whole = self._rows is None and self._columns is None and len(self.row_shape) == 1
+        is_whole = self._columns is None and len(self.row_shape) == 1
         return self.matrix if is_whole else self.read()
 
     def read(self) -> torch.Tensor:
         """Return a contiguous copy of the values, of shape `(num_envs, *row_shape)`."""
-        values = self.matrix
         with LOCK:
-            if self._rows is not None:
-                values = values.index_select(0, self._rows)
-            if self._columns is not None:
-                values = values.index_select(1, self._columns)
-            if values is self.matrix:
-                values = values.clone(memory_format=torch.contiguous_format)
+            if self._columns is None:
+                values = self.matrix.clone(memory_format=torch.contiguous_format)
+            else:
+                values = self.matrix.index_select(1, self._columns)
         return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
 
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
@@ -93,8 +90,7 @@ class View:
                 f"observe() wrote {self.name}, but it may run any number of times in a step; "
                 "write in act(), evaluate() or reset() instead"
             )
-        stepper = context.stepper
-        if stepper is None:
+        if context.stepper is None:
             context.refusals.poll()
         if mask is not None and env_ids is not None:
             raise ValueError(f"{self.name}: pass mask or env_ids, not both")
@@ -106,18 +102,26 @@ class View:
             )
         if isinstance(value, Pose):
             value = value.raw_pose
-        device = context.device
+        if mask is not None and not is_ready(mask, context.device, torch.bool, self._mask_shape):
+            mask = as_mask(mask, self._mask_shape, context.device)
+        self._place(value, mask, env_ids)
+
+    def _place(self, value: Any, mask: torch.Tensor | None, env_ids: Any) -> None:
+        """Match the value's rows with the envs, and write them."""
+        context = self.context
         source = None
-        if mask is not None and not is_ready(mask, device, torch.bool, self._mask_shape):
-            mask = as_mask(mask, self._mask_shape, device)
-        is_usual = env_ids is None and is_ready(value, device, self._dtype, self._usual_shape)
-        if not is_usual or value.data_ptr() in self._addresses:
+        usual_shape = self._usual_shape if env_ids is None else None
+        if not is_ready(value, context.device, self._dtype, usual_shape) or self._overlaps(value):
             value, mask, source = self._arrange(value, mask, env_ids)
             if not value.numel():
                 return
-        if stepper is not None:
-            stepper.note_write()
-        self._writer(value, mask, source, scope)
+        if context.stepper is not None:
+            context.stepper.note_write()
+        self._writer(value, mask, source, context.scope)
+
+    def _overlaps(self, value: torch.Tensor) -> bool:
+        """Tell whether a value may lie in the memory that is written."""
+        return value.data_ptr() in self._addresses
 
     def check(self, value: torch.Tensor, mask: Any, env_ids: Any) -> None:
         """Raise if the host can see a bad value in a selected row. A plain view takes any."""
@@ -166,7 +170,7 @@ class View:
         return self._make_writer()
 
     def _make_writer(self) -> Callable[..., None]:
-        return self._backend.make_writer(self.matrix, self._rows, self._columns)
+        return self._backend.make_writer(self.matrix, self._columns)
 
     def _has_other_row_count(self, value: torch.Tensor) -> bool:
         """Tell whether `value` is neither one row nor one row per env."""
@@ -177,7 +181,7 @@ class View:
 
     def _as_rows(self, value: torch.Tensor, count: int, meaning: str) -> torch.Tensor:
         """Return `value` as `(count, width)`, in memory that the write does not change."""
-        if value.data_ptr() in self._addresses:
+        if self._overlaps(value):
             value = value.clone()
         shape = value.shape
         row = self.row_shape
@@ -186,7 +190,7 @@ class View:
         if shape in (row, (1, *row)):
             return value.reshape(1, self._width).expand(count, -1)
         if count == 0 and shape == (0,):
-            return value
+            return value.reshape(0, self._width)
         raise ValueError(
             f"{self.name} takes one row of shape {row}, or rows of shape {(count, *row)} "
             f"({meaning}), got {tuple(shape)}{self.shape_hint}"

@@ -7,20 +7,25 @@ never reaches the broadcasting `index_put_`, which changes with torch's determin
 import torch
 
 from simstate.buffers.refusals import Refusals
+from simstate.buffers.rows import Rows
 
 
 class Writer:
     """A callable that writes values into some rows and columns of a matrix.
 
-    It takes the values, and a mask, source and scope that may each be `None`. The source has each
-    env's row of the values, or -1.
+    Its arguments, and those of a call, are as `write_warp.make_writer` describes.
     """
 
     def __init__(
-        self, matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
+        self,
+        matrix: torch.Tensor,
+        columns: torch.Tensor | None,
+        rows: Rows | None = None,
+        miscount: tuple[Refusals, int] | None = None,
     ) -> None:
         self._matrix = matrix
         self._rows = rows
+        self._miscount = miscount
         self._spread: tuple[torch.Tensor, torch.Tensor] | None = None
         if columns is not None:
             match = columns[:, None] == torch.arange(matrix.shape[1], device=matrix.device)
@@ -34,10 +39,20 @@ class Writer:
         source: torch.Tensor | None,
         scope: torch.Tensor | None,
     ) -> None:
+        if source is not None and self._miscount is not None:
+            refusals, code = self._miscount
+            is_miscounted = source[-1:] != len(values)
+            refusals.post(code, is_miscounted, source[-1:])
+            if not len(values):
+                return
+            source = torch.where(is_miscounted, -1, source - 1)
         if source is not None:
-            mask = source >= 0
+            mask = _both(mask, source >= 0)
             values = values.index_select(0, source.clamp(min=0))
         selected = _both(mask, scope)
+        if self._rows is not None and (envs := self._rows.envs) is not None:
+            values = values.index_select(0, envs)
+            selected = None if selected is None else selected.index_select(0, envs)
         if selected is not None:
             selected = selected[:, None]
         if self._spread is not None:
@@ -46,9 +61,10 @@ class Writer:
             values = values.index_select(1, source_columns)
 
         if self._rows is not None:
+            rows = self._rows.taken
             if selected is not None:
-                values = torch.where(selected, values, self._matrix.index_select(0, self._rows))
-            self._matrix.index_copy_(0, self._rows, values.contiguous())
+                values = torch.where(selected, values, self._matrix.index_select(0, rows))
+            self._matrix.index_copy_(0, rows, values.contiguous())
         elif selected is not None:
             torch.where(selected, values, self._matrix, out=self._matrix)
         else:

@@ -8,6 +8,7 @@ import torch
 import warp as wp
 
 from simstate.buffers.refusals import Refusals, refuse
+from simstate.buffers.rows import Rows
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher, shared_launcher
 
@@ -15,6 +16,8 @@ wp.set_module_options(MODULE)
 
 _MANY_ENVS = 2**16  # envs, from which a GPU is better off with fewer threads than elements
 _UNROLL = 7  # elements that a lane loads before it stores any
+_GROUP = 32  # envs that the lanes of a GPU share
+_APART = 48  # bytes between two rows, from which a GPU is better off loading before it stores
 _Unrolled = wp.types.vector(length=_UNROLL, dtype=int)
 
 
@@ -39,6 +42,34 @@ def source_of(
     return row
 
 
+@wp.func
+def _is_miscounted(
+    rows: int, ranks: wp.array[wp.int64], code: int, mailbox_out: wp.array[wp.int64], reports: bool
+) -> bool:
+    """Tell whether a compact value has the wrong number of rows. Code 0 means another value."""
+    if code == 0:
+        return False
+    count = ranks[ranks.shape[0] - 1]
+    if reports and count != wp.int64(rows):
+        refuse(mailbox_out, code, count)
+    return count != wp.int64(rows)
+
+
+@wp.func_native(
+    """#ifdef __CUDA_ARCH__
+    int word;
+    asm volatile("ld.volatile.b32 %0, [%1];" : "=r"(word) : "l"(wp::address(matrix, row, column)));
+    #endif
+    """
+)
+def _preload(matrix: wp.array2d[int], row: int, column: int):  # type: ignore[no-untyped-def]  # noqa: ANN202
+    """Bring an element into the GPU's cache.
+
+    A store to part of a 32-byte sector that is not cached makes the memory read the rest as the
+    sector is evicted, which is slower than this load.
+    """
+
+
 @wp.kernel
 def _write(
     values_in: wp.array2d[Any],
@@ -48,13 +79,17 @@ def _write(
     rows_in: wp.array[wp.int64],
     columns_in: wp.array[wp.int64],
     matrix_out: wp.array2d[Any],
+    code: int,
+    mailbox_out: wp.array[wp.int64],
 ) -> None:
     """Write one element in each thread, so that neighbouring threads touch neighbouring memory."""
     env, element = wp.tid()
     row = look_up(rows_in, env)
     column = look_up(columns_in, element)
-    source = source_of(env, mask_in, source_in, scope_in)
-    if source >= 0:
+    source = source_of(env, mask_in, source_in, scope_in) - int(code != 0)
+    if _is_miscounted(values_in.shape[0], source_in, code, mailbox_out, env + element == 0):
+        return
+    if source >= 0 and row >= 0:
         matrix_out[row, column] = values_in[source, element]
 
 
@@ -67,38 +102,55 @@ def _write_many(
     rows_in: wp.array[wp.int64],
     columns_in: wp.array[wp.int64],
     matrix_out: wp.array2d[int],
+    code: int,
+    mailbox_out: wp.array[wp.int64],
     num_envs: int,
+    is_apart: int,
 ) -> None:
-    """Write a group of envs with each set of lanes, which skips a group with none selected.
+    """Write a group of envs with each set of lanes, at a cost that follows the number selected.
 
-    Each lane reads one env's selection, and then all share the elements of those envs. A lane loads
-    several before it stores any, which keeps the memory busy.
+    Each lane reads one env's selection, and then all share the elements of the selected envs. A
+    lane loads several before it stores any, which keeps the memory busy.
     """
     group, lane = wp.tid()
-    first = group * lanes.count()
-    width = values_in.shape[1]
-    is_selected = (
-        first + lane < num_envs and source_of(first + lane, mask_in, source_in, scope_in) >= 0
-    )
-    selected = lanes.bitwise_or(int(is_selected) << lane)
-    if selected == 0:
+    env = group * wp.min(lanes.count(), _GROUP) + lane
+    source = -1
+    row = -1
+    if lane < _GROUP and env < num_envs:
+        source = source_of(env, mask_in, source_in, scope_in) - int(code != 0)
+    if _is_miscounted(values_in.shape[0], source_in, code, mailbox_out, group + lane == 0):
         return
-    env = lane // width
+    if source >= 0:
+        row = look_up(rows_in, env)
+    count = lanes.rank(row >= 0)[1]
+    if count == 0:
+        return
+    selected = lanes.with_rank(row >= 0, lane)  # from here on, lane k has the k-th selected env
+    source = lanes.read(source, selected)
+    row = lanes.read(row, selected)
+
+    width = values_in.shape[1]
+    k = lane // width
     element = lane % width
-    env_stride = lanes.count() // width  # stepping by these two spares more divisions
+    k_stride = lanes.count() // width  # stepping by these two spares more divisions
     element_stride = lanes.count() % width
-    for start in range(0, width, _UNROLL):
+    for start in range(0, count * width, _UNROLL * lanes.count()):
         rows = _Unrolled(-1)
         columns = _Unrolled()
         words = _Unrolled()
         for i in range(_UNROLL):
-            if start + i < width and (selected >> env) & 1 != 0:
-                rows[i] = look_up(rows_in, first + env)
-                columns[i] = look_up(columns_in, element)
-                words[i] = values_in[look_up(source_in, first + env), element]
-            carry = int(element + element_stride >= width)
-            env += env_stride + carry
-            element += element_stride - carry * width
+            if start + i * lanes.count() < count * width:
+                its_row = lanes.read(row, k)
+                its_source = lanes.read(source, k)
+                if k < count:
+                    rows[i] = its_row
+                    columns[i] = look_up(columns_in, element)
+                    words[i] = values_in[its_source, element]
+                    if is_apart != 0:
+                        _preload(matrix_out, rows[i], columns[i])
+                carry = int(element + element_stride >= width)
+                k += k_stride + carry
+                element += element_stride - carry * width
         for i in range(_UNROLL):
             if rows[i] >= 0:
                 matrix_out[rows[i], columns[i]] = words[i]
@@ -130,22 +182,30 @@ _WRITE_BY_SIZE = {
 
 
 def make_writer(
-    matrix: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None
+    matrix: torch.Tensor,
+    columns: torch.Tensor | None,
+    rows: Rows | None = None,
+    miscount: tuple[Refusals, int] | None = None,
 ) -> Callable[..., None]:
     """Make a function that writes values into these rows and columns of `matrix`.
 
     It takes the values, and a mask, source and scope that may each be `None`. The source has each
     env's row of the values, or -1.
+
+    With `miscount` the values are compact, and the source is the running count of the envs that
+    they are for. If they have another number of rows, that refusal is posted and nothing written.
     """
     num_envs = matrix.shape[0] if rows is None else len(rows)
     width = matrix.shape[1] if columns is None else len(columns)
     size = matrix.element_size()
-    fixed = (rows, columns, matrix)
+    refusal = (0, None) if miscount is None else (miscount[1], miscount[0].mailbox)
+    fixed = (None if rows is None else rows.numbers, columns, matrix, *refusal)
     if size != 4 or (matrix.is_cuda and num_envs < _MANY_ENVS):
         return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
+    is_apart = rows is not None or (matrix.stride(0) - width) * size >= _APART
     count = lanes.lanes(matrix.device)
-    launch = Launcher(_write_many, matrix.device, (*fixed, num_envs))
-    return partial(launch, (-(-num_envs // count), count))
+    launch = Launcher(_write_many, matrix.device, (*fixed, num_envs, int(is_apart)))
+    return partial(launch, (-(-num_envs // min(count, _GROUP)), count))
 
 
 def last_occurrence(

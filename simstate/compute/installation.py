@@ -1,7 +1,22 @@
-"""The check for an installation in which MuJoCo's files are a mix of two releases."""
+"""Errors that say how to mend an installation: a missing extra, or a mix of two MuJoCos."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
+
+
+@contextmanager
+def needs_extra(user: str, extra: str) -> Iterator[None]:
+    """Reraise an `ImportError` in the block with the command that installs `user`'s extra."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"{user} needs the extra {extra!r} ({error}); install it with: "
+            f"pip install 'simstate[{extra}]'",
+            name=error.name,
+        ) from error
 
 
 @cache

@@ -44,6 +44,16 @@ def rank(flag: bool) -> wp.vec2i:
     """Count the lanes whose flag is set: those before this one, and all of them."""
 
 
+@wp.func_native(_code("return __fns(__ballot_sync(~0u, flag), 0, rank + 1);", "return 0;"))
+def with_rank(flag: bool, rank: int) -> int:  # type: ignore[empty-body]
+    """Return the lane whose flag is set and has `rank` set ones before it, if there is one."""
+
+
+@wp.func_native(_code("return __shfl_sync(~0u, value, lane);", "return value;"))
+def read(value: int, lane: int) -> int:  # type: ignore[empty-body]
+    """Return the `value` that another lane has."""
+
+
 @wp.func_native(_code(_SUM, "") + "return value;\n")
 def total(value: float) -> float:  # type: ignore[empty-body]
     """Return the sum of `value` over all the lanes, in a fixed order and the same for each."""

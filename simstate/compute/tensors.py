@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import warp as wp
 
 from simstate.compute.torch_private import current_raw_stream
 
@@ -36,7 +37,8 @@ def as_tensor(
 ) -> torch.Tensor:
     """Return `value` as a real tensor outside autograd. It may be shared: never write into it.
 
-    A `device` or `dtype` of `None` keeps the value's own. `what` names the value in errors.
+    A `device` or `dtype` of `None` keeps the value's own. `what` names the value in errors. An
+    array of `wp.transform` gives poses in our order, which is wxyz.
     """
     if isinstance(value, torch.Tensor):
         if value.is_complex():
@@ -44,6 +46,10 @@ def as_tensor(
         tensor = value.detach() if value.requires_grad else value
         if tensor.is_neg():  # a kernel would read its memory without the sign
             tensor = tensor.resolve_neg()
+    elif isinstance(value, wp.array):
+        tensor = from_warp(value)
+        if value.dtype in (wp.transformf, wp.transformd):
+            tensor = torch.cat([tensor[..., :3], tensor[..., 6:], tensor[..., 3:6]], dim=-1)
     elif isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor) for x in value):
         tensor = _stack(value, device, dtype, what)
     else:
@@ -55,6 +61,19 @@ def as_tensor(
     if tensor.is_cpu and device.type == "cuda" and tensor.nbytes <= _LARGEST_CONSTANT_BYTES:
         return _constant(tensor, device)
     return tensor.to(device)
+
+
+def from_warp(array: wp.array) -> torch.Tensor:
+    """Return a tensor over a Warp array's memory, whatever torch's default device is."""
+    with torch.device(wp.device_to_torch(array.device)):
+        return wp.to_torch(array, requires_grad=False)
+
+
+def addresses_of(tensor: torch.Tensor) -> range:
+    """Return the addresses of the storage in which a tensor lies."""
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    return range(start, start + storage.nbytes())
 
 
 def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> bool:

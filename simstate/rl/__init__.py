@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from simstate.compute.installation import needs_extra
+
 if TYPE_CHECKING:
     from simstate.rl.rsl_rl import RslRlEnv
     from simstate.rl.sb3 import Sb3Env
@@ -18,8 +20,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _EXTRAS:
             raise AttributeError(f"module 'simstate.rl' has no attribute {name!r}")
-        from simstate.rl.extras import needs_extra
-
         with needs_extra(name, _EXTRAS[name]):
             return getattr(import_module(f"simstate.rl.{_EXTRAS[name].replace('-', '_')}"), name)
 

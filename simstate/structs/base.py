@@ -13,16 +13,19 @@ class Views(dict[str, View]):
     """The views behind one handle, by quantity. It is empty until the scene is built.
 
     `computed` has a function for each quantity that no buffer holds, such as a Jacobian.
+    `lacking` says why a quantity has no view, for those of which there is something to say.
     """
 
     def __init__(self, owner: str) -> None:
         super().__init__()
         self.computed: dict[str, Callable[..., Tensor]] = {}
+        self.lacking: dict[str, str] = {}
         self._owner = owner
 
     def __missing__(self, key: str) -> NoReturn:
         self._check_built()
-        raise TypeError(f"{self._owner!r} has no {key}: its buffer holds only poses and velocities")
+        reason = self.lacking.get(key, f"its buffers hold only its {', '.join(self)}")
+        raise TypeError(f"{self._owner!r} has no {key}: {reason}")
 
     @property
     def context(self) -> WriteContext:

@@ -10,9 +10,9 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from simstate.compute.installation import needs_extra
 from simstate.compute.options import whole_number
 from simstate.console.errors import exit_code_of
-from simstate.rl.extras import needs_extra
 from simstate.storage.text import printable
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.curve import HASH, Curve

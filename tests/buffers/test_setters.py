@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -220,45 +217,3 @@ def test_setters_and_steps_work_in_the_callers_own_graph(backend):
     graph.replay()
     work(eager)
     assert_same_bits(state_of(graphed.scene), state_of(eager.scene))
-
-
-def test_a_foreign_buffer_reads_wxyz_and_is_not_copied(device, backend):
-    tensor = rows(4, 13, device)
-    buffer = ss.RigidBodyBuffer(tensor, backend=backend, quat_order="xyzw")
-    actor = buffer.actor([2, 0])
-    assert actor.pose.q.tolist() == [[33, 30, 31, 32], [7, 4, 5, 6]]
-    tensor[0, 7] = -1
-    assert actor.state[1].tolist() == [1, 2, 3, 7, 4, 5, 6, -1, 9, 10, 11, 12, 13]
-    with buffer.only([False, True]):
-        actor.pose = ss.Pose()
-    buffer.check()
-    assert tensor[[0, 2], :7].tolist() == [[0, 0, 0, 0, 0, 0, 1], list(range(27, 34))]
-
-
-@pytest.mark.parametrize(
-    ("call", "error", "message"),
-    [
-        (lambda: ss.RigidBodyBuffer(torch.zeros(4, 12)), ValueError, r"\(rows, 13\)"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13).double()), TypeError, "float32"),
-        (lambda: ss.RigidBodyBuffer(np.zeros((4, 13))), TypeError, "ndarray"),
-        (lambda: ss.RigidBodyBuffer(rows(1, 13).expand(4, 13)), ValueError, "share memory"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13), quat_order="xyz"), ValueError, "'wxyz', 'xyzw'"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13), backend="jax"), ValueError, "'warp', 'torch'"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13)).actor([1, 1]), ValueError, "row 1 is repeated"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13)).actor([4]), IndexError, "rows 0 to 3"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13)).actor([]), ValueError, "one row per env"),
-        (lambda: ss.RigidBodyBuffer(rows(4, 13)).actor([0.5]), TypeError, "integers"),
-    ],
-)
-def test_bad_foreign_buffers(call, error, message):
-    with pytest.raises(error, match=message):
-        call()
-
-
-def test_a_foreign_buffer_needs_no_engine():
-    code = """
-import sys, torch, simstate as ss
-ss.RigidBodyBuffer(torch.zeros(2, 13)).actor([1]).set_pose(ss.Pose())
-assert not {"mujoco", "mujoco_warp"} & set(sys.modules)
-"""
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

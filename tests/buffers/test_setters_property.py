@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import warp as wp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from helpers import add_yard, assert_same_bits, deterministic, no_host_sync
 
 SPECIAL = np.array([0x7FC01234, 0x80000000, 0x7F800000, 1], np.uint32).view(np.float32)
 XYZW = [0, 1, 2, 6, 3, 4, 5]
+JOINT_PARTS = ("qpos", "qvel", "qf", "target_qpos", "target_qvel")
 QUATERNIONS = {"pose": 3, "state": 3, "fixed pose": 3, "named qpos": 0}  # their first columns
 
 
@@ -37,9 +39,6 @@ def targets(num_envs, device, backend):
     def joints(buffer, columns):
         return (len(columns),), lambda: buffer, lambda env: (env, columns)
 
-    def named(setter, **names):
-        return lambda value, **selector: setter(value, **names, **selector)
-
     crane, crawler = yard.crane, yard.crawler
     found["pose"] = (yard.box.set_pose, *body("box", [*range(7)]))
     found["linear"] = (yard.box.set_linear_velocity, *body("box", [7, 8, 9]))
@@ -59,18 +58,61 @@ def targets(num_envs, device, backend):
     for name, field in fields.items():
         found[name] = (field.set, field.shape, lambda field=field: field.value, lambda env: env)
     found = {name: (scene, *target) for name, target in found.items()}
+    return found | foreign_targets(num_envs, device, backend)
 
-    tensor = torch.zeros(13, 3 * num_envs, device=device).T
-    rows = np.random.default_rng(0).permutation(len(tensor))[:num_envs]
-    buffer = ss.RigidBodyBuffer(tensor, backend=backend, quat_order="xyzw")
-    actor = buffer.actor(rows)
-    found["foreign pose"] = (
-        buffer,
-        actor.set_pose,
-        (7,),
-        lambda: tensor,
-        lambda e: (rows[e], XYZW),
+
+def named(setter, **names):
+    return lambda value, **selector: setter(value, **names, **selector)
+
+
+def foreign_targets(num_envs, device, backend):
+    """The same over other simulators' layouts. An env that lacks the target has no place."""
+    total, found = 3 * num_envs, {}
+    shuffled = np.random.default_rng(0).permutation(total)[:num_envs]
+    even = np.arange(num_envs) * 3 + 1
+    gaps = np.where(np.arange(num_envs) % 3 == 1, -1, shuffled)
+
+    def add(name, owner, setter, tensor, rows, columns):
+        def place(env):
+            return (rows[env], columns) if rows[env] >= 0 else None
+
+        found[f"foreign {name}"] = (owner, setter, (len(columns),), lambda: tensor, place)
+
+    whole = torch.zeros(13, total, device=device).T
+    buffer = ss.RigidBodyBuffer(whole, backend=backend, quat_order="xyzw")
+    add("pose", buffer, buffer.actor(shuffled).set_pose, whole, shuffled, XYZW)
+    add("state", buffer, buffer.actor(even).set_state, whole, even, [*XYZW, *range(7, 13)])
+    add("gaps", buffer, buffer.actor(gaps).set_linear_velocity, whole, gaps, [7, 8, 9])
+
+    wide = torch.zeros(total, 22, device=device)
+    spatial = wp.from_torch(wide[:, :6], wp.spatial_vector)
+    bodies = ss.RigidBodyBuffer.from_parts(
+        pose=wp.from_torch(wide[:, 7:14], wp.transform),
+        linear_velocity=spatial,
+        angular_velocity=spatial,
+        force=wide[:, 14:18],
+        torque=wide[:, 18:21],
+        backend=backend,
     )
+    pose = [7 + column for column in XYZW]
+    add("pieces", bodies, bodies.actor(gaps).set_state, wide, gaps, [*pose, *range(6)])
+    add("angular", bodies, bodies.actor(even).set_angular_velocity, wide, even, [3, 4, 5])
+    add("force", bodies, bodies.actor(shuffled).set_force, wide, shuffled, [14, 15, 16])
+
+    padded = torch.zeros(total, 25, device=device)
+    parts = dict(zip(JOINT_PARTS, padded.split(5, dim=1), strict=True))
+    joints = ss.JointBuffer(**parts, backend=backend)
+    arm = joints.articulation(gaps, 3, bodies.actor(even), names=["hip", "knee", "ankle"])
+    leg = joints.articulation(even, 4)
+    add("qpos", joints, leg.set_qpos, padded, even, [0, 1, 2, 3])
+    add("qvel", joints, arm.set_qvel, padded, gaps, [5, 6, 7])
+    add("qf", joints, named(leg.set_qf, joints=[-1, 1]), padded, even, [13, 11])
+    targets = named(arm.set_target_qpos, joints=["ankle", "h.p"])
+    add("target_qpos", joints, targets, padded, gaps, [17, 15])
+    add("target_qvel", joints, named(arm.set_target_qvel, joints=1), padded, gaps, [21])
+    roots = np.where(gaps < 0, -1, even)
+    add("root", joints, arm.set_pose, wide, roots, pose)
+    add("root torque", bodies, arm.set_torque, wide, roots, [18, 19, 20])
     return found
 
 
@@ -137,7 +179,7 @@ def as_stored(name, numbers):
 
 @pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
 @settings(
-    max_examples=700,
+    max_examples=1000,
     derandomize=True,
     database=None,
     deadline=None,
@@ -151,22 +193,31 @@ def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
     name = draw(st.sampled_from(list(everything)))
     owner, setter, row_shape, read, place = everything[name]
     selector, envs, layouts = draw_selector(draw, n, device)
-    layout = draw(st.sampled_from([*layouts, "bare row", "one row"]))
-    lead = {"per env": (n,), "per selected": (len(envs),), "bare row": (), "one row": (1,)}[layout]
-    value, numbers = draw_value(draw, (*lead, *row_shape), device)
     scope = draw(st.none() | st.lists(st.booleans(), min_size=n, max_size=n))
+    only = nullcontext()
+    if scope is not None:
+        given = containers(device)[draw(st.sampled_from(["list", "strided"]))](np.array(scope))
+        is_compact = name.startswith("foreign") and draw(st.booleans())
+        only = owner.only(given, compact=True) if is_compact else owner.only(given)
+        if is_compact and "env_ids" not in selector:
+            layouts = ["compact"] * 3
+    layout = draw(st.sampled_from([*layouts, "bare row", "one row"]))
+    leads = {"per env": (n,), "per selected": (len(envs),), "compact": (sum(scope or []),)}
+    lead = (leads | {"bare row": (), "one row": (1,)})[layout]
+    value, numbers = draw_value(draw, (*lead, *row_shape), device)
 
     expected = read().cpu().numpy().copy()
     numbers, is_zero = as_stored(name, numbers)
     refused = False
     for position, env in enumerate(envs):
-        index = {"per env": env, "per selected": position, "bare row": ..., "one row": 0}[layout]
-        if scope is None or scope[env]:
+        indices = {"per env": env, "per selected": position, "compact": sum((scope or [])[:env])}
+        index = (indices | {"bare row": ..., "one row": 0})[layout]
+        if (scope is None or scope[env]) and place(env) is not None:
             expected[place(env)] = numbers[index]
             refused |= is_zero[index].any() and env not in envs[position + 1 :]
 
     outcome = pytest.raises(ValueError, match="not zero") if refused else nullcontext()
-    with outcome, deterministic(flag), nullcontext() if scope is None else owner.only(scope):
+    with outcome, deterministic(flag), only:
         setter(value, **selector)
         owner.check()
     if not refused:
@@ -174,11 +225,15 @@ def test_every_write_equals_a_numpy_loop(device, backend, flag, data):
 
 
 def test_special_floats_keep_their_bits(device, backend):
-    for name in ("pose", "named qpos", "foreign pose"):
+    for name in ("pose", "named qpos", "foreign pose", "foreign pieces", "foreign target_qpos"):
         _, setter, (width,), read, place = targets(3, device, backend)[name]
         row = np.resize(SPECIAL, width)
-        setter(torch.tensor(row, device=device), mask=[False, True, False])
-        assert_same_bits(read()[place(1)], row)
+        setter(torch.tensor(row, device=device), mask=[False, False, True])
+        assert_same_bits(read()[place(2)], row)
+
+
+def present(num_envs, place):
+    return [env for env in range(num_envs) if place(env) is not None]
 
 
 def old_and_new(name, row_shape, device):
@@ -198,7 +253,7 @@ def test_one_row_is_broadcast_under_the_deterministic_flag(device, backend, coun
                 setter(old)
                 with deterministic(flag):
                     setter(new[None], **selector)
-                for env in range(8):
+                for env in present(8, place):
                     assert (read()[place(env)] == (new if env < count else old)).all()
 
 
@@ -217,5 +272,47 @@ def test_setters_never_wait_for_the_device(backend, flag):
             setter(ones.double(), env_ids=ids)
             with owner.only(mask):
                 setter(ones, mask=mask | True)
-        for env in range(5):
+            if name.startswith("foreign"):
+                with owner.only(mask, compact=True):
+                    setter(ones[:3])
+        for env in present(5, place):
             assert (read()[place(env)] == (old if env % 2 else new)).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flag", [False, True], ids=["plain", "deterministic"])
+def test_a_graph_writes_what_its_mask_and_values_hold_at_each_replay(backend, flag):
+    mask = torch.zeros(7, dtype=torch.bool, device="cuda")
+    rng = np.random.default_rng(0)
+    for name, (owner, setter, row_shape, read, place) in targets(7, "cuda", backend).items():
+        for is_compact in [False, True] if name.startswith("foreign") else [False]:
+            values = torch.ones(3 if is_compact else 7, *row_shape, device="cuda")
+
+            def write(owner=owner, setter=setter, values=values, is_compact=is_compact):
+                with owner.only(mask, compact=True) if is_compact else owner.only(mask):
+                    setter(values)
+
+            graph = torch.cuda.CUDAGraph()
+            mask.copy_(torch.arange(7) < 3)
+            with deterministic(flag):
+                write()
+                with torch.cuda.graph(graph):
+                    write()
+            for envs in ([1, 4, 6], [0, 2, 5]):
+                numbers = rng.normal(0, 50, values.shape).astype(np.float32)
+                expected = read().cpu().numpy().copy()
+                for position, env in enumerate(envs):
+                    if place(env) is not None:
+                        row = position if is_compact else env
+                        expected[place(env)] = as_stored(name, numbers)[0][row]
+                mask.copy_(torch.isin(torch.arange(7), torch.tensor(envs)))
+                values.copy_(torch.tensor(numbers))
+                graph.replay()
+                owner.check()
+                assert_same_bits(read(), expected)
+            if is_compact:
+                mask.logical_not_()
+                graph.replay()
+                with pytest.raises(ValueError, match="mask, which had 4"):
+                    owner.check()
+                assert_same_bits(read(), expected)

@@ -76,7 +76,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     assert report["hardware"]["cpu"] and bool(report["hardware"]["gpu"]) == (device == "cuda")
     assert report["versions"]["mujoco-warp"] and report["options"]["num_envs"] == 4
     counts = {"set_state": 6, "steps": 2, "start": 1, "scaling": 3, "debugging": 4, "training": 5}
-    counts |= {"launches": int(device == "cuda"), "checks": 2}
+    counts |= {"launches": int(device == "cuda"), "checks": 2, "joints": 6 + 6 * (device == "cuda")}
     assert {part: len(rows_of(report, part)) for part in counts} == counts
     staggered, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2

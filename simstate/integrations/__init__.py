@@ -1,0 +1,1 @@
+"""Modules that put these setters under another simulator. Each needs the extra of its name."""

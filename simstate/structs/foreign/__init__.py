@@ -1,0 +1,1 @@
+"""Actors and articulations over the buffers of another simulator."""
