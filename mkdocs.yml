@@ -13,6 +13,7 @@ nav:
   - Home: README.md
   - Manual:
       - docs/setters.md
+      - docs/other-simulators.md
       - docs/tasks.md
       - docs/training.md
       - docs/libraries.md
@@ -29,6 +30,7 @@ nav:
       - Overview: docs/reference/README.md
       - docs/reference/scenes.md
       - docs/reference/handles.md
+      - docs/reference/other-simulators.md
       - docs/reference/tasks.md
       - docs/reference/reproducibility.md
       - docs/reference/learning.md

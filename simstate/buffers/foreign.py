@@ -19,6 +19,7 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.refusals import Refusals
 from simstate.buffers.rows import Rows
+from simstate.buffers.selection import as_mask
 from simstate.buffers.view import View
 from simstate.compute.locking import LOCK
 from simstate.compute.tensors import addresses_of, as_tensor, from_warp
@@ -36,9 +37,9 @@ class Order(NamedTuple):
     count_on_host: int | None
 
     @classmethod
-    def of(cls, mask: Tensor, device: torch.device) -> Order:
-        """Return the order of the envs in a mask, which may still be on the host."""
-        return cls(as_tensor(mask, device).cumsum(0), int(mask.sum()) if mask.is_cpu else None)
+    def of(cls, mask: Tensor, as_given: Tensor) -> Order:
+        """Return the order of a mask on the device, which may have been given on the host."""
+        return cls(mask.cumsum(0), int(as_given.count_nonzero()) if as_given.is_cpu else None)
 
 
 class ForeignContext(WriteContext):
@@ -55,23 +56,23 @@ class ForeignContext(WriteContext):
     @contextmanager
     def compact(self, mask: Any) -> Iterator[None]:
         """Do what `only` does, and take values with one row for each true entry of `mask`."""
-        mask = as_tensor(mask, what="mask")
-        with self.only(mask), self.confined(None, Order.of(mask, self.device)):
+        given = as_tensor(mask, what="mask")
+        mask = as_mask(given, self.batch_sizes, self.device)
+        with self.confined(mask.clone(), Order.of(mask, given)):
             yield
 
     @contextmanager
-    def confined(self, scope: Tensor | None, order: Order | None) -> Iterator[None]:
-        """Narrow the scope and replace the order, where they are given. Nothing is copied."""
+    def confined(self, scope: Tensor, order: Order | None) -> Iterator[None]:
+        """Narrow the scope to a mask, which is not copied, and replace the order by any new one."""
         with LOCK:
             outer_scope = self.scope
             outer_order = self.order
-            if scope is not None and outer_scope is not None and len(scope) != len(outer_scope):
+            if outer_scope is not None and len(scope) != len(outer_scope):
                 raise ValueError(
                     f"only() was given masks of {len(outer_scope)} and of {len(scope)} envs; "
                     "give each one entry per env"
                 )
-            if scope is not None:
-                self.scope = scope if outer_scope is None else scope & outer_scope
+            self.scope = scope if outer_scope is None else scope & outer_scope
             self.order = order or outer_order
             try:
                 yield
@@ -166,8 +167,12 @@ class ForeignView(View):
 
     def _overlaps(self, value: Tensor) -> bool:
         """Compare whole storages, since two tensors over foreign memory need not share one."""
-        its = addresses_of(value)
-        return any(its.start < each.stop and each.start < its.stop for each in self._storages)
+        storage = value.untyped_storage()
+        start = storage.data_ptr()
+        for each in self._storages:  # any() would add a twentieth to the time of a write
+            if start < each.stop and each.start < start + storage.nbytes():
+                return True
+        return False
 
     @cached_property
     def _compact_writer(self) -> Callable[..., None]:

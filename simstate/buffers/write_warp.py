@@ -15,8 +15,7 @@ from simstate.compute.launch import MODULE, Launcher, shared_launcher
 wp.set_module_options(MODULE)
 
 _MANY_ENVS = 2**16  # envs, from which a GPU is better off with fewer threads than elements
-_UNROLL = 7  # elements that a lane loads before it stores any
-_GROUP = 32  # envs that the lanes of a GPU share
+_UNROLL = 2  # elements that a lane loads before it stores any; more leave room for fewer threads
 _APART = 48  # bytes between two rows, from which a GPU is better off loading before it stores
 _Unrolled = wp.types.vector(length=_UNROLL, dtype=int)
 
@@ -55,21 +54,6 @@ def _is_miscounted(
     return count != wp.int64(rows)
 
 
-@wp.func_native(
-    """#ifdef __CUDA_ARCH__
-    int word;
-    asm volatile("ld.volatile.b32 %0, [%1];" : "=r"(word) : "l"(wp::address(matrix, row, column)));
-    #endif
-    """
-)
-def _preload(matrix: wp.array2d[int], row: int, column: int):  # type: ignore[no-untyped-def]  # noqa: ANN202
-    """Bring an element into the GPU's cache.
-
-    A store to part of a 32-byte sector that is not cached makes the memory read the rest as the
-    sector is evicted, which is slower than this load.
-    """
-
-
 @wp.kernel
 def _write(
     values_in: wp.array2d[Any],
@@ -106,17 +90,22 @@ def _write_many(
     mailbox_out: wp.array[wp.int64],
     num_envs: int,
     is_apart: int,
+    zero: int,
 ) -> None:
     """Write a group of envs with each set of lanes, at a cost that follows the number selected.
 
     Each lane reads one env's selection, and then all share the elements of the selected envs. A
     lane loads several before it stores any, which keeps the memory busy.
+
+    Rows that lie apart end in the middle of the memory's 32-byte sectors, whose rest must be read
+    before they can be written. That is faster as a load of ours than as the cache evicts them. So
+    with `is_apart` each store waits for a load of the old word, which `zero` then masks out.
     """
     group, lane = wp.tid()
-    env = group * wp.min(lanes.count(), _GROUP) + lane
+    env = group * lanes.count() + lane
     source = -1
     row = -1
-    if lane < _GROUP and env < num_envs:
+    if env < num_envs:
         source = source_of(env, mask_in, source_in, scope_in) - int(code != 0)
     if _is_miscounted(values_in.shape[0], source_in, code, mailbox_out, group + lane == 0):
         return
@@ -138,6 +127,7 @@ def _write_many(
         rows = _Unrolled(-1)
         columns = _Unrolled()
         words = _Unrolled()
+        olds = _Unrolled()
         for i in range(_UNROLL):
             if start + i * lanes.count() < count * width:
                 its_row = lanes.read(row, k)
@@ -147,13 +137,13 @@ def _write_many(
                     columns[i] = look_up(columns_in, element)
                     words[i] = values_in[its_source, element]
                     if is_apart != 0:
-                        _preload(matrix_out, rows[i], columns[i])
+                        olds[i] = matrix_out[rows[i], columns[i]]
                 carry = int(element + element_stride >= width)
                 k += k_stride + carry
                 element += element_stride - carry * width
         for i in range(_UNROLL):
             if rows[i] >= 0:
-                matrix_out[rows[i], columns[i]] = words[i]
+                matrix_out[rows[i], columns[i]] = words[i] | (olds[i] & zero)
 
 
 @wp.kernel
@@ -202,10 +192,11 @@ def make_writer(
     fixed = (None if rows is None else rows.numbers, columns, matrix, *refusal)
     if size != 4 or (matrix.is_cuda and num_envs < _MANY_ENVS):
         return partial(Launcher(_WRITE_BY_SIZE[size], matrix.device, fixed), (num_envs, width))
-    is_apart = rows is not None or (matrix.stride(0) - width) * size >= _APART
+    gap = (matrix.stride(0) - width) * size
+    is_apart = matrix.is_cuda and (rows is not None or gap >= _APART)
     count = lanes.lanes(matrix.device)
-    launch = Launcher(_write_many, matrix.device, (*fixed, num_envs, int(is_apart)))
-    return partial(launch, (-(-num_envs // min(count, _GROUP)), count))
+    launch = Launcher(_write_many, matrix.device, (*fixed, num_envs, int(is_apart), 0))
+    return partial(launch, (-(-num_envs // count), count))
 
 
 def last_occurrence(

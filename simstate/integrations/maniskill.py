@@ -15,7 +15,6 @@ from torch import Tensor
 
 from simstate.buffers.foreign import ForeignContext, ForeignView, Order, Piece, adopt
 from simstate.buffers.rows import Rows
-from simstate.buffers.view import View
 from simstate.compute.installation import needs_extra
 from simstate.compute.options import resolve_backend, resolve_device
 from simstate.compute.tensors import as_tensor
@@ -200,12 +199,12 @@ def _set_joint(part: str, joint: Any, value: Any) -> None:
 # From a struct to a view, and from a value to a write.
 
 
-def _body_view(struct: Any, body: Any, part: str) -> View:
+def _body_view(struct: Any, body: Any, part: str) -> ForeignView:
     buffer = struct.px.cuda_rigid_body_data.torch()
     return _view(struct, part, buffer, lambda x: (x[:, PARTS[part]], body._body_data_index))
 
 
-def _joints_view(articulation: Any, part: str) -> View:
+def _joints_view(articulation: Any, part: str) -> ForeignView:
     def place(buffer: Tensor) -> tuple[Tensor, Tensor]:
         return buffer[:, : articulation.max_dof], articulation._data_index
 
@@ -218,7 +217,7 @@ def _joint_buffer(struct: Any, part: str) -> Tensor:
 
 def _view(
     struct: Any, part: str, buffer: Tensor, place: Callable[[Tensor], tuple[Tensor, Tensor]]
-) -> View:
+) -> ForeignView:
     """Return a struct's view of a buffer, in which `place` finds its columns and its rows.
 
     It is made again if the buffer has moved, since SAPIEN's tensors do not keep their memory alive.
@@ -247,7 +246,7 @@ def _mask_of(struct: Any) -> Tensor:
     return struct.scene._reset_mask.index_select(0, struct._scene_idxs)
 
 
-def _broadcast(view: View, value: Any) -> Tensor:
+def _broadcast(view: ForeignView, value: Any) -> Tensor:
     """Return a value with whole rows, as torch's indexing would broadcast it."""
     value = as_tensor(value, view.context.device, what=view.name)
     while value.ndim > 2 and len(value) == 1:
@@ -257,11 +256,12 @@ def _broadcast(view: View, value: Any) -> Tensor:
     return value
 
 
-def _write(struct: Any, view: View, value: Any) -> None:
+def _write(struct: Any, view: ForeignView, value: Any) -> None:
     """Write one row, or one for each of a struct's objects that the reset mask selects."""
     value = _broadcast(view, value)
     mask = _mask_of(struct)
-    context = getattr(struct.scene, _CONTEXT)
-    is_one_row = value.ndim == 1 or len(value) == 1
-    with context.confined(mask, None if is_one_row else Order.of(mask, context.device)):
-        view.write(value)
+    if value.ndim == 1 or value.shape[0] == 1:
+        view.write(value, mask)
+    else:
+        with view.context.confined(mask, Order.of(mask, mask)):
+            view.write(value)
