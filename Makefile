@@ -16,7 +16,7 @@ train: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# ManiSkill and what it needs take a gigabyte, so they have an environment of their own.
+# ManiSkill and what it needs take hundreds of megabytes, so they have an environment of their own.
 test-peers:
 	$(MAKE) .venv-peers/installed VENV=.venv-peers EXTRAS=maniskill ALSO=pytest
 	.venv-peers/bin/python -m pytest tests/peers

@@ -12,7 +12,7 @@ from simstate.assets.files import source_path
 from simstate.assets.meshes import FORMATS, read_mesh
 from simstate.compute.options import positive_number
 from simstate.compute.tensors import CPU, as_tensor
-from simstate.geometry.pose import Pose
+from simstate.geometry.pose import Pose, in_wxyz
 from simstate.storage.files import PathLike
 
 Placement = tuple[np.ndarray, np.ndarray]  # a position, and a unit wxyz quaternion
@@ -46,7 +46,7 @@ class ShapeOptions(TypedDict, total=False):
 def resolve_placement(pose: Any) -> Placement:
     """Check one pose, and return its position and unit quaternion. `None` is the identity."""
     pose = Pose() if pose is None else pose
-    raw = as_numbers("pose", pose.raw_pose if isinstance(pose, Pose) else pose)
+    raw = as_numbers("pose", pose.raw_pose if isinstance(pose, Pose) else in_wxyz(pose))
     if raw.shape not in ((7,), (1, 7)):
         raise ValueError(
             f"pose must be one Pose or 7 numbers, got shape {raw.shape}; "

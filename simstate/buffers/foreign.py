@@ -6,10 +6,10 @@ or in none, and maybe in several tensors.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ from simstate.buffers.view import View
 from simstate.compute.locking import LOCK
 from simstate.compute.tensors import addresses_of, as_tensor, from_warp
 
+_serials = itertools.count()
+
 
 class Order(NamedTuple):
     """The envs that the rows of a compact value are for.
@@ -31,15 +33,18 @@ class Order(NamedTuple):
     Attributes:
         ranks: The running count of those envs, whose last entry is therefore their number.
         count_on_host: That number, if the host knows it without waiting for the device.
+        serial: A number that grows with each new order, so that the innermost has the largest.
     """
 
     ranks: Tensor
     count_on_host: int | None
+    serial: int
 
     @classmethod
     def of(cls, mask: Tensor, as_given: Tensor) -> Order:
         """Return the order of a mask on the device, which may have been given on the host."""
-        return cls(mask.cumsum(0), int(as_given.count_nonzero()) if as_given.is_cpu else None)
+        count = int(as_given.count_nonzero()) if as_given.is_cpu else None
+        return cls(mask.cumsum(0), count, next(_serials))
 
 
 class ForeignContext(WriteContext):
@@ -47,10 +52,14 @@ class ForeignContext(WriteContext):
 
     Attributes:
         order: The envs that the rows of a value are for, while values are compact.
+        selected: What errors call one of those envs.
     """
 
-    def __init__(self, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, device: torch.device, backend: str, selected: str = "true entry of only()'s mask"
+    ) -> None:
         super().__init__(device, backend)
+        self.selected = selected
         self.order: Order | None = None
 
     @contextmanager
@@ -63,7 +72,7 @@ class ForeignContext(WriteContext):
 
     @contextmanager
     def confined(self, scope: Tensor, order: Order | None) -> Iterator[None]:
-        """Narrow the scope to a mask, which is not copied, and replace the order by any new one."""
+        """Narrow the scope to a mask, which is not copied, and keep the innermost order."""
         with LOCK:
             outer_scope = self.scope
             outer_order = self.order
@@ -73,7 +82,8 @@ class ForeignContext(WriteContext):
                     "give each one entry per env"
                 )
             self.scope = scope if outer_scope is None else scope & outer_scope
-            self.order = order or outer_order
+            if order and not (outer_order and outer_order.serial > order.serial):
+                self.order = order
             try:
                 yield
             finally:
@@ -110,7 +120,8 @@ class ForeignView(View):
         super().__init__(context, name, pieces[0].matrix, row_shape=shape, num_envs=len(rows))
         self._rows = rows
         self._also_within = also_within
-        self._spans = [slice(*edges) for edges in pairwise(accumulate(widths, initial=0))]
+        starts = itertools.accumulate(widths, initial=0)
+        self._spans = [slice(*edges) for edges in itertools.pairwise(starts)]
         self._storages = {addresses_of(piece.matrix) for piece in pieces}
         self._scattered = rows if rows.span is None else None
         with torch.inference_mode(False):
@@ -153,7 +164,7 @@ class ForeignView(View):
         if shape in (self.row_shape, (1, self._width)):
             super()._place(value, mask, None)
             return
-        meaning = "one per true entry of only()'s mask"
+        meaning = f"one per {context.selected}"
         if (count := order.count_on_host) is None:
             if shape[1:] != self.row_shape and shape != (0,):
                 raise ValueError(
@@ -177,8 +188,8 @@ class ForeignView(View):
     @cached_property
     def _compact_writer(self) -> Callable[..., None]:
         refusals = self.context.refusals
-        before = f"{self.name} takes one row, or one per true entry of only()'s mask, which had "
-        code = refusals.code(ValueError, before, "; it got another number", "all its rows")
+        before = f"{self.name} takes one row, or one per {self.context.selected}, which made "
+        code = refusals.code(ValueError, before, " rows; it got another number", "all its rows")
         return self._make_writer((refusals, code))
 
     def _make_writer(self, miscount: tuple[Refusals, int] | None = None) -> Callable[..., None]:

@@ -37,8 +37,7 @@ def as_tensor(
 ) -> torch.Tensor:
     """Return `value` as a real tensor outside autograd. It may be shared: never write into it.
 
-    A `device` or `dtype` of `None` keeps the value's own. `what` names the value in errors. An
-    array of `wp.transform` gives poses in our order, which is wxyz.
+    A `device` or `dtype` of `None` keeps the value's own. `what` names the value in errors.
     """
     if isinstance(value, torch.Tensor):
         if value.is_complex():
@@ -48,8 +47,6 @@ def as_tensor(
             tensor = tensor.resolve_neg()
     elif isinstance(value, wp.array):
         tensor = from_warp(value)
-        if value.dtype in (wp.transformf, wp.transformd):
-            tensor = torch.cat([tensor[..., :3], tensor[..., 6:], tensor[..., 3:6]], dim=-1)
     elif isinstance(value, list | tuple) and any(isinstance(x, torch.Tensor) for x in value):
         tensor = _stack(value, device, dtype, what)
     else:

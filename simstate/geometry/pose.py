@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import warp as wp
 from torch import Tensor
 
 from simstate.compute.tensors import as_tensor, device_of
@@ -27,6 +28,7 @@ class Pose:
     __slots__ = ("_raw",)
 
     def __init__(self, p: Any = None, q: Any = None) -> None:
+        q = in_wxyz(q)
         device = device_of(p, q)
         p = _vectors("p", (0.0, 0.0, 0.0) if p is None else p, 3, device)
         q = _vectors("q", (1.0, 0.0, 0.0, 0.0) if q is None else q, 4, device)
@@ -45,7 +47,7 @@ class Pose:
             A pose with the batch axes of the rows.
         """
         pose: Pose = cls.__new__(cls)
-        pose._raw = _vectors("raw_pose", raw_pose, 7)
+        pose._raw = _vectors("raw_pose", in_wxyz(raw_pose), 7)
         return pose
 
     @classmethod
@@ -186,6 +188,21 @@ class Pose:
 
     def __repr__(self) -> str:
         return f"Pose(p={self.p}, q={self.q})"
+
+
+def in_wxyz(value: Any) -> Any:
+    """Return Warp's quaternions or transforms, which are xyzw, as a tensor in our order.
+
+    They may be an array, a list or a single one. Any other value is returned as it is.
+    """
+    if isinstance(value, (Pose, Tensor)):
+        return value
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    kind = first.dtype if isinstance(first, wp.array) else type(first)
+    if not (wp.types.type_is_quaternion(kind) or wp.types.type_is_transformation(kind)):
+        return value
+    tensor = as_tensor(value)
+    return torch.cat([tensor[..., :-4], tensor[..., -1:], tensor[..., -4:-1]], dim=-1)
 
 
 def _vectors(what: str, value: Any, width: int, device: torch.device | None = None) -> Tensor:

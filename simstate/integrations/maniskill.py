@@ -44,8 +44,8 @@ _SUBSETS = "_simstate_subsets"  # on an articulation
 def install(env: Any = None, *, backend: str | None = None) -> None:
     """Route a ManiSkill env's masked writes through simstate's setters.
 
-    They then write the same bits without `index_put_`, and without waiting for the GPU. It covers
-    actors, links, articulations and joints, merged ones too, and lasts through a reconfiguration.
+    They then write the same bits without waiting for the GPU, under torch's deterministic flag too.
+    It covers actors, links, articulations and joints, merged or not, through any reconfiguration.
     A scene on ManiSkill's CPU backend has no masked writes, and is left as it is.
 
     Args:
@@ -238,7 +238,8 @@ def _context_of(scene: Any, device: torch.device) -> ForeignContext:
     """Return the context of all of a scene's views, so that any write raises for an earlier one."""
     backend = getattr(scene, _BACKEND)
     if not hasattr(scene, _CONTEXT) or getattr(scene, _CONTEXT).backend != backend:
-        setattr(scene, _CONTEXT, ForeignContext(resolve_device(device), backend))
+        context = ForeignContext(resolve_device(device), backend, "env being reset that has it")
+        setattr(scene, _CONTEXT, context)
     return getattr(scene, _CONTEXT)
 
 

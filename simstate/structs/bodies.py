@@ -13,7 +13,7 @@ from simstate.buffers.context import LINKS, POSES, WriteContext
 from simstate.buffers.quaternions import QuaternionView
 from simstate.buffers.view import DerivedView, View
 from simstate.compute.tensors import as_tensor
-from simstate.geometry.pose import Pose
+from simstate.geometry.pose import Pose, in_wxyz
 from simstate.structs.base import Bindings, Struct
 from simstate.structs.frames import PARTS, Frame
 
@@ -58,7 +58,7 @@ class Body(Frame):
             value: A `Pose` in the world frame, or its position in metres and wxyz quaternion, of
                 shape `(7,)` or `(num_envs, 7)`.
         """
-        self._write("pose", value, mask, env_ids)
+        self._write("pose", in_wxyz(value), mask, env_ids)
 
     def set_linear_velocity(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Set the velocity of the body's origin in the selected envs.
@@ -177,7 +177,7 @@ class Solid(Pushable):
     @property
     def inertia(self) -> Tensor:
         """The inertia about the centre of mass, `(num_envs, 3, 3)`, in kg m² and its own axes."""
-        return torch.mul(self._views["inertia_per_kg"].read(), self.mass[:, None, None])
+        return self.mass[:, None, None] * self._views["inertia_per_kg"].read()
 
     @property
     def center_of_mass(self) -> Tensor:

@@ -313,6 +313,6 @@ def test_a_graph_writes_what_its_mask_and_values_hold_at_each_replay(backend, fl
             if is_compact:
                 mask.logical_not_()
                 graph.replay()
-                with pytest.raises(ValueError, match="mask, which had 4"):
+                with pytest.raises(ValueError, match="mask, which made 4 rows"):
                     owner.check()
                 assert_same_bits(read(), expected)

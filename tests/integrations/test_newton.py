@@ -143,6 +143,19 @@ def test_a_reset_of_some_worlds_equals_that_of_newtons_selection(device, backend
     assert_same_bits(transforms(ant.pose), wp.to_torch(whole.get_root_transforms(ours.state))[:, 0])
 
 
+def test_the_strided_arrays_of_a_selection_can_be_adopted(device, backend):
+    model = ants(device)
+    state = model.state()
+    view = newton.selection.ArticulationView(
+        model, "ant", exclude_joint_types=[newton.JointType.FREE]
+    )
+    expected = by_world(state.joint_q).clone()
+    expected[3, 7:] = torch.arange(8)
+    joints = ss.JointBuffer(qpos=view.get_dof_positions(state)[:, 0], backend=backend)
+    joints.articulation(range(WORLDS), 8).set_qpos(torch.arange(8), env_ids=3)
+    assert_same_bits(by_world(state.joint_q), expected)
+
+
 def test_bodies_and_forces_follow_newtons_laws(device, backend):
     """The odd worlds have a second body, which is the actor."""
     worlds = newton.ModelBuilder()

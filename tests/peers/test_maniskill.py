@@ -282,7 +282,9 @@ def test_a_wrong_length_raises_before_sapien_gets_anything(gpu_backend, device, 
     maniskill.install(env, backend=backend)
     reset_only([1, 1, 0, 1, 0], env)
     before = memory(env)
-    with pytest.raises(ValueError, match=r"rare.pose takes one row.*(\(2, 7\)|had 2)"):
+    with pytest.raises(
+        ValueError, match=r"rare.pose takes one row.*(\(2, 7\).*reset|reset.*made 2)"
+    ):
         env.rare.set_pose(torch.ones(3, 7, device=device))
         env.scene._gpu_apply_all()
     with pytest.raises(AssertionError, match="Static objects"):

@@ -85,6 +85,30 @@ def test_values_and_masks_may_be_warp_arrays(device, backend):
     assert actor.pose.q[1].tolist() == [14, 11, 12, 13]
 
 
+def test_warps_rotations_are_xyzw_wherever_a_pose_is_taken(device):
+    turn = wp.quat_from_axis_angle(wp.vec3(1, 0, 0), 0.5)
+    transform = wp.transform(wp.vec3(1, 2, 3), turn)
+    expected = ss.Pose.from_euler([1, 2, 3], [0.5, 0, 0]).raw_pose.expand(2, 7)
+    builder = ss.SceneBuilder()
+    ball = builder.add_sphere("ball", 0.1, pose=transform)
+    builder.build(2, device="cpu")
+    assert_close(ball.pose.raw_pose, expected)
+    actor = from_parts(pose=zeros(2, wp.transform, device)).actor([0, 1])
+    transforms = wp.array([transform] * 2, dtype=wp.transform, device=device)
+    turns = wp.array([turn] * 2, dtype=wp.quat, device=device)
+    poses = [ss.Pose([1, 2, 3], q) for q in (turn, [turn, turn], turns)]
+    poses += [ss.Pose.from_xyzw([1, 2, 3], turns), ss.Pose.from_raw(transforms)]
+    for body in (ball, actor):
+        for value in (transform, [transform] * 2, transforms, *poses):
+            body.set_pose(ss.Pose())
+            body.set_pose(value)
+            assert_close(body.pose.raw_pose, expected)
+
+    free_joints = zeros(2, wp.transform, device)
+    ss.JointBuffer(qpos=free_joints).articulation([0, 1], 7).set_qpos(transforms)
+    assert_same_bits(free_joints.numpy(), transforms.numpy())
+
+
 def test_a_value_that_only_overlaps_a_part_is_copied_first(device, backend):
     tensor = rows(3000, 13, device)
     before = tensor.clone()
@@ -148,6 +172,14 @@ def test_either_buffers_scope_confines_a_root_and_no_other_actor(device, backend
         cube.set_linear_velocity(rows(3, 3))
     assert states[:, 7].tolist() == [0, 1, 0, 1, 4, 0]
     assert robot.qpos.tolist() == [[0], [1], [2]]
+    for outer, inner in ((joints, bodies), (bodies, joints)):
+        robot.set_angular_velocity([0, 0, 0])
+        first, second = [True, True, False], [False, True, True]
+        with outer.only(first, compact=True), inner.only(second, compact=True):
+            robot.set_angular_velocity(rows(2, 3))
+        assert states[:3, 10].tolist() == [0, 1, 0]
+    rootless = joints.articulation([0, 1, 2], 1, root=bodies.actor([-1, 1, 2]))
+    assert rootless.projected_gravity[:, 2].tolist() == [0, -1, -1]
     robot.pose = ss.Pose([1, 2, 3])
     assert robot.state[:, :4].tolist() == [[1, 2, 3, 1]] * 3
 
@@ -186,7 +218,7 @@ def test_a_compact_value_of_the_wrong_length_writes_nothing(device, backend, num
         mask = torch.arange(num_envs, device=device) >= num_envs - count
         for setter, width in ((robot.set_qpos, 3), (robot.set_state, 13)):
             for length in lengths:
-                problem = rf"articulation.(qpos|state) takes one row.*(\({count}, |had {count};)"
+                problem = rf"articulation.(qpos|state) takes one row.*(\({count}, |made {count} )"
                 with pytest.raises(ValueError, match=problem), joints.only(mask, compact=True):
                     setter(rows(length, width, device))
                     joints.check()
@@ -264,7 +296,9 @@ TWIST = rows(2, 6)
         (lambda: from_parts(pose=zeros(2, wp.spatial_vector)), ValueError, r"got \(2, 6\)"),
         (lambda: from_parts(pose=zeros(2, wp.transformd)), TypeError, "pose must be a float32"),
         (lambda: from_parts(pose=rows(2, 7), force=rows(3, 3)), ValueError, "got 2 and 3"),
-        (lambda: from_parts(force=TWIST[:, :3], torque=TWIST[:, :3]), ValueError, "same memory"),
+        (lambda: from_parts(force=TWIST[:, :3], torque=TWIST[:, 2:5]), ValueError, "share memory"),
+        (lambda: from_parts(pose=zeros((2, 1), wp.transform)), ValueError, r"array\[:, i\]"),
+        (lambda: ss.JointBuffer(qpos=zeros((2, 1, 3), float)), ValueError, r"array\[:, i\]"),
         (lambda: from_parts(force=TWIST[:, :1].expand(2, 3)), ValueError, "force is expanded"),
         (lambda: from_parts(force=rows(2, 3), quat_order="w"), ValueError, "'wxyz', 'xyzw'"),
         (lambda: from_parts(force=rows(0, 3)).actor([-1]), IndexError, "has no rows"),

@@ -15,7 +15,7 @@ from simstate.compute.options import one_of
 from simstate.compute.tensors import as_tensor
 from simstate.structs.base import Bindings, Views
 from simstate.structs.bodies import Actor, Body, Pushable
-from simstate.structs.foreign.buffer import ForeignBuffer
+from simstate.structs.foreign.buffer import ForeignBuffer, shape_hint
 from simstate.structs.frames import PARTS, STATE_WIDTH, to_own_axes
 
 BODY_PARTS = (*PARTS, "force", "torque")
@@ -61,6 +61,7 @@ class ForeignBody(Body, Pushable):
     """A body in another simulator's buffer, which may hold only some quantities or envs."""
 
     _present: Tensor
+    _has_body: Tensor  # an articulation's root may be absent where its joints are not
 
     @property
     def present(self) -> Tensor:
@@ -75,7 +76,7 @@ class ForeignBody(Body, Pushable):
         """The direction of the world's -z in this body's own axes, of shape `(num_envs, 3)`."""
         pose = self._read("pose")
         down = as_tensor([0, 0, -1], pose.device, pose.dtype).expand(len(pose), 3)
-        return to_own_axes(pose, down, unit=True).masked_fill_(~self._present[:, None], 0)
+        return to_own_axes(pose, down, unit=True).masked_fill_(~self._has_body[:, None], 0)
 
     def _in_own_axes(self, part: str) -> Tensor:
         return to_own_axes(self._read("pose"), self._read(part))
@@ -91,6 +92,7 @@ class ForeignActor(ForeignBody, Actor):
         super().__init__("actor", Bindings())
         self.data = data
         self._present = data.rows.present
+        self._has_body = data.rows.present
         data.bind(self._views, self.name)
 
 
@@ -195,8 +197,6 @@ def _adopt_part(part: str, memory: Any) -> Tensor:
     widths = _WIDTHS[part]
     if tensor.ndim != 2 or tensor.shape[1] not in widths:
         shapes = " or ".join(f"(rows, {width})" for width in widths)
-        raise ValueError(
-            f"{part} must have shape {shapes}, got {tuple(tensor.shape)}; pass a view of its "
-            f"columns, such as tensor[:, :{widths[0]}]"
-        )
+        hint = shape_hint(tensor) or "; pass a view of just its columns"
+        raise ValueError(f"{part} must have shape {shapes}, got {tuple(tensor.shape)}{hint}")
     return tensor[:, : widths[0]]

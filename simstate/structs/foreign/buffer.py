@@ -46,6 +46,11 @@ class ForeignBuffer:
         return Rows(rows, self._total, self._context.device)
 
 
+def shape_hint(tensor: Tensor) -> str:
+    """Say how to get a matrix from Newton's array with an axis for a world's articulations."""
+    return "; of each world's articulations, pick one with array[:, i]" * (tensor.ndim == 3)
+
+
 def _check_parts(parts: Mapping[str, Tensor]) -> None:
     for (name, part), (other_name, other) in combinations(parts.items(), 2):
         both = f"{name} and {other_name}"
@@ -53,5 +58,11 @@ def _check_parts(parts: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{both} must be on one device, got {part.device} and {other.device}")
         if len(part) != len(other):
             raise ValueError(f"{both} must have the same rows, got {len(part)} and {len(other)}")
-        if part.numel() and part.data_ptr() == other.data_ptr():
-            raise ValueError(f"{both} are the same memory; give each its own tensor or columns")
+        if part.numel() and not _first_row(part).isdisjoint(_first_row(other)):
+            raise ValueError(f"{both} share memory; give each its own tensor or columns")
+
+
+def _first_row(part: Tensor) -> set[int]:
+    """Return the address of each entry in a part's first row."""
+    step = part.stride(1) * part.element_size()
+    return {part.data_ptr() + column * step for column in range(part.shape[1])}

@@ -14,7 +14,7 @@ from simstate.buffers.view import View
 from simstate.compute.options import whole_number
 from simstate.structs.base import Bindings
 from simstate.structs.foreign.bodies import BODY_PARTS, BodyData, ForeignActor, ForeignBody
-from simstate.structs.foreign.buffer import ForeignBuffer
+from simstate.structs.foreign.buffer import ForeignBuffer, shape_hint
 from simstate.structs.names import as_patterns, find
 
 _PARTS = ("qpos", "qvel", "qf", "target_qpos", "target_qvel")
@@ -55,6 +55,7 @@ class ForeignArticulation(ForeignBody):
         if root is None:
             views.lacking |= dict.fromkeys(BODY_PARTS, "give JointBuffer.articulation its root")
         else:
+            self._has_body = root.rows.present
             root.bind(views, self.name, also_within=context)
 
     @property
@@ -251,9 +252,9 @@ def _common_width(parts: Mapping[str, Tensor]) -> int:
         raise ValueError(f"JointBuffer needs at least one of {', '.join(_PARTS)}")
     for part, tensor in parts.items():
         if tensor.ndim != 2:
+            hint = shape_hint(tensor) or "; for a flat array, pass array.reshape((worlds, -1))"
             raise ValueError(
-                f"{part} must have shape (articulations, max_dof), got {tuple(tensor.shape)}; "
-                "for a flat array, pass a view such as array.reshape((worlds, -1))"
+                f"{part} must have shape (articulations, max_dof), got {tuple(tensor.shape)}{hint}"
             )
     widths = {part: tensor.shape[1] for part, tensor in parts.items()}
     if len(set(widths.values())) > 1:
