@@ -160,6 +160,10 @@ def leaves(tree):
     return [tree]
 
 
+def rows(count, width, device="cpu"):
+    return torch.arange(1, count * width + 1, dtype=torch.float32, device=device).view(count, width)
+
+
 def bits(value):
     array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
     return array.view(f"u{array.itemsize}") if array.dtype.kind == "f" else array

@@ -141,9 +141,10 @@ def _set_actor_pose(actor: Any, value: Any) -> None:
 
 def _set_pose(body: Any, value: Any) -> None:
     view = _body_view(body, body, "pose")
-    value = _broadcast(view, vectorize_pose(value))
+    value = vectorize_pose(value)
     scene = body.scene
     if scene.parallel_in_single_scene:  # a mode for the viewer, in which this waits for the GPU
+        value = _broadcast(view, value)
         offsets = scene.scene_offsets[body._scene_idxs[_mask_of(body)]]
         position = value[..., :3] + offsets
         value = torch.cat([position, value[..., 3:].expand(len(position), 4)], dim=1)

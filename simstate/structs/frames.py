@@ -8,7 +8,6 @@ from torch import Tensor
 
 from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
 from simstate.compute.locking import LOCK
-from simstate.compute.tensors import as_tensor
 from simstate.geometry.fused import vector_at
 from simstate.geometry.pose import Pose
 from simstate.structs.base import Struct
@@ -137,8 +136,7 @@ class Frame(Struct):
         with LOCK:
             state = self._peek()
             gravity = self._views.context.gravity
-            if gravity is None:
-                gravity = as_tensor([0, 0, -1], state.device, state.dtype).expand(len(state), 3)
+            assert gravity is not None  # a `ForeignBody`, which has none, overrides this
             return to_own_axes(state, gravity, unit=True)
 
     def _read(self, part: str) -> Tensor:

@@ -3,16 +3,12 @@ import pytest
 import torch
 
 import simstate as ss
-from helpers import assert_same_bits, build_yard, state_of
+from helpers import assert_same_bits, build_yard, rows, state_of
 
 
 @pytest.fixture
 def yard(device, backend):
     return build_yard(3, device=device, backend=backend)
-
-
-def rows(count, width, device="cpu"):
-    return torch.arange(1, count * width + 1, dtype=torch.float32, device=device).view(count, width)
 
 
 def poses(count, device="cpu"):

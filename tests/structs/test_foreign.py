@@ -10,14 +10,10 @@ import torch
 import warp as wp
 
 import simstate as ss
-from helpers import assert_close, assert_same_bits, deterministic
+from helpers import assert_close, assert_same_bits, deterministic, rows
 from simstate.compute.streams import start_warp
 
 from_parts = ss.RigidBodyBuffer.from_parts
-
-
-def rows(count, width, device="cpu"):
-    return torch.arange(1.0, count * width + 1, device=device).view(count, width)
 
 
 def zeros(count, dtype, device="cpu", **more):
