@@ -1,4 +1,4 @@
-"""Trains a policy with rsl-rl's PPO. One seed gives the same weights, to the bit.
+"""Trains a policy with PPO, in CUDA graphs. One seed gives the same weights, to the bit.
 
     python scripts/train.py --task simstate/Ant-v0 --seed 0 --out runs/ant
 
@@ -14,10 +14,9 @@ from simstate.rl import RslRlEnv  # first, because without rsl-rl it says what t
 # isort: split
 import gymnasium as gym
 import torch
-from rsl_rl.algorithms import PPO
 
 import simstate as ss
-from simstate.train import Run, main
+from simstate.train import PPO, Run, main
 
 DEFAULTS = {
     "num_envs": 4096,
@@ -33,6 +32,7 @@ DEFAULTS = {
     "mini_batches": 4,
     "learning_rate": 0.001,  # at first: it then follows `kl`, and never the iteration
     "kl": 0.015,
+    "tf32": True,  # of the networks on a GPU
     "deterministic": True,
 }
 ARM = {"init_std": 0.7, "reward_scale": 0.3, "gamma": 0.97}
@@ -61,10 +61,9 @@ def build(run: Run) -> tuple[RslRlEnv, PPO]:
         **run.options,
     )
     env = RslRlEnv(envs, seed=run.seed)
-    obs = env.get_observations()
-    config["obs_groups"] = {"actor": sorted(obs.keys()), "critic": sorted(obs.keys())}
+    config["obs_groups"] = run.obs_groups(env)
     with redirect_stdout(None):  # it prints the networks
-        ppo = PPO.construct_algorithm(obs, env, config, str(run.device))
+        ppo = PPO.construct_algorithm(env.get_observations(), env, config, str(run.device))
     if torch.distributed.is_initialized():
         ppo.broadcast_parameters()
     return env, ppo
@@ -95,18 +94,14 @@ def configure(run: Run) -> dict[str, Any]:
             "learning_rate": s["learning_rate"],
             "desired_kl": s["kl"],
             "use_clipped_value_loss": False,
+            "use_tf32": s["tf32"],  # the one setting that rsl-rl's own PPO lacks
         },
     }
 
 
 def iterate(run: Run, env: RslRlEnv, ppo: PPO) -> dict[str, float]:
     """Collect one rollout and update the networks, and return numbers for the learning curve."""
-    obs = env.get_observations()
-    with torch.inference_mode():
-        for _ in range(run.settings["steps"]):
-            obs, reward, done, extras = env.step(ppo.act(obs))
-            ppo.process_env_step(obs, run.settings["reward_scale"] * reward, done, extras)
-        ppo.compute_returns(obs)
+    ppo.collect(env, reward_scale=run.settings["reward_scale"])
     losses, stats = ppo.update()
     return {
         "value_loss": losses["value"],

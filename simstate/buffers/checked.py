@@ -14,6 +14,7 @@ from simstate.buffers.view import View
 from simstate.buffers.write_warp import source_of
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.tensors import CPU, as_tensor
+from simstate.compute.unfused import Access, unfused
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -97,6 +98,7 @@ class CheckedView(View):
         reasons = [self._read_only_reasons[i] for i in columns]
         return CheckedView(self.context, self.name, self.matrix, chosen, self._rule, reasons)
 
+    @unfused(Access.WRITES_VIEW)
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         if self._read_only_reason is not None:
             raise ValueError(self._read_only_reason)

@@ -9,6 +9,7 @@ import torch
 from simstate.buffers.refusals import Refusals
 from simstate.buffers.selection import as_mask
 from simstate.compute.locking import LOCK, SceneLock
+from simstate.compute.unfused import Access, unfused
 
 # What can be made current besides a kind of sensor: the links' rows, or their poses alone.
 LINKS = "links"
@@ -93,6 +94,7 @@ class WriteContext:
             self.scope = outer
             self._hook_scope = None
 
+    @unfused(Access.ANYTHING)
     def lend(self, buffer: torch.Tensor) -> torch.Tensor:
         """Lend a `(num_envs, ...)` buffer for direct use. What a hook may not write is undone."""
         if self.hook == "observe":

@@ -14,6 +14,7 @@ from simstate.buffers.view import View
 from simstate.buffers.write_warp import look_up, source_of
 from simstate.compute.launch import EXACT_MODULE, Launcher
 from simstate.compute.tensors import as_tensor
+from simstate.compute.unfused import Access, unfused
 from simstate.geometry.fused import length_to_remove, quaternion_at
 from simstate.geometry.pose import Pose
 
@@ -147,6 +148,7 @@ class QuaternionView(View):
             return super().subset(columns)
         return QuaternionView(self.context, self.name, self.matrix, starts, columns)
 
+    @unfused(Access.WRITES_VIEW)
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         value = value.raw_pose if isinstance(value, Pose) else value
         if self._is_on_gpu and not (isinstance(value, Tensor) and value.is_cuda):

@@ -14,6 +14,7 @@ from simstate.buffers.context import WriteContext
 from simstate.buffers.selection import as_ids, as_mask
 from simstate.compute.locking import LOCK
 from simstate.compute.tensors import addresses_of, as_tensor, is_ready
+from simstate.compute.unfused import Access, unfused
 from simstate.geometry.pose import Pose
 
 
@@ -78,6 +79,7 @@ class View:
                 values = self.matrix.index_select(1, self._columns)
         return values if len(self.row_shape) == 1 else values.view(self.num_envs, *self.row_shape)
 
+    @unfused(Access.WRITES_VIEW)
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
         """Copy `value` into the selected envs. All is checked before anything is written."""
         with LOCK:

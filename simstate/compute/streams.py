@@ -107,6 +107,49 @@ class CudaGraph(Generic[T]):
         return self.result
 
 
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Run the block's torch calls on the stream that a `CudaGraph` captures, in their usual order."""
+    outer = torch.cuda.current_stream(device)
+    stream = _capture_stream(device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
+
+
+class Branch:
+    """Work that a GPU does beside that of the current stream. A CPU does it in turn.
+
+    The caller must keep each tensor that both sides use until the `join`.
+    """
+
+    def __init__(self, device: torch.device, is_parallel: bool = True) -> None:
+        self._stream = _branch_stream(device) if is_parallel and device.type == "cuda" else None
+
+    @contextmanager
+    def beside(self) -> Iterator[None]:
+        """Start the block's work after all that came before it, and let what follows overtake it."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def join(self) -> None:
+        """Have all later work wait for the branch's."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+
+@cache
+def _branch_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -33,3 +33,13 @@ tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 current_raw_stream: Any = (
     _find("torch._C", "_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
 )
+schema_of = attrgetter("_schema")  # of an op
+
+
+def compile_graph(graph: Any, examples: list[torch.Tensor], options: dict[str, Any]) -> Any:
+    """Compile an FX graph with the compiler behind `torch.compile`, which is slow to import.
+
+    Unlike `torch.compile`, it never compiles again when a global setting changes, which could
+    happen inside the capture of a CUDA graph.
+    """
+    return _find("torch._inductor", "compile")(graph, examples, options)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simstate.compute.unfused import Access, unfused
 from simstate.engines.protocol import Engine
 from simstate.geometry.rotations import cross
 
@@ -31,6 +32,7 @@ class Dynamics:
         self._model = model
         self._still: dict[int, Tensor] = {}  # for a body, the columns that do not move it
 
+    @unfused(Access.READS)
     def mass_matrix(self) -> Tensor:
         """Return the dense mass matrix, as float32 of shape `(num_envs, n, n)`."""
         places, is_zero = self._matrix_layout

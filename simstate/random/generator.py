@@ -18,6 +18,7 @@ from simstate.compute.options import (
     whole_number,
 )
 from simstate.compute.tensors import as_tensor, device_of, is_integer
+from simstate.compute.unfused import Access, unfused
 from simstate.geometry import rotations
 from simstate.random import draw_torch, draw_warp
 from simstate.random.arguments import Arguments, require
@@ -131,6 +132,7 @@ class Random:
         for view, counter in moves:
             view.write(counter, mask)
 
+    @unfused(Access.NOTHING)
     def uniform(
         self,
         name: str,
@@ -154,6 +156,7 @@ class Random:
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.uniform(self._counters, stream, *arguments.rows()))
 
+    @unfused(Access.NOTHING)
     def normal(
         self,
         name: str,
@@ -177,6 +180,7 @@ class Random:
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.normal(self._counters, stream, *arguments.rows()))
 
+    @unfused(Access.NOTHING)
     def integers(
         self,
         name: str,
@@ -203,6 +207,7 @@ class Random:
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.integers(self._counters, stream, *arguments.rows()))
 
+    @unfused(Access.NOTHING)
     def bernoulli(
         self, name: str, p: Any = 0.5, shape: ShapeLike | None = None, *, per: str = "step"
     ) -> Tensor:
@@ -219,6 +224,7 @@ class Random:
         (p,) = arguments.rows()
         return self.uniform(name, shape=arguments.shape, per=per) < p.reshape(arguments.full_shape)
 
+    @unfused(Access.NOTHING)
     def choice(
         self,
         name: str,
@@ -305,6 +311,7 @@ class Random:
     ) -> Arguments:
         return Arguments(name, values, shape, dtype, self.num_envs, self.device)
 
+    @unfused(Access.NOTHING)
     def _rotations(self, name: str, shape: ShapeLike | None, per: str, *, about_z: bool) -> Tensor:
         shape = () if shape is None else resolve_shape(shape)
         stream = self._counters.claim(name, per)

@@ -49,6 +49,8 @@ class Recorder(TaskWrapper):
             on the device.
     """
 
+    capturable = True
+
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],

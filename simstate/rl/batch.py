@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from simstate.compute.tensors import as_tensor
+from simstate.rl.groups import assign_groups
 from simstate.scene.snapshot import Snapshot
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Info, named_leaves, without_masks
@@ -59,7 +60,10 @@ class Batch:
         action_space: The action space of one env, with discrete actions that count from zero.
         observation: The latest observation.
         totals: The running sums of each env's episode.
-        listener: A function that is called with each `Step`, or `None`.
+        groups: The names of the groups that the "actor" sees, and those that the "critic" does.
+        listener: A function that is called with the `done` and `episode` of each `Step`, or `None`.
+            For a rollout it is called once, with those of all its steps stacked.
+        is_in_rollout: Whether a rollout is running that carries the batch's state.
     """
 
     def __init__(self, env: Env, seed: int | None, adapter: str) -> None:
@@ -75,8 +79,19 @@ class Batch:
         self.env = env
         self.core = core
         self.action_space, self._action_start = _zero_based(env.single_action_space, core.device)
-        self.listener: Callable[[Step], None] | None = None
+        self.listener: Callable[[Tensor, Statistics], None] | None = None
+        self.is_in_rollout = False
         self.restart(seed)
+        self.groups = assign_groups(core.task, self.observation)
+
+    @property
+    def carried(self) -> tuple[Any, Statistics, Tensor]:
+        """All that the batch keeps from one step to the next."""
+        return self.observation, self.totals.sums, self._fresh
+
+    @carried.setter
+    def carried(self, state: tuple[Any, Statistics, Tensor]) -> None:
+        self.observation, self.totals.sums, self._fresh = state
 
     def restart(self, seed: int | None, options: dict[str, Any] | None = None) -> None:
         """Reset every env with `seed` and `options`, and clear the running sums."""
@@ -107,9 +122,11 @@ class Batch:
 
     def step(self, actions: Any) -> Step:
         """Step every env, with discrete actions that count from zero as in `action_space`."""
-        self.core.runner.refuse_in_rollout(
-            "an RL library's adapter, which keeps its state in Python,", "step the env itself"
-        )
+        if not self.is_in_rollout:
+            self.core.runner.refuse_in_rollout(
+                "an RL library's adapter, which keeps its state in Python,",
+                "step the env itself, or use the capture method of an RslRlEnv",
+            )
         if self._action_start is not None:
             actions = as_tensor(actions, self.core.device) + self._action_start
         before = self.observation
@@ -134,7 +151,7 @@ class Batch:
             episode=episode,
         )
         if self.listener is not None:
-            self.listener(step)
+            self.listener(done, episode)
         return step
 
     def preview(self) -> tuple[Info, Statistics]:

@@ -1,9 +1,9 @@
 """The adapter for rsl-rl."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import torch
@@ -13,7 +13,10 @@ from torch import Tensor
 
 from simstate.random.counters import as_counter
 from simstate.rl.batch import Batch, Env, Step
-from simstate.vector.results import named_leaves
+from simstate.rl.capture import capture_batch
+from simstate.rl.groups import as_groups
+
+T = TypeVar("T")
 
 _IMAGE_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
 _NO_LIMIT = 2**31 - 1
@@ -43,6 +46,8 @@ class RslRlEnv(VecEnv):
         device: The device of every tensor.
         step_dt: The seconds in an env step.
         max_episode_length: The time limit in env steps, or `2**31 - 1` if there is none.
+        obs_groups: The names of the groups that the "actor" sees, and those that the "critic" does,
+            for the entry "obs_groups" of rsl-rl's configuration.
         cfg: The task's id, the number of envs and the seed, for rsl-rl's loggers.
     """
 
@@ -57,6 +62,7 @@ class RslRlEnv(VecEnv):
         self.device = core.device
         self.step_dt = core.task.dt
         self.max_episode_length = core.episode_length or _NO_LIMIT
+        self.obs_groups = self.batch.groups
         self.cfg = {
             "task": core.runner.spec.id,
             "num_envs": core.num_envs,
@@ -116,16 +122,22 @@ class RslRlEnv(VecEnv):
         }
         return self._groups(step.observation), step.reward, step.done, extras
 
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
+        """Make one CUDA graph of a function that steps this adapter, as an env's `capture` does.
+
+        With a wrapper whose class does not say `capturable = True`, the function just runs.
+        """
+        return capture_batch(self.batch, function)
+
     def close(self) -> None:
         """Close the wrapped env."""
         self.env.close()
 
     def _groups(self, observation: Any) -> TensorDict:
         """Convert an observation to rsl-rl's groups."""
-        leaves = named_leaves(observation) if isinstance(observation, dict) else None
         groups: dict[Any, Tensor] = {
             name: (x if x.ndim == _IMAGE_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
-            for name, x in (leaves or {"policy": observation}).items()
+            for name, x in as_groups(observation).items()
         }
         return TensorDict(groups, batch_size=[self.num_envs], device=self.device)
 

@@ -22,7 +22,8 @@ class Sb3Env(VecEnv):
     """An adapter that makes a simstate vector env into Stable-Baselines3's NumPy `VecEnv`.
 
     It reports episodes as a `Monitor` does. Observations are float32, and nested keys are joined by
-    "/". Every step waits for the device, and copies its results to the host.
+    "/". Its critics see what its actors do, so they get the actor's groups alone. Every step waits
+    for the device, and copies its results to the host.
 
     Args:
         env: A vector env with `autoreset_mode="SameStep"`. It is reset at once.
@@ -39,7 +40,7 @@ class Sb3Env(VecEnv):
         self._seed: int | None = None  # for the next reset
         self._actions = np.empty(0)
         self._start_time = time.time()
-        observations = infer_space(_features(self._batch.observation))
+        observations = infer_space(self._features(self._batch.observation))
         super().__init__(env.num_envs, observations, self._batch.action_space)
         self.metadata["render_fps"] = env.metadata["render_fps"]
 
@@ -69,7 +70,7 @@ class Sb3Env(VecEnv):
             self._batch.restart(self._seed, options)
         self._seed = None
         self._reset_options()
-        return _to_numpy(_features(self._batch.reset()))
+        return _to_numpy(self._features(self._batch.reset()))
 
     def step_async(self, actions: np.ndarray) -> None:
         """Keep the actions for `step_wait`.
@@ -91,7 +92,7 @@ class Sb3Env(VecEnv):
         if isinstance(self.action_space, gym.spaces.MultiBinary):  # policies give these as floats
             actions = actions.astype(np.int64)
         step = self._batch.step(actions)
-        observation = _to_numpy(_features(step.observation))
+        observation = _to_numpy(self._features(step.observation))
         reward = _to_numpy(step.reward)
         done = _to_numpy(step.done)
         entries = _to_numpy(step.info | {"TimeLimit.truncated": step.timed_out})
@@ -144,7 +145,7 @@ class Sb3Env(VecEnv):
 
     def _add_endings(self, infos: list[dict[str, Any]], step: Step, ended: np.ndarray) -> None:
         """Add the final observation and the statistics to the infos of the envs in `ended`."""
-        final = _to_numpy(_features(step.final_observation))
+        final = _to_numpy(self._features(step.final_observation))
         statistics = _to_numpy(step.episode)
         seconds = round(time.time() - self._start_time, 6)
         for i in ended:
@@ -154,18 +155,19 @@ class Sb3Env(VecEnv):
             if "success" in statistics:
                 infos[i].setdefault("is_success", episode["success"])
 
+    def _features(self, observation: Any) -> Any:
+        """Convert the actor's groups to float32, with no nested dict and an axis or more per env.
 
-def _features(observation: Any) -> Any:
-    """Convert an observation to float32, with no nested dict and at least one axis per env.
+        Stable-Baselines3's policies take nothing else.
+        """
 
-    Stable-Baselines3's policies take nothing else.
-    """
+        def convert(rows: Tensor) -> Tensor:
+            return (rows[:, None] if rows.ndim == 1 else rows).to(torch.float32)
 
-    def convert(rows: Tensor) -> Tensor:
-        return (rows[:, None] if rows.ndim == 1 else rows).to(torch.float32)
-
-    is_dict = isinstance(observation, dict)
-    return map_tensors(convert, named_leaves(observation) if is_dict else observation)
+        if not isinstance(observation, dict):
+            return convert(observation)
+        seen = self._batch.groups["actor"]
+        return {name: convert(x) for name, x in named_leaves(observation).items() if name in seen}
 
 
 def _to_numpy(tree: Any) -> Any:

@@ -11,6 +11,7 @@ from skrl.utils.spaces.torch import flatten_tensorized_space
 from torch import Tensor
 
 from simstate.rl.batch import Batch, Env
+from simstate.rl.groups import select_groups
 from simstate.vector.results import map_tensors
 
 
@@ -18,7 +19,8 @@ class SkrlEnv(Wrapper):
     """An adapter that makes a simstate vector env into skrl's `Wrapper`.
 
     Pass its agent to `connect` before the first step. A dict observation is flattened as skrl does
-    it, so `unflatten_tensorized_space` undoes that.
+    it, so `unflatten_tensorized_space` undoes that. The actor's groups are skrl's observation, and
+    the critic's are its state, if they differ.
 
     Args:
         env: A vector env with `autoreset_mode="SameStep"`, whose actions are not `MultiBinary`. It
@@ -32,11 +34,17 @@ class SkrlEnv(Wrapper):
             raise TypeError("skrl has no MultiBinary actions; use a MultiDiscrete of twos")
         super().__init__(env)
         self._unconnected = set(range(self.num_envs))
+        self._has_state = set(self._batch.groups["critic"]) != set(self._batch.groups["actor"])
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """The observation space of one env, before it is flattened."""
-        return self._batch.env.single_observation_space
+        """The space of the actor's groups in one env, before they are flattened."""
+        return self._space_of("actor")
+
+    @property
+    def state_space(self) -> gym.Space[Any] | None:
+        """The space of the critic's groups in one env, or `None` if they are the actor's."""
+        return self._space_of("critic") if self._has_state else None
 
     @property
     def action_space(self) -> gym.Space[Any]:
@@ -84,7 +92,7 @@ class SkrlEnv(Wrapper):
             terminated: Whether the task ended each episode, as bools of shape `(num_envs, 1)`.
             truncated: Whether a limit or a fault cut it off, likewise.
             infos: A dict of "final_obs", its mask "_final_obs", "statistics" and "info", each with
-                a row for every env.
+                a row for every env. It has "final_state" too, if there is a state.
         """
         if self._unconnected:
             raise RuntimeError(
@@ -99,14 +107,16 @@ class SkrlEnv(Wrapper):
             "statistics": step.episode,
             "info": step.info,
         }
+        if self._has_state:
+            infos["final_state"] = self._flatten(step.final_observation, "critic")
         reward, terminated, truncated = (
             x[:, None].clone() for x in (step.reward, step.terminated, step.timed_out)
         )
         return self._flatten(step.observation), reward, terminated, truncated, infos
 
-    def state(self) -> None:
-        """Return `None`, because there is no separate state for a critic."""
-        return None
+    def state(self) -> Tensor | None:
+        """Return the critic's groups, flattened, or `None` if they are the actor's."""
+        return self._flatten(self._batch.observation, "critic") if self._has_state else None
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
         """Return the wrapped env's pictures, or `None` if it has no `render_mode`."""
@@ -116,15 +126,30 @@ class SkrlEnv(Wrapper):
         """Close the wrapped env."""
         self._batch.env.close()
 
-    def _flatten(self, observation: Any) -> Tensor:
-        rows = map_tensors(lambda x: x.reshape(self.num_envs, -1).to(torch.float32), observation)
+    def _flatten(self, observation: Any, network: str = "actor") -> Tensor:
+        seen = select_groups(observation, self._batch.groups[network])
+        rows = map_tensors(lambda x: x.reshape(self.num_envs, -1).to(torch.float32), seen)
         return flatten_tensorized_space(rows)
+
+    def _space_of(self, network: str) -> gym.Space[Any]:
+        seen = select_groups(self._batch.observation, self._batch.groups[network])
+        return _part_of(self._batch.env.single_observation_space, seen)
+
+
+def _part_of(space: Any, observation: Any) -> gym.Space[Any]:
+    """Return a space without the keys that `observation` lacks."""
+    if not isinstance(observation, dict):
+        return space
+    kept = (key for key in space if key in observation)
+    return gym.spaces.Dict([(key, _part_of(space[key], observation[key])) for key in kept])
 
 
 def _record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any) -> None:
     """Call the agent's own `record_transition`, with the final observations as the next ones."""
     if "statistics" in infos:  # or else the agent has moved on to another kind of env
         transition["next_observations"] = infos["final_obs"][envs]
+        if "final_state" in infos:
+            transition["next_states"] = infos["final_state"][envs]
         if agent.write_interval > 0:
             _track(agent, infos["statistics"], infos["_final_obs"], envs)
     type(agent).record_transition(agent, infos=infos, **transition)

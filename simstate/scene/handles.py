@@ -16,6 +16,7 @@ from simstate.buffers.checked import CheckedView
 from simstate.buffers.context import LINKS, WriteContext
 from simstate.buffers.quaternions import QuaternionView
 from simstate.buffers.view import View
+from simstate.compute.unfused import Access, unfused
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import PhysicsBuffer
 from simstate.engines.protocol import Buffers, Declared, Engine
@@ -268,6 +269,7 @@ class Binder:
         return f"to set {name}, call builder.enable({', '.join(map(repr, arguments))}) in the build"
 
 
+@unfused(Access.READS)
 def _jacobian(context: WriteContext, dynamics: Dynamics, body: int, points: Tensor) -> Tensor:
     assert context.stepper is not None
     context.stepper.make_current(LINKS)

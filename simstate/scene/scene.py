@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simstate.buffers.context import LINKS
 from simstate.compute.options import whole_number
+from simstate.compute.unfused import Access, unfused
 from simstate.rendering.camera import resolve_size
 from simstate.scene.simulation import Simulation
 from simstate.scene.snapshot import Snapshot
@@ -98,6 +99,7 @@ class Scene:
             return self._context.lend(self._buffers.ctrl)
 
     @property
+    @unfused(Access.READS)
     def time(self) -> Tensor:
         """The seconds simulated since each env's last reset, of shape `(num_envs,)`."""
         with self._context.lock:

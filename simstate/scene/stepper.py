@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from simstate.buffers.context import LINKS, POSES
+from simstate.compute.unfused import Access, unfused
 from simstate.engines.protocol import Engine
 from simstate.sensors.base import SensorKind
 
@@ -71,11 +72,13 @@ class Stepper:
         """Take note that the engine's constants must be derived again."""
         self._constants_are_current = False
 
+    @unfused(Access.ANYTHING)
     def note_sharing(self) -> None:
         """Take note that from now on someone may read or write a buffer directly."""
         self._buffers_are_shared = True
         self._current.clear()
 
+    @unfused(Access.READS)
     def make_current(self, what: Hashable) -> None:
         """Bring `LINKS`, `POSES` or a kind of sensor up to date with every write so far."""
         if what in self._current:

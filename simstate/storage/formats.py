@@ -156,6 +156,16 @@ def _checkpoint_to_2(metadata: dict[str, Any]) -> None:
     metadata["curve"] = _quote_carriage_returns(metadata["curve"])
 
 
+def _checkpoint_to_3(metadata: dict[str, Any]) -> None:
+    """Say that each network sees every group, and that nothing else is known of them."""
+    metadata["networks"] = {
+        "obs_groups": None,
+        "obs_shapes": {},
+        "num_actions": None,
+        "configs": {},
+    }
+
+
 def _quote_carriage_returns(table: str) -> str:
     """Quote the carriage returns in a version 1 CSV table, whose rows end in a line feed."""
     escaped = table.replace("\\", "\\\\").replace("\r", "\\\r")
@@ -172,4 +182,4 @@ def _drop_own_on_fault(options: dict[str, Any]) -> None:
 
 SNAPSHOT = Format("snapshot", (_snapshot_to_2,))
 RECORDING = Format("recording", (_recording_to_2,))
-CHECKPOINT = Format("checkpoint", (_checkpoint_to_2,))
+CHECKPOINT = Format("checkpoint", (_checkpoint_to_2, _checkpoint_to_3))

@@ -1,13 +1,17 @@
 """What can be read of anything that has a pose: a body, or a site on one.
 
-Rows of 13 move between frames in one launch, where torch would take a dozen.
+Rows of 13 move between frames in one launch, where torch would take a dozen. A compiled hook gets
+torch's ops instead, which fuse with its own.
 """
 
+import torch
 import warp as wp
 from torch import Tensor
 
 from simstate.compute.launch import EXACT_MODULE, SMALL_BLOCK, shared_launcher
 from simstate.compute.locking import LOCK
+from simstate.compute.unfused import is_being_fused
+from simstate.geometry import rotations
 from simstate.geometry.fused import vector_at
 from simstate.geometry.pose import Pose
 from simstate.structs.base import Struct
@@ -74,6 +78,9 @@ def _offset_state(
 
 def to_own_axes(state: Tensor, vectors: Tensor, *, unit: bool = False) -> Tensor:
     """Turn world `vectors` `(num_envs, 3)`, or their directions, into the axes of `state`."""
+    if is_being_fused():
+        vectors = rotations.normalize(vectors).nan_to_num() if unit else vectors
+        return rotations.rotate(rotations.conjugate(state[:, 3:7]), vectors)
     out = state.new_empty((len(state), 3))
     launch = shared_launcher(_to_own_axes, state.device, SMALL_BLOCK)
     launch((len(state),), state, vectors, int(unit), out)
@@ -82,6 +89,12 @@ def to_own_axes(state: Tensor, vectors: Tensor, *, unit: bool = False) -> Tensor
 
 def offset_state(state: Tensor, offset: Tensor, part: slice) -> Tensor:
     """Return some columns of the state of a frame fixed at the pose `offset` `(7,)` in another."""
+    if is_being_fused():
+        p, q, velocity, spin = state.split([3, 4, 3, 3], dim=1)
+        arm = rotations.rotate(q, offset[:3])
+        q = rotations.multiply(rotations.as_unit(q), rotations.as_unit(offset[3:]))
+        row = torch.cat([p + arm, q, velocity + rotations.cross(spin, arm), spin], dim=1)
+        return row[:, part].contiguous()
     out = state.new_empty((len(state), part.stop - part.start))
     launch = shared_launcher(_offset_state, state.device, SMALL_BLOCK)
     launch((len(state),), state, offset, part.start, out)

@@ -16,6 +16,7 @@ from simstate.storage.encoding import decode, encode
 from simstate.storage.files import Arrays
 from simstate.storage.formats import CHECKPOINT
 from simstate.train.curve import HASH, Curve
+from simstate.train.networks import MODELS, Networks
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
 
@@ -31,6 +32,7 @@ class Checkpoint:
         conditions: The versions, device model and source hashes of its last iteration.
         seconds: The time spent in iterations.
         curve: A row for each iteration done.
+        networks: What the networks see, and how they are made.
         learner: The networks, normalisers and optimiser, as rsl-rl saves them.
         ranks: The result of `process_state` in each process.
     """
@@ -39,6 +41,7 @@ class Checkpoint:
     conditions: dict[str, str]
     seconds: float
     curve: Curve
+    networks: Networks
     learner: dict[str, Any]
     ranks: list[dict[str, Any]]
 
@@ -54,6 +57,7 @@ class Checkpoint:
         arrays: Arrays = {"curve": np.frombuffer(self.curve.to_csv().encode(), np.uint8)}
         metadata = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
         metadata["plan"] = encode(vars(self.plan))
+        metadata["networks"] = encode(vars(self.networks))
         metadata["conditions"] = self.conditions
         metadata["seconds"] = self.seconds
         return CHECKPOINT.to_bytes(arrays, metadata)
@@ -63,12 +67,15 @@ class Checkpoint:
         """Read a checkpoint from its file."""
         _, metadata = CHECKPOINT.load(path, decode=_decode)
         with CHECKPOINT.reading(path):
-            curve = Curve.from_csv(metadata["curve"])
-            return cls(**metadata | {"plan": Plan(**metadata["plan"]), "curve": curve})
+            metadata["plan"] = Plan(**metadata["plan"])
+            metadata["curve"] = Curve.from_csv(metadata["curve"])
+            metadata["networks"] = Networks(**metadata["networks"])
+            return cls(**metadata)
 
 
 def _decode(metadata: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    trees = {name: decode(metadata[name], arrays) for name in ("plan", *_TREES)}
+    encoded = ("plan", "networks", *_TREES)
+    trees = {name: decode(x, arrays) for name, x in metadata.items() if name in encoded}
     return metadata | trees | {"curve": arrays["curve"].tobytes().decode()}
 
 
@@ -96,7 +103,7 @@ def process_state(env: Any, ppo: Any) -> dict[str, Any]:
 
 def _hidden_states(ppo: Any) -> dict[str, Any]:
     """Return the hidden states of the networks that are recurrent, which rsl-rl does not save."""
-    states = {name: getattr(ppo, name).get_hidden_state() for name in ("actor", "critic")}
+    states = {name: getattr(ppo, name).get_hidden_state() for name in MODELS}
     return {name: state for name, state in states.items() if state is not None}
 
 

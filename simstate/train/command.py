@@ -18,6 +18,7 @@ from simstate.train.checkpoint import Checkpoint
 from simstate.train.curve import HASH, Curve
 from simstate.train.flags import flag_of, make_parser
 from simstate.train.folder import Folder
+from simstate.train.logs import require_logger
 from simstate.train.plan import new_plan, resumed_plan
 from simstate.train.play import play
 from simstate.train.ranks import Ranks
@@ -39,8 +40,8 @@ def main(
     line on stderr.
 
     Args:
-        build: A function `build(run)` that seeds the learner, and returns an `RslRlEnv` and
-            rsl-rl's PPO. `run` is a `Run`.
+        build: A function `build(run)` that seeds the learner, and returns an `RslRlEnv` and a
+            `PPO`, which may be rsl-rl's own. `run` is a `Run`.
         iterate: A function `iterate(run, env, ppo)` that does one rollout and update, and returns a
             dict of numbers for the learning curve.
         defaults: The values of "num_envs", "iterations" and the script's own settings, which
@@ -93,6 +94,7 @@ def _validate_modes(flags: Namespace, ranks: Ranks) -> None:
 
 def _train(script: Script, flags: Namespace, ranks: Ranks) -> None:
     """Train a new run or resume a saved one, while holding the lock of its folder."""
+    require_logger(flags.logger)
     folder = Folder(flags.out)
     plan = None if flags.resume else new_plan(script, flags, ranks)  # before the folder is made
     with ExitStack() as stack:
@@ -131,7 +133,8 @@ def _check_repeats(arguments: Sequence[str], out: Path | None) -> int:
     curves = []
     with tempfile.TemporaryDirectory() as scratch:
         for path in (out or Path(scratch, "first"), Path(scratch, "second")):
-            done = subprocess.run([*command, f"--out={path}"], stdout=subprocess.DEVNULL)
+            own = [f"--out={path}"] if path == out else [f"--out={path}", "--logger=none"]
+            done = subprocess.run([*command, *own], stdout=subprocess.DEVNULL)
             if done.returncode:
                 raise RuntimeError(f"a run failed with exit code {done.returncode}")
             curves.append(Folder(path).load().curve)

@@ -41,6 +41,11 @@ class Curve:
         """The number of env steps so far, over all envs and ranks."""
         return int(self.rows[-1]["env_steps"]) if self.rows else 0
 
+    @property
+    def env_steps_in_last(self) -> int:
+        """The number of env steps in the last iteration."""
+        return self.env_steps - Curve(self.rows[-2:-1]).env_steps
+
     def add(
         self,
         steps: int,

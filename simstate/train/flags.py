@@ -11,6 +11,7 @@ from simstate.storage.encoding import encode
 from simstate.train.run import RUN_SIZES, Settings
 
 CHECKPOINT_EVERY = 50
+LOGGERS = ("tensorboard", "wandb", "none")
 VIDEO_STEPS = 300
 PLAY_SEED_OFFSET = 1_000_000
 
@@ -42,6 +43,7 @@ def make_parser(defaults: Settings) -> ArgumentParser:
     add_assignments(parser, "--set", "settings", f"one of {names}")
     add("--threads", type=int, metavar="T", help="torch's, on which a CPU's bits depend")
     add("--checkpoint-every", type=int, metavar="C", help=f"default: {CHECKPOINT_EVERY} iterations")
+    add("--logger", choices=LOGGERS, default=LOGGERS[0], help="default: %(default)s")
     add("--overwrite", action="store_true", help="replace the run that is in DIR")
     add_traceback(parser)
 

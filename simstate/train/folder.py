@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from simstate.storage.files import writing
 from simstate.storage.lock import FolderGoneError, FolderLock
 from simstate.train.checkpoint import Checkpoint, weights_hash
 from simstate.train.curve import HASH, Curve
+
+_EVENTS = "events.out.tfevents.{}.simstate"
 
 
 class Folder:
@@ -39,6 +42,15 @@ class Folder:
     def has_run(self) -> bool:
         """Whether any of a run's files exists."""
         return any(file.exists() for file in (self.checkpoint, *self._derived))
+
+    def event_files(self) -> list[Path]:
+        """Return the run's TensorBoard files, one for each time that it was started or resumed."""
+        return sorted(self.path.glob(_EVENTS.format("*")))
+
+    def new_event_file(self) -> Path:
+        """Return the path for another TensorBoard file, which sorts after those so far."""
+        self._lock.check()
+        return self.path / _EVENTS.format(f"{time.time():017.6f}")
 
     def check_free(self) -> None:
         """Raise if the folder already holds a run."""
@@ -91,13 +103,14 @@ class Folder:
     def _save(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
         with writing(self.checkpoint):
             content = checkpoint.to_bytes()
-        stale = self._derived if self.saved is None else ()
+        stale = (*self._derived, *self.event_files()) if self.saved is None else ()
         self._lock.write(self.checkpoint, content, lambda: _remove(stale))
         self.saved = len(checkpoint.curve)
         self._write(self.curve, lambda: checkpoint.curve.to_csv(for_spreadsheets=True).encode())
         manifest = {
             **vars(checkpoint.plan),
             **metadata,
+            "networks": vars(checkpoint.networks),
             "conditions": checkpoint.conditions,
             "iterations_done": self.saved,
             "seconds": checkpoint.seconds,

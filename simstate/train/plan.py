@@ -5,7 +5,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import torch
@@ -22,9 +22,13 @@ from simstate.train.flags import (
     read_options,
     read_settings,
 )
+from simstate.train.networks import Networks, watching_construction
 from simstate.train.ranks import Ranks
 from simstate.train.run import Run, Script
 from simstate.vector.discovery import find_task, registered_tasks
+
+if TYPE_CHECKING:
+    from simstate.train.checkpoint import Checkpoint
 
 _CHANGEABLE = ("iterations", "checkpoint_every")  # no weight depends on these
 
@@ -118,11 +122,11 @@ def play_plan(script: Script, flags: Namespace, ranks: Ranks, saved: Plan) -> Pl
 
 
 def build_learner(
-    script: Script, plan: Plan, ranks: Ranks, flags: Namespace, iteration: int
-) -> tuple[Run, Any, Any]:
-    """Call the script's `build`, and return the `Run` that it got, its env and its algorithm.
+    script: Script, plan: Plan, ranks: Ranks, flags: Namespace, start: "Checkpoint | None"
+) -> tuple[Run, Any, Any, Networks]:
+    """Call the script's `build`, and return its `Run`, its env, its algorithm and its networks.
 
-    It first sets torch's threads as planned. `iteration` is the number of iterations done.
+    It first sets torch's threads as planned. `start` is the checkpoint to resume or play, if any.
     """
     from simstate.rl import RslRlEnv  # needs the extra
 
@@ -135,15 +139,17 @@ def build_learner(
         options={**plan.options, "engine": plan.engine, "backend": flags.backend},
         settings=plan.settings,
         out=flags.out,
-        iteration=iteration,
+        iteration=len(start.curve) if start else 0,
         is_play=flags.play,
         rank=ranks.rank,
         world_size=ranks.size,
+        saved=start.networks if start else None,
     )
-    env, algorithm = script.build(run)
+    with watching_construction() as config:
+        env, algorithm = script.build(run)
     if not isinstance(env, RslRlEnv):
         raise TypeError(f"build must return an RslRlEnv and an algorithm, got {env!r} first")
-    return run, env, algorithm
+    return run, env, algorithm, Networks.of(env, algorithm, config)
 
 
 def _match_script(script: Script, flags: Namespace, saved: Plan) -> Plan:

@@ -26,7 +26,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     folder = Folder(flags.out)
     checkpoint = folder.load()
     plan = play_plan(script, flags, ranks, checkpoint.plan)
-    _, env, algorithm = build_learner(script, plan, ranks, flags, len(checkpoint.curve))
+    _, env, algorithm, _ = build_learner(script, plan, ranks, flags, checkpoint)
     algorithm.load(checkpoint.learner, {"actor": True}, strict=True)
     algorithm.eval_mode()
 

@@ -1,12 +1,14 @@
 """What a training script is told about its run, and what it supplies to `main`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+
+from simstate.train.networks import MODELS, Networks
 
 Settings = Mapping[str, Any]
 RUN_SIZES = ("num_envs", "iterations")  # the defaults that have flags of their own
@@ -29,6 +31,7 @@ class Run:
         is_play: Whether the policy is being evaluated by `--play`, and not trained.
         rank: This process's index under `torchrun`, or else 0.
         world_size: The number of processes.
+        saved: What the checkpoint that is resumed or played says of its networks, for `obs_groups`.
     """
 
     task: str
@@ -42,6 +45,18 @@ class Run:
     is_play: bool = False
     rank: int = 0
     world_size: int = 1
+    saved: Networks | None = field(default=None, repr=False)
+
+    def obs_groups(self, env: Any) -> dict[str, list[str]]:
+        """Return the entry "obs_groups" of rsl-rl's configuration, for the `RslRlEnv` `env`.
+
+        A new run gets `env.obs_groups`. One that is resumed or played gets the groups with which
+        it was trained, whatever its task says by now.
+        """
+        groups = env.obs_groups if self.saved is None else self.saved.obs_groups
+        if groups is None:
+            groups = dict.fromkeys(MODELS, sorted(env.get_observations().keys()))
+        return {network: list(names) for network, names in groups.items()}
 
     @property
     def learner_seed(self) -> int:

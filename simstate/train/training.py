@@ -12,11 +12,12 @@ import torch
 from tqdm import tqdm
 
 from simstate.recording.setup import changes, conditions_of, source_hash
-from simstate.rl.batch import Step
+from simstate.rl.batch import Statistics
 from simstate.storage.lock import FolderGoneError
 from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
 from simstate.train.curve import HASH, Curve
 from simstate.train.folder import Folder
+from simstate.train.logs import Logs
 from simstate.train.plan import Plan, build_learner
 from simstate.train.ranks import Ranks
 from simstate.train.run import Script
@@ -47,8 +48,9 @@ class Training:
         self._seconds = start.seconds if start else 0.0
         self._replaces = start is None and ranks.on_first(lambda: folder.has_run)
         self._drawn_at = time.monotonic()
-        built = build_learner(script, plan, ranks, flags, len(self._curve))
-        self._run, self._env, self._ppo = built
+        built = build_learner(script, plan, ranks, flags, start)
+        self._run, self._env, self._ppo, self._networks = built
+        self._logs = Logs(flags.logger if ranks.is_first else "none", folder, vars(plan))
         self._episode_totals = _EpisodeTotals(ranks)
         self._env.batch.listener = self._episode_totals.add
         self._conditions = conditions_of(self._env.batch.core, ["rsl-rl-lib", "tensordict"])
@@ -62,8 +64,10 @@ class Training:
 
     def run(self) -> None:
         """Train to the last iteration and print a summary, or say what is kept if it stops."""
+        self._print(self._networks.describe())
         try:
-            self._train()
+            with self._logs:
+                self._train()
         except FolderGoneError:
             raise
         except KeyboardInterrupt:
@@ -73,6 +77,9 @@ class Training:
         except Exception:
             self._print(f"stopped; {self._what_is_kept()}", sys.stderr)
             raise
+        finally:
+            if hasattr(self._ppo, "close"):  # rsl-rl's own PPO has no graphs to free
+                self._ppo.close()
         self._env.close()
         self._draw()
         self._report()
@@ -90,11 +97,13 @@ class Training:
         also_saved = (goal, 1) if self._replaces else (goal,)
         with tqdm(desc="training", initial=done, total=goal, disable=is_quiet) as bar:
             for iteration in range(done + 1, goal + 1):
+                before = self._seconds
                 if shown := self._iterate():
                     bar.set_postfix(shown, refresh=False)
                 bar.update()
                 if iteration % self._plan.checkpoint_every == 0 or iteration in also_saved:
                     self._save()
+                self._logs.add(self._curve, self._seconds - before)
 
     def _what_is_kept(self) -> str:
         if self._folder.saved is not None:
@@ -107,6 +116,8 @@ class Training:
         done = len(self._curve)
         numbers = self._script.iterate(replace(self._run, iteration=done), self._env, self._ppo)
         steps, episodes, means = self._episode_totals.take()
+        # The device has caught up, so a capacity grows here and not whenever the news arrives.
+        self._env.batch.core.runner.reporter.poll()
         self._curve.add(steps, episodes, means, numbers, weights_hash(self._ppo.save()))
         self._seconds += time.perf_counter() - start
         self._trained_under = self._conditions
@@ -121,6 +132,7 @@ class Training:
             conditions=self._trained_under,
             seconds=self._seconds,
             curve=self._curve,
+            networks=self._networks,
             learner=self._ppo.save(),
             ranks=states,
         )
@@ -166,12 +178,12 @@ class _EpisodeTotals:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._done: list[torch.Tensor] = []
-        self._episodes: list[dict[str, torch.Tensor]] = []
+        self._episodes: list[Statistics] = []
 
-    def add(self, step: Step) -> None:
-        """Keep a step's statistics until `take`, without waiting for the device."""
-        self._done.append(step.done)
-        self._episodes.append(step.episode)
+    def add(self, done: torch.Tensor, episode: Statistics) -> None:
+        """Keep the statistics of some steps until `take`, without waiting for the device."""
+        self._done.append(done)
+        self._episodes.append(episode)
 
     def take(self) -> tuple[int, int, dict[str, float | None]]:
         """Sum up the steps since the last call, and forget them. Every rank must call it.
@@ -182,14 +194,18 @@ class _EpisodeTotals:
         """
         if not self._done:
             raise RuntimeError("an iteration must step the env that `build` returned")
-        done = torch.stack(self._done)
+        done = _joined(self._done)
         episodes = self._episodes
         self._done = []
         self._episodes = []
         names = list(episodes[0])
-        columns = [torch.stack([each[name] for each in episodes]).double() for name in names]
+        columns = [_joined([each[name] for each in episodes]).double() for name in names]
         table = torch.stack([torch.ones_like(columns[0]), *columns])
-        sums = torch.where(done, table, 0).sum(dim=(1, 2)).cpu().numpy()
+        sums = torch.where(done, table, 0).sum(dim=1).cpu().numpy()
         count, *totals = np.sum(self._ranks.gather(sums), axis=0).tolist()
         means = [total / count if count else None for total in totals]
         return done.numel() * self._ranks.size, int(count), dict(zip(names, means, strict=True))
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([part.flatten() for part in parts])

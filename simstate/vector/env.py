@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from simstate.compute.memory import explain_out_of_memory
-from simstate.compute.options import DeviceLike, one_of, resolve_backend, whole_number
+from simstate.compute.options import DeviceLike, flag, one_of, resolve_backend, whole_number
 from simstate.engines.choice import resolve_engine
 from simstate.engines.guarantee import Guarantee
 from simstate.random.counters import Counters
@@ -63,6 +63,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         env_offset: The global id of the first env.
         guarantee: The `Guarantee` to insist on.
         graph: Whether a step must be one CUDA graph, or must not. By default it is if it can be.
+        compile: Whether to fuse the torch ops of `act`, `evaluate` and `observe` into few kernels.
         nconmax: Each env's room for contacts at first, in place of the task's.
         njmax: Each env's room for constraint rows at first, in place of the task's.
         on_fault: "warn", "raise" or "ignore".
@@ -89,6 +90,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         env_offset: int = 0,
         guarantee: Guarantee | str | None = None,
         graph: bool | None = None,
+        compile: bool | None = None,
         nconmax: int | None = None,
         njmax: int | None = None,
         on_fault: str = "warn",
@@ -102,6 +104,10 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.render_mode = resolve_render_mode(render_mode)
         self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
         refuse_own_on_fault(task_spec.task_class)
+        if compile is not None and "compile" in inspect.signature(task_spec.task_class).parameters:
+            task_options["compile"] = compile  # the task's own option of that name
+            compile = None
+        compiles = compile is not None and flag("compile", compile)
         if graph and self.device.type != "cuda":
             raise ValueError("graph=True needs a CUDA device; leave graph out to run on a CPU")
 
@@ -131,7 +137,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             actions = spaces.make_action_buffer(self.single_action_space, num_envs, self.device)
             episodes = Episodes(task, simulation, counters, self._schedule, actions, reporter)
             # It is for the rest of simstate, and not for users.
-            self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph)
+            self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph, compiles)
         if self.render_mode is not None:
             simulation.renderer.prepare()
         self.single_observation_space = self.runner.observation_space
@@ -215,7 +221,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             transition = runner.step(spaces.check_actions(actions, buffer.shape, buffer.dtype))
             if self._frame_lists is not None:
                 self._frame_lists.add(self._frames(), self.episode_step == 0)
-            if not runner.is_capturing_rollout:
+            if not runner.is_in_rollout:
                 runner.reporter.poll()
                 self._context.refusals.poll()
             return transition

@@ -18,6 +18,7 @@ from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.faults import Faults
 from simstate.vector.nan_checks import NanChecks
 from simstate.vector.results import (
+    Info,
     Transition,
     check_rows,
     copy_rows,
@@ -26,6 +27,7 @@ from simstate.vector.results import (
     with_masks,
 )
 from simstate.vector.task import Task
+from simstate.vector.task_code import TaskCode
 from simstate.vector.termination import Termination
 
 
@@ -36,6 +38,24 @@ class Schedule:
     mode: AutoresetMode
     length: int | None
     stagger: bool
+
+
+class _Hooks:
+    """The hooks that can be compiled, as functions of no arguments whose results are checked."""
+
+    def __init__(self, task: Task, actions: Tensor) -> None:
+        self._task = task
+        self._actions = actions
+        self._observe = task.observe  # its own, before the env takes over that name
+
+    def act(self) -> None:
+        self._task.act(self._actions)
+
+    def evaluate(self) -> tuple[Tensor, Tensor, Tensor, Info]:
+        return read_outcome(self._task.evaluate(), self._task.scene)
+
+    def observe(self) -> Any:
+        return check_rows("the observation", self._observe(), self._task.scene)
 
 
 class Episodes:
@@ -64,7 +84,7 @@ class Episodes:
         self._context = simulation.context
         self._stepper = simulation.stepper
         self._mode = mode = schedule.mode
-        self._observe = task.observe
+        self._hooks = _Hooks(task, actions)
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self.awaits_reset = ~self._all
         awaits_reset = self.awaits_reset if mode is AutoresetMode.NEXT_STEP else None
@@ -128,12 +148,23 @@ class Episodes:
         """Run the hooks of a step without its physics."""
         task = self._task
         with self._hook("act", self._all):
-            task.act(self.actions)
+            self._hooks.act()
         for i, name in product(range(task.substeps), ("before_substep", "after_substep")):
             with self._hook(f"{name}[{i}]", self._all):
                 getattr(task, name)(i)
         with self._hook("evaluate", self._all):
-            read_outcome(task.evaluate(), self._scene)
+            self._hooks.evaluate()
+
+    def fuse_hooks(self) -> None:
+        """Replace `act`, `evaluate` and `observe` by their compiled forms, which runs each once."""
+        from simstate.vector.fusion.program import fuse  # slow to import
+
+        task = self._task
+        live = self.faults.live
+        for name, scope in (("act", live), ("evaluate", live), ("observe", None)):
+            with self._hook(name, scope):
+                fused = fuse(name, getattr(self._hooks, name), task.device, TaskCode(type(task)))
+            setattr(self._hooks, name, fused)
 
     def step(self, will_be_copied: bool = False) -> Transition:
         """Take a step, and return its results as new tensors.
@@ -143,14 +174,14 @@ class Episodes:
         self.faults.check()
         live = self.faults.live
         with self._hook("act", live):
-            self._task.act(self.actions)
+            self._hooks.act()
         if self._has_substep_hooks:
             self._run_substeps(live)
         else:
             self._stepper.step(self._task.substeps, self.faults.failed, hook_follows=True)
         self.faults.check(counter=self.counters.step)
         with self._hook("evaluate", live):
-            *outcome, info = read_outcome(self._task.evaluate(), self._scene)
+            *outcome, info = self._hooks.evaluate()
         if self._mode is AutoresetMode.NEXT_STEP:
             self._autoreset(self.awaits_reset)
         observation = self._read_observation()  # first, since a NaN in it ends the episode
@@ -218,7 +249,7 @@ class Episodes:
     def _read_observation(self) -> Any:
         """Run the observe hook. The tensors returned may be the task's own."""
         with self._hook("observe", None):
-            return check_rows("the observation", self._observe(), self._scene)
+            return self._hooks.observe()
 
     @contextmanager
     def _hook(self, name: str, scope: Tensor | None) -> Iterator[None]:

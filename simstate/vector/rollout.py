@@ -49,15 +49,15 @@ class Rollout(Generic[T]):
                 with runner.rollout():
                     result = _copy(self._function())
                 self._warm_for = conditions
-                return result
-            runner.attributes.check_values()
-            self._graph = self._graph or self._capture(*modes)
-            result = self._graph.replay()
-            drain(observers, _copy(self._trace.samples))
-            simulation.stepper.update_shared_buffers()
+            else:
+                runner.attributes.check_values()
+                self._graph = self._graph or self._capture(*modes)
+                result = _copy(self._graph.replay())
+                drain(observers, _copy(self._trace.samples))
+                simulation.stepper.update_shared_buffers()
             runner.reporter.poll()
             simulation.context.refusals.poll()
-            return _copy(result)
+            return result
 
     def release(self) -> None:
         """Free the graph and its memory."""

@@ -105,6 +105,7 @@ class Runner:
         episodes: Episodes,
         reporter: FaultReporter,
         graph: bool | None,
+        compiles: bool,
     ) -> None:
         self.spec = spec
         self.simulation = simulation
@@ -127,6 +128,8 @@ class Runner:
             with self.attributes.over_hooks():
                 episodes.run_hooks()
             self.attributes.check_values()
+            if compiles:
+                episodes.fuse_hooks()
             if device.type == "cuda" and (graph is None or graph):
                 code = TaskCode(type(task))
                 self._step = capture_step(self._step_for_graph, device, code, required=bool(graph))
@@ -140,8 +143,13 @@ class Runner:
 
     @property
     def is_capturing_rollout(self) -> bool:
-        """Whether steps now go into a rollout's graph, whose faults are polled after its replay."""
+        """Whether steps now go into a rollout's graph, and do not run."""
         return self._trace is not None
+
+    @property
+    def is_in_rollout(self) -> bool:
+        """Whether a rollout's function is running, whose faults are polled once it has returned."""
+        return _in_rollout.get() is self
 
     @cached_property
     def state(self) -> State:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -93,6 +93,10 @@ class Task:
     """The number of env steps after which an episode is truncated."""
     action_space: gym.Space[Any]
     """The action space of one env: a Box, Discrete, MultiDiscrete or MultiBinary."""
+    actor_groups: Sequence[str] | None = None
+    """The keys of the observation that a policy sees. By default they are all but "critic"."""
+    critic_groups: Sequence[str] | None = None
+    """The keys of the observation that a value function sees. By default they are all."""
     nconmax: int | None = None
     """Each env's room for contacts, in MuJoCo Warp."""
     njmax: int | None = None

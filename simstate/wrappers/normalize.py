@@ -78,6 +78,8 @@ class NormalizeObservation(TensorWrapper):
         update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
+    capturable = True
+
     def __init__(self, env: VectorEnv[Any, Any, Any], epsilon: float = 1e-8) -> None:
         super().__init__(env)
         self.epsilon = positive_number("epsilon", epsilon)
@@ -143,6 +145,7 @@ class NormalizeReward(TensorWrapper):
         update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
+    capturable = True
     accumulated_reward: Tensor
     _live: Tensor  # false for an env whose next step only resets it
 

@@ -1,0 +1,44 @@
+"""Loads a trained policy from its checkpoint alone."""
+
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from simstate.compute.installation import needs_extra
+from simstate.compute.options import DeviceLike, resolve_device
+from simstate.storage.files import PathLike
+from simstate.train.checkpoint import Checkpoint
+from simstate.train.folder import Folder
+
+
+def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
+    """Make a run's actor again, with no need of its script or its task.
+
+    Args:
+        path: The run's folder, or its checkpoint.
+        device: A torch device. By default it is a GPU, if there is one.
+
+    Returns:
+        rsl-rl's model with its normaliser, in evaluation mode. Call it with a dict of the groups
+            that it sees, as from `RslRlEnv.get_observations`, for each env's mean action.
+    """
+    with needs_extra("load_policy", "rsl-rl"):
+        import_module("rsl_rl.models")
+    path = Path(path)
+    checkpoint = Folder(path).load() if path.is_dir() else Checkpoint.load(path)
+    networks = checkpoint.networks
+    if networks.obs_groups is None:
+        raise ValueError(
+            f"{path} is of a format that does not describe its networks; run its training script "
+            "with --resume once, which adds that and changes no weight"
+        )
+    if "actor" not in networks.configs:
+        raise ValueError(
+            f"{path} does not describe its actor, because its script did not make that with "
+            "PPO.construct_algorithm from a configuration of numbers, strings and classes"
+        )
+    with torch.random.fork_rng(devices=[]):  # new weights are drawn, and then replaced
+        actor = networks.make_actor()
+    actor.load_state_dict(checkpoint.learner["actor_state_dict"])
+    return actor.to(resolve_device(device)).eval().requires_grad_(False)

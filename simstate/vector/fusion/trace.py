@@ -1,0 +1,233 @@
+"""Runs a hook once, and lists its torch ops and its calls of `unfused` functions.
+
+It watches the ops as they run, and does not read the hook's Python. So a hook may use any Python
+that a CUDA graph allows, and the tensors' shapes alone decide what is listed.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simstate.compute.torch_private import (
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
+from simstate.compute.unfused import TRACING, UNFUSED, Access
+from simstate.geometry.pose import Pose
+from simstate.vector.fusion.calls import Call, Value, memory_of
+from simstate.vector.fusion.ops import arguments_by_name, can_fuse
+from simstate.vector.task_code import Line, TaskCode
+
+# What computes where torch does not see it, and the ways for a tensor's numbers to get there.
+_OTHER_LIBRARIES = ("warp", "mujoco", "mujoco_warp", "triton", "cupy", "jax")
+_WAYS_OUT = ("numpy", "tolist", "data_ptr", "untyped_storage", "_to_dlpack")
+
+
+class UnfusableError(Exception):
+    """The error for a hook that does something that a replay of its calls would miss."""
+
+
+def trace(hook: Callable[[], Any], device: torch.device, code: TaskCode) -> tuple[list[Call], Any]:
+    """Run `hook`, and return its calls and its result, or raise an `UnfusableError`."""
+    tracer = _Tracer(device, code)
+    profiler: Any = sys.getprofile()
+    token = TRACING.set(True)
+    with tracer:
+        sys.setprofile(tracer.watch)
+        try:
+            result = hook()
+        finally:
+            sys.setprofile(None)
+            TRACING.reset(token)
+            getattr(profiler, "enable", partial(sys.setprofile, profiler))()  # cProfile's own way
+    result = tracer.refer(result)
+    if tracer.problem is not None:
+        raise UnfusableError(tracer.problem)
+    return tracer.calls, result
+
+
+class _Tracer(TorchDispatchMode):
+    """Sees torch's ops as a dispatch mode, and Python's calls as a profiler.
+
+    A tensor is a `Value`, or a constant that was made from Python's numbers, or else it outlives
+    the hook, as the scene's buffers and the task's attributes do.
+    """
+
+    def __init__(self, device: torch.device, code: TaskCode) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.problem: str | None = None
+        self._device = device
+        self._code = code
+        self._values: dict[int, Value] = {}  # by the id of the example, which it keeps alive
+        self._computed = set[int]()  # the memory of the values
+        self._constants: dict[int, Tensor] = {}  # by their memory
+        self._is_busy = False
+        self._unfused: tuple[FrameType, Call] | None = None  # the outermost one that is running
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._unfused is not None:
+            return op(*args, **kwargs)
+        self._is_busy = True
+        try:
+            result = op(*args, **kwargs)
+            self._add_op(op, args, kwargs, result)
+            return result
+        finally:
+            self._is_busy = False
+
+    def watch(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Take a profiler's event."""
+        if self._is_busy:
+            return
+        if self._unfused is not None:
+            if event == "return" and frame is self._unfused[0]:
+                self._add(self._unfused[1], argument)
+                self._unfused = None
+        elif event == "call" and frame.f_code in UNFUSED:
+            self._begin_unfused(frame)
+        elif event == "call":
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package in _OTHER_LIBRARIES:
+                self._refuse(f"it calls {package}")
+        elif event == "c_call" and getattr(argument, "__name__", None) in _WAYS_OUT:
+            owner = argument.__self__
+            is_tensor = isinstance(owner, Tensor)
+            if (is_tensor and not self._is_constant(owner)) or argument.__name__ == "_to_dlpack":
+                self._refuse("it hands a tensor to code outside torch")
+
+    def refer(self, tree: Any) -> Any:
+        """Return `tree` with a `Value` for each computed tensor, and a copy of each constant."""
+
+        def refer(item: Tensor | Pose) -> Any:
+            tensor = item.raw_pose if isinstance(item, Pose) else item  # as a setter takes it
+            if id(tensor) in self._values:
+                return self._values[id(tensor)]
+            if self._is_constant(tensor):
+                return tensor.clone()
+            if tensor.numel() and memory_of(tensor) in self._computed:
+                self._refuse("it makes a tensor outside torch's ops")
+            return tensor
+
+        return tree_map_only((Tensor, Pose), refer, tree)
+
+    def _begin_unfused(self, frame: FrameType) -> None:
+        function, access = UNFUSED[frame.f_code]
+        call = Call(function, (), {}, access)
+        self._unfused = (frame, call)
+        code = frame.f_code
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        keywords = {name: frame.f_locals[name] for name in names}
+        if access is Access.WRITES_VIEW:
+            view = keywords.pop("self")
+            call.function = partial(_write_within, function, view)
+            call.written = memory_of(view.matrix)
+            keywords["scope"] = view.context.scope
+        call.keywords = self.refer(keywords)
+
+    def _add_op(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        inputs = _tensors((args, kwargs))
+        outputs = _tensors(result)
+        if self._gives_constants(op, inputs, outputs):
+            self._constants |= {memory_of(x): x for x in outputs}
+            return
+        if problem := _problem_with(op, args):
+            self._refuse(problem)
+        call = Call(op, *self.refer((args, kwargs)))
+        shares = inputs and outputs and memory_of(outputs[0]) == memory_of(inputs[0])
+        if op.is_view or (shares and not schema_of(op).is_mutable and outputs[0].numel()):
+            if isinstance(call.arguments[0], Value):  # or else the view outlives the hook too
+                self._note_results(call, result, view=call)
+            return
+        changed = _changed_by(op, args, kwargs)
+        if any(map(self._is_constant, changed)):
+            self._refuse("it changes a tensor made by torch.tensor in place")
+        call.changed = [x.base for x in self.refer(changed) if isinstance(x, Value)]
+        is_on_device = all(x.device == self._device for x in (*inputs, *outputs))
+        if len(call.changed) < len(changed):
+            call.access = Access.ANYTHING
+        elif not (is_on_device and can_fuse(op, args, kwargs, outputs)):
+            call.access = Access.ANYTHING if changed else Access.NOTHING
+        self._add(call, result, inputs)
+
+    def _gives_constants(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+        if op is torch.ops.aten.lift_fresh.default:
+            return True
+        if torch.Tag.nondeterministic_seeded in op.tags or not all(map(self._is_constant, inputs)):
+            return False
+        return bool(inputs) or all(map(self._is_constant, outputs))
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is of Python's numbers. On a GPU, all on the host count as such."""
+        if id(tensor) in self._values:
+            return False
+        is_on_host = tensor.is_cpu and self._device.type != "cpu"
+        return is_on_host or (tensor.numel() > 0 and memory_of(tensor) in self._constants)
+
+    def _add(self, call: Call, result: Any, inputs: list[Tensor] | None = None) -> None:
+        """List a call. A result that is one of its inputs is nothing new."""
+        known = _tensors(call.inputs) if inputs is None else inputs
+        self._note_results(call, result, known={id(x) for x in known})
+        self.calls.append(call)
+
+    def _note_results(
+        self, call: Call, result: Any, view: Call | None = None, known: Any = ()
+    ) -> None:
+        for leaf in tree_leaves(result):
+            is_new = isinstance(leaf, Tensor) and id(leaf) not in self._values
+            value = Value(leaf, view) if is_new and id(leaf) not in known else None
+            call.results.append(value)
+            if value is not None:
+                self._values[id(leaf)] = value
+                self._computed.add(memory_of(leaf))
+
+    def _refuse(self, problem: str) -> None:
+        """Keep the first problem, with the innermost line of the task's code."""
+        frame: Any = inspect.currentframe()
+        while frame is not None and frame not in self._code:
+            frame = frame.f_back
+        where = "" if frame is None else f"{Line(frame.f_code.co_filename, frame.f_lineno)}: "
+        self.problem = self.problem or where + problem
+
+
+def _problem_with(op: Any, args: Any) -> str | None:
+    """Say why an op that is not of constants cannot be replayed, if it cannot."""
+    if torch.Tag.data_dependent_output in op.tags:
+        return "it reads a tensor's value into Python"
+    if torch.Tag.inplace_view in op.tags:
+        return "it changes a tensor's shape in place"
+    is_by_position = op is torch.ops.aten.index.Tensor and not any(
+        x.dtype in (torch.bool, torch.uint8) for x in _tensors(args[1])
+    )
+    if torch.Tag.dynamic_output_shape in op.tags and not is_by_position:
+        return "the shape of its result depends on a tensor's values"
+    return None
+
+
+def _changed_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    given = arguments_by_name(op, args, kwargs)
+    return _tensors([given.get(x.name) for x in schema_of(op).arguments if x.is_write])
+
+
+def _write_within(write: Callable[..., None], view: Any, scope: Any, **arguments: Any) -> None:
+    """Write a view within the scope that `scene.only` had set when the call was traced."""
+    context = view.context
+    outer = context.scope
+    context.scope = scope
+    try:
+        write(view, **arguments)
+    finally:
+        context.scope = outer
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
