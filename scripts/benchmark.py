@@ -15,6 +15,7 @@ from benchmarks import (
     gymnasium_ant,
     joints,
     launches,
+    learning,
     memory,
     peers,
     scaling,
@@ -50,10 +51,11 @@ PARTS: dict[str, Part] = SPEED | {
     "memory": memory.measure,
     "guarantee": guarantee.measure,
     "compiling": start.measure_compiling,
-    "learning": training.measure_learning,
+    "learning": learning.measure,
+    "baseline": learning.measure_baseline,
 }
-# These take hours on a CPU, or need --models.
-DEFAULT_PARTS = [name for name in PARTS if name not in ("guarantee", "compiling", "learning")]
+# The last four take hours on a CPU, or need --models.
+DEFAULT_PARTS = list(PARTS)[:-4]
 SIZES = [1, 16, 256, 1024, 4096, 16384, 65536]
 
 
@@ -127,7 +129,7 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    speed = f"speed stands for {', '.join(SPEED)}; default: all but the last three"
+    speed = f"speed stands for {', '.join(SPEED)}; default: all but the last four"
     add("--parts", nargs="+", choices=[*PARTS, "speed"], default=DEFAULT_PARTS, help=speed)
     add("--device", help="default: cuda where there is one")
     add("--engine", choices=["mujoco", "mujoco_warp"], help="default: the device's own")

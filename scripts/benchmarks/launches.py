@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
@@ -28,17 +28,18 @@ _GROUP_OF_KERNEL |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), 
 
 
 def measure(options: Options) -> Iterator[Table]:
-    """Profile a step of each task. On a CPU it does nothing."""
+    """Profile a step of each task, as it is and compiled. On a CPU it does nothing."""
     if options.on_gpu:
-        yield from run_isolated([partial(task_launches, task, options) for task in options.tasks])
+        cases = product(options.tasks, (False, True))
+        yield from run_isolated([partial(task_launches, *case, options) for case in cases])
 
 
-def task_launches(task: str, options: Options) -> Table:
+def task_launches(task: str, compiles: bool, options: Options) -> Table:
     """Profile some steps of a task, and add up the time of each group of launches.
 
     A launch counts until the next one starts. The profiler itself slows each a little.
     """
-    env = options.make(task, stagger=True)
+    env = options.make(task, stagger=True, compile=compiles)
     actions = random_actions(env, options.steps + options.repeats + 1)
     env.reset(seed=0)
     play(env, actions[: options.steps])
@@ -62,7 +63,8 @@ def task_launches(task: str, options: Options) -> Table:
             own = (i for i in range(first, last) if groups[i] == group)
             times[group].append(sum(launches[i + 1][0] - launches[i][0] for i in own))
     counts = Counter(groups[ends[0] : ends[1]])
-    row: Row = {"task": short_name(task)} | {x: Readings(times[x], ",.0f") for x in GROUPS}
+    row: Row = {"task": short_name(task) + ", compiled" * compiles}
+    row |= {x: Readings(times[x], ",.0f") for x in GROUPS}
     row["launches of each"] = ", ".join(str(counts[group]) for group in GROUPS)
     return Table("Where a step's time goes, µs", [row])
 

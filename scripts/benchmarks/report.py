@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.learning import COMPARED
 from benchmarks.options import ANT, Options, short_name
 from benchmarks.results import Readings, Row, Table
 from simstate.compute.compiling import usable_cores
@@ -23,6 +24,7 @@ _PACKAGES = ("torch", "warp-lang", "mujoco-core", "mujoco-warp", "gymnasium", "n
 NUM_ENVS = {"cuda": 4096, "cpu": 256}
 STATE_ENVS = 2**20
 _STEP_SHARES = {"Ant": 0.92, "PushCube": 0.92, "PickCube": 0.92, "Cartpole": 0.8, "Quadruped": 0.8}
+_COMPILED_SHARE = 0.92
 _STEEPEST = 1.05  # 1 is in proportion to the number of envs; the rest allows for noise
 _TIMES = "{:.2f} times as fast"
 _SHARE = "{:.1%} of its rate"
@@ -111,7 +113,7 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
 
 
 def _targets(options: Options) -> list[Target]:
-    on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks)]
+    on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
     found = on_gpu if options.on_gpu else _cpu_steps()
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
@@ -153,6 +155,8 @@ def _gpu_steps(tasks: list[str]) -> list[Target]:
         if name in _STEP_SHARES:
             share = _STEP_SHARES[name]
             found.append(Target(f"step {task}", f"a step of {name}", physics, share, _SHARE))
+            what = f"a step of {name} with `compile=True`"
+            found.append(Target(f"compiled {task}", what, physics, _COMPILED_SHARE, _SHARE))
         if name == "Quadruped":
             rate = "{:,.0f} env steps a second"
             found.append(Target(f"rate {task}", f"steps of {name}", "", 1e6, rate))
@@ -161,6 +165,22 @@ def _gpu_steps(tasks: list[str]) -> list[Target]:
         key = f"guarantee {task}"
         found.append(Target(key, what, "`Guarantee.NONE`", 0.2, "{:.0%}", at_most=True))
     return [*found, Target("all reset", "an Ant step that resets every env", physics, 0.8, _SHARE)]
+
+
+def _training(tasks: list[str]) -> list[Target]:
+    theirs = "rsl-rl's PPO"
+    found = [
+        Target("training gain", "training Ant", theirs, 4, _TIMES),
+        Target("training share", "training Ant", "the env alone", 0.7, _SHARE),
+    ]
+    for task in filter(COMPARED.__contains__, tasks):
+        name = short_name(task)
+        what = f"the time to rsl-rl's final score on {name}"
+        found += [
+            Target(f"score {task}", f"the score on {name}", theirs, 0.95, "{:.0%} of its score"),
+            Target(f"time to score {task}", what, "", 20, "{} s", at_most=True),
+        ]
+    return found
 
 
 def _cpu_steps() -> list[Target]:

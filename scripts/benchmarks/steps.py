@@ -87,8 +87,10 @@ class PhysicsBaseline:
 
 
 def measure(options: Options) -> Iterator[Table]:
-    """Time the steps of each task, and of an Ant whose envs all reset at every step."""
+    """Time the steps of each task, also compiled, and of an Ant whose envs all keep resetting."""
     jobs = [partial(task_steps, task, options) for task in options.tasks]
+    if options.on_gpu:
+        jobs += [partial(compiled_steps, task, options) for task in options.tasks]
     if ANT in options.tasks:
         jobs.append(partial(resetting_steps, options))
     return run_isolated(jobs)
@@ -118,10 +120,19 @@ def task_steps(task: str, options: Options) -> Table:
 def resetting_steps(options: Options) -> Table:
     """Time Ant's steps with episodes of one step, so that each resets every env."""
     make = partial(options.make, ANT, episode_length=1, autoreset_mode="SameStep")
+    return _share_of_physics("Ant, every env resets", "all reset", make, options)
+
+
+def compiled_steps(task: str, options: Options) -> Table:
+    """Time a task's steps with `compile=True`."""
+    make = partial(options.make, task, stagger=True, compile=True)
+    return _share_of_physics(f"{short_name(task)}, compiled", f"compiled {task}", make, options)
+
+
+def _share_of_physics(name: str, key: str, make: Callable[..., Any], options: Options) -> Table:
     speeds, facts = _compare({ENV: make()}, make(graph=False), options)
     share = speeds[ENV].over(speeds[PHYSICS], ".1%")
-    row: Row = {"task": "Ant, every env resets", **speeds, SHARE: share, **facts}
-    return Table(TITLE, [row], {"all reset": share})
+    return Table(TITLE, [{"task": name, **speeds, SHARE: share, **facts}], {key: share})
 
 
 def _compare(envs: dict[str, Any], eager: Any, options: Options) -> tuple[dict[str, Readings], Row]:

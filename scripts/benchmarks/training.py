@@ -1,35 +1,33 @@
-"""Measures training: what the rsl-rl adapter and determinism cost, and how well tasks learn."""
+"""Measures the speed of training: the rsl-rl adapter, and each learner beside the env alone."""
 
-import json
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import simstate as ss
 import simstate.rl
-from benchmarks.options import ANT, Options, random_actions, short_name
-from benchmarks.processes import output_of, run_isolated
-from benchmarks.results import Readings, Row, Table, rates, shares
+from benchmarks.learning import BASELINE, OURS
+from benchmarks.options import ANT, Options, random_actions
+from benchmarks.processes import run_isolated
+from benchmarks.results import Table, rates, shares
 from benchmarks.timing import seconds_over, take_turns
-from simstate.train.curve import Curve
+from simstate.train import Run
 
-SCRIPT = Path(__file__).parents[1] / "train.py"
-# The statistics that judge a task. The first is drawn.
-SCORES = {
-    "simstate/Cartpole-v0": ["return", "terminated"],
-    "simstate/Ant-v0": ["return"],
-    "simstate/Quadruped-v0": ["velocity_error", "terminated"],
-    "simstate/PushCube-v0": ["success"],
-    "simstate/PickCube-v0": ["success"],
+_PPO = "simstate's PPO"
+_RSL_RL = "rsl-rl's PPO"
+_ENV = "`env.step` alone"
+# Each learner's script, and the settings that differ from its defaults.
+_LEARNERS: dict[str, tuple[str, dict[str, Any]]] = {
+    _PPO: (OURS, {}),
+    "with `tf32=False`": (OURS, {"tf32": False}),
+    "with `deterministic=False`": (OURS, {"deterministic": False}),
+    _RSL_RL: (BASELINE, {}),
 }
-_EPISODES = 4096
 
 
 def measure(options: Options) -> Iterator[Table]:
@@ -66,76 +64,46 @@ def adapter(options: Options) -> Table:
 
 
 def learners(options: Options) -> Table:
-    """Time the training script's iterations with torch's deterministic algorithms and without.
-
-    The two learners take turns. Each builds its env under its own setting.
-    """
+    """Time each learner's iterations on Ant, and the env under random actions, in turns."""
     import train  # needs rsl-rl
 
-    def clock(deterministic: bool, learner: tuple[Any, ...], seeds: Iterator[int]) -> float:
-        ss.seed_everything(next(seeds), deterministic)
-        return seconds_over(lambda _: train.iterate(*learner), range(iterations), options.device)
-
-    clocks = {}
-    for name, deterministic in (("on", True), ("off", False)):
-        settings = {**train.DEFAULTS, **train.TUNED[ANT], "deterministic": deterministic}
-        batch: dict[str, Any] = {"num_envs": options.num_envs, "device": options.device}
-        batch |= {"out": Path(), "options": {"stagger": True}}
-        run = train.Run(task=ANT, seed=0, **batch, settings=settings)
-        clocks[name] = partial(clock, deterministic, (run, *train.build(run)), count())
-    iterations = max(options.steps // run.settings["steps"], 1)
-    env_steps = iterations * run.settings["steps"] * options.num_envs
-    rows: list[Row] = [
-        {"deterministic algorithms": name, "env steps a second": rates(env_steps, seconds)}
-        for name, seconds in take_turns(clocks, options.repeats).items()
-    ]
-    return Table("Training Ant", rows)
-
-
-def measure_learning(options: Options) -> Iterator[Table]:
-    """Train each task with the training script's defaults, and score it on new episodes.
-
-    It leaves each run in a folder of `--out`, and their curves there in `learning.png`.
-    """
-    curves = {}
-    for task in options.tasks:
-        folder = options.out / task.rpartition("/")[2]
-        command = [sys.executable, str(SCRIPT), f"--task={task}", f"--device={options.device}"]
-        start = time.perf_counter()
-        output_of([*command, f"--out={folder}", "--overwrite"])
-        seconds = time.perf_counter() - start
-        output_of([*command, f"--out={folder}", "--play", f"--num-envs={_EPISODES}"])
-        curves[task] = Curve.from_csv((folder / "curve.csv").read_text())
-        yield Table("Learning", [_learning_row(task, folder, curves[task], seconds)])
-    _draw_curves(curves, options.out / "learning.png")
-
-
-def _learning_row(task: str, folder: Path, curve: Curve, seconds: float) -> Row:
-    manifest = json.loads((folder / "manifest.json").read_text())
-    scores = json.loads((folder / "evaluation.json").read_text())
-    names = SCORES.get(task, ["return"])
-    row: Row = {
-        "task": short_name(task),
-        "million env steps": Readings([float(curve.values("env_steps")[-1]) / 1e6]),
-        "training, s": Readings([manifest["seconds"]], ".0f"),
-        "command, s": Readings([seconds], ".0f"),
-        "score": ", ".join(names),
+    defaults = train.DEFAULTS | train.TUNED[ANT]
+    iterations = max(options.steps // defaults["steps"], 1)
+    steps = iterations * defaults["steps"]
+    clocks = {
+        name: _learner_clock(module, defaults | changes, iterations, options)
+        for name, (module, changes) in _LEARNERS.items()
     }
-    for policy in ("policy", "zero actions"):
-        row[policy] = ", ".join(f"{scores[policy][name]:,.4g}" for name in names)
-    return row
+    env = options.make(ANT, stagger=True, autoreset_mode="SameStep")
+    env.reset(seed=0)
+    clocks[_ENV] = partial(seconds_over, env.step, random_actions(env, steps), options.device)
+    seconds = take_turns(clocks, options.repeats)
+    speeds = {name: rates(steps * options.num_envs, each) for name, each in seconds.items()}
+    table = Table("Training Ant")
+    for name, speed in speeds.items():
+        gain = speed.over(speeds[_RSL_RL])
+        share = speed.over(speeds[_ENV], ".1%")
+        shown = {"env steps a second": speed, "times rsl-rl's": gain, "share of the env's": share}
+        table.rows.append({"learner": name, **shown})
+        if name == _PPO:
+            table.measured = {"training gain": gain, "training share": share}
+    return table
 
 
-def _draw_curves(curves: dict[str, Curve], path: Path) -> None:
-    from matplotlib.figure import Figure  # comes with the extra for rsl-rl
+def _learner_clock(
+    module: str, settings: dict[str, Any], iterations: int, options: Options
+) -> Callable[[], float]:
+    """Build a script's learner, and return a clock of its iterations once they are captured."""
+    script = import_module(module)
+    batch: dict[str, Any] = {"num_envs": options.num_envs, "device": options.device}
+    run = Run(task=ANT, seed=0, out=Path(), options={"stagger": True}, settings=settings, **batch)
+    iterate = partial(script.iterate, run, *script.build(run))
+    iterate()
+    iterate()
+    seeds = count()
 
-    figure = Figure(figsize=(2.6 * len(curves), 2.5), layout="tight")
-    for i, (task, curve) in enumerate(curves.items()):
-        name = SCORES.get(task, ["return"])[0]
-        steps = curve.values("env_steps") / 1e6
-        values = curve.values(name)
-        axes = figure.add_subplot(1, len(curves), i + 1)
-        axes.plot(steps[~np.isnan(values)], values[~np.isnan(values)])
-        axes.set(title=task.rpartition("/")[2], xlabel="million env steps", ylabel=name)
-        axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=100)
+    def clock() -> float:
+        ss.seed_everything(next(seeds), settings["deterministic"])
+        return seconds_over(lambda _: iterate(), range(iterations), options.device)
+
+    return clock

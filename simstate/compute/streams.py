@@ -107,27 +107,14 @@ class CudaGraph(Generic[T]):
         return self.result
 
 
-@contextmanager
-def on_capture_stream(device: torch.device) -> Iterator[None]:
-    """Run the block's torch calls on the stream that a `CudaGraph` captures, in their usual order."""
-    outer = torch.cuda.current_stream(device)
-    stream = _capture_stream(device)
-    stream.wait_stream(outer)
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        outer.wait_stream(stream)
-
-
 class Branch:
-    """Work that a GPU does beside that of the current stream. A CPU does it in turn.
+    """Work that a CUDA graph does beside the rest. Outside a capture, all is done in turn.
 
     The caller must keep each tensor that both sides use until the `join`.
     """
 
     def __init__(self, device: torch.device, is_parallel: bool = True) -> None:
-        self._stream = _branch_stream(device) if is_parallel and device.type == "cuda" else None
+        self._stream = _branch_stream(device) if is_parallel and is_capturing(device) else None
 
     @contextmanager
     def beside(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Warp kernels for `rotations.rotate` and `rotations.multiply`, with the same bits.
 
-They mirror those operation for operation. On a GPU each is one launch where torch takes a dozen or
+They mirror those operation for operation. Each is one launch where torch takes a dozen or
 more.
 """
 
@@ -18,7 +18,8 @@ from simstate.geometry.rotations import UNIT_TOLERANCE
 
 wp.set_module_options(EXACT_MODULE)
 
-_DEVICES = ("cuda",)  # on a CPU, torch's ops cost less than compiling would
+_DEVICES = ("cuda",)  # where a kernel takes any batch
+_LEAST_ON_A_CPU = 128  # rows: for fewer, as in building a scene, compiling would not pay
 
 
 @wp.func
@@ -85,17 +86,27 @@ def _apply(kernel: Any, fallback: Callable[..., Tensor], q: Tensor, other: Tenso
     """
     if not (_suits_kernel(q) and _suits_kernel(other)):
         return fallback(q, other)
-    batch = torch.broadcast_tensors(q[..., 0], other[..., 0])[0].shape
+    batch = q.shape[:-1]
+    if batch != other.shape[:-1]:
+        batch = torch.broadcast_tensors(q[..., 0], other[..., 0])[0].shape
+    if q.device.type not in _DEVICES and batch.numel() < _LEAST_ON_A_CPU:
+        return fallback(q, other)
     out = other.new_empty((*batch, other.shape[-1]))
-    rows = [x.expand(*batch, -1).reshape(-1, x.shape[-1]) for x in (q, other, out)]
+    rows = [_as_rows(x, batch) for x in (q, other, out)]
     shared_launcher(kernel, out.device, SMALL_BLOCK)((batch.numel(),), *rows)
     return out
 
 
+def _as_rows(tensor: Tensor, batch: torch.Size) -> Tensor:
+    if len(batch) == 1 and tensor.shape[:-1] == batch:
+        return tensor
+    return tensor.expand(*batch, -1).reshape(-1, tensor.shape[-1])
+
+
 def _suits_kernel(tensor: Tensor) -> bool:
-    """Tell whether a tensor is on a GPU and a kernel may read it.
+    """Tell whether a kernel may read a tensor.
 
     A tracer would not see the launch, and under `vmap` a tensor has no memory of its own.
     """
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_dispatch_mode()
-    return not is_traced and tensor.device.type in _DEVICES and has_storage(tensor)
+    return not is_traced and (tensor.is_cuda or tensor.is_cpu) and has_storage(tensor)

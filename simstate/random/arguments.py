@@ -12,6 +12,10 @@ from simstate.compute.options import ShapeLike, resolve_shape
 from simstate.compute.tensors import as_tensor, is_integer
 
 Condition = Callable[..., Any]
+Rule = tuple[str, Condition]  # a condition on the arguments, in words and as a function
+
+_MOST_REMEMBERED = 256
+_remembered: dict[Any, "Arguments"] = {}
 
 
 def require(name: str, rule: str, values: Mapping[str, Any], holds: Condition) -> None:
@@ -28,6 +32,12 @@ def require(name: str, rule: str, values: Mapping[str, Any], holds: Condition) -
     if not valid:
         found = ", ".join(f"{key}={value}" for key, value in values.items())
         raise ValueError(f"draw {name!r} needs finite arguments with {rule}, got {found}")
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (int, float)
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -54,7 +64,7 @@ class Arguments:
         device: torch.device,
     ) -> None:
         self._name = name
-        self._values = values
+        self._rows: list[Tensor] | None = None
         self._dtype = dtype
         self._device = device
         self._tensors = {key: as_tensor(value, what=key) for key, value in values.items()}
@@ -63,17 +73,44 @@ class Arguments:
         for key, tensor in self._tensors.items():
             self._check(key, tensor)
 
-    def require(self, rule: str, holds: Condition) -> None:
-        """Raise unless the arguments satisfy `holds`, which `rule` puts into words."""
-        require(self._name, rule, self._values, holds)
+    @classmethod
+    def checked(
+        cls,
+        name: str,
+        values: Mapping[str, Any],
+        shape: ShapeLike | None,
+        dtype: torch.dtype,
+        rule: Rule,
+        num_envs: int,
+        device: torch.device,
+    ) -> "Arguments":
+        """Make the arguments, and raise unless they keep to `rule`.
+
+        Those of Python's own numbers are remembered, since checking takes longer than drawing.
+        """
+        is_plain = all(map(_is_plain, (shape, *values.values())))
+        key = (rule[0], repr(values), repr(shape), dtype, num_envs, device) if is_plain else None
+        if (arguments := _remembered.get(key)) is None:
+            arguments = cls(name, values, shape, dtype, num_envs, device)
+            require(name, rule[0], values, rule[1])
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            if is_plain:
+                _remembered[key] = arguments
+        return arguments
 
     def rows(self) -> list[Tensor]:
         """Return each argument as `(num_envs, width)`, on the device."""
+        if self._rows is not None:
+            return self._rows
         flat = (self.full_shape[0], math.prod(self.shape))
-        return [
+        rows = [
             as_tensor(tensor, self._device, self._dtype).expand(self.full_shape).reshape(flat)
             for tensor in self._tensors.values()
         ]
+        if all(x.is_cpu and x.stride(0) == 0 for x in rows):  # a GPU has a copy for each stream
+            self._rows = rows
+        return rows
 
     def shaped(self, rows: Tensor) -> Tensor:
         """Reshape drawn `(num_envs, width)` rows to `full_shape`."""

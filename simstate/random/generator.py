@@ -21,7 +21,7 @@ from simstate.compute.tensors import as_tensor, device_of, is_integer
 from simstate.compute.unfused import Access, unfused
 from simstate.geometry import rotations
 from simstate.random import draw_torch, draw_warp
-from simstate.random.arguments import Arguments, require
+from simstate.random.arguments import Arguments, Rule, require
 from simstate.random.counters import Counters, as_counter, resolve_seed
 
 
@@ -151,8 +151,8 @@ class Random:
         Returns:
             float32 values of shape `(num_envs, *shape)`, in the unit of the bounds.
         """
-        arguments = self._arguments(name, shape, torch.float32, low=low, high=high)
-        arguments.require("low <= high", lambda low, high: low <= high)
+        rule = ("low <= high", lambda low, high: low <= high)
+        arguments = self._arguments(name, shape, torch.float32, rule, low=low, high=high)
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.uniform(self._counters, stream, *arguments.rows()))
 
@@ -175,8 +175,8 @@ class Random:
         Returns:
             float32 values of shape `(num_envs, *shape)`, in the unit of `mean` and `std`.
         """
-        arguments = self._arguments(name, shape, torch.float32, mean=mean, std=std)
-        arguments.require("std >= 0", lambda mean, std: std >= 0)
+        rule = ("std >= 0", lambda mean, std: std >= 0)
+        arguments = self._arguments(name, shape, torch.float32, rule, mean=mean, std=std)
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.normal(self._counters, stream, *arguments.rows()))
 
@@ -200,10 +200,8 @@ class Random:
             int64 values of shape `(num_envs, *shape)`.
         """
         low, high = (0, low) if high is None else (low, high)
-        arguments = self._arguments(name, shape, torch.int64, low=low, high=high)
-        arguments.require(
-            "0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0)
-        )
+        rule = ("0 < high - low < 2**63", lambda low, high: (low < high) & (high - low > 0))
+        arguments = self._arguments(name, shape, torch.int64, rule, low=low, high=high)
         stream = self._counters.claim(name, per)
         return arguments.shaped(self._draw.integers(self._counters, stream, *arguments.rows()))
 
@@ -219,8 +217,8 @@ class Random:
         Returns:
             Bools of shape `(num_envs, *shape)`.
         """
-        arguments = self._arguments(name, shape, torch.float32, p=p)
-        arguments.require("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
+        rule = ("0 <= p <= 1", lambda p: (p >= 0) & (p <= 1))
+        arguments = self._arguments(name, shape, torch.float32, rule, p=p)
         (p,) = arguments.rows()
         return self.uniform(name, shape=arguments.shape, per=per) < p.reshape(arguments.full_shape)
 
@@ -307,9 +305,9 @@ class Random:
         self._counters = counters
 
     def _arguments(
-        self, name: str, shape: ShapeLike | None, dtype: torch.dtype, **values: Any
+        self, name: str, shape: ShapeLike | None, dtype: torch.dtype, rule: Rule, **values: Any
     ) -> Arguments:
-        return Arguments(name, values, shape, dtype, self.num_envs, self.device)
+        return Arguments.checked(name, values, shape, dtype, rule, self.num_envs, self.device)
 
     @unfused(Access.NOTHING)
     def _rotations(self, name: str, shape: ShapeLike | None, per: str, *, about_z: bool) -> Tensor:

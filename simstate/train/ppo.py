@@ -138,7 +138,7 @@ class PPO(algorithms.PPO):
         settings = chain(vars(self).items(), vars(self.symmetry).items() if self.symmetry else ())
         tensors = (x for model in models for x in chain(model.parameters(), model.buffers()))
         return [
-            [x for name, x in settings if name not in SCHEDULED and _is_plain(x)],
+            [x for name, x in settings if _is_fixed_setting(name, x)],
             [(x.data_ptr(), x.requires_grad) for x in tensors],
             [(model, model.training) for model in models],
             self.storage,
@@ -178,8 +178,9 @@ def _sample_gaussian(noise: GaussianDistribution) -> Tensor:
         return torch.randn_like(noise.mean).mul_(noise.std).add_(noise.mean)
 
 
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str)
+def _is_fixed_setting(name: str, value: Any) -> bool:
+    is_plain = value is None or isinstance(value, int | float | str)
+    return is_plain and not name.startswith("_") and name not in SCHEDULED
 
 
 @contextmanager

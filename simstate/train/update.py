@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from simstate.compute.streams import Branch, CudaGraph, on_capture_stream
+from simstate.compute.streams import Branch, CudaGraph
 from simstate.vector.capture import no_waiting
 from simstate.vector.task_code import TaskCode
 
@@ -101,9 +101,7 @@ class Update:
             return self._train()
         if self._warm_for != (conditions, self._optimizer_conditions()):
             self.release()
-            # Autograd ties each parameter to a stream, which must be the same in the capture.
-            with on_capture_stream(self._device):
-                result = self._train()
+            result = self._train()
             self._warm_for = (conditions, self._optimizer_conditions())
             return result
         self._graph = self._graph or self._capture()
@@ -123,6 +121,7 @@ class Update:
             with no_waiting():
                 return self._train()
 
+        self._drop_autograd_graph()
         try:
             return CudaGraph(self._device, work)
         except RuntimeError as error:
@@ -130,6 +129,19 @@ class Update:
                 f"the update cannot be captured as a CUDA graph: {TaskCode().locate(error)}\n"
                 "Change that code, or set 'graph': False in the algorithm's configuration."
             ) from error
+
+    def _drop_autograd_graph(self) -> None:
+        """Replace the actor's last distribution, without a trace in the weights or the draws.
+
+        Its autograd graph ties the parameters to the stream of an earlier update, which a capture
+        must not touch.
+        """
+        actor = self._ppo.actor
+        modes = {module: module.training for module in actor.modules()}
+        with torch.random.fork_rng([self._device]), torch.no_grad():
+            actor.eval()(self._ppo.storage.observations[0], stochastic_output=True)
+        for module, is_training in modes.items():
+            module.training = is_training
 
     def _train(self) -> tuple[list[str], Tensor]:
         """Run the epochs and move the normalisers. Return the results' names and their values."""

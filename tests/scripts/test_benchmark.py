@@ -75,10 +75,11 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
 
     assert report["hardware"]["cpu"] and bool(report["hardware"]["gpu"]) == (device == "cuda")
     assert report["versions"]["mujoco-warp"] and report["options"]["num_envs"] == 4
-    counts = {"set_state": 6, "steps": 2, "start": 1, "scaling": 3, "debugging": 4, "training": 5}
-    counts |= {"launches": int(device == "cuda"), "checks": 2, "joints": 6 + 6 * (device == "cuda")}
+    on_gpu = device == "cuda"
+    counts = {"set_state": 6, "start": 1, "scaling": 3, "debugging": 4, "training": 8, "checks": 2}
+    counts |= {"launches": 2 * on_gpu, "steps": 2 + on_gpu, "joints": 6 + 6 * on_gpu}
     assert {part: len(rows_of(report, part)) for part in counts} == counts
-    staggered, resetting = rows_of(report, "steps")
+    staggered, *_, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2
     assert resetting["resets a step"]["values"] == [4]
     assert rows_of(report, "peers")[0]["mjlab"]["values"] == PEER["rates"]

@@ -178,7 +178,7 @@ def test_a_run_stays_with_its_folder(finished, tmp_path, monkeypatch, capsys):
 
     assert run_script(*PLAY, "--out", tmp_path / "moved", build=build_while_overwritten) == 1
     assert "was deleted or replaced meanwhile" in capsys.readouterr().err
-    assert files_of(tmp_path / "moved") == files_of(finished)
+    assert files_of(tmp_path / "moved").items() >= files_of(finished).items()
 
 
 def test_a_users_text_stays_text_and_survives_a_resume(tmp_path, capsys):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from simstate.compute.torch_private import tree_leaves, tree_map_only
+from simstate.compute.torch_private import tree_leaves
 from simstate.compute.unfused import Access
 
 
@@ -62,22 +62,22 @@ class Call:
 
     def run(self, tensors: dict[Value, Tensor]) -> None:
         """Make the call on `tensors`, and add its results to them."""
-        arguments, keywords = fill((self.arguments, self.keywords), tensors)
-        result = self.function(*arguments, **keywords)
-        for value, tensor in zip(self.results, tree_leaves(result), strict=False):
+        result = self.function(*fill(self.arguments, tensors), **fill(self.keywords, tensors))
+        leaves = result if isinstance(result, list | tuple) else [result]
+        for value, tensor in zip(self.results, leaves, strict=True):
             if value is not None:
                 tensors[value] = tensor
 
 
 def fill(tree: Any, tensors: dict[Value, Tensor]) -> Any:
     """Return `tree` with each value's tensor in its place. A view is made on its first use."""
-
-    def tensor_of(value: Value) -> Tensor:
-        if value not in tensors and value.view is not None:
-            value.view.run(tensors)
-        return tensors[value]
-
-    return tree_map_only(Value, tensor_of, tree)
+    if isinstance(tree, Value):
+        if tree not in tensors and tree.view is not None:
+            tree.view.run(tensors)
+        return tensors[tree]
+    if type(tree) in (list, tuple):
+        return type(tree)([fill(item, tensors) for item in tree])
+    return {key: fill(x, tensors) for key, x in tree.items()} if type(tree) is dict else tree
 
 
 def bases_in(leaves: list[Any]) -> list[Value]:

@@ -18,7 +18,6 @@ from simstate.compute.torch_private import (
     TorchDispatchMode,
     schema_of,
     tree_leaves,
-    tree_map_only,
 )
 from simstate.compute.unfused import TRACING, UNFUSED, Access
 from simstate.geometry.pose import Pose
@@ -27,6 +26,7 @@ from simstate.vector.fusion.ops import arguments_by_name, can_fuse
 from simstate.vector.task_code import Line, TaskCode
 
 # What computes where torch does not see it, and the ways for a tensor's numbers to get there.
+# Warp's `type_is_...` functions, with which a pose tells Warp's quaternions, compute nothing.
 _OTHER_LIBRARIES = ("warp", "mujoco", "mujoco_warp", "triton", "cupy", "jax")
 _WAYS_OUT = ("numpy", "tolist", "data_ptr", "untyped_storage", "_to_dlpack")
 
@@ -37,6 +37,8 @@ class UnfusableError(Exception):
 
 def trace(hook: Callable[[], Any], device: torch.device, code: TaskCode) -> tuple[list[Call], Any]:
     """Run `hook`, and return its calls and its result, or raise an `UnfusableError`."""
+    with _Tracer(device, code):
+        torch.empty(0)  # a mode's first op imports much, Triton too, which is not the hook's doing
     tracer = _Tracer(device, code)
     profiler: Any = sys.getprofile()
     token = TRACING.set(True)
@@ -97,7 +99,7 @@ class _Tracer(TorchDispatchMode):
             self._begin_unfused(frame)
         elif event == "call":
             package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package in _OTHER_LIBRARIES:
+            if package in _OTHER_LIBRARIES and not frame.f_code.co_name.startswith("type_is_"):
                 self._refuse(f"it calls {package}")
         elif event == "c_call" and getattr(argument, "__name__", None) in _WAYS_OUT:
             owner = argument.__self__
@@ -107,18 +109,20 @@ class _Tracer(TorchDispatchMode):
 
     def refer(self, tree: Any) -> Any:
         """Return `tree` with a `Value` for each computed tensor, and a copy of each constant."""
-
-        def refer(item: Tensor | Pose) -> Any:
-            tensor = item.raw_pose if isinstance(item, Pose) else item  # as a setter takes it
-            if id(tensor) in self._values:
-                return self._values[id(tensor)]
-            if self._is_constant(tensor):
-                return tensor.clone()
-            if tensor.numel() and memory_of(tensor) in self._computed:
-                self._refuse("it makes a tensor outside torch's ops")
-            return tensor
-
-        return tree_map_only((Tensor, Pose), refer, tree)
+        if isinstance(tree, list | tuple):
+            return (list if isinstance(tree, list) else tuple)(map(self.refer, tree))
+        if isinstance(tree, dict):
+            return {key: self.refer(item) for key, item in tree.items()}
+        tensor = tree.raw_pose if isinstance(tree, Pose) else tree  # as a setter takes it
+        if not isinstance(tensor, Tensor):
+            return tree
+        if id(tensor) in self._values:
+            return self._values[id(tensor)]
+        if self._is_constant(tensor):
+            return tensor.clone()
+        if tensor.numel() and memory_of(tensor) in self._computed:
+            self._refuse("it makes a tensor outside torch's ops")
+        return tensor
 
     def _begin_unfused(self, frame: FrameType) -> None:
         function, access = UNFUSED[frame.f_code]
@@ -182,7 +186,7 @@ class _Tracer(TorchDispatchMode):
     def _note_results(
         self, call: Call, result: Any, view: Call | None = None, known: Any = ()
     ) -> None:
-        for leaf in tree_leaves(result):
+        for leaf in result if isinstance(result, list | tuple) else [result]:
             is_new = isinstance(leaf, Tensor) and id(leaf) not in self._values
             value = Value(leaf, view) if is_new and id(leaf) not in known else None
             call.results.append(value)
