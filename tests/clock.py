@@ -36,7 +36,16 @@ class Clock(Cartpole):
         return {"counts": counts, "inner": {"action": self.action.value}}
 
 
+class WatchedClock(Clock):
+    """Its action is privileged."""
+
+    def observe(self):
+        observation = super().observe()
+        return {"counts": observation["counts"], "critic": observation["inner"]}
+
+
 ss.register("tests/Clock-v0", Clock)
+ss.register("tests/WatchedClock-v0", WatchedClock)
 
 
 def transitions(steps):

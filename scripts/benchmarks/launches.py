@@ -91,7 +91,10 @@ def group_launches(names: Sequence[str]) -> list[str]:
 
 
 def _group_engine_step(kernels: list[str]) -> list[str]:
-    """Return the groups of the kernels from a push to the pull after the physics."""
+    """Return the groups of the kernels from a push to the pull after the physics.
+
+    The constants that are derived beside the physics count as physics.
+    """
     branches = [i for i, kernel in enumerate(kernels) if kernel.startswith("set_conditional")]
     derived = branches[0] if "_collect" in kernels and branches else -1
     return [

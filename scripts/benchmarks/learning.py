@@ -107,7 +107,8 @@ def measure_baseline(options: Options) -> Iterator[Table]:
         for module in (OURS, BASELINE)
     }
     new = [x for runs in trials.values() for x in runs if (x.module, x.seed) != (OURS, 0)]
-    _side_by_side(lambda trial: (trial.train(), trial.play()), new)
+    _side_by_side(Trial.train, new)
+    _side_by_side(Trial.play, new)
     for task in counts:
         yield _comparison(task, trials[task, OURS], trials[task, BASELINE])
 

@@ -67,7 +67,7 @@ def learners(options: Options) -> Table:
     """Time each learner's iterations on Ant, and the env under random actions, in turns."""
     import train  # needs rsl-rl
 
-    defaults = train.DEFAULTS | train.TUNED[ANT]
+    defaults: dict[str, Any] = train.DEFAULTS | train.TUNED[ANT]
     iterations = max(options.steps // defaults["steps"], 1)
     steps = iterations * defaults["steps"]
     clocks = {

@@ -118,7 +118,7 @@ class Branch:
 
     @contextmanager
     def beside(self) -> Iterator[None]:
-        """Start the block's work after all that came before it, and let what follows overtake it."""
+        """Start the block's work after all that came before it, but let later work pass it."""
         if self._stream is None:
             yield
             return

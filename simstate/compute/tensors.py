@@ -1,10 +1,13 @@
 """Conversion of what a caller passes into a tensor, without waiting for the device."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 import warp as wp
 
 from simstate.compute.torch_private import current_raw_stream
@@ -26,6 +29,21 @@ def host_mailbox(num_envs: int, device: torch.device) -> torch.Tensor:
     # After such a copy, torch does not reuse the memory until the stream is done with it.
     mailbox.to(device, non_blocking=True)
     return mailbox
+
+
+@contextmanager
+def without_filling() -> Iterator[None]:
+    """Stop torch's deterministic mode from filling each new tensor.
+
+    That costs a launch on a GPU, and on the host it can wake all of torch's threads.
+    """
+    settings: Any = torch.utils.deterministic
+    before = settings.fill_uninitialized_memory
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        settings.fill_uninitialized_memory = before
 
 
 def as_tensor(

@@ -66,6 +66,10 @@ class Batch:
         is_in_rollout: Whether a rollout is running that carries the batch's state.
     """
 
+    observation: Any
+    totals: "Totals"
+    _fresh: Tensor
+
     def __init__(self, env: Env, seed: int | None, adapter: str) -> None:
         core = getattr(env, "unwrapped", None)
         how = "gym.make_vec(id, num_envs, autoreset_mode='SameStep')"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from simstate.compute.tensors import without_filling
 from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.storage.encoding import decode, encode
 from simstate.storage.files import Arrays
@@ -125,6 +126,7 @@ def restore_process(env: Any, ppo: Any, state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(generators["cuda"], env.device)
 
 
+@without_filling()
 def weights_hash(learner: dict[str, Any]) -> str:
     """Return the SHA-256 of the actor's and the critic's tensors, in the order of their names.
 
@@ -135,4 +137,4 @@ def weights_hash(learner: dict[str, Any]) -> str:
     if not torch.cat([x for x in tensors if x.is_floating_point()]).isfinite().all():
         raise RuntimeError("the weights are no longer finite; try a lower learning rate")
     data = torch.cat([tensor.view(torch.uint8) for tensor in tensors])  # one copy to the host
-    return hashlib.sha256(data.cpu().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(data.cpu().numpy().data).hexdigest()

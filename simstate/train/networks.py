@@ -34,7 +34,7 @@ class Networks:
 
     @classmethod
     def of(cls, env: Any, algorithm: Any, config: Mapping[str, Any]) -> "Networks":
-        """Describe an algorithm that was made from rsl-rl's `config`, which is empty if none was."""
+        """Describe an algorithm made from rsl-rl's `config`, which is empty if it is unknown."""
         groups = config.get("obs_groups") or {
             name: _groups_of(getattr(algorithm, name)) for name in MODELS
         }

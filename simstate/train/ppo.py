@@ -7,12 +7,12 @@ from itertools import chain
 from typing import Any
 
 import torch
-import torch.utils.deterministic
 from rsl_rl import algorithms
 from rsl_rl.modules import GaussianDistribution
 from tensordict import TensorDict
 from torch import Tensor
 
+from simstate.compute.tensors import without_filling
 from simstate.rl.rsl_rl import RslRlEnv
 from simstate.train.update import SCHEDULED, Update
 
@@ -69,7 +69,7 @@ class PPO(algorithms.PPO):
         if self._rollout is None or self._rollout[0] != conditions:
             work: Callable[[], None] = partial(self._roll_out, env, reward_scale)
             self._rollout = (conditions, env.capture(work) if self._can_capture else work)
-        with torch.inference_mode(False), torch.no_grad(), _without_filling():
+        with torch.inference_mode(False), torch.no_grad(), without_filling():
             self._rollout[1]()
         self.storage.step = self.storage.num_transitions_per_env
 
@@ -115,7 +115,7 @@ class PPO(algorithms.PPO):
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            _without_filling(),
+            without_filling(),
             self._precision(),
         ):
             results = self._update(conditions)
@@ -181,15 +181,3 @@ def _sample_gaussian(noise: GaussianDistribution) -> Tensor:
 def _is_fixed_setting(name: str, value: Any) -> bool:
     is_plain = value is None or isinstance(value, int | float | str)
     return is_plain and not name.startswith("_") and name not in SCHEDULED
-
-
-@contextmanager
-def _without_filling() -> Iterator[None]:
-    """Stop torch's deterministic mode from filling each new tensor, which costs a launch."""
-    settings: Any = torch.utils.deterministic
-    before = settings.fill_uninitialized_memory
-    settings.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        settings.fill_uninitialized_memory = before

@@ -177,35 +177,30 @@ class _EpisodeTotals:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._done: list[torch.Tensor] = []
-        self._episodes: list[Statistics] = []
+        self._names: list[str] = []
+        self._steps = 0
+        self._sums: list[torch.Tensor] = []  # the number of episodes, and then each statistic
 
     def add(self, done: torch.Tensor, episode: Statistics) -> None:
-        """Keep the statistics of some steps until `take`, without waiting for the device."""
-        self._done.append(done)
-        self._episodes.append(episode)
+        """Sum up the statistics of some steps, without waiting for the device."""
+        table = torch.stack([x.double() for x in (done, *episode.values())])
+        self._sums.append(torch.where(done, table, 0).flatten(1).sum(dim=1))
+        self._names = list(episode)
+        self._steps += done.numel()
 
     def take(self) -> tuple[int, int, dict[str, float | None]]:
-        """Sum up the steps since the last call, and forget them. Every rank must call it.
+        """Return the totals of the steps since the last call. Every rank must call it.
 
         Returns:
             The number of env steps, the number of ended episodes, and the mean of each of their
                 statistics, which is `None` if none ended.
         """
-        if not self._done:
+        if not self._sums:
             raise RuntimeError("an iteration must step the env that `build` returned")
-        done = _joined(self._done)
-        episodes = self._episodes
-        self._done = []
-        self._episodes = []
-        names = list(episodes[0])
-        columns = [_joined([each[name] for each in episodes]).double() for name in names]
-        table = torch.stack([torch.ones_like(columns[0]), *columns])
-        sums = torch.where(done, table, 0).sum(dim=1).cpu().numpy()
+        sums = torch.stack(self._sums).cpu().numpy().sum(axis=0)
+        steps = self._steps * self._ranks.size
+        self._sums = []
+        self._steps = 0
         count, *totals = np.sum(self._ranks.gather(sums), axis=0).tolist()
         means = [total / count if count else None for total in totals]
-        return done.numel() * self._ranks.size, int(count), dict(zip(names, means, strict=True))
-
-
-def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([part.flatten() for part in parts])
+        return steps, int(count), dict(zip(self._names, means, strict=True))

@@ -26,7 +26,7 @@ class Update:
     """The update of one `PPO`, from which it reads the networks, the storage and the settings."""
 
     def __init__(self, ppo: Any) -> None:
-        self._ppo = weakref.proxy(ppo)
+        self._ppo: Any = weakref.proxy(ppo)
         self._device = ppo.storage.rewards.device
         self._scheduled = torch.zeros(len(SCHEDULED), dtype=torch.float64, device=self._device)
         self._rates: list[Tensor] = []  # of the optimiser's groups, as the float32 that it takes

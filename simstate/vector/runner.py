@@ -217,7 +217,8 @@ class Runner:
     def resume(self) -> Any:
         """Return the observation after a restore.
 
-        It gets a graph only once it recurs, because a few captures slow a whole process down.
+        It gets a graph only once it recurs, because each capture launches two kernels on another
+        stream, and the tenth of those slows the process's physics down.
         """
         self._follow_growth()
         observation = self._run(self.episodes.resume, self._resume)

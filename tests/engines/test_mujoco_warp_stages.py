@@ -73,7 +73,7 @@ def test_mujoco_warp_rows_get_the_order_of_its_own_sorts(device, cone):
 def test_mujoco_warp_constants_are_those_of_set_const_however_many_envs_change(device):
     yard = build_yard(40, enable_all, device=device, engine="mujoco_warp")
     engine, rng = yard.scene.simulation.engine, ss.Random(0, 40, device=device)
-    assert isinstance(engine._derive_constants, constants._Deriver)
+    assert engine._derive_beside is not None
     names, seen = ("body_subtreemass", "body_invweight0", "dof_invweight0", "geom_rbound"), set()
     for step, envs in enumerate([[], [7], [39, 0, 12], [1, 2, 3, 4], [], range(40), [5]]):
         rng.seek(step=step)

@@ -23,7 +23,7 @@ def agent_of(kind, env, steps, num_envs=None, experiment=QUIET, **cfg):
     from skrl.utils.model_instantiators.torch import deterministic_model, gaussian_model
 
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-    spaces["device"] = env.device
+    spaces |= {"state_space": env.state_space, "device": env.device}
 
     def model(make, output):
         is_dict = isinstance(env.observation_space, gym.spaces.Dict)
@@ -85,6 +85,22 @@ def test_its_replay_memory_and_log_hold_the_true_transitions(device, tmp_path, m
     assert_equal(stored["terminated"], true["terminated"])
     for name, mean in clock.MEANS_OF_SIX_STEPS.items():
         assert logged[f"Episode / {name}"] == [pytest.approx(mean)]
+
+
+def test_its_state_is_the_critics_groups_with_the_final_one_at_an_ending(device):
+    env = simstate.rl.SkrlEnv(same_step("tests/WatchedClock-v0", clock.NUM_ENVS, device), seed=0)
+    assert list(env.observation_space) == ["counts"]
+    assert list(env.state_space) == ["counts", "critic"]
+    agent = agent_of("SAC", env, 6)
+    env.connect(agent)
+    train(env, agent, 6)
+    stored, true = agent.memory.tensors, clock.transitions(6)
+    assert_equal(stored["observations"], true["before"])
+    assert_equal(stored["states"][..., :2], true["before"])
+    assert_equal(stored["next_states"][..., :2], true["after"])
+    assert_equal(stored["next_states"][..., 2:], stored["actions"])
+    plain = simstate.rl.SkrlEnv(clocks(device), seed=0)
+    assert plain.state_space is None and plain.state() is None
 
 
 def test_its_ppo_bootstraps_from_the_final_observation_of_a_time_out_alone():

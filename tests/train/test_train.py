@@ -230,7 +230,7 @@ def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, cap
     assert len(curve_of(tmp_path / "run")) == 4
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_version_resumes(tmp_path, capsys, version):
     """Made by the script with SMALL, `--num-envs=4 --seed=5 --iterations=3 --device=cpu`."""
     stored = ROOT / "tests" / "stored" / f"checkpoint-v{version}.safetensors"

@@ -2,6 +2,7 @@
 
 `set_const` works on every env, and inverts the mass matrix one column at a time. This runs the
 same kernels, for the same bits, on all columns at once and on the few envs whose inertia changed.
+Only constraints need the weights that take longest, so those are derived beside the physics.
 """
 
 import copy
@@ -24,7 +25,8 @@ from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 wp.set_module_options(MODULE)
 
 _SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature")
-_RESULTS = ("body_subtreemass", "body_invweight0", "dof_invweight0")
+_WEIGHTS = ("body_invweight0", "dof_invweight0")
+_RESULTS = ("body_subtreemass", *_WEIGHTS)
 DERIVED = (*_RESULTS, "tendon_invweight0", "actuator_acc0")
 _SUBSET_RATIO = 16  # with more than one env in this many changed, all are derived
 
@@ -46,8 +48,9 @@ def _collect(
     seen_out: wp.array2d[int],
     count_out: wp.array[int],
     slots_out: wp.array[int],
+    too_many_out: wp.array[int],
 ) -> None:
-    """Copy each env whose inertia changed into a slot of the subset, while one is free."""
+    """Copy each env whose inertia changed into a slot of the subset, or flag that none is free."""
     env, lane = wp.tid()
     changed = wp.int32(0)
     slot = wp.int32(0)
@@ -58,6 +61,8 @@ def _collect(
     changed = lanes.bitwise_or(changed)
     if changed != 0 and lane == 0:
         slot = wp.atomic_add(count_out, 0, 1)
+        if slot == capacity:
+            too_many_out[0] = 1
     slot = lanes.bitwise_or(slot)
     if changed != 0 and slot < capacity:
         _copy_row(batch_words_in, env, subset_words_in, slot, lane)
@@ -71,16 +76,15 @@ def _scatter_results(
     slots_in: wp.array[int],
     subset_words_in: wp.array2d[wp.int64],
     batch_words_in: wp.array2d[wp.int64],
-    capacity: int,
     count_out: wp.array[int],
     too_many_out: wp.array[int],
 ) -> None:
-    """Copy the subset's results back to their envs, and flag whether more changed than fitted."""
+    """Copy the subset's results back to their envs, and empty the subset."""
     env, lane = wp.tid()
     if slots_in[env] >= 0:
         _copy_row(subset_words_in, slots_in[env], batch_words_in, env, lane)
     if env == 0 and lane == 0:
-        too_many_out[0] = int(count_out[0] > capacity)
+        too_many_out[0] = 0
         count_out[0] = 0
 
 
@@ -114,8 +118,11 @@ def make_deriver(
     inertia: Tensor,
     share: Callable[[wp.array], Tensor],
     dispatcher: Dispatcher,
-) -> Stage:
-    """Make the stage that derives the constants again.
+) -> tuple[Stage, Stage | None]:
+    """Make the stages that derive the constants again.
+
+    The first must end before the physics begins. The second, if any, touches none of the engine's
+    data, and must end before the physics makes its constraints.
 
     `data` must be new, and `inertia` has all that the masses in `per_env` follow from.
     """
@@ -125,8 +132,9 @@ def make_deriver(
     ).any()
     is_sparse = data.qLD.shape[1] > model.qLD_block_total
     if host.ntendon or has_muscles or is_sparse or not host.nv or not _can_branch(data):
-        return _derive_all
-    return _Deriver(host, model, data, [x for x in _SOURCES if x in per_env], inertia, share)
+        return _derive_all, None
+    deriver = _Deriver(host, model, data, [x for x in _SOURCES if x in per_env], inertia, share)
+    return deriver.begin, deriver.finish
 
 
 def _prepare(model: mjw.Model, data: mjw.Data) -> None:
@@ -148,9 +156,9 @@ def _can_branch(data: mjw.Data) -> bool:
 
 
 class _Deriver:
-    """The stage that derives constants for the envs that changed, or for all if many did.
+    """The stages that derive constants for the envs that changed, or for all if many did.
 
-    The subset of changed envs gets a model of its own. Its data is the first rows of the batch's.
+    The subset of changed envs gets a model and data of its own.
     """
 
     def __init__(
@@ -165,6 +173,9 @@ class _Deriver:
         self._capacity = capacity = -(-data.nworld // _SUBSET_RATIO)
         fields = {name: wp.clone(getattr(model, name)[:capacity]) for name in (*sources, *_RESULTS)}
         self._subset = _with(model, fields)
+        arrays = {name: x for name, x in vars(data).items() if isinstance(x, wp.array) and x.size}
+        rows = {name: x[:capacity] for name, x in arrays.items() if len(x) == data.nworld}
+        self._subset_data = _with(data, {name: wp.clone(x) for name, x in rows.items()})
         self._inverse = _Inverse(host, model, data)
         frames = ("xpos", "xquat", "xanchor", "xaxis")  # at `qpos0`, so the same in every env
         self._rest = {x: _repeat(wp.clone(getattr(data, x)[:1]), data.nworld) for x in frames}
@@ -176,25 +187,26 @@ class _Deriver:
             )
 
         self._sources = words(model, sources), words(self._subset, sources)
-        self._results = words(self._subset, _RESULTS), words(model, _RESULTS)
+        self._results = words(self._subset, _WEIGHTS), words(model, _WEIGHTS)
         self._inertia = wp.from_torch(inertia).view(int)
         self._seen = wp.full(inertia.shape, -1, dtype=int)  # a NaN, so that all start as changed
         self._slots = wp.zeros(data.nworld, int)
         self._count = wp.zeros(1, int)
         self._too_many = wp.zeros(1, int)
+        self._dim = (data.nworld, lanes.lanes(self._slots.device))
 
-    def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
-        dim = (data.nworld, lanes.lanes(self._slots.device))
-        capacity = self._capacity
-        outputs = [self._seen, self._count, self._slots]
-        wp.launch(_collect, dim, [self._inertia, *self._sources, capacity], outputs)
-        self._derive(self._subset, data, capacity)
-        wp.launch(
-            _scatter_results,
-            dim,
-            [self._slots, *self._results, capacity, self._count, self._too_many],
-        )
+    def begin(self, model: mjw.Model, data: mjw.Data) -> None:
+        """Find the envs that changed, and derive every env's subtree masses."""
+        outputs = [self._seen, self._count, self._slots, self._too_many]
+        wp.launch(_collect, self._dim, [self._inertia, *self._sources, self._capacity], outputs)
         wp.capture_if(self._too_many, lambda: self._derive(model, data, data.nworld))
+        _sum_masses(model, data)
+
+    def finish(self, *_: Any) -> None:
+        """Derive the weights of the subset."""
+        self._derive(self._subset, self._subset_data, self._capacity)
+        arguments = [self._slots, *self._results, self._count, self._too_many]
+        wp.launch(_scatter_results, self._dim, arguments)
 
     def _derive(self, model: mjw.Model, data: mjw.Data, count: int) -> None:
         """Derive the constants of the first `count` envs of `model`."""

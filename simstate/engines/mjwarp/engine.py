@@ -1,5 +1,7 @@
 """MuJoCo Warp, in float32, on a GPU or a CPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 
@@ -10,11 +12,11 @@ import warp as wp
 from torch import Tensor
 
 from simstate.compute.memory import explain_out_of_memory
-from simstate.compute.streams import is_capturing, joined_capture, warp_scope
+from simstate.compute.streams import Branch, is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.mjwarp import capacities, constants, overflow, private
 from simstate.engines.mjwarp.contacts import ContactSums, net_of_adhesion
-from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
+from simstate.engines.mjwarp.dispatch import Changes, Dispatcher, Launch, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
@@ -52,6 +54,8 @@ class MujocoWarpEngine:
                 self.overflows.demand
             )
             changes = net_of_adhesion(model) | plan.changes | changes
+            self._branches = branches = list[Branch]()  # that the next constraints wait for
+            changes |= Changes(launches={private.START_OF_CONSTRAINTS: partial(_join, branches)})
             self.dispatcher = Dispatcher(self._device, changes)
             self._sum_contacts = (
                 ContactSums(model, contacts, self.contact_sums) if contacts else None
@@ -60,7 +64,7 @@ class MujocoWarpEngine:
             if self._varies_inertia:
                 reads = [constants.with_current_masses(x, self.model) for x in reads]
                 inertia = buffers.physics.matrix[:, : buffers.physics.inertial_width]
-                self._derive_constants = constants.make_deriver(
+                self._derive_first, self._derive_beside = constants.make_deriver(
                     model, self.model, self.data, per_env, inertia, self._share, self.dispatcher
                 )
         self._link_stage, self._mass_stage, self._sensor_stage = reads
@@ -82,14 +86,13 @@ class MujocoWarpEngine:
         self._mass_matrix = self._tensor("M")
 
     def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
-        self.take_over(dead, derive)
-        self._run(mjw.step, substeps)
+        with self._taking_over(dead, derive):
+            self._run(mjw.step, substeps)
         self._exchange.pull()
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
-        self._push(dead)
-        if self._varies_inertia and derive:
-            self._run(self._derive_constants)
+        with self._taking_over(dead, derive):
+            pass
 
     def grow(self) -> None:
         sizes = self.overflows.sufficient_capacities()
@@ -128,6 +131,19 @@ class MujocoWarpEngine:
         self._refresh(self._mass_stage)
         return self._mass_matrix
 
+    @contextmanager
+    def _taking_over(self, dead: Tensor | None, derive: bool) -> Iterator[None]:
+        """Push the buffers and derive the constants, in a graph partly beside the block's work."""
+        self._push(dead)
+        try:
+            if self._varies_inertia and derive:
+                self._run(self._derive_first)
+                if self._derive_beside is not None:
+                    self._run_beside(self._derive_beside)
+            yield
+        finally:
+            _wait_for(self._branches)
+
     def _push(self, dead: Tensor | None) -> None:
         self._exchange.push(dead)
         self._physics.push()
@@ -148,6 +164,15 @@ class MujocoWarpEngine:
             for _ in range(times):
                 wp.capture_launch(graph)
 
+    def _run_beside(self, stage: Stage) -> None:
+        """Run a stage as a branch of a running capture, or else in turn."""
+        if not is_capturing(self._device):
+            self._run(stage)
+            return
+        self._branches.append(branch := Branch(self._device))
+        with joined_capture(self._device, self._joined_graphs), branch.beside():
+            self.dispatcher.run(stage, self.model, self.data)
+
     def _graph(self, stage: Stage) -> wp.Graph:
         if stage not in self._graphs:
             self._graphs[stage] = self.dispatcher.capture(stage, self.model, self.data)
@@ -165,6 +190,17 @@ class MujocoWarpEngine:
             return torch.zeros(shape, dtype=torch.float32, device=self._device)
         with self._device:  # or it would copy a CPU array to torch's default device
             return wp.to_torch(array)
+
+
+def _join(branches: list[Branch], launch: Launch, *_: object) -> list[Launch]:
+    """Have a launch wait for the branches."""
+    _wait_for(branches)
+    return [launch]
+
+
+def _wait_for(branches: list[Branch]) -> None:
+    while branches:
+        branches.pop().join()
 
 
 # The stages that run outside a step. None of them changes the state.

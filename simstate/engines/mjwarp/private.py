@@ -101,6 +101,9 @@ TOUCH_SENSOR = _part("sensor._sensor_touch")
 RUN_SENSORS_IF_DUE = _part("sensor._run_if_active")
 CHECK_OVERFLOW = _part("forward._check_overflow_builder")
 
+# The first launch of the stage that needs the constraints' weights.
+START_OF_CONSTRAINTS = _part("constraint._zero_constraint_counts")
+
 # Sizes that are fixed in the engine's source.
 EPA_HORIZON_SIZE = _part("collision_convex.epa_horizon_size")
 EPA_FACES_PER_ITERATION = _value("types.MJ_MAX_EPAFACES")

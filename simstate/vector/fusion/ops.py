@@ -44,7 +44,7 @@ def can_fuse(op: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) 
 
 
 def spelled_out(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Apply an op that can be fused, with a sum of floats as additions in the order of its terms."""
+    """Apply an op that can be fused, with a sum of floats as a chain of additions."""
     name = op.overloadpacket.__name__
     if name not in _SUMS or not args[0].is_floating_point():
         return op(*args, **kwargs)

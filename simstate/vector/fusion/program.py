@@ -98,7 +98,7 @@ def _inputs_of(stage: Call | list[Call]) -> list[Any]:
 
 
 def _compile(name: str, ops: list[Call], needed: set[Value]) -> list[Call]:
-    """Return one call that does what `ops` do for the `needed` values, or none if that is nothing."""
+    """Return one call that does what `ops` do for the `needed` values, if that is anything."""
     made = [value for op in ops for value in op.made]
     outputs = [value for value in made if value in needed]
     if not outputs and not any(op.changed for op in ops):
