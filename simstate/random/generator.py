@@ -114,6 +114,7 @@ class Random:
             seeds[0] if len(set(seeds)) == 1 and counters.global_id.tolist() == in_order else seeds
         )
 
+    @unfused(Access.ANYTHING)
     def seek(self, *, episode: Any = None, step: Any = None, mask: Any = None) -> None:
         """Move the selected envs to an episode or a step, or both.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,6 @@ class Batch:
         action_space: The action space of one env, with discrete actions that count from zero.
         observation: The latest observation.
         totals: The running sums of each env's episode.
-        groups: The names of the groups that the "actor" sees, and those that the "critic" does.
         listener: A function that is called with the `done` and `episode` of each `Step`, or `None`.
             For a rollout it is called once, with those of all its steps stacked.
         is_in_rollout: Whether a rollout is running that carries the batch's state.
@@ -86,7 +86,11 @@ class Batch:
         self.listener: Callable[[Tensor, Statistics], None] | None = None
         self.is_in_rollout = False
         self.restart(seed)
-        self.groups = assign_groups(core.task, self.observation)
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        """The names of the groups that the "actor" sees, and those that the "critic" does."""
+        return assign_groups(self.core.task, self.observation)
 
     @property
     def carried(self) -> tuple[Any, Statistics, Tensor]:

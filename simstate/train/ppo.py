@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from rsl_rl import algorithms
 from rsl_rl.modules import GaussianDistribution
@@ -122,6 +123,14 @@ class PPO(algorithms.PPO):
         self.storage.clear()
         return results
 
+    def load(self, loaded_dict: dict[str, Any], load_cfg: Any, strict: bool) -> bool:
+        """Load what `save` gave. The optimiser's groups keep the learning rates saved there."""
+        rate = self.learning_rate
+        result = super().load(loaded_dict, load_cfg, strict)
+        if self.learning_rate != rate:
+            self._update.last_rate = self.learning_rate
+        return result
+
     def close(self) -> None:
         """Free the graphs, which must happen before a process group that they use is destroyed."""
         self._rollout = None
@@ -179,5 +188,5 @@ def _sample_gaussian(noise: GaussianDistribution) -> Tensor:
 
 
 def _is_fixed_setting(name: str, value: Any) -> bool:
-    is_plain = value is None or isinstance(value, int | float | str)
+    is_plain = value is None or isinstance(value, int | float | str | np.generic)
     return is_plain and not name.startswith("_") and name not in SCHEDULED

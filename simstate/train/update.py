@@ -30,6 +30,7 @@ class Update:
         self._device = ppo.storage.rewards.device
         self._scheduled = torch.zeros(len(SCHEDULED), dtype=torch.float64, device=self._device)
         self._rates: list[Tensor] = []  # of the optimiser's groups, as the float32 that it takes
+        self.last_rate = ppo.learning_rate  # as of the last update or load, to tell an assignment
         self._warm_for: Any = None
         self._graph: CudaGraph[tuple[list[str], Tensor]] | None = None
 
@@ -39,14 +40,15 @@ class Update:
         `conditions` is all of the algorithm that a graph holds fixed, or `None` to use no graph.
         """
         ppo = self._ppo
+        if ppo.learning_rate != self.last_rate:  # which a fixed schedule would not pass on
+            self._set_rate(ppo.learning_rate)
         with self._numbers_on_device():
             names, values = self._run(conditions)
         losses = dict(zip(names, values.tolist(), strict=True))  # the one wait
         statistics = {name: losses.pop(name) for name in (_RATE, _STD)}
         if self._is_adaptive:
-            ppo.learning_rate = statistics[_RATE]
-            for group in ppo.optimizer.param_groups:
-                group["lr"] = ppo.learning_rate
+            self._set_rate(statistics[_RATE])
+        statistics[_RATE] = float(ppo.optimizer.param_groups[0]["lr"])
         if ppo.rnd:
             statistics["Rnd/rnd_weight"] = ppo.rnd.weight
         return losses, statistics
@@ -62,6 +64,11 @@ class Update:
         if advantages.numel() == 1:
             return advantages
         return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+    def _set_rate(self, rate: float) -> None:
+        self._ppo.learning_rate = self.last_rate = rate
+        for group in self._ppo.optimizer.param_groups:
+            group["lr"] = rate
 
     @property
     def _is_adaptive(self) -> bool:

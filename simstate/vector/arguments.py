@@ -54,9 +54,14 @@ def resolve_render_mode(mode: str | None) -> str | None:
     return mode
 
 
+def has_own_option(task_class: type[Task], name: str) -> bool:
+    """Tell whether a task's constructor has a parameter of this name."""
+    return name in inspect.signature(task_class).parameters
+
+
 def refuse_own_on_fault(task_class: type[Task]) -> None:
     """Raise if a task's constructor takes `on_fault`, which the env would keep from it."""
-    if "on_fault" in inspect.signature(task_class).parameters:
+    if has_own_option(task_class, "on_fault"):
         raise TypeError(
             f"{task_class.__name__} has a parameter on_fault, but that is an option of the env; "
             "rename the task's"

@@ -25,6 +25,7 @@ from simstate.vector import spaces
 from simstate.vector.arguments import (
     RENDER_MODES,
     Default,
+    has_own_option,
     parse_reset,
     refuse_own_on_fault,
     resolve_length,
@@ -104,7 +105,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.render_mode = resolve_render_mode(render_mode)
         self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
         refuse_own_on_fault(task_spec.task_class)
-        if compile is not None and "compile" in inspect.signature(task_spec.task_class).parameters:
+        if compile is not None and has_own_option(task_spec.task_class, "compile"):
             task_options["compile"] = compile  # the task's own option of that name
             compile = None
         compiles = compile is not None and flag("compile", compile)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -156,15 +157,17 @@ class Episodes:
             self._hooks.evaluate()
 
     def fuse_hooks(self) -> None:
-        """Replace `act`, `evaluate` and `observe` by their compiled forms, which runs each once."""
-        from simstate.vector.fusion.program import fuse  # slow to import
+        """Replace `act`, `evaluate` and `observe` by their compiled forms, which runs them."""
+        from simstate.vector.fusion.program import Hook, fuse  # slow to import
 
         task = self._task
         live = self.faults.live
         for name, scope in (("act", live), ("evaluate", live), ("observe", None)):
-            with self._hook(name, scope):
-                fused = fuse(name, getattr(self._hooks, name), task.device, TaskCode(type(task)))
-            setattr(self._hooks, name, fused)
+            running = partial(self._hook, name, scope)
+            hook = Hook(
+                name, getattr(self._hooks, name), running, task.device, TaskCode(type(task))
+            )
+            setattr(self._hooks, name, fuse(hook))
 
     def step(self, will_be_copied: bool = False) -> Transition:
         """Take a step, and return its results as new tensors.

@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from simstate.compute.options import one_of
+from simstate.vector.arguments import has_own_option
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.runner import TaskSpec
 from simstate.vector.single import TaskEnv
@@ -103,7 +104,7 @@ class EntryPoint(str):
 
     def _output(self, options: Mapping[str, Any]) -> str | None:
         """Return the option `output`, unless the task's constructor takes it for itself."""
-        if "output" not in options or "output" in inspect.signature(self.task).parameters:
+        if "output" not in options or has_own_option(self.task, "output"):
             return None
         return one_of("output", options["output"], ("torch", "numpy"))
 

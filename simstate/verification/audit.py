@@ -3,6 +3,7 @@
 import math
 from itertools import count
 
+from simstate.vector.arguments import has_own_option
 from simstate.vector.task_code import Line, TaskCode
 from simstate.verification.lines import LineWatcher
 from simstate.verification.ops import OpWatcher
@@ -41,8 +42,11 @@ class Audit:
         """Make an env, reset it, and take the trial's steps, all under watch."""
         trial = self._trial
         backend = "torch" if self._deep else trial.options.get("backend")
+        eager = (
+            ["graph"] if has_own_option(trial.entry_point.task, "compile") else ["graph", "compile"]
+        )
         with self._lines.watching(), self._ops:
-            env = trial.make(self._num_envs, backend=backend, graph=False)
+            env = trial.make(self._num_envs, backend=backend, **dict.fromkeys(eager, False))
             self._is_built = True
             if self._deep:
                 self._lines.task = env.task

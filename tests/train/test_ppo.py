@@ -159,6 +159,20 @@ def test_a_time_out_is_valued_by_its_final_observation(device):
     np.testing.assert_allclose(ppo.storage.advantages[..., 0].cpu(), scaled, atol=1e-5)
 
 
+def test_a_fixed_schedule_follows_the_rate_of_the_algorithm_or_of_its_optimiser(device):
+    env = cartpoles(device)
+    ppo = construct(env, schedule="fixed")
+    for i, rate in enumerate([0.01, 0.0, 0.01, 0.0, 0.02, 0.0]):
+        if i < 4:
+            ppo.learning_rate = rate
+        else:
+            ppo.optimizer.param_groups[0]["lr"] = rate
+        before = flat(ppo.actor)
+        ppo.collect(env)
+        assert ppo.update()[1]["Optimizer/learning_rate"] == rate
+        assert torch.equal(flat(ppo.actor), before) == (rate == 0)
+
+
 def test_a_fault_is_a_cut_off_and_is_reported(device):
     env = cartpoles(device, clock.NUM_ENVS, "tests/Failing-v0")
     ppo = construct(env, gamma=0.5, critic={"obs_normalization": False})
@@ -199,12 +213,14 @@ def train_with_changes(device, **settings):
             env.batch.restart(5)
         elif i == 6:
             ppo.gamma, ppo.max_grad_norm = 0.9, 0.5
+        elif i in (0, 15):
+            ppo.lam = np.float32(0.5 + 0.01 * i)
         elif i == 9:
             ppo.load(saved, None, strict=True)
         elif i == 12:
             ppo.schedule = "fixed"
         ppo.optimizer.param_groups[0]["lr"] *= 0.9
-        ppo.collect(env, reward_scale=1.0 if i < 14 else 0.5)
+        ppo.collect(env, reward_scale=1.0 if i < 12 else 0.5)
         results.append((ppo.update(), flat(ppo.actor), flat(ppo.critic)))
     numbers = [x for (losses, more), *_ in results for x in (*losses.values(), *more.values())]
     weights = [x for _, *networks in results for x in networks]

@@ -3,6 +3,7 @@
 import cProfile
 import warnings
 
+import gymnasium as gym
 import pytest
 import torch
 import warp as wp
@@ -12,6 +13,8 @@ from helpers import TASKS, Yard, assert_same_bits, leaves, make, random_actions
 from promise import assert_no_env_differs, trajectory
 from simstate.cli.main import main
 from simstate.vector.fusion import program
+from simstate.verification.audit import Audit
+from simstate.verification.trial import Trial
 from simstate_envs import Cartpole
 
 cuda = pytest.mark.cuda
@@ -38,6 +41,7 @@ class Awkward(Yard):
         )
         self.weights = torch.linspace(-1, 1, 12, device=self.device).view(4, 3)
         self.columns = torch.tensor([2, 0], device=self.device)
+        self.own = ss.Random(0, self.num_envs, device=self.device)
 
     def act(self, action):
         yard, action = self.yard, action * 1
@@ -57,6 +61,10 @@ class Awkward(Yard):
         reward = outcome.reward.clone()
         reward += goal[:, self.columns].mean(dim=1) + goal.sort(dim=1).values[:, 0]
         reward -= goal.repeat(1, 30).sum(dim=1) + goal.norm(dim=1) + goal.norm(p=1, dim=1)
+        reward += (10 * goal).sum(dim=1, dtype=torch.int64) + (self.episode_step * 0.1) // 0.1
+        for step in (0, 1):
+            self.own.seek(step=self.episode_step + step)
+            reward += (1 - 2 * step) * self.own.normal("own")
         self.yard.goal.set(0.5 * goal)
         info = {"goal": self.yard.goal.value, "time": self.scene.time, "low": goal.amin(dim=1)}
         return ss.Outcome(reward, outcome.terminated, info=info | {"count": (goal > 0).sum(dim=1)})
@@ -160,6 +168,13 @@ def through_warp(x):
     return copy
 
 
+def unseen(x, is_allocation_seen):
+    """As a fused TorchScript function does it, on a CPU and on a GPU."""
+    out = torch.empty_like(x) if is_allocation_seen else None
+    with torch._C._DisableTorchDispatch():
+        return torch.mul(x, 2, out=out)
+
+
 def add_to_a_constant(x):
     return torch.tensor([[0.0], [0.0]]).add_(x)
 
@@ -173,6 +188,8 @@ def add_to_a_constant(x):
         (lambda x: x + x[x > 0].sum(), "shape of its result depends on a tensor's values"),
         (lambda x: x[:, 0].unsqueeze_(1), "changes a tensor's shape in place"),
         (through_warp, "it calls warp"),
+        (lambda x: 1 * unseen(x, True), "a tensor that no op of torch's has filled"),
+        (lambda x: 1 * unseen(x, False), "a tensor that no op of torch's has filled"),
         (add_to_a_constant, "changes a tensor made by torch.tensor in place"),
     ],
 )
@@ -191,6 +208,40 @@ def test_a_hook_that_cannot_be_fused_is_named_and_runs_as_it_is(
         env.reset(seed=0)
         results.append([env.step(action) for action in random_actions(env, 5)])
     assert_same_bits(*results)
+
+
+@cuda
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_helper_gives_its_own_results():
+    @torch.jit.script
+    def bend(x):
+        return (x * 2 + 1).sin() * x + x
+
+    class Scripted(Cartpole):
+        def evaluate(self):
+            return ss.Outcome(bend(self.cartpole.qpos)[:, 0])
+
+    with warnings.catch_warnings(action="ignore"):
+        env = make(Scripted, 8, device="cuda", compile=True)
+    env.reset(seed=0)
+    for action in random_actions(env, 5):
+        observation, reward, *_ = env.step(action)
+        x = observation[:, 0]
+        torch.testing.assert_close(reward, (x * 2 + 1).sin() * x + x)
+
+
+def test_verify_names_the_line_in_a_compiled_hook(uncompiled_kernels):
+    class Noisy(Cartpole):
+        def observe(self):
+            return super().observe() + torch.randn(self.num_envs, 4)
+
+    ss.register("tests/CompiledNoisy-v0", Noisy, compile=True)
+    trial = Trial(
+        gym.spec("tests/CompiledNoisy-v0").entry_point, 2, 2, 0, {"compile": True, "device": "cpu"}
+    )
+    audit = Audit(trial, deep=False)
+    audit.run()
+    assert "torch.randn(self.num_envs, 4)" in str(audit.draws_in_hooks[0].line)
 
 
 def test_a_compiled_hook_still_faults_and_refuses(uncompiled_kernels):

@@ -22,7 +22,7 @@ _EXACT = {
     *("cat", "stack", "index", "index_select", "gather", "roll", "flip", "repeat", "tril", "triu"),
     *("clone", "_to_copy", "copy_", "fill_", "zero_", "masked_fill", "masked_fill_", "where"),
     *("zeros", "ones", "full", "scalar_tensor", "new_zeros", "new_ones", "new_full"),
-    *("zeros_like", "ones_like", "full_like", "constant_pad_nd", "linalg_cross", "floor_divide"),
+    *("zeros_like", "ones_like", "full_like", "constant_pad_nd", "linalg_cross"),
     *("amax", "amin", "any", "all"),
 }
 _SUMS = ("sum", "mean", "linalg_vector_norm")
@@ -35,12 +35,15 @@ def can_fuse(op: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) 
         return False
     if any(x.is_complex() or x.dtype in (torch.float16, torch.bfloat16) for x in outputs):
         return False
+    if name.startswith("floor_divide") or kwargs.get("rounding_mode"):
+        return not outputs[0].is_floating_point()  # the compiler floors a rounded quotient
     if name not in _SUMS:
         return name in _EXACT or torch.Tag.pointwise in op.tags
     given = arguments_by_name(op, args, kwargs)
     terms = math.prod(args[0].shape[axis] for axis in _axes(given, args[0].ndim))
     is_plain = given.get("ord", 2) == 2 and args[0].dtype == outputs[0].dtype
-    return not outputs[0].is_floating_point() or (is_plain and 0 < terms <= LONGEST_SUM)
+    is_exact = not (args[0].is_floating_point() or outputs[0].is_floating_point())
+    return is_exact or (is_plain and 0 < terms <= LONGEST_SUM)
 
 
 def spelled_out(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,9 +6,8 @@ write waits until after them, unless one needs what the other does.
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,10 +15,7 @@ from simstate.compute.torch_private import compile_graph, tree_leaves, tree_map_
 from simstate.compute.unfused import Access
 from simstate.vector.fusion.calls import Call, Value, bases_in, fill, memory_of
 from simstate.vector.fusion.ops import LONGEST_SUM, spelled_out
-from simstate.vector.fusion.trace import UnfusableError, trace
-from simstate.vector.task_code import TaskCode
-
-T = TypeVar("T")
+from simstate.vector.fusion.trace import Hook, UnfusableError, trace
 
 # How kernels are cut depends on the batch size. These make every cut give the same bits.
 _SAME_BITS = {
@@ -36,26 +32,26 @@ _SPEED = {
 }
 
 
-def fuse(name: str, hook: Callable[[], T], device: torch.device, code: TaskCode) -> Callable[[], T]:
-    """Run a hook once, and return a function that does the same in fewer kernels.
+def fuse(hook: Hook) -> Callable[[], Any]:
+    """Run a hook, and return a function that does the same in fewer kernels.
 
-    If that cannot be, it warns and returns `hook`.
+    If that cannot be, it warns and returns the hook's own function.
     """
     try:
-        calls, result = trace(hook, device, code)
+        calls, result = trace(hook)
     except UnfusableError as error:
-        warnings.warn(f"compile=True leaves {name}() as it is: {error}", stacklevel=2)
-        return hook
+        warnings.warn(f"compile=True leaves {hook.name}() as it is: {error}", stacklevel=2)
+        return hook.function
     stages = _schedule(calls)
     program = []
     for i, stage in enumerate(stages):
         if isinstance(stage, list):
             later = [x for each in stages[i + 1 :] for x in _inputs_of(each)]
-            program += _compile(name, stage, set(bases_in(later + tree_leaves(result))))
+            program += _compile(hook.name, stage, set(bases_in(later + tree_leaves(result))))
         else:
             program.append(stage)
 
-    def replay() -> T:
+    def replay() -> Any:
         tensors: dict[Value, Tensor] = {}
         for call in program:
             call.run(tensors)

@@ -7,6 +7,8 @@ that a CUDA graph allows, and the tensors' shapes alone decide what is listed.
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -29,31 +31,46 @@ from simstate.vector.task_code import Line, TaskCode
 # Warp's `type_is_...` functions, with which a pose tells Warp's quaternions, compute nothing.
 _OTHER_LIBRARIES = ("warp", "mujoco", "mujoco_warp", "triton", "cupy", "jax")
 _WAYS_OUT = ("numpy", "tolist", "data_ptr", "untyped_storage", "_to_dlpack")
+_UNSEEN = (
+    "it uses a tensor that no op of torch's has filled, as from TorchScript or a C++ extension"
+)
 
 
 class UnfusableError(Exception):
     """The error for a hook that does something that a replay of its calls would miss."""
 
 
-def trace(hook: Callable[[], Any], device: torch.device, code: TaskCode) -> tuple[list[Call], Any]:
-    """Run `hook`, and return its calls and its result, or raise an `UnfusableError`."""
-    with _Tracer(device, code):
+@dataclass(frozen=True)
+class Hook:
+    """A hook as a function of no arguments, with what it needs to be traced.
+
+    Attributes:
+        running: Makes the context in which the env runs it.
+        code: The code of its task.
+    """
+
+    name: str
+    function: Callable[[], Any]
+    running: Callable[[], AbstractContextManager[None]]
+    device: torch.device
+    code: TaskCode
+
+
+def trace(hook: Hook) -> tuple[list[Call], Any]:
+    """Return a hook's calls and its result, or raise an `UnfusableError`.
+
+    It runs the hook twice. A tensor that no op made, and that is not the same both times, comes
+    from a kernel that the trace cannot see.
+    """
+    with _Tracer(hook):
         torch.empty(0)  # a mode's first op imports much, Triton too, which is not the hook's doing
-    tracer = _Tracer(device, code)
-    profiler: Any = sys.getprofile()
-    token = TRACING.set(True)
-    with tracer:
-        sys.setprofile(tracer.watch)
-        try:
-            result = hook()
-        finally:
-            sys.setprofile(None)
-            TRACING.reset(token)
-            getattr(profiler, "enable", partial(sys.setprofile, profiler))()  # cProfile's own way
-    result = tracer.refer(result)
-    if tracer.problem is not None:
-        raise UnfusableError(tracer.problem)
-    return tracer.calls, result
+    first, second = _Tracer(hook), _Tracer(hook)
+    first.run()
+    result = second.run()
+    for (before, _), (tensor, where) in zip(first.lasting, second.lasting, strict=False):
+        if memory_of(tensor) != memory_of(before):
+            raise UnfusableError(where + _UNSEEN)
+    return second.calls, result
 
 
 class _Tracer(TorchDispatchMode):
@@ -63,17 +80,38 @@ class _Tracer(TorchDispatchMode):
     the hook, as the scene's buffers and the task's attributes do.
     """
 
-    def __init__(self, device: torch.device, code: TaskCode) -> None:
+    def __init__(self, hook: Hook) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.problem: str | None = None
-        self._device = device
-        self._code = code
+        self.lasting: list[tuple[Tensor, str]] = []  # each use of one, and its line
+        self._hook = hook
+        self._problem: str | None = None
+        self._device = hook.device
+        self._unwritten = set[int]()  # the memory that is as `torch.empty` left it
         self._values: dict[int, Value] = {}  # by the id of the example, which it keeps alive
         self._computed = set[int]()  # the memory of the values
         self._constants: dict[int, Tensor] = {}  # by their memory
         self._is_busy = False
         self._unfused: tuple[FrameType, Call] | None = None  # the outermost one that is running
+
+    def run(self) -> Any:
+        """Run the hook, and return its result in terms of values."""
+        profiler: Any = sys.getprofile()
+        with self._hook.running(), self:
+            token = TRACING.set(True)
+            sys.setprofile(self._watch)
+            try:
+                result = self._hook.function()
+            finally:
+                sys.setprofile(None)
+                TRACING.reset(token)
+                # cProfile has a way of its own to go on.
+                getattr(profiler, "enable", partial(sys.setprofile, profiler))()
+        self._check_written(_tensors(result))
+        result = self._refer(result)
+        if self._problem is not None:
+            raise UnfusableError(self._problem)
+        return result
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -87,7 +125,7 @@ class _Tracer(TorchDispatchMode):
         finally:
             self._is_busy = False
 
-    def watch(self, frame: FrameType, event: str, argument: Any) -> None:
+    def _watch(self, frame: FrameType, event: str, argument: Any) -> None:
         """Take a profiler's event."""
         if self._is_busy:
             return
@@ -107,12 +145,12 @@ class _Tracer(TorchDispatchMode):
             if (is_tensor and not self._is_constant(owner)) or argument.__name__ == "_to_dlpack":
                 self._refuse("it hands a tensor to code outside torch")
 
-    def refer(self, tree: Any) -> Any:
+    def _refer(self, tree: Any) -> Any:
         """Return `tree` with a `Value` for each computed tensor, and a copy of each constant."""
         if isinstance(tree, list | tuple):
-            return (list if isinstance(tree, list) else tuple)(map(self.refer, tree))
+            return (list if isinstance(tree, list) else tuple)(map(self._refer, tree))
         if isinstance(tree, dict):
-            return {key: self.refer(item) for key, item in tree.items()}
+            return {key: self._refer(item) for key, item in tree.items()}
         tensor = tree.raw_pose if isinstance(tree, Pose) else tree  # as a setter takes it
         if not isinstance(tensor, Tensor):
             return tree
@@ -121,8 +159,13 @@ class _Tracer(TorchDispatchMode):
         if self._is_constant(tensor):
             return tensor.clone()
         if tensor.numel() and memory_of(tensor) in self._computed:
-            self._refuse("it makes a tensor outside torch's ops")
+            self._refuse(_UNSEEN)
+        self.lasting.append((tensor, self._where()))
         return tensor
+
+    def _check_written(self, tensors: list[Tensor]) -> None:
+        if any(x.numel() and memory_of(x) in self._unwritten for x in tensors):
+            self._refuse(_UNSEEN)
 
     def _begin_unfused(self, frame: FrameType) -> None:
         function, access = UNFUSED[frame.f_code]
@@ -136,7 +179,8 @@ class _Tracer(TorchDispatchMode):
             call.function = partial(_write_within, function, view)
             call.written = memory_of(view.matrix)
             keywords["scope"] = view.context.scope
-        call.keywords = self.refer(keywords)
+        self._check_written(_tensors(keywords))
+        call.keywords = self._refer(keywords)
 
     def _add_op(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         inputs = _tensors((args, kwargs))
@@ -146,7 +190,7 @@ class _Tracer(TorchDispatchMode):
             return
         if problem := _problem_with(op, args):
             self._refuse(problem)
-        call = Call(op, *self.refer((args, kwargs)))
+        call = Call(op, *self._refer((args, kwargs)))
         shares = inputs and outputs and memory_of(outputs[0]) == memory_of(inputs[0])
         if op.is_view or (shares and not schema_of(op).is_mutable and outputs[0].numel()):
             if isinstance(call.arguments[0], Value):  # or else the view outlives the hook too
@@ -155,7 +199,12 @@ class _Tracer(TorchDispatchMode):
         changed = _changed_by(op, args, kwargs)
         if any(map(self._is_constant, changed)):
             self._refuse("it changes a tensor made by torch.tensor in place")
-        call.changed = [x.base for x in self.refer(changed) if isinstance(x, Value)]
+        self._unwritten -= set(map(memory_of, changed))
+        if "empty" in op.overloadpacket.__name__:
+            self._unwritten.add(memory_of(result))
+        else:
+            self._check_written(inputs)
+        call.changed = [x.base for x in self._refer(changed) if isinstance(x, Value)]
         is_on_device = all(x.device == self._device for x in (*inputs, *outputs))
         if len(call.changed) < len(changed):
             call.access = Access.ANYTHING
@@ -195,12 +244,16 @@ class _Tracer(TorchDispatchMode):
                 self._computed.add(memory_of(leaf))
 
     def _refuse(self, problem: str) -> None:
-        """Keep the first problem, with the innermost line of the task's code."""
+        self._problem = self._problem or self._where() + problem
+
+    def _where(self) -> str:
+        """Return the innermost line of the hook that is running and a colon, or else nothing."""
         frame: Any = inspect.currentframe()
-        while frame is not None and frame not in self._code:
+        while frame is not None and frame.f_code is not _Tracer.run.__code__:
+            if frame in self._hook.code:
+                return f"{Line(frame.f_code.co_filename, frame.f_lineno)}: "
             frame = frame.f_back
-        where = "" if frame is None else f"{Line(frame.f_code.co_filename, frame.f_lineno)}: "
-        self.problem = self.problem or where + problem
+        return ""
 
 
 def _problem_with(op: Any, args: Any) -> str | None:
