@@ -19,7 +19,7 @@ from simstate.train.update import SCHEDULED, Update
 
 
 class PPO(algorithms.PPO):
-    """rsl-rl's PPO, with a rollout and an update that each replay as one CUDA graph.
+    """A subclass of rsl-rl's PPO, whose rollout and update each replay as one CUDA graph.
 
     Make it with `construct_algorithm`, from the configuration that rsl-rl's own takes. It differs
     from that in one result: an episode that is cut off is valued by its final observation.

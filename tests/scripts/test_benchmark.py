@@ -9,6 +9,7 @@ import pytest
 
 from forks import python_for
 from helpers import ROOT, environment_for_tests
+from simstate.train.curve import Curve
 from simstate_envs import quadruped
 
 ANT = "simstate/Ant-v0"
@@ -127,6 +128,13 @@ def test_growth_is_judged_by_its_steepest_stretch(modules):
     steepest = modules.scaling.steepest_exponent
     assert steepest([(1, 5), (16, 5), (64, 20)]) == pytest.approx(1)
     assert steepest([(1, 5), (16, 5), (32, 20), (64, 21)]) == pytest.approx(2)
+
+
+def test_a_curves_score_weighs_each_recent_episode_alike(benchmark_script):
+    rows = [("0", ""), ("1", "4.0"), ("3", "8.0"), *[("0", "")] * 9, ("1", "1.0")]
+    curve = Curve([{"episodes": count, "return": mean} for count, mean in rows])
+    scores = import_module("benchmarks.learning").smoothed(curve, "return")
+    assert scores.tolist() == pytest.approx([float("nan"), 4, *[7] * 9, 8, 1], nan_ok=True)
 
 
 def test_launches_are_grouped_by_what_they_are_for(modules):

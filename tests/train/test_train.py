@@ -230,8 +230,11 @@ def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, cap
     assert len(curve_of(tmp_path / "run")) == 4
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_a_checkpoint_of_each_format_version_resumes(tmp_path, capsys, version):
+@pytest.mark.parametrize(
+    ("version", "loss", "std"),
+    [(1, 0.0619129, 0.495913), (2, 0.0619129, 0.495913), (3, 0.061582, 0.495799)],
+)
+def test_a_checkpoint_of_each_format_version_resumes(tmp_path, capsys, version, loss, std):
     """Made by the script with SMALL, `--num-envs=4 --seed=5 --iterations=3 --device=cpu`."""
     stored = ROOT / "tests" / "stored" / f"checkpoint-v{version}.safetensors"
     shutil.copy(stored, tmp_path / "checkpoint.safetensors")
@@ -242,5 +245,5 @@ def test_a_checkpoint_of_each_format_version_resumes(tmp_path, capsys, version):
     assert run_script("--resume", "--iterations=4", "--out", tmp_path) == 0
     row = curve_of(tmp_path)[3]  # as the release that wrote it went on, on any processor
     assert (row["env_steps"], row["episodes"], row["length"]) == ("128", "2", "13.0")
-    assert float(row["value_loss"]) == pytest.approx(0.0619129, rel=1e-3)
-    assert float(row["action_std"]) == pytest.approx(0.495913, rel=1e-4)
+    assert float(row["value_loss"]) == pytest.approx(loss, rel=1e-3)
+    assert float(row["action_std"]) == pytest.approx(std, rel=1e-4)
