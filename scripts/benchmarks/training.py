@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import simstate as ss
 import simstate.rl
 from benchmarks.learning import BASELINE, OURS
 from benchmarks.options import ANT, Options, random_actions
-from benchmarks.processes import run_isolated
-from benchmarks.results import Table, rates, shares
-from benchmarks.timing import seconds_over, take_turns
+from benchmarks.processes import run_isolated, wait_for_turn
+from benchmarks.results import Readings, Table, failure, rates, shares
+from benchmarks.timing import seconds_over, take_turns, wait
 from simstate.train import Run
 
 _PPO = "simstate's PPO"
@@ -31,8 +29,9 @@ _LEARNERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def measure(options: Options) -> Iterator[Table]:
-    """Time the adapter and then the learners, with no other process on the device."""
-    return run_isolated([partial(job, options) for job in (adapter, learners)], share_device=False)
+    """Time the adapter and then the learners."""
+    yield from run_isolated([partial(adapter, options)])
+    yield from learners(options)
 
 
 def adapter(options: Options) -> Table:
@@ -63,22 +62,20 @@ def adapter(options: Options) -> Table:
     return shares("The rsl-rl adapter on Ant", take_turns(clocks, options.repeats), baseline)
 
 
-def learners(options: Options) -> Table:
-    """Time each learner's iterations on Ant, and the env under random actions, in turns."""
-    import train  # needs rsl-rl
+def learners(options: Options) -> Iterator[Table]:
+    """Time each learner's iterations on Ant, and the env under random actions.
 
-    defaults: dict[str, Any] = train.DEFAULTS | train.TUNED[ANT]
-    iterations = max(options.steps // defaults["steps"], 1)
-    steps = iterations * defaults["steps"]
-    clocks = {
-        name: _learner_clock(module, defaults | changes, iterations, options)
-        for name, (module, changes) in _LEARNERS.items()
-    }
-    env = options.make(ANT, stagger=True, autoreset_mode="SameStep")
-    env.reset(seed=0)
-    clocks[_ENV] = partial(seconds_over, env.step, random_actions(env, steps), options.device)
-    seconds = take_turns(clocks, options.repeats)
-    speeds = {name: rates(steps * options.num_envs, each) for name, each in seconds.items()}
+    Each has a process of its own, since the captures of several would slow them all down.
+    """
+    jobs = [partial(learner_speed, name, options) for name in _LEARNERS]
+    yield compare_learners(list(run_isolated([*jobs, partial(env_speed, options)])))
+
+
+def compare_learners(tables: list[Table]) -> Table:
+    """Join the tables of the learners and of the env, which each hold one speed."""
+    if errors := [error for each in tables for error in each.errors]:
+        return failure("\n".join(errors))
+    speeds: dict[str, Readings] = {each.title: each.details["speed"] for each in tables}
     table = Table("Training Ant")
     for name, speed in speeds.items():
         gain = speed.over(speeds[_RSL_RL])
@@ -90,20 +87,33 @@ def learners(options: Options) -> Table:
     return table
 
 
-def _learner_clock(
-    module: str, settings: dict[str, Any], iterations: int, options: Options
-) -> Callable[[], float]:
-    """Build a script's learner, and return a clock of its iterations once they are captured."""
+def learner_speed(name: str, options: Options) -> Table:
+    """Time a script's iterations, once they are captured."""
+    import train  # needs rsl-rl
+
+    module, changes = _LEARNERS[name]
     script = import_module(module)
+    settings: dict[str, Any] = train.DEFAULTS | train.TUNED[ANT] | changes
     batch: dict[str, Any] = {"num_envs": options.num_envs, "device": options.device}
     run = Run(task=ANT, seed=0, out=Path(), options={"stagger": True}, settings=settings, **batch)
     iterate = partial(script.iterate, run, *script.build(run))
     iterate()
     iterate()
-    seeds = count()
+    iterations = range(max(options.steps // settings["steps"], 1))
+    clock = partial(seconds_over, lambda _: iterate(), iterations, options.device)
+    return _speed(name, clock, len(iterations) * settings["steps"], options)
 
-    def clock() -> float:
-        ss.seed_everything(next(seeds), settings["deterministic"])
-        return seconds_over(lambda _: iterate(), range(iterations), options.device)
 
-    return clock
+def env_speed(options: Options) -> Table:
+    """Time the env that the learners step, with random actions."""
+    env = options.make(ANT, stagger=True, autoreset_mode="SameStep")
+    env.reset(seed=0)
+    clock = partial(seconds_over, env.step, random_actions(env, options.steps), options.device)
+    return _speed(_ENV, clock, options.steps, options)
+
+
+def _speed(name: str, clock: Callable[[], float], steps: int, options: Options) -> Table:
+    wait(options.device)
+    wait_for_turn()
+    seconds = take_turns({name: clock}, options.repeats)[name]
+    return Table(name, details={"speed": rates(steps * options.num_envs, seconds)})

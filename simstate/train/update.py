@@ -158,9 +158,8 @@ class Update:
         branch = Branch(self._device, is_parallel=not shares_weights)
         batches = self._minibatches()
         losses = [
-            self._step(copy.copy(batch), scheduled, branch)
-            for _ in range(ppo.num_learning_epochs)
-            for batch in batches
+            self._step(copy.copy(batch), scheduled, branch, is_first=i == 0)
+            for i, batch in enumerate(batches * ppo.num_learning_epochs)
         ]
         observations = ppo.storage.observations.flatten(0, 1)
         for model in (ppo.actor, ppo.critic, ppo.rnd) if ppo.rnd else (ppo.actor, ppo.critic):
@@ -184,7 +183,9 @@ class Update:
                 batch.advantages = self.normalize(batch.advantages)
         return batches
 
-    def _step(self, batch: Any, scheduled: dict[str, Tensor], branch: Branch) -> dict[str, Tensor]:
+    def _step(
+        self, batch: Any, scheduled: dict[str, Tensor], branch: Branch, is_first: bool
+    ) -> dict[str, Tensor]:
         """Take one step of the optimiser, and return its losses.
 
         The critic's work runs beside the actor's, since much of both is too small to fill a GPU.
@@ -205,7 +206,7 @@ class Update:
             policy = tuple(x[:size].detach() for x in ppo.actor.output_distribution_params)
             if self._is_adaptive:
                 with branch.beside():
-                    self._adapt_rate(batch.old_distribution_params, policy)
+                    self._adapt_rate(batch.old_distribution_params, policy, is_first)
             losses["surrogate"] = self._surrogate_loss(batch, scheduled["clip_param"])
             losses["entropy"] = -ppo.actor.output_entropy[:size].mean()
             loss = losses["surrogate"] + scheduled["entropy_coef"] * losses["entropy"]
@@ -245,8 +246,12 @@ class Update:
             clipped = advantages * ratios.clamp(1 - clip, 1 + clip)
         return -torch.where(clipped < gains, clipped, gains).mean()
 
-    def _adapt_rate(self, old: tuple[Tensor, ...], new: tuple[Tensor, ...]) -> None:
-        """Lower the learning rate if the policy has moved too far, and raise it if too little."""
+    def _adapt_rate(self, old: tuple[Tensor, ...], new: tuple[Tensor, ...], is_first: bool) -> None:
+        """Lower the learning rate if the policy has moved too far, and raise it if too little.
+
+        Before the first step it has not moved at all, which leaves the rate alone. TF32's rounding
+        would pass for a small move there, and make each update start with too long a step.
+        """
         ppo = self._ppo
         kl = ppo.actor.get_kl_divergence(old, new).mean()
         if ppo.is_multi_gpu:
@@ -254,7 +259,8 @@ class Update:
             kl /= ppo.gpu_world_size
         rate = self._scheduled[0]
         lower = (rate / _RATE_FACTOR).clamp(min=_RATE_BOUNDS[0])
-        higher = (rate * _RATE_FACTOR).clamp(max=_RATE_BOUNDS[1])
+        may_rise = not (is_first and ppo.use_tf32)
+        higher = (rate * _RATE_FACTOR).clamp(max=_RATE_BOUNDS[1]) if may_rise else rate
         unless_far = torch.where((kl > 0) & (kl < ppo.desired_kl / 2), higher, rate)
         torch.where(kl > 2 * ppo.desired_kl, lower, unless_far, out=rate)
         for group_rate in self._rates:

@@ -173,6 +173,15 @@ def test_a_fixed_schedule_follows_the_rate_of_the_algorithm_or_of_its_optimiser(
         assert torch.equal(flat(ppo.actor), before) == (rate == 0)
 
 
+def test_the_rounding_of_tf32_does_not_pass_for_a_move_of_the_policy(device):
+    env = cartpoles(device)
+    ppo = construct(env, use_tf32=True, num_learning_epochs=1, num_mini_batches=1)
+    for _ in range(3):
+        ppo.collect(env)
+        ppo.storage.distribution_params[0].add_(1e-3)  # as another batch size's kernel rounds
+        assert ppo.update()[1]["Optimizer/learning_rate"] == 0.001
+
+
 def test_a_fault_is_a_cut_off_and_is_reported(device):
     env = cartpoles(device, clock.NUM_ENVS, "tests/Failing-v0")
     ppo = construct(env, gamma=0.5, critic={"obs_normalization": False})
