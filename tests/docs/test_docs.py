@@ -2,7 +2,7 @@
 
 A page's Python blocks run in order, as one program. A block that starts with `# name.py` is saved
 as that file instead, as is an XML block that starts with its name in a comment. Of the
-shell blocks, the `simstate` commands run, and so do the training page's.
+shell blocks, the `simstate` commands run, and so do the training page's, before its `py` block.
 """
 
 import os
@@ -68,6 +68,8 @@ def test_the_training_pages_commands_run(tmp_path, monkeypatch):
         short = ["--video-steps=0"] if "--play" in flags else [f"--iterations={i}"]
         small = ["--num-envs=2", "--device=cpu", "--option=episode_length=5"]
         assert run_script(*flags, *short, *small) == 0
+    (uses_a_run,) = blocks(ROOT / "docs" / "training.md", "py")
+    exec(uses_a_run, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
