@@ -1,4 +1,4 @@
-"""Runs a hook once, and lists its torch ops and its calls of `unfused` functions.
+"""Runs a hook, and lists its torch ops and its calls of `unfused` functions.
 
 It watches the ops as they run, and does not read the hook's Python. So a hook may use any Python
 that a CUDA graph allows, and the tensors' shapes alone decide what is listed.
