@@ -10,7 +10,7 @@ import torch
 import torch.utils.deterministic
 import warp as wp
 
-from simstate.compute.torch_private import current_raw_stream
+from simstate.compute.torch_private import current_raw_stream, tree_leaves
 
 CPU = torch.device("cpu")
 _LARGEST_CONSTANT_BYTES = 16 * 1024
@@ -89,6 +89,16 @@ def addresses_of(tensor: torch.Tensor) -> range:
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
     return range(start, start + storage.nbytes())
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Return a number that is the same for all tensors that share their storage."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors within tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def is_ready(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> bool:

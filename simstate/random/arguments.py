@@ -93,9 +93,9 @@ class Arguments:
         if (arguments := _remembered.get(key)) is None:
             arguments = cls(name, values, shape, dtype, num_envs, device)
             require(name, rule[0], values, rule[1])
-            if len(_remembered) >= _MOST_REMEMBERED:
-                _remembered.clear()
             if is_plain:
+                if len(_remembered) >= _MOST_REMEMBERED:
+                    _remembered.clear()
                 _remembered[key] = arguments
         return arguments
 

@@ -4,8 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -116,16 +115,16 @@ def _wandb_writer(name: str) -> Iterator[Any]:
     from rsl_rl.utils.wandb_log_writer import WandbLogWriter
 
     project = os.environ.get("WANDB_PROJECT", "simstate")
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as scratch:
         # The writer names the run after its folder, where it also writes event files of its own.
         writer = WandbLogWriter(str(Path(scratch, name)), project)
-        stack.callback(writer.close)
-        stack.push(partial(_finish, writer))
-        yield writer
-
-
-def _finish(writer: Any, error: type[BaseException] | None, *_: Any) -> None:
-    (writer.stop if error is None else writer.abort)()
+        with closing(writer):
+            try:
+                yield writer
+            except BaseException:
+                writer.abort()
+                raise
+            writer.stop()
 
 
 def _numbers(row: Mapping[str, str]) -> dict[str, float]:

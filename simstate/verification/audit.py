@@ -42,11 +42,9 @@ class Audit:
         """Make an env, reset it, and take the trial's steps, all under watch."""
         trial = self._trial
         backend = "torch" if self._deep else trial.options.get("backend")
-        eager = (
-            ["graph"] if has_own_option(trial.entry_point.task, "compile") else ["graph", "compile"]
-        )
+        uncompiled = {} if has_own_option(trial.entry_point.task, "compile") else {"compile": False}
         with self._lines.watching(), self._ops:
-            env = trial.make(self._num_envs, backend=backend, **dict.fromkeys(eager, False))
+            env = trial.make(self._num_envs, backend=backend, graph=False, **uncompiled)
             self._is_built = True
             if self._deep:
                 self._lines.task = env.task

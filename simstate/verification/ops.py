@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from simstate.compute.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
+from simstate.compute.tensors import memory_of, tensors_in
+from simstate.compute.torch_private import TorchDispatchMode, tree_map_only
 from simstate.vector.task_code import Line, TaskCode
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -77,7 +78,7 @@ class OpWatcher(TorchDispatchMode):
         if self._uninitialised and not op.is_view:
             positional = args[1:] if name in _OVERWRITERS else args
             keywords = [x for key, x in kwargs.items() if key != "out"]
-            self._check_reads(_tensors((positional, keywords)), name, line)
+            self._check_reads(tensors_in((positional, keywords)), name, line)
         if line is None or not is_direct:
             return op(*args, **kwargs)
         if name in _ALLOCATORS:
@@ -121,7 +122,7 @@ class OpWatcher(TorchDispatchMode):
         if self._poison and tensor.numel() and not tensor.is_complex():
             view = _poisonable(tensor)
             view.fill_(torch.nan if view.is_floating_point() else torch.iinfo(view.dtype).max)
-            self._uninitialised[view.untyped_storage().data_ptr()] = _Allocation(line, name, view)
+            self._uninitialised[memory_of(view)] = _Allocation(line, name, view)
             if len(self._uninitialised) > _MOST_TRACKED:
                 del self._uninitialised[next(iter(self._uninitialised))]
         return tensor
@@ -129,7 +130,7 @@ class OpWatcher(TorchDispatchMode):
     def _check_reads(self, inputs: list[Tensor], reader: str, at: Line | None) -> None:
         """Report the allocation of each input of the op `reader` that still holds poison."""
         for tensor in (x for x in inputs if x.layout == torch.strided):
-            address = tensor.untyped_storage().data_ptr()
+            address = memory_of(tensor)
             if address in self._uninitialised and _holds_poison(_poisonable(tensor)):
                 line, name, _ = self._uninitialised.pop(address)
                 to = f"the op {reader} at line {at.number}" if at else "what a hook returns"
@@ -170,7 +171,7 @@ class Probe:
             results = self._run(lambda x: x)
             if not all(map(_same, results, self._run(lambda x: x))):
                 return "gives other bits when it is run twice"
-            inputs = _tensors(self._arguments)
+            inputs = tensors_in(self._arguments)
             if all(self._axis(x) is None for x in inputs):
                 return None
             if any(self._mixes(results, row) for row in (1, self._num_envs - 1)):
@@ -199,7 +200,7 @@ class Probe:
     def _run(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Run the op on a changed copy of each tensor, and return its results."""
         args, kwargs = tree_map_only(Tensor, lambda x: change(x).clone(), self._arguments)
-        return _tensors(self._op(*args, **kwargs))
+        return tensors_in(self._op(*args, **kwargs))
 
     def _axis(self, tensor: Tensor) -> int | None:
         return tensor.shape.index(self._num_envs) if self._num_envs in tensor.shape else None
@@ -212,10 +213,6 @@ class Probe:
     def _is_folded(self, tensor: Tensor) -> bool:
         """Return whether the envs share an axis with something else, as after a reshape."""
         return self._axis(tensor) is None and any(x % self._num_envs == 0 for x in tensor.shape)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

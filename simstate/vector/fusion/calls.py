@@ -83,8 +83,3 @@ def fill(tree: Any, tensors: dict[Value, Tensor]) -> Any:
 def bases_in(leaves: list[Any]) -> list[Value]:
     """Return the values whose memory the leaves use, once each and in order."""
     return list(dict.fromkeys(x.base for x in leaves if isinstance(x, Value)))
-
-
-def memory_of(tensor: Tensor) -> int:
-    """Return a number that is the same for all tensors that share their storage."""
-    return tensor.untyped_storage().data_ptr()

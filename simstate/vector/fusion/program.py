@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from simstate.compute.tensors import memory_of
 from simstate.compute.torch_private import compile_graph, tree_leaves, tree_map_only
 from simstate.compute.unfused import Access
-from simstate.vector.fusion.calls import Call, Value, bases_in, fill, memory_of
+from simstate.vector.fusion.calls import Call, Value, bases_in, fill
 from simstate.vector.fusion.ops import LONGEST_SUM, spelled_out
 from simstate.vector.fusion.trace import Hook, UnfusableError, trace
 

@@ -16,14 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simstate.compute.torch_private import (
-    TorchDispatchMode,
-    schema_of,
-    tree_leaves,
-)
+from simstate.compute.tensors import memory_of, tensors_in
+from simstate.compute.torch_private import TorchDispatchMode, schema_of
 from simstate.compute.unfused import TRACING, UNFUSED, Access
 from simstate.geometry.pose import Pose
-from simstate.vector.fusion.calls import Call, Value, memory_of
+from simstate.vector.fusion.calls import Call, Value
 from simstate.vector.fusion.ops import arguments_by_name, can_fuse
 from simstate.vector.task_code import Line, TaskCode
 
@@ -107,7 +104,7 @@ class _Tracer(TorchDispatchMode):
                 TRACING.reset(token)
                 # cProfile has a way of its own to go on.
                 getattr(profiler, "enable", partial(sys.setprofile, profiler))()
-        self._check_written(_tensors(result))
+        self._check_written(tensors_in(result))
         result = self._refer(result)
         if self._problem is not None:
             raise UnfusableError(self._problem)
@@ -179,12 +176,12 @@ class _Tracer(TorchDispatchMode):
             call.function = partial(_write_within, function, view)
             call.written = memory_of(view.matrix)
             keywords["scope"] = view.context.scope
-        self._check_written(_tensors(keywords))
+        self._check_written(tensors_in(keywords))
         call.keywords = self._refer(keywords)
 
     def _add_op(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        inputs = _tensors((args, kwargs))
-        outputs = _tensors(result)
+        inputs = tensors_in((args, kwargs))
+        outputs = tensors_in(result)
         if self._gives_constants(op, inputs, outputs):
             self._constants |= {memory_of(x): x for x in outputs}
             return
@@ -228,7 +225,7 @@ class _Tracer(TorchDispatchMode):
 
     def _add(self, call: Call, result: Any, inputs: list[Tensor] | None = None) -> None:
         """List a call. A result that is one of its inputs is nothing new."""
-        known = _tensors(call.inputs) if inputs is None else inputs
+        known = tensors_in(call.inputs) if inputs is None else inputs
         self._note_results(call, result, known={id(x) for x in known})
         self.calls.append(call)
 
@@ -263,7 +260,7 @@ def _problem_with(op: Any, args: Any) -> str | None:
     if torch.Tag.inplace_view in op.tags:
         return "it changes a tensor's shape in place"
     is_by_position = op is torch.ops.aten.index.Tensor and not any(
-        x.dtype in (torch.bool, torch.uint8) for x in _tensors(args[1])
+        x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1])
     )
     if torch.Tag.dynamic_output_shape in op.tags and not is_by_position:
         return "the shape of its result depends on a tensor's values"
@@ -272,7 +269,7 @@ def _problem_with(op: Any, args: Any) -> str | None:
 
 def _changed_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     given = arguments_by_name(op, args, kwargs)
-    return _tensors([given.get(x.name) for x in schema_of(op).arguments if x.is_write])
+    return tensors_in([given.get(x.name) for x in schema_of(op).arguments if x.is_write])
 
 
 def _write_within(write: Callable[..., None], view: Any, scope: Any, **arguments: Any) -> None:
@@ -284,7 +281,3 @@ def _write_within(write: Callable[..., None], view: Any, scope: Any, **arguments
         write(view, **arguments)
     finally:
         context.scope = outer
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
