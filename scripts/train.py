@@ -36,10 +36,13 @@ DEFAULTS = {
     "deterministic": True,
 }
 ARM = {"init_std": 0.7, "reward_scale": 0.3, "gamma": 0.97}
+LEGS = {"hidden": [512, 256, 128], "init_std": 0.8, "reward_scale": 0.05, "entropy": 0.005}
 TUNED: dict[str, dict[str, Any]] = {
     "simstate/Cartpole-v0": {"num_envs": 256, "iterations": 30, "hidden": [64, 64]},
     "simstate/Ant-v0": {"iterations": 250},
     "simstate/Quadruped-v0": {"iterations": 200, "entropy": 0.005},
+    "simstate/QuadrupedRough-v0": {"iterations": 1000, **LEGS},
+    "simstate/Humanoid-v0": {"iterations": 1200, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
 }

@@ -14,6 +14,7 @@ from simstate.structs.bodies import Actor, Link
 from simstate.structs.fields import Field, Parameter
 from simstate.structs.foreign.bodies import RigidBodyBuffer
 from simstate.structs.foreign.joints import JointBuffer
+from simstate.structs.links import Links
 
 if TYPE_CHECKING:
     from simstate.recording.recorder import Recorder
@@ -21,9 +22,12 @@ if TYPE_CHECKING:
     from simstate.scene.scene import Scene
     from simstate.scene.snapshot import Snapshot
     from simstate.sensors.contact import Contact
+    from simstate.sensors.history import History
     from simstate.sensors.mjcf import Sensor
+    from simstate.sensors.rays import HeightScan, Rays
     from simstate.sensors.site import Site
     from simstate.vector.faults import Fault
+    from simstate.vector.pushes import RandomPushes
     from simstate.vector.registration import register
     from simstate.vector.task import Outcome, Task
     from simstate.verification.checks import verify
@@ -35,12 +39,17 @@ __all__ = [
     "Fault",
     "Field",
     "Guarantee",
+    "HeightScan",
+    "History",
     "JointBuffer",
     "Link",
+    "Links",
     "Outcome",
     "Parameter",
     "Pose",
     "Random",
+    "RandomPushes",
+    "Rays",
     "Recorder",
     "RigidBodyBuffer",
     "Scene",
@@ -59,7 +68,11 @@ __all__ = [
 _ON_FIRST_USE = {
     "Contact": "simstate.sensors.contact",
     "Fault": "simstate.vector.faults",
+    "HeightScan": "simstate.sensors.rays",
+    "History": "simstate.sensors.history",
     "Outcome": "simstate.vector.task",
+    "RandomPushes": "simstate.vector.pushes",
+    "Rays": "simstate.sensors.rays",
     "Recorder": "simstate.recording.recorder",
     "Scene": "simstate.scene.scene",
     "SceneBuilder": "simstate.scene.builder",

@@ -12,7 +12,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from simstate.engines.quantities import colliding_geoms
+from simstate.engines.materials import colliding_geoms
 
 
 @contextmanager

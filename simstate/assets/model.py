@@ -17,6 +17,7 @@ from simstate.assets.keyframes import Keyframe, read_keyframes, rest_keyframe
 from simstate.assets.options import OptionValues, stated_options
 from simstate.assets.repairs import Repairs, center_massless_bodies, exclude_overlaps
 from simstate.assets.urdf import Urdf, is_xacro, parse_urdf
+from simstate.assets.urdf_joints import velocity_limit
 from simstate.storage.files import PathLike
 from simstate.structs.mimics import Mimic
 
@@ -78,6 +79,10 @@ class ImportedModel:
         joint = self.model.joint(name)
         low, high = joint.range if joint.limited[0] else (-math.inf, math.inf)
         return float(low), float(high)
+
+    def velocity_limit(self, name: str) -> float:
+        """Return a joint's `velocity` in a URDF, in rad/s or m/s. Without one it is infinite."""
+        return math.inf if self.urdf is None else velocity_limit(self.urdf.robot, name)
 
     @property
     def links(self) -> list[str]:

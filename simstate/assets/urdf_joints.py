@@ -1,5 +1,6 @@
 """Applies the limits and mimics of a URDF's joints that MuJoCo's parser would refuse or drop."""
 
+import math
 import xml.etree.ElementTree as ET
 
 import mujoco
@@ -50,6 +51,15 @@ def bounds(joint: ET.Element) -> tuple[float, float] | None:
     if joint.get("type") not in LIMITED or (limit := joint.find("limit")) is None:
         return None
     return number(joint, limit, "lower", finite=False), number(joint, limit, "upper", finite=False)
+
+
+def velocity_limit(robot: ET.Element, name: str) -> float:
+    """Return the `velocity` of a joint's `<limit>`, or infinity unless that is positive."""
+    for joint in robot.findall("joint"):
+        if joint.get("name") == name and (limit := joint.find("limit")) is not None:
+            velocity = number(joint, limit, "velocity", finite=False)
+            return velocity if velocity > 0 else math.inf
+    return math.inf
 
 
 def _repair_mimic(

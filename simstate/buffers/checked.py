@@ -1,5 +1,6 @@
 """A view of a per-env quantity, which refuses values that the engine could not use."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,9 @@ def _validate(
     matrix_in: wp.array2d[float],
     columns_in: wp.array[wp.int64],
     least: float,
+    most: float,
+    is_whole: int,
+    in_pairs: int,
     code: int,
     mailbox_out: wp.array[wp.int64],
 ) -> None:
@@ -46,7 +50,9 @@ def _validate(
     for i in range(columns_in.shape[0]):
         value = values_in[source, i]
         before = matrix_in[env, int(columns_in[i])]
-        if value != before and not (value >= least and value <= _LARGEST):
+        is_good = value >= least and value <= most and (is_whole == 0 or value == wp.floor(value))
+        is_reversed = in_pairs != 0 and value < values_in[source, i & ~1]
+        if is_reversed or (value != before and not is_good):
             valid_out[env] = False
             refuse(mailbox_out, code, wp.int64(env))
             return
@@ -59,16 +65,29 @@ class Rule:
     Attributes:
         least: The smallest value. All must also be finite.
         wanted: The rule as an error words it. `None` checks nothing.
+        most: The largest value.
+        is_whole: Whether only whole numbers will do.
+        in_pairs: Whether the values come as pairs, of which the second must not be the smaller.
         changes_inertia: Whether the engine must derive its constants again after a write.
     """
 
     least: float = -_LARGEST
     wanted: str | None = "finite"  # `None` checks nothing
+    most: float = _LARGEST
+    is_whole: bool = False
+    in_pairs: bool = False
     changes_inertia: bool = False
 
     def is_broken_by(self, values: Tensor) -> Tensor:
-        """Return a mask of the values that are too small, infinite or NaN."""
-        return values.clamp(self.least, _LARGEST) != values
+        """Return a mask of the values that are out of range or NaN, or that should be whole."""
+        allowed = values.clamp(self.least, self.most)
+        return (allowed.floor() if self.is_whole else allowed) != values
+
+    def is_reversed_in(self, values: Tensor) -> Tensor:
+        """Return a mask of the values that are smaller than the first of their pair."""
+        if self.in_pairs and values.shape[-1:] == (2,):
+            return values < values[..., :1]
+        return torch.zeros_like(values, dtype=torch.bool)
 
 
 class CheckedView(View):
@@ -94,9 +113,13 @@ class CheckedView(View):
         self._read_only_reason = next(filter(None, read_only_reasons), None)
 
     def subset(self, columns: Sequence[int]) -> "CheckedView":
-        chosen = [self._column_list[i] for i in columns]
-        reasons = [self._read_only_reasons[i] for i in columns]
-        return CheckedView(self.context, self.name, self.matrix, chosen, self._rule, reasons)
+        """Make a view of some entries along the first axis of a row, in that order."""
+        width = math.prod(self.row_shape[1:])
+        places = [width * i + k for i in columns for k in range(width)]
+        chosen = [self._column_list[i] for i in places]
+        reasons = [self._read_only_reasons[i] for i in places]
+        shape = (len(columns), *self.row_shape[1:])
+        return CheckedView(self.context, self.name, self.matrix, chosen, self._rule, reasons, shape)
 
     @unfused(Access.WRITES_VIEW)
     def write(self, value: Any, mask: Any = None, env_ids: Any = None) -> None:
@@ -111,10 +134,14 @@ class CheckedView(View):
             self.context.stepper.note_inertia_write()
 
     def check(self, value: Tensor, mask: Any, env_ids: Any) -> None:
-        if not (value.is_cpu and self._rule.is_broken_by(value).any()):
+        rule = self._rule
+        if not value.is_cpu:
+            return
+        is_reversed = rule.in_pairs and rule.is_reversed_in(value).any()
+        if not (is_reversed or rule.is_broken_by(value).any()):
             return
         rows = self.preview(value, mask, env_ids)
-        broken = self._rule.is_broken_by(rows) & (rows != self.read())
+        broken = (rule.is_broken_by(rows) & (rows != self.read())) | rule.is_reversed_in(rows)
         if broken.any():
             raise ValueError(
                 f"{self.name} must be {self._rule.wanted}, got {float(rows[broken][0]):g} "
@@ -131,7 +158,9 @@ class CheckedView(View):
         code = refusals.code(
             ValueError, f"{self.name} must be {self._rule.wanted}, and is not for env "
         )
-        fixed = (self.matrix, self._columns, self._rule.least, code, refusals.mailbox)
+        rule = self._rule
+        bounds = (rule.least, rule.most, int(rule.is_whole), int(rule.in_pairs))
+        fixed = (self.matrix, self._columns, *bounds, code, refusals.mailbox)
         validate = Launcher(_validate, device, fixed)
         num_envs = self.num_envs
 

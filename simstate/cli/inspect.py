@@ -7,8 +7,8 @@ import mujoco
 
 from simstate.assets.keyframes import actuator_spans
 from simstate.assets.model import ImportedModel
+from simstate.engines.actuation import servo_kind
 from simstate.engines.choice import ENGINES, guarantee_for
-from simstate.engines.quantities import servo_kind
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.start import is_outside_limits
 from simstate.storage.text import format_table

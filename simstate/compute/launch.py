@@ -22,7 +22,7 @@ EXACT_MODULE = {**MODULE, "fuse_fp": False, "fast_math": False}
 # For a kernel with one thread per env, whose blocks would otherwise fill only a few of the SMs.
 SMALL_BLOCK = 32
 
-Argument = Tensor | float | list[int] | None
+Argument = Tensor | float | list[Any] | None
 # A graph holds bare addresses of kernels, so their modules are never unloaded.
 _loaded: set[Any] = set()
 

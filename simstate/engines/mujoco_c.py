@@ -4,7 +4,7 @@ import copy
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mujoco
 import numpy as np
@@ -15,10 +15,10 @@ from torch import Tensor
 from simstate.compute.compiling import usable_cores
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.guarantee import Guarantee
+from simstate.engines.materials import colliding_geoms
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, ContactQuery, Settings
-from simstate.engines.quantities import colliding_geoms
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "qacc_warmstart", "eq_active", "userdata", "plugin_state")
@@ -93,14 +93,27 @@ class MujocoEngine:
         self.contact_sums = buffers.qpos.new_zeros(num_envs, 4 * len(contacts))
         self._sum_contacts = _ContactSums(model, contacts)
 
-    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
+    def step(
+        self,
+        substeps: int,
+        dead: Tensor | None = None,
+        derive: bool = True,
+        between: Callable[[], None] | None = None,
+    ) -> None:
         self.take_over(dead)
         self._refreshed_bits = None
         valid = self._valid_envs()
         time = self.batch.bind("time")
         end_time = time + substeps * self.batch.model.opt.timestep
         all_are_valid = valid.all()
-        self.batch.step(None if all_are_valid else valid, nstep=substeps)
+        envs = None if all_are_valid else valid
+        if between is None:
+            self.batch.step(envs, nstep=substeps)
+        else:
+            for i in range(substeps):
+                if i:
+                    between()
+                self.batch.step(envs)
         counts = self.batch.warning[:, :, -1]
         if np.count_nonzero(counts) or not all_are_valid:
             self.overflows.recent.numpy()[counts[:, _OVERFLOW_WARNINGS].any(axis=1)] = 1
@@ -196,7 +209,8 @@ def add_contact_sensors(
                 sensor = spec.add_sensor(
                     type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[_FORCE, reduction, 1]
                 )
-                sensor.objtype = mujoco.mjtObj.mjOBJ_BODY
+                is_tree = own == other  # which MuJoCo matches in one sensor
+                sensor.objtype = mujoco.mjtObj.mjOBJ_XBODY if is_tree else mujoco.mjtObj.mjOBJ_BODY
                 sensor.objname = model.body(own).name
                 if other is not None:
                     sensor.reftype = sensor.objtype
@@ -208,25 +222,33 @@ class _ContactSums:
 
     def __init__(self, model: mujoco.MjModel, queries: Sequence[ContactQuery]) -> None:
         self._counts = [len(_pairs(model, query)) for query in queries]
+        self._cancel = [query.is_within for query in queries]
 
     def __call__(self, sensordata: np.ndarray, out: np.ndarray) -> None:
         start = sensordata.shape[1] - 6 * sum(self._counts)
         for query, count in enumerate(self._counts):
             pairs = sensordata[:, start : start + 6 * count].reshape(len(out), count, 2, 3)
             total = np.zeros((len(out), 3))
-            for pair in range(count):  # a sensor gives the force that its first body exerts
-                total -= pairs[:, pair, 0]
+            for pair in range(0 if self._cancel[query] else count):
+                total -= pairs[:, pair, 0]  # a sensor gives the force that its first body exerts
             out[:, 4 * query : 4 * query + 3] = total
             out[:, 4 * query + 3] = pairs[:, :, 1].any(axis=(1, 2))
             start += 6 * count
 
 
 def _pairs(model: mujoco.MjModel, query: ContactQuery) -> list[tuple[int, int | None]]:
-    """List the pairs of bodies that a query covers. `None` stands for every other body."""
+    """List the pairs of bodies that a query covers. `None` stands for every other body.
+
+    A body that is paired with itself stands for all the pairs in its tree.
+    """
+    root = model.body_rootid[query.own[0]]
+    if set(query.own) == set(query.others) == set(np.flatnonzero(model.body_rootid == root)):
+        return [(root, root)]
     if len(query.own) == 1 and len(query.others) == model.nbody - 1:
         return [(query.own[0], None)]
     solid = set(model.geom_bodyid[colliding_geoms(model)].tolist())
-    return [(a, b) for a in query.own if a in solid for b in query.others if b in solid]
+    pairs = [(a, b) for a in query.own if a in solid for b in query.others if b in solid]
+    return [(a, b) for a, b in pairs if a < b or a not in query.others]
 
 
 def _motion_columns(model: mujoco.MjModel) -> np.ndarray:

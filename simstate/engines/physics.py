@@ -16,7 +16,8 @@ import warp as wp
 from torch import Tensor
 
 from simstate.compute.launch import EXACT_MODULE, Launcher, in_both_precisions
-from simstate.engines.quantities import QUANTITIES, Target
+from simstate.engines.quantities import QUANTITIES
+from simstate.engines.quantity import Target
 
 wp.set_module_options(EXACT_MODULE)
 
@@ -73,7 +74,8 @@ def _push(
     """Set one number of the engine in each thread, from its one or two sources in the buffer.
 
     An item's numbers are its default, factor and least. Its places are its two sources, its
-    target's address in env 0, and the bytes to the next env's.
+    target's address in env 0, the bytes to the next env's, whether it is an inverse, and the column
+    that multiplies it or else -1.
     """
     env, item = wp.tid()
     places = places_in[item]
@@ -84,13 +86,19 @@ def _push(
     target = wp.array(ptr=address, shape=(1,), dtype=numbers_in.dtype)
     a = buffer_in[env, first]
     b = buffer_in[env, second]
+    scale = numbers_in.dtype(1.0)
+    if places[5] >= wp.int64(0):
+        scale = numbers_in.dtype(buffer_in[env, int(places[5])])
     if a == default_in[first] and b == default_in[second]:
-        target[0] = numbers[0]
+        target[0] = numbers[0] * scale
         return
     value = numbers_in.dtype(wp.where(b > a, b, a))
+    if places[4] != wp.int64(0):
+        target[0] = wp.max(numbers[1] / value, numbers[2])
+        return
     if value < numbers[2]:  # not max(), which would hide a NaN
         value = numbers[2]
-    target[0] = numbers[1] * value
+    target[0] = numbers[1] * value * scale
 
 
 _PUSH = in_both_precisions(_push)
@@ -103,12 +111,15 @@ class PhysicsExchange:
         self, model: mujoco.MjModel, enabled: Mapping[str, Sequence[int]], buffer: PhysicsBuffer
     ) -> None:
         self._buffer = buffer
-        self._items: dict[str, list[Target]] = defaultdict(list)
-        for name, ids in enabled.items():
-            start = buffer.starts[name]
-            for target in QUANTITIES[name].targets(model, ids):
-                sources = [start + target.sources[0], start + target.sources[-1]]
-                self._items[target.array].append(target._replace(sources=sources))
+        # By array and position. Where two quantities have a target, the later in the table counts.
+        self._items: dict[str, dict[int, tuple[Target, list[int]]]] = defaultdict(dict)
+        for name in (name for name in QUANTITIES if name in enabled):
+            for target in QUANTITIES[name].targets(model, enabled[name]):
+                first = target.sources[0]
+                columns = [buffer.starts[name] + i for i in (first, target.sources[-1])]
+                is_scaled = target.times in enabled
+                columns.append(buffer.starts[target.times] + first if is_scaled else -1)
+                self._items[target.array][target.position] = target, columns
         self._targets: list[Tensor] = []  # keeps their memory alive
         self.push: Callable[[], None] = lambda: None
 
@@ -126,8 +137,10 @@ class PhysicsExchange:
             field = per_env(name).view(len(matrix), -1)
             defaults = field[0].tolist()
             stride = field.stride(0) * field.element_size()
-            places += [(*x.sources, field[0, x.position].data_ptr(), stride) for x in items]
-            numbers += [(defaults[x.position], x.factor, x.least) for x in items]
+            for position, (target, (first, second, scale)) in items.items():
+                address = field[0, position].data_ptr()
+                places.append((first, second, address, stride, target.inverse, scale))
+                numbers.append((defaults[position], target.factor, target.least))
             self._targets.append(field)
         if places:
             fixed = (

@@ -1,6 +1,6 @@
 """What a scene gives a physics engine, and what it asks of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.surface import Surface
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,19 @@ class Buffers:
 
 @dataclass(frozen=True)
 class ContactQuery:
-    """Asks for the contacts of the bodies `own` with the bodies `others`. The two share no body."""
+    """Asks for the contacts of the bodies `own` with the bodies `others`.
+
+    The two share no body, or else `own` has all of `others`. The contacts are then within `own`,
+    so that their forces cancel.
+    """
 
     own: tuple[int, ...]
     others: tuple[int, ...]
+
+    @property
+    def is_within(self) -> bool:
+        """Whether it asks for contacts among the bodies `own`."""
+        return not set(self.own).isdisjoint(self.others)
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Declared:
         sensor_settings: The sensors' own numbers, which a stored file must agree with.
         start: The fields of a new env's `MjData`.
         own_sensors: How many of the model's sensors are its files'. An engine may add more.
+        terrain: The terrain's surface, if there is one.
     """
 
     physics: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -65,6 +76,7 @@ class Declared:
     sensor_settings: Mapping[str, np.ndarray] = field(default_factory=dict)
     start: Mapping[str, np.ndarray] = field(default_factory=dict)
     own_sensors: int = 0
+    terrain: Surface | None = None
 
 
 @dataclass(frozen=True)
@@ -104,8 +116,17 @@ class Engine(Protocol):
     sensor_data: Tensor
     contact_sums: Tensor
 
-    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
-        """Call `take_over`, advance by `substeps`, and update the buffers' roots and joints."""
+    def step(
+        self,
+        substeps: int,
+        dead: Tensor | None = None,
+        derive: bool = True,
+        between: Callable[[], None] | None = None,
+    ) -> None:
+        """Call `take_over`, advance by `substeps`, and update the buffers' roots and joints.
+
+        `between` runs after each substep but the last, and may call `sum_contacts`.
+        """
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:
         """Get ready to step from what the buffers hold, or from NaN for the envs in `dead`.

@@ -111,6 +111,30 @@ class Pose:
         """The quaternions in wxyz order, of shape `(..., 4)`, not copied."""
         return self._raw[..., 3:]
 
+    @property
+    def heading(self) -> Tensor:
+        """The direction of the x axis seen from above, of shape `(...)`, in radians within ±π.
+
+        It is 0 along the parent's x axis, and π/2 along its y axis. Roll and pitch leave it alone.
+        """
+        return rotations.heading(self.q)
+
+    def angle_to(self, other: Pose) -> Tensor:
+        """Measure the smallest rotation that takes this pose's axes to another's.
+
+        Args:
+            other: A pose whose batch axes broadcast against this one's.
+
+        Returns:
+            Angles in radians from 0 to π, of shape `(...)`.
+        """
+        if not isinstance(other, Pose):
+            raise TypeError(f"angle_to takes a Pose, got {type(other).__name__}; use Pose(q=...)")
+        device = device_of(self._raw, other._raw)
+        own, others = (as_tensor(pose.q, device) for pose in (self, other))
+        _common_batch(own, others)
+        return rotations.angle_of(fused.multiply(rotations.conjugate(own), others))
+
     def to_matrix(self) -> Tensor:
         """Convert the pose to matrices that take points from its frame into its parent's.
 

@@ -123,6 +123,19 @@ def to_euler(q: Tensor) -> Tensor:
     return torch.stack([roll, pitch, yaw], dim=-1).to(q.dtype)
 
 
+def heading(q: Tensor) -> Tensor:
+    """Return the angle from the x axis to the rotated x axis, seen from above."""
+    w, x, y, z = q.double().unbind(-1)
+    return _atan2(2 * (x * y + w * z), w * w + x * x - y * y - z * z).to(q.dtype)
+
+
+def angle_of(q: Tensor) -> Tensor:
+    """Return the angle, from 0 to π, by which quaternions of any length rotate."""
+    exact = q.double()
+    sine = dot(exact[..., 1:], exact[..., 1:]).sqrt()[..., 0]
+    return (2 * (sine / exact[..., 0].abs()).atan()).to(q.dtype)
+
+
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     angle = torch.where(y == 0, y, y / x.abs()).atan()
     return torch.where(x >= 0, angle, torch.where(y >= 0, math.pi - angle, -math.pi - angle))

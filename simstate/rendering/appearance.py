@@ -1,4 +1,4 @@
-"""Adds what a scene has only in pictures: a camera, lights, a chequered floor, haze and markers."""
+"""Adds what a scene has only in pictures: a camera, lights, chequered ground, haze and markers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 
 from simstate.assets.shapes import resolve_color
 from simstate.compute.options import positive_number
+from simstate.engines.surface import TERRAIN, terrain_geoms
 from simstate.rendering.camera import Camera
 from simstate.structs.fields import Field
 
@@ -16,6 +17,8 @@ _FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
 _SKY = np.array([218, 228, 240], np.float32)
 _NEAR = 0.001  # m
 _FAR = 2000.0  # m
+_DARK_SQUARES = 0.88  # their share of the light
+_TERRAIN_SQUARE = 0.5  # m
 _SQUARE_SIZES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, for a floor's pattern
 
 
@@ -76,7 +79,7 @@ class Appearance:
         texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_CHECKER
         texture.width = texture.height = 256
         texture.rgb1 = [1] * 3
-        texture.rgb2 = [0.88] * 3
+        texture.rgb2 = [_DARK_SQUARES] * 3
         eye = self.camera.position
         target = self.camera.target
         distance = 3 * draft.stat.extent if eye is None else np.linalg.norm(eye - target)
@@ -86,10 +89,36 @@ class Appearance:
         material.texuniform = True
         material.specular = 0
         for geom in spec.geoms:
-            if geom.type == mujoco.mjtGeom.mjGEOM_PLANE and not geom.material:
+            is_floor = geom.type == mujoco.mjtGeom.mjGEOM_PLANE and not geom.material
+            if is_floor:
                 geom.material = material.name
-                if tuple(geom.rgba) == _UNSET_RGBA:
-                    geom.rgba = _FLOOR_RGBA
+            if (is_floor or geom.name.startswith(TERRAIN)) and tuple(geom.rgba) == _UNSET_RGBA:
+                geom.rgba = _FLOOR_RGBA
+
+
+def chequer_terrain(
+    colours: np.ndarray,
+    depths: np.ndarray,
+    on_terrain: np.ndarray,
+    eye: np.ndarray,
+    axes: np.ndarray,
+    fov: float,
+) -> np.ndarray:
+    """Return a picture with a floor's pattern on the pixels `on_terrain`, which has no texture.
+
+    `colours` and `depths` are as for `add_haze`. The columns of `axes` point to the camera's right,
+    up and back, and `fov` is its vertical angle in degrees.
+    """
+    height, width = depths.shape
+    rows, columns = np.indices(depths.shape) + 0.5
+    pixel = 2 * np.tan(np.radians(fov) / 2) / height
+    rays = np.dstack(
+        [(columns - width / 2) * pixel, (height / 2 - rows) * pixel, -np.ones_like(rows)]
+    )
+    points = eye[:2] + depths[..., None] * rays @ axes[:2].T
+    # The lines lie off the cells' own, where a wall would flicker between two squares.
+    is_dark = np.floor(points / _TERRAIN_SQUARE + 0.03).sum(axis=-1) % 2 == 1
+    return colours * np.where(on_terrain & is_dark, _DARK_SQUARES, 1)[..., None]
 
 
 def add_haze(
@@ -99,20 +128,22 @@ def add_haze(
     geoms: np.ndarray,
     distance: float,
 ) -> np.ndarray:
-    """Paint the sky, and fade floors into it far away, where their pattern would flicker.
+    """Paint the sky, and fade the ground into it far away, where its pattern would flicker.
 
     Args:
         model: The model that was drawn.
-        colours: The picture as uint8 RGB, of shape `(height, width, 3)`.
+        colours: The picture as RGB from 0 to 255, of shape `(height, width, 3)`.
         depths: The depth of each pixel in metres, of shape `(height, width)`.
         geoms: The id of the geom in each pixel or -1 for the sky, of shape `(height, width)`.
         distance: The metres from the camera to its target, beyond which the haze begins.
 
     Returns:
-        A new picture like `colours`.
+        A new picture, as uint8.
     """
-    clear = max(1.5 * distance, 1.5)
+    terrain = terrain_geoms(model)
+    clear = max((4 if terrain else 1.5) * distance, 1.5)
     on_floor = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE.value
+    on_floor |= np.isin(geoms, terrain)
     haze = np.where(geoms < 0, 1, on_floor * (1 - (clear / np.maximum(depths, clear)) ** 2))
     return (colours + haze[..., None] * (_SKY - colours) + 0.5).astype(np.uint8)
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from simstate.buffers.context import WriteContext
 from simstate.compute.tensors import CPU, as_tensor
+from simstate.engines.surface import terrain_geoms
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
-from simstate.rendering.appearance import Appearance, add_haze, marker_name
+from simstate.rendering.appearance import Appearance, add_haze, chequer_terrain, marker_name
 from simstate.rendering.camera import Size, camera_axes, default_view
 
 if TYPE_CHECKING:
@@ -90,6 +91,9 @@ class Renderer:
         with self._lock:
             tracer = self._tracer((scale * size[0], scale * size[1]))
             colours, depths, hits = tracer.draw(geoms, eye, axes)
+        if terrain := terrain_geoms(self._model):
+            fov = self.appearance.camera.fov
+            colours = chequer_terrain(colours, depths, np.isin(hits, terrain), eye, axes, fov)
         picture = add_haze(self._model, colours, depths, hits, distance)
         return np.array(Image.fromarray(picture).reduce(scale))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.actuators.servos import Servo
 from simstate.assets import limits
 from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe
@@ -19,20 +21,22 @@ from simstate.assets.options import ELLIPTIC_CONES, Options
 from simstate.assets.shapes import Placement, Shape
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import prepare_spec
+from simstate.engines.materials import LEAST_FRICTION, colliding_geoms
 from simstate.engines.protocol import Declared, Queries
-from simstate.engines.quantities import LEAST_FRICTION, colliding_geoms
 from simstate.rendering.appearance import Appearance
 from simstate.scene import start
 from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
 from simstate.scene.enabled import Enabled
 from simstate.scene.handles import make_layout
-from simstate.scene.servos import Servo
 from simstate.sensors.actuator_forces import ActuatorForces
 from simstate.sensors.base import Draft, Sensors
 from simstate.sensors.mjcf import MjcfSensors
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.contents import Contents
+from simstate.terrain import Terrain, geoms
+
+_TerrainForm = Callable[[mujoco.MjSpec, Terrain, dict[str, Any]], None]
 
 
 @dataclass
@@ -40,8 +44,9 @@ class Robot:
     """An imported model, with where it starts and the servos that it was given.
 
     Attributes:
-        clears_ground: Whether it is lifted at the start until nothing of it is below z = 0.
+        clears_ground: Whether it is lifted at the start until nothing of it is in the ground.
         is_ground: Whether contact sensors count what its file fixes to the world as ground.
+        limits_speeds: Whether its servos take the velocity limits in its file.
     """
 
     name: str
@@ -51,6 +56,7 @@ class Robot:
     clears_ground: bool
     servos: list[Servo] = field(default_factory=list)
     is_ground: bool = True
+    limits_speeds: bool = True
 
     @property
     def links(self) -> list[str]:
@@ -68,9 +74,13 @@ class Robot:
         """Add the model and its servos to a scene's spec."""
         attach(spec, self.name, self.imported, self.placement)
         for servo in self.servos:
-            servo.add_to(spec, f"{self.name}/")
+            reads_file = self.limits_speeds and servo.velocity_limit is None
+            speed = self.imported.velocity_limit(servo.joint) if reads_file else math.inf
+            servo.add_to(spec, f"{self.name}/", speed)
 
-    def write_start(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    def write_start(
+        self, model: mujoco.MjModel, data: mujoco.MjData, terrain: Terrain | None
+    ) -> None:
         """Write its first state into the scene's `data`. A placement overrides the keyframe's."""
         roots = self.imported.base.roots
         key = self.start
@@ -78,6 +88,8 @@ class Robot:
             key = replace(key, poses={k: x for k, x in key.poses.items() if k not in roots})
         start.write_start(self.name, key, self.imported.model, model, data)
         if self.clears_ground:
+            if terrain is not None:
+                start.stand_on(terrain, f"{self.name}/{roots[0]}", model, data)
             start.clear_ground(f"{self.name}/{roots[0]}", model, data)
 
 
@@ -98,6 +110,8 @@ class Blueprint:
         self.device = CPU
         self.robots: dict[str, Robot] = {}
         self.appearance = Appearance()
+        self.terrain: Terrain | None = None
+        self._terrain_attributes: dict[str, Any] = {}
         self._size = limits.Size()
         self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
 
@@ -106,6 +120,14 @@ class Blueprint:
         plane = {"name": GROUND, "type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
         self._parts.append(lambda spec: spec.worldbody.add_geom(**plane, **attributes))
         self._choose_cone("the ground", attributes)
+
+    def add_terrain(self, terrain: Terrain, attributes: dict[str, Any]) -> Terrain:
+        """Add a terrain with these attributes of a geom, and return the scene's own copy of it."""
+        self.terrain = copy.copy(terrain)
+        self.terrain.move_to(self.device)
+        self._terrain_attributes = attributes
+        self._choose_cone("the terrain", attributes)
+        return self.terrain
 
     def add_actor(
         self, actor: Actor, shape: Shape, attributes: dict[str, Any], placement: Placement
@@ -154,7 +176,7 @@ class Blueprint:
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
         """Compile the model for an engine, and put what else was declared in that model's ids."""
-        spec = self._assemble()
+        spec = self._assemble(geoms.add_solids if engine == "mujoco" else geoms.add_stand_in)
         robots = self.robots.values()
         links = {robot.name: robot.links for robot in robots}
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
@@ -172,18 +194,19 @@ class Blueprint:
         model = compile_scene(spec, [robot.imported for robot in robots], finish)
         data = mujoco.MjData(model)
         for robot in robots:
-            robot.write_start(model, data)
+            robot.write_start(model, data, self.terrain)
         return model, Declared(
             physics=self.enabled.ids(model, links),
             queries=queries,
             sensor_settings=sensor_settings,
             start={name: getattr(data, name).copy() for name in start.FIELDS},
             own_sensors=len(self.sensors.of(MjcfSensors).handles),
+            terrain=None if self.terrain is None else self.terrain.surface,
         )
 
     def compile_for_pictures(self) -> mujoco.MjModel:
         """Compile a second model, which has a camera, a light and markers."""
-        spec = self._assemble()
+        spec = self._assemble(geoms.add_scenery)
         return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
 
     def _ground(self, model: mujoco.MjModel) -> list[int]:
@@ -204,9 +227,13 @@ class Blueprint:
             owner += f", whose friction of {friction:g} is too low for pyramidal cones"
             self.option.add_file(owner, ELLIPTIC_CONES)
 
-    def _assemble(self) -> mujoco.MjSpec:
+    def _assemble(self, add_terrain: _TerrainForm) -> mujoco.MjSpec:
         spec = mujoco.MjSpec()
         self.option.write_to(spec.option)
         for part in self._parts:
             (self.robots[part].add_to if isinstance(part, str) else part)(spec)
+        if self.terrain is not None:
+            with quietly():
+                geoms.remove_floors(spec, spec.compile())
+            add_terrain(spec, self.terrain, self._terrain_attributes)
         return spec

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import torch
 
+from simstate.actuators.arguments import MotorOptions, make_servos
 from simstate.assets import shapes
 from simstate.assets.model import Source, import_model
 from simstate.assets.options import Options
@@ -26,18 +27,19 @@ from simstate.rendering.appearance import make_marker
 from simstate.rendering.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
 from simstate.scene.blueprint import Blueprint, Robot
 from simstate.scene.scene import Scene
-from simstate.scene.servos import make_servos
 from simstate.scene.simulation import Simulation
 from simstate.scene.start import has_no_height, resolve_start
 from simstate.sensors.base import Kind
 from simstate.sensors.contact import Contact, Contacts
+from simstate.sensors.history import Histories, History
+from simstate.sensors.rays import HeightScan, HeightScans, RayCasts, Rays
 from simstate.sensors.site import Site, Sites
 from simstate.storage.files import PathLike
 from simstate.structs.articulation import Articulation
-from simstate.structs.bodies import Actor
+from simstate.structs.bodies import Actor, Body
 from simstate.structs.fields import DtypeLike, Field, Parameter, field_default, parameter_default
-from simstate.structs.frames import Frame
 from simstate.structs.names import Selection
+from simstate.terrain import Terrain
 
 
 class SceneBuilder:
@@ -79,12 +81,34 @@ class SceneBuilder:
             friction: Its sliding friction coefficient.
             color: Its red, green, blue and optional alpha, each from 0 to 1.
         """
-        self._check_open()
-        if self._has_ground:
-            raise ValueError("the scene already has a ground; call add_ground once")
-        attributes = shapes.geom_attributes({"friction": friction, "color": color})
-        self.blueprint.add_ground(attributes)
+        self.blueprint.add_ground(self._ground_attributes(friction, color))
         self._has_ground = True
+
+    def add_terrain(
+        self,
+        terrain: Terrain,
+        *,
+        friction: float | None = None,
+        color: Sequence[float] | None = None,
+    ) -> Terrain:
+        """Add uneven ground, in place of `add_ground` and of the floors in model files.
+
+        Args:
+            terrain: A `simstate.terrain.Terrain`, which other scenes may use too.
+            friction: Its sliding friction coefficient.
+            color: Its red, green, blue and optional alpha, each from 0 to 1.
+
+        Returns:
+            The same terrain, with its `origins` on the scene's device.
+        """
+        attributes = self._ground_attributes(friction, color)
+        if not isinstance(terrain, Terrain):
+            raise TypeError(
+                f"add_terrain takes a simstate.terrain.Terrain, got {type(terrain).__name__}; "
+                "Terrain.from_heights makes one of an array"
+            )
+        self._has_ground = True
+        return self.blueprint.add_terrain(terrain, attributes)
 
     def add_box(
         self, name: str, half_size: float | Sequence[float], **options: Unpack[ShapeOptions]
@@ -187,27 +211,24 @@ class SceneBuilder:
         *,
         kp: Any,
         kd: Any,
-        force_limit: Any = None,
-        armature: Any = None,
+        **options: Unpack[MotorOptions],
     ) -> list[str]:
         """Put a servo with the force `kp * (ctrl - qpos) - kd * qvel` on each of some joints.
 
-        A servo starts out holding its joint's default position. Each value is one number, or one
-        for each joint.
+        A servo starts out holding its joint's default position. A gain is one number, one for each
+        joint, or a dict from joint patterns to numbers.
 
         Args:
             articulation: The robot, or its name.
             joints: Names or patterns of joints. By default all get one.
             kp: The stiffness in N m/rad or N/m.
             kd: The damping in N m s/rad or N s/m.
-            force_limit: The largest force in N m or N. By default it is the file's.
-            armature: The rotor's inertia in kg m² or kg. By default it is the file's.
+            **options: Its limits, armature and delay, as `MotorOptions` lists them.
 
         Returns:
             The names of the new actuators.
         """
-        values = {"kp": kp, "kd": kd, "force_limit": force_limit, "armature": armature}
-        return self._add_servos("position", articulation, joints, values)
+        return self._add_servos("position", articulation, joints, {"kp": kp, "kd": kd}, options)
 
     def add_velocity_servos(
         self,
@@ -215,23 +236,22 @@ class SceneBuilder:
         joints: Selection = None,
         *,
         kd: Any,
-        force_limit: Any = None,
-        armature: Any = None,
+        **options: Unpack[MotorOptions],
     ) -> list[str]:
         """Put a servo with the force `kd * (ctrl - qvel)` on each of some joints.
 
-        Args:
-            articulation: The robot, or its name.
-            joints: Names or patterns of joints. By default all get one.
-            kd: The gain in N m s/rad or N s/m, as one number or one for each joint.
-            force_limit: The largest force in N m or N. By default it is the file's.
-            armature: The rotor's inertia in kg m² or kg. By default it is the file's.
-
-        Returns:
-            The names of the new actuators.
+        The arguments and the result are as for `add_position_servos`.
         """
-        values = {"kp": None, "kd": kd, "force_limit": force_limit, "armature": armature}
-        return self._add_servos("velocity", articulation, joints, values)
+        return self._add_servos("velocity", articulation, joints, {"kd": kd}, options)
+
+    def add_motors(
+        self, articulation: Articulation, joints: Selection = None, **options: Unpack[MotorOptions]
+    ) -> list[str]:
+        """Put a motor with the force `ctrl`, in N m or N, on each of some joints.
+
+        The arguments and the result are as for `add_position_servos`.
+        """
+        return self._add_servos("motor", articulation, joints, {}, options)
 
     def add_site(self, name: str, body: Any, *, pose: Any = None) -> Site:
         """Add a frame that is fixed to a body.
@@ -252,16 +272,73 @@ class SceneBuilder:
         Args:
             name: Its name in the scene.
             bodies: A body, or a list of them.
-            against: The only body or bodies whose contacts count. By default all do.
+            against: The only body or bodies whose contacts count. By default all do. An
+                articulation against itself senses its self-collisions.
         """
         return self._sensors_for(name, Contacts).add(name, bodies, against)
+
+    def add_height_scan(
+        self,
+        name: str,
+        body: Any,
+        *,
+        size: Sequence[float] = (1.6, 1.0),
+        spacing: float = 0.1,
+        max_distance: float = 5.0,
+        headroom: float = 1.0,
+    ) -> HeightScan:
+        """Add a level grid of points around a body, which measures the ground's height at each.
+
+        Args:
+            name: Its name in the scene.
+            body: An actor, a link, an articulation's root or a site, or the name of one.
+            size: The grid's length along the body's heading, and its width, in metres.
+            spacing: The metres between two points.
+            max_distance: The metres below the body down to which it finds ground.
+            headroom: The metres above the body up to which a model file's fixed geoms are ground,
+                and above which they are a roof. A terrain is ground at any height.
+        """
+        scans = self._sensors_for(name, HeightScans)
+        return scans.add(name, self._find_mount(body), size, spacing, max_distance, headroom)
+
+    def add_rays(
+        self,
+        name: str,
+        body: Any,
+        directions: Any,
+        *,
+        max_distance: float = 10.0,
+        against: Any = None,
+    ) -> Rays:
+        """Add rays that start at a body's origin. They pass through it, and all that is welded on.
+
+        Args:
+            name: Its name in the scene.
+            body: An actor, a link, an articulation's root or a site, or the name of one.
+            directions: A vector of any length for each ray, `(rays, 3)`, in the body's frame.
+            max_distance: The metres at which a ray ends.
+            against: The only bodies that they hit, as in `add_contact`. By default they hit all.
+        """
+        casts = self._sensors_for(name, RayCasts)
+        return casts.add(name, self._find_mount(body), directions, max_distance, against)
+
+    def add_history(self, name: str, shape: ShapeLike, length: int) -> History:
+        """Add a memory of the last few values of anything, which a reset empties.
+
+        Args:
+            name: Its name in the scene.
+            shape: The shape of one value in one env.
+            length: The number of values that it keeps.
+        """
+        return self._sensors_for(name, Histories).add(name, shape, length)
 
     def enable(self, what: str | Sequence[str], on: Any = None) -> None:
         """Allow the setters of one per-env quantity, or of several.
 
-        "mass", "center_of_mass" and "friction" are for actors, links, and all the links of an
-        articulation. "force" is for actors, links, and an articulation's root, and covers torque.
-        "damping", "armature" and "gains" are for articulations, and "gravity" needs no `on`.
+        "mass", "inertia", "center_of_mass", "friction" and "softness" are for actors, links, and
+        all the links of an articulation. "force" is for actors, links, and an articulation's root,
+        and covers torque. "damping", "armature", "friction_loss", "stiffness", "joint_range",
+        "gains", "gear" and "force_limit" are for articulations, and "gravity" needs no `on`.
         "sensor" changes nothing, since every sensor can be read.
 
         Args:
@@ -392,17 +469,30 @@ class SceneBuilder:
         self._built = True
         return Scene(simulation)
 
+    def _ground_attributes(
+        self, friction: float | None, color: Sequence[float] | None
+    ) -> dict[str, Any]:
+        self._check_open()
+        if self._has_ground:
+            raise ValueError("the scene already has a ground; call add_ground or add_terrain once")
+        return shapes.geom_attributes({"friction": friction, "color": color})
+
     def _sensors_for(self, name: str, kind: type[Kind]) -> Kind:
         """Check the name of a new sensor, and return the scene's sensors of its kind."""
         self._check_name(name)
         return self._sensors.of(kind)
 
-    def _find_frame(self, item: Any) -> Frame | None:
+    def _find_frame(self, item: Any) -> Body | Site | None:
         """Return the site or body that a user means, or `None` for the world."""
         for name, site in self._sensors.of(Sites).handles.items():
             if item is site or (isinstance(item, str) and item == name):
                 return site
         return None if item is None else self._contents.find(item)
+
+    def _find_mount(self, item: Any) -> Body | Site:
+        if (frame := self._find_frame(item)) is None:
+            raise ValueError(f"a sensor goes on a body or a site, got {item!r}; use add_site")
+        return frame
 
     def _add_shape(self, name: str, shape: shapes.Shape, options: ShapeOptions) -> Actor:
         self._check_name(name)
@@ -413,15 +503,22 @@ class SceneBuilder:
         return actor
 
     def _add_servos(
-        self, kind: str, articulation: Any, joints: Selection, values: dict[str, Any]
+        self,
+        kind: str,
+        articulation: Any,
+        joints: Selection,
+        gains: dict[str, Any],
+        options: MotorOptions,
     ) -> list[str]:
         self._check_open()
         handle = self._contents.find(articulation)
         if not isinstance(handle, Articulation):
             raise TypeError(f"servos go on an articulation, got {articulation!r}")
         robot = self.blueprint.robots[handle.name]
-        servos = make_servos(kind, handle, robot.imported, robot.servos, joints, values)
+        servos = make_servos(kind, handle, robot.imported, robot.servos, joints, gains, options)
         robot.servos += servos
+        if servos[0].max_delay:
+            self.blueprint.enabled.add("delay", handle)
         for servo in servos:
             self._contents.layouts[handle.name].add_actuator(servo.name)
         return [servo.name for servo in servos]

@@ -7,7 +7,8 @@ from typing import Any
 import mujoco
 
 from simstate.compute.options import one_of
-from simstate.engines.quantities import QUANTITIES, Quantity
+from simstate.engines.quantities import QUANTITIES
+from simstate.engines.quantity import Quantity
 from simstate.sensors.base import Sensors
 from simstate.sensors.mjcf import MjcfSensors, Sensor
 from simstate.structs.articulation import Articulation
@@ -45,7 +46,7 @@ class Enabled:
                 prepare(spec, model, body_names(targets, links))
 
     def ids(self, model: mujoco.MjModel, links: Links) -> dict[str, list[int]]:
-        """Return, for each quantity, the ids of the bodies, dofs or actuators that have it."""
+        """Return, for each quantity, the ids of the bodies, joints, dofs or actuators with it."""
         found = {}
         for name, targets in self._targets.items():
             quantity = QUANTITIES[name]
@@ -94,11 +95,13 @@ class Enabled:
 
 
 def ids_of(per: str, model: mujoco.MjModel, articulation: Articulation) -> list[int]:
-    """Return the model's ids of an articulation's actuators, or for "dof" of its `qvel`."""
+    """Return the model's ids of an articulation's actuators or joints, or of its `qvel`."""
     prefix = f"{articulation.name}/"
     if per == "actuator":
         return [model.actuator(prefix + name).id for name in articulation.actuator_names]
     joints = [model.joint(prefix + name) for name in articulation.joint_names]
+    if per == "joint":
+        return [joint.id for joint in joints]
     return [int(joint.dofadr[0]) + i for joint in joints for i in range(len(joint.armature))]
 
 

@@ -20,7 +20,8 @@ from simstate.compute.unfused import Access, unfused
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import PhysicsBuffer
 from simstate.engines.protocol import Buffers, Declared, Engine
-from simstate.engines.quantities import QUANTITIES, Quantity
+from simstate.engines.quantities import QUANTITIES
+from simstate.engines.quantity import Quantity
 from simstate.scene.enabled import ids_of
 from simstate.sensors.base import Sensors
 from simstate.sensors.mjcf import MjcfSensors
@@ -31,6 +32,7 @@ from simstate.structs.bodies import Actor, Link, link_views, root_views
 from simstate.structs.contents import Contents
 from simstate.structs.frames import STATE_WIDTH
 from simstate.structs.layout import ArticulationLayout, Joint
+from simstate.structs.links import link_reader
 
 _JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
 
@@ -209,11 +211,28 @@ class Binder:
         name = articulation.name
         listed = ", ".join(articulation.actuator_names) or "none; add_position_servos adds some"
         views["ctrl"].shape_hint = f". Its actuators are: {listed}"
-        for per in ("dof", "actuator"):
+        for per in ("joint", "dof", "actuator"):
             ids = ids_of(per, self._model, articulation)
             for quantity in _per(per):
                 label = f"{name}.{quantity.name}"
-                views[quantity.name] = self._setting(label, quantity, ids, [name] * len(ids))
+                shape = (len(ids), *quantity.shape)
+                views[quantity.name] = (
+                    self._delay(label, quantity, ids)
+                    if quantity.name == "delay"
+                    else self._setting(label, quantity, ids, [name] * len(ids), shape)
+                )
+
+    def _delay(self, name: str, quantity: Quantity, actuators: Sequence[int]) -> CheckedView:
+        """Make the view of the one delay that all of an articulation's actuators share."""
+        delayed = [i for i in actuators if i in self._enabled.get(quantity.name, ())]
+        if not delayed:
+            zeros = self._buffers.ctrl.new_zeros(1).expand(self._num_envs, 1)
+            refusal = f"to set {name}, pass max_delay= when adding its servos or motors"
+            return CheckedView(self._context, name, zeros, [0], quantity.rule, [refusal], ())
+        most = int(self._model.actuator_history[delayed, 0].min())
+        wanted = f"a whole number of substeps from 0 to its max_delay of {most}"
+        rule = replace(quantity.rule, wanted=wanted, most=most, is_whole=True)
+        return self._setting(name, replace(quantity, rule=rule), delayed[:1], [""], ())
 
     def _bind_links(self, articulation: Articulation, root: int) -> None:
         model = self._model
@@ -231,6 +250,8 @@ class Binder:
         dofs = sorted(chain(model, root)) + ids_of("dof", model, articulation)
         dynamics = Dynamics(model, dofs, self._engine, self._context.device)
         views.computed["mass_matrix"] = dynamics.mass_matrix
+        rows = {link: self._buffers.body_rows[body] for body, link in links.items()}
+        views.computed["links"] = link_reader(self._context, self._buffers.bodies, rows)
         for body, link in links.items():
             jacobian = partial(_jacobian, self._context, dynamics, body)
             self._bindings[link].computed["jacobian_at"] = jacobian
@@ -261,10 +282,8 @@ class Binder:
 
     def _refusal(self, name: str, quantity: Quantity, index: int, owner: str) -> str:
         if not quantity.applies_to(self._model, index):
-            return (
-                f"only {' and '.join(quantity.servos)} servos have {quantity.name}, and "
-                f"{self._model.actuator(index).name!r} is none; pass actuators="
-            )
+            part = getattr(self._model, quantity.per)(index).name
+            return f"{quantity.only}, and {part!r} is none; pass {quantity.per}s="
         arguments = [quantity.keyword, *([owner] if owner else [])]
         return f"to set {name}, call builder.enable({', '.join(map(repr, arguments))}) in the build"
 

@@ -10,8 +10,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.engines.materials import colliding_geoms
 from simstate.engines.protocol import Declared
-from simstate.engines.quantities import colliding_geoms
 from simstate.structs.names import list_briefly
 
 # The inputs of the physics. Nothing derived is here, and nothing that only shows in a picture.
@@ -58,6 +58,9 @@ def model_digests(model: mujoco.MjModel, declared: Declared) -> dict[str, str]:
     inputs["contacts"] = np.array(
         [x for each in declared.queries.contacts for x in (*each.own, -1, *each.others, -1)]
     )
+    if (terrain := declared.terrain) is not None:
+        inputs["terrain_size"] = np.append(terrain.frame, terrain.cells.shape)
+        inputs["terrain_heights"] = terrain.cells
     inputs |= declared.sensor_settings
     inputs |= {f"default_{name}": values for name, values in declared.start.items()}
     return {name: digest(values) for name, values in inputs.items()}

@@ -70,6 +70,8 @@ class Simulation:
         self.huge_controls = may_be_huge(model)
         self.provenance = Provenance(engine_name, model_digests(model, declared), list(CORRECTIONS))
         self._corrector = Corrector(blueprint, engine_name)
+        if blueprint.terrain is not None:
+            blueprint.terrain.move_to(device)
 
         self.buffers, self.body_names = allocate(model, contents, declared, num_envs, device)
         buffers = self.buffers
@@ -81,8 +83,9 @@ class Simulation:
 
         binder = Binder(model, contents, buffers, declared, context, lambda: stepper.engine)
         self.quantities = binder.bind()
+        host = Host(model, context, num_envs, lambda: stepper.engine, buffers, declared.terrain)
         for kind in self.sensors:
-            kind.bind(Host(model, context, num_envs, lambda: stepper.engine))
+            kind.bind(host)
         self._persistent = {
             name: contents.defaults[name].to(device)
             for name, field in contents.fields.items()

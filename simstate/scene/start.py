@@ -12,10 +12,12 @@ from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe, actuator_spans
 from simstate.assets.model import ImportedModel
 from simstate.assets.shapes import as_numbers
-from simstate.engines.quantities import servo_kind
+from simstate.engines.actuation import has_speed_limit, servo_kind
+from simstate.engines.materials import colliding_geoms
 from simstate.scene.attach import transform_between
 from simstate.structs.mimics import with_coupled_joints
 from simstate.structs.names import find, unknown_name
+from simstate.terrain import Terrain
 
 FIELDS = ("qpos", "ctrl", "act", "mocap_pos", "mocap_quat")  # the start's fields of MjData
 _CLEARANCE = 1e-3  # m
@@ -101,6 +103,22 @@ def has_no_height(imported: ImportedModel, start: Keyframe) -> bool:
     return not (imported.base.fixed or is_placed or (model.geom_bodyid == 0).any())
 
 
+def stand_on(terrain: Terrain, root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    """Raise or lower a free body until its lowest geom is just above all the terrain beneath it."""
+    body = model.body(root)
+    own = colliding_geoms(model) & (model.body_rootid[model.geom_bodyid] == body.id)
+    if not own.any():
+        return
+    mujoco.mj_kinematics(model, data)
+    axes = data.geom_xmat[own].reshape(-1, 3, 3)
+    middles = data.geom_xpos[own] + (axes @ model.geom_aabb[own, :3, None])[..., 0]
+    extents = (abs(axes) @ model.geom_aabb[own, 3:, None])[..., 0]
+    low = (middles - extents).min(axis=0)
+    high = (middles + extents).max(axis=0)
+    lift = terrain.surface.highest_in(low, high) + _CLEARANCE - low[2]
+    data.joint(body.jntadr[0]).qpos[2] += lift
+
+
 def clear_ground(root: str, model: mujoco.MjModel, data: mujoco.MjData) -> None:
     """Lift a free body that lies inside the world's geoms until it is just above them."""
     body = model.body(root)
@@ -165,6 +183,7 @@ def _servo_joint(model: mujoco.MjModel, actuator: int) -> str:
     """Return the name of the hinge or slide that a position servo drives, or else ""."""
     on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
     plain = model.actuator_gaintype[actuator] == mujoco.mjtGain.mjGAIN_FIXED
+    plain = plain or has_speed_limit(model, actuator)
     if not (on_joint and plain and model.actuator_gainprm[actuator, 0]):
         return ""
     joint = model.joint(model.actuator_trnid[actuator, 0])
@@ -176,6 +195,8 @@ def _hold(model: mujoco.MjModel, data: mujoco.MjData, actuator: int, position: f
     bias = model.actuator_biasprm[actuator]
     gear = model.actuator_gear[actuator, 0]
     target = -(bias[0] + bias[1] * gear * position) / model.actuator_gainprm[actuator, 0]
+    if has_speed_limit(model, actuator):
+        target = gear * position
     ctrl, act = actuator_spans(model, actuator)
     data.act[act] = target
     if model.actuator_dyntype[actuator] != mujoco.mjtDyn.mjDYN_INTEGRATOR:

@@ -25,6 +25,8 @@ class Stepper:
     def __init__(self, engine: Engine, sensors: Iterable[SensorKind]) -> None:
         self._engine: Engine | None = engine
         self._sensors = sorted(sensors, key=lambda kind: not kind.copies_engine)
+        self._counting = [x for x in self._sensors if type(x).substep is not SensorKind.substep]
+        self._begins_step = True
         self._current: set[Hashable] = set()
         self._is_in_hook = False
         self._buffers_are_shared = False  # someone holds one, and may write it unseen
@@ -52,7 +54,10 @@ class Stepper:
             dead: A bool mask of the envs to step as NaN, of shape `(num_envs,)`.
             hook_follows: Whether a hook runs next, whose first read then needs no hand-over.
         """
-        self.engine.step(substeps, dead, not self._constants_are_current)
+        self._begins_step |= not self._is_substepping
+        between = self._count_substep if self._counting else None
+        self.engine.step(substeps, dead, not self._constants_are_current, between)
+        self._count_substep()
         for kind in self._sensors:
             kind.step()
         self._constants_are_current = self._is_substepping
@@ -118,6 +123,7 @@ class Stepper:
     def substepping(self) -> Iterator[None]:
         """Within one env step, derive constants for a later substep only after a write of them."""
         self._is_substepping = True
+        self._begins_step = True
         try:
             yield
         finally:
@@ -128,3 +134,8 @@ class Stepper:
         """Let go of the engine, and of all that holds its arrays."""
         self._engine = None
         self._check_overflows = None
+
+    def _count_substep(self) -> None:
+        for kind in self._counting:
+            kind.substep(self._begins_step)
+        self._begins_step = False

@@ -14,8 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
-from simstate.engines.protocol import Engine, Queries
-from simstate.structs.contents import Contents
+from simstate.engines.protocol import Buffers, Engine, Queries
+from simstate.engines.surface import Surface
+from simstate.structs.contents import WORLD, Bodies, Contents, body_names
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ class Draft:
     queries: Queries
     settings: dict[str, np.ndarray]
 
+    def body_ids(self, bodies: Bodies | None) -> list[int]:
+        """Return the model's ids of some bodies, or of all for `None`."""
+        if bodies is None:
+            return list(range(self.model.nbody))
+        named = [self.model.body(name).id for name in body_names(bodies, self.links)]
+        return list(dict.fromkeys([*named, *self.ground])) if WORLD in bodies else named
+
 
 @dataclass(frozen=True)
 class Host:
@@ -46,18 +54,21 @@ class Host:
 
     Attributes:
         engine: Returns the engine. Call it at each use, since closing the scene frees the engine.
+        terrain: The terrain's surface, if there is one.
     """
 
     model: mujoco.MjModel
     context: WriteContext
     num_envs: int
     engine: Callable[[], Engine]
+    buffers: Buffers
+    terrain: Surface | None
 
 
 class SensorKind:
     """All of a scene's sensors of one kind. A subclass overrides the stages that it needs.
 
-    `step`, `refresh` and `reset` run inside a step's CUDA graph. They must not wait for the device,
+    All the stages after `bind` run inside a step's CUDA graph. They must not wait for the device,
     and must write into the tensors that `bind` made.
 
     Attributes:
@@ -79,6 +90,13 @@ class SensorKind:
 
     def bind(self, host: Host) -> None:
         """Allocate the sensors' memory, and give each handle its views."""
+
+    def substep(self, begins_step: bool) -> None:
+        """Count what one substep measured, from the engine's arrays alone.
+
+        The buffers are not yet up to date. A kind that overrides this makes the C engine return to
+        Python after each substep.
+        """
 
     def step(self) -> None:
         """Keep what the last substep measured. It runs after each call of the physics."""

@@ -21,11 +21,14 @@ class Site(Frame):
     """A frame fixed to a body, such as a tool tip or an IMU. It can be read and not set.
 
     `SceneBuilder.add_site` returns one, and `Articulation.sites_map` has those of a model file.
+
+    Attributes:
+        body: The body that it is fixed to, or `None` for the world.
     """
 
     def __init__(self, name: str, bindings: Bindings, body: Body | None) -> None:
         super().__init__(name, bindings)
-        self._is_on_a_link = isinstance(body, Link)
+        self.body = body
 
     @property
     def jacobian(self) -> Tensor:
@@ -33,7 +36,7 @@ class Site(Frame):
 
         Its rows and columns are as in `Link.jacobian`, in world axes.
         """
-        if not self._is_on_a_link:
+        if not isinstance(self.body, Link):
             raise TypeError(f"{self!r} is not on a link, so it has no Jacobian")
         with self._views.context.lock:
             return self._views.compute("jacobian_at", self.pose.p)

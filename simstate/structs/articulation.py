@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from simstate.buffers.view import View
 from simstate.geometry.pose import Pose
 from simstate.structs.base import Bindings
 from simstate.structs.bodies import Actor, Link, Pushable, Root
+from simstate.structs.joint_physics import JointPhysics
 from simstate.structs.layout import ArticulationLayout
+from simstate.structs.links import Links
 from simstate.structs.names import Names, Selection
 
 if TYPE_CHECKING:
@@ -17,14 +18,13 @@ if TYPE_CHECKING:
     from simstate.sensors.site import Site
 
 
-class Articulation(Root, Pushable):
+class Articulation(Root, Pushable, JointPhysics):
     """A robot or mechanism, whose pose, velocities and force are those of its root.
 
     `SceneBuilder.add_articulation` returns one. Every read is a copy. Every setter writes the envs
     in the bool `mask` of shape `(num_envs,)`, or those at the positions `env_ids`, or else all.
     `joints=`, `actuators=` and `links=` take a name or a regular expression, or a list of them, and
-    select columns in that order. The setters of masses, frictions, damping, armature and gains each
-    need their `SceneBuilder.enable`.
+    select columns in that order. Each setter of a physical value needs its `SceneBuilder.enable`.
 
     Attributes:
         links_map: Its `Link`s, by their names in the model file.
@@ -96,9 +96,10 @@ class Articulation(Root, Pushable):
         """Return the names that `joints=` would select, in its order."""
         return self._layout.columns["qpos"].find(joints)
 
-    def find_links(self, links: Selection) -> list[Link]:
-        """Return the links that `links=` would select, in its order."""
-        return [self.links_map[name] for name in self._layout.columns["links"].find(links)]
+    def find_links(self, links: Selection) -> Links:
+        """Return the links that `links=` would select, as a list that also reads them at once."""
+        found = [self.links_map[name] for name in self._layout.columns["links"].find(links)]
+        return Links(found, self._views)
 
     # State.
 
@@ -192,109 +193,6 @@ class Articulation(Root, Pushable):
                 servo takes radians or metres, and a velocity servo rad/s or m/s.
         """
         self._select("ctrl", "ctrl", actuators).write(value, mask, env_ids)
-
-    # Per-env physics.
-
-    @property
-    def link_masses(self) -> Tensor:
-        """Every link's mass in kg, of shape `(num_envs, len(links_map))`."""
-        return self._read("link_mass")
-
-    @property
-    def link_frictions(self) -> Tensor:
-        """Every link's sliding friction coefficient, of shape `(num_envs, len(links_map))`."""
-        return self._read("link_friction")
-
-    @property
-    def damping(self) -> Tensor:
-        """The joints' own damping, of shape `(num_envs, dof)`, in N m s/rad or N s/m."""
-        return self._read("damping")
-
-    @property
-    def armature(self) -> Tensor:
-        """The inertia of each joint's rotor, of shape `(num_envs, dof)`, in kg m² or kg."""
-        return self._read("armature")
-
-    @property
-    def kp(self) -> Tensor:
-        """Each position servo's stiffness, `(num_envs, len(actuator_names))`, in N m/rad or N/m.
-
-        It is 0 for any other actuator.
-        """
-        return self._read("kp")
-
-    @property
-    def kd(self) -> Tensor:
-        """Each servo's velocity gain, `(num_envs, len(actuator_names))`, in N m s/rad or N s/m.
-
-        It is a position servo's damping or a velocity servo's gain, and 0 for any other actuator.
-        """
-        return self._read("kd")
-
-    def set_link_masses(
-        self, value: Any, *, links: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the masses of the selected links, or of all, and their inertias in proportion.
-
-        Args:
-            value: Positive masses in kg, of shape `(k,)` or `(num_envs, k)` for `k` links.
-        """
-        self._select("link_mass", "links", links).write(value, mask, env_ids)
-
-    def set_link_frictions(
-        self, value: Any, *, links: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the sliding friction of the selected links, or of all.
-
-        Args:
-            value: Coefficients that are not negative, of shape `(k,)` or `(num_envs, k)`.
-        """
-        self._select("link_friction", "links", links).write(value, mask, env_ids)
-
-    def set_damping(
-        self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the damping of the selected joints, or of all.
-
-        Args:
-            value: Damping in N m s/rad or N s/m, of shape `(k,)` or `(num_envs, k)` for `k`
-                degrees of freedom.
-        """
-        self._select("damping", "qvel", joints).write(value, mask, env_ids)
-
-    def set_armature(
-        self, value: Any, *, joints: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the rotor inertia of the selected joints, or of all.
-
-        Args:
-            value: Inertias in kg m² or kg, of shape `(k,)` or `(num_envs, k)` for `k` degrees of
-                freedom.
-        """
-        self._select("armature", "qvel", joints).write(value, mask, env_ids)
-
-    def set_kp(
-        self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the stiffness of the selected position servos, or of all.
-
-        Args:
-            value: Gains in N m/rad or N/m, of shape `(k,)` or `(num_envs, k)` for `k` servos.
-        """
-        self._select("kp", "actuators", actuators).write(value, mask, env_ids)
-
-    def set_kd(
-        self, value: Any, *, actuators: Selection = None, mask: Any = None, env_ids: Any = None
-    ) -> None:
-        """Set the velocity gain of the selected servos, or of all.
-
-        Args:
-            value: Gains in N m s/rad or N s/m, of shape `(k,)` or `(num_envs, k)` for `k` servos.
-        """
-        self._select("kd", "actuators", actuators).write(value, mask, env_ids)
-
-    def _select(self, part: str, columns: str, selection: Selection) -> View:
-        return self._layout.columns[columns].select(self._views[part], selection)
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
         """Write the root, and move the rest of a fixed model's file with it."""

@@ -177,7 +177,13 @@ class Solid(Pushable):
     @property
     def inertia(self) -> Tensor:
         """The inertia about the centre of mass, `(num_envs, 3, 3)`, in kg m² and its own axes."""
-        return self.mass[:, None, None] * self._views["inertia_per_kg"].read()
+        scale = self.mass * self.inertia_scale
+        return scale[:, None, None] * self._views["inertia_per_kg"].read()
+
+    @property
+    def inertia_scale(self) -> Tensor:
+        """The factor on the inertia that the body's mass alone would give it, `(num_envs,)`."""
+        return self._views["inertia_scale"].read()
 
     @property
     def center_of_mass(self) -> Tensor:
@@ -189,6 +195,14 @@ class Solid(Pushable):
         """The sliding friction coefficient, `(num_envs,)`. Where geoms differ it is the largest."""
         return self._views["friction"].read()
 
+    @property
+    def softness(self) -> Tensor:
+        """The time constant in seconds with which its contacts push back, of shape `(num_envs,)`.
+
+        Where geoms differ it is the largest.
+        """
+        return self._views["softness"].read()
+
     def set_mass(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Set the mass in the selected envs, and change the inertia in proportion.
 
@@ -196,6 +210,16 @@ class Solid(Pushable):
             value: Positive masses in kg, as one number or of shape `(num_envs,)`.
         """
         self._views["mass"].write(value, mask, env_ids)
+
+    def set_inertia_scale(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Scale the inertia in the selected envs, and leave the mass as it is.
+
+        It needs `builder.enable("inertia", ...)`.
+
+        Args:
+            value: Positive factors, as one number or of shape `(num_envs,)`.
+        """
+        self._views["inertia_scale"].write(value, mask, env_ids)
 
     def set_center_of_mass(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Move the centre of mass in the selected envs.
@@ -214,6 +238,16 @@ class Solid(Pushable):
             value: Coefficients that are not negative, as one number or of shape `(num_envs,)`.
         """
         self._views["friction"].write(value, mask, env_ids)
+
+    def set_softness(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Set the time constant of all the body's contacts in the selected envs.
+
+        A body at rest sinks in by its square. Less than two timesteps acts as two.
+
+        Args:
+            value: Positive times in seconds, as one number or of shape `(num_envs,)`.
+        """
+        self._views["softness"].write(value, mask, env_ids)
 
 
 class Actor(Root, Solid):

@@ -97,7 +97,7 @@ class Parameter(Struct):
         """
         view = self._views["value"]
         context = view.context
-        if context.hook in ("reset", "observe"):
+        if context.hook in ("reset", "end_episode", "observe"):
             raise RuntimeError(
                 f"{context.hook}() set the parameter {self.name!r}, but it may run any "
                 "number of times in a step; set it from outside the env, or use a field"

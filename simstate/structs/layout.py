@@ -32,7 +32,8 @@ class ArticulationLayout:
         owner: The articulation, as error messages call it.
         root_link: The link on the articulation's own row, unless that is its file's origin.
         on_the_world: Descriptions of what the file fixes to the world, which no env can move.
-        columns: The spans of "qpos", "qvel" and "ctrl", and one each for "actuators" and "links".
+        columns: The spans of "qpos", "qvel" and "ctrl", and one for each of the "joints",
+            "actuators" and "links".
         limits: The joints' limits, of shape `(len(joints), 2)`.
         poses: The default `qpos` and then each keyframe's, as rows.
     """
@@ -59,6 +60,7 @@ class ArticulationLayout:
             "qpos": Columns(owner, "joint", {key: joints[key].qpos_width for key in joints}),
             "qvel": Columns(owner, "joint", {key: joints[key].qvel_width for key in joints}),
             "ctrl": Columns(owner, "actuator", self.ctrl_widths),
+            "joints": Columns(owner, "joint", dict.fromkeys(joints, 1)),
             "actuators": Columns(owner, "actuator", dict.fromkeys(self.ctrl_widths, 1)),
             "links": Columns(owner, "link", dict.fromkeys(self.links, 1)),
         }

@@ -33,12 +33,13 @@ from simstate.vector.arguments import (
     resolve_render_mode,
 )
 from simstate.vector.attributes import freeze
-from simstate.vector.episodes import Episodes, Schedule
+from simstate.vector.episodes import Episodes
 from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.results import Info, Transition
 from simstate.vector.rollout import Rollout
 from simstate.vector.runner import Runner, TaskSpec, hook_settings
 from simstate.vector.task import Attachment, attach, run_build_hook
+from simstate.vector.termination import TimeLimit
 from simstate.vector.wrapping import refuse_numpy_wrappers
 
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.num_envs = num_envs = whole_number("num_envs", num_envs)
         engine, self.device = resolve_engine(engine, device)
         backend = resolve_backend(backend)
-        mode = resolve_mode(autoreset_mode)
+        self._mode = mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
         self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
         refuse_own_on_fault(task_spec.task_class)
@@ -117,8 +118,11 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         )
         with torch.inference_mode(False), hook_settings(self.device), room:
             self.task = task = task_spec.task_class(**task_options)
+            if episode_length is not Default.OF_THE_TASK:  # so that `build` sees it too
+                vars(task)["episode_length"] = resolve_length(episode_length, task, stagger)
             builder = run_build_hook(task, num_envs, self.device)
-            self._schedule = Schedule(mode, resolve_length(episode_length, task, stagger), stagger)
+            length = resolve_length(episode_length, task, stagger)
+            self._length = vars(task)["episode_length"] = length
             self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
             self.scene = builder.build(
                 num_envs,
@@ -133,10 +137,12 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._context = simulation.context
             reporter = FaultReporter(on_fault, simulation)
             self._counters = counters = Counters(0, num_envs, env_offset, self.device)
-            attach(task, Attachment(self.scene, TaskRandom(counters, backend), counters))
+            rng = TaskRandom(counters, backend)
+            limit = TimeLimit(rng, counters, length, stagger)
+            attach(task, Attachment(self.scene, rng, counters, limit.is_reached))
             freeze(task)
             actions = spaces.make_action_buffer(self.single_action_space, num_envs, self.device)
-            episodes = Episodes(task, simulation, counters, self._schedule, actions, reporter)
+            episodes = Episodes(task, simulation, counters, mode, limit, actions, reporter)
             # It is for the rest of simstate, and not for users.
             self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph, compiles)
         if self.render_mode is not None:
@@ -156,12 +162,12 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
     @property
     def autoreset_mode(self) -> AutoresetMode:
         """When an env whose episode has ended resets itself."""
-        return self._schedule.mode
+        return self._mode
 
     @property
     def episode_length(self) -> int | None:
         """The number of steps after which an episode is truncated, if any."""
-        return self._schedule.length
+        return self._length
 
     @property
     def episode(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -29,16 +28,7 @@ from simstate.vector.results import (
 )
 from simstate.vector.task import Task
 from simstate.vector.task_code import TaskCode
-from simstate.vector.termination import Termination
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """When an env's episodes end, and when it resets itself."""
-
-    mode: AutoresetMode
-    length: int | None
-    stagger: bool
+from simstate.vector.termination import Termination, TimeLimit
 
 
 class _Hooks:
@@ -73,7 +63,8 @@ class Episodes:
         task: Task,
         simulation: Simulation,
         counters: Counters,
-        schedule: Schedule,
+        mode: AutoresetMode,
+        limit: TimeLimit,
         actions: Tensor,
         reporter: FaultReporter,
     ) -> None:
@@ -84,7 +75,8 @@ class Episodes:
         self._simulation = simulation
         self._context = simulation.context
         self._stepper = simulation.stepper
-        self._mode = mode = schedule.mode
+        self._mode = mode
+        self._limit = limit
         self._hooks = _Hooks(task, actions)
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self.awaits_reset = ~self._all
@@ -92,14 +84,12 @@ class Episodes:
         self.faults = faults = Faults(simulation, actions, counters, awaits_reset, reporter.reports)
         self.nan_checks = NanChecks(simulation.contents, faults, reporter.causes)
         self._stepper.check_reads_with(faults.check)
-        timing = schedule.length, schedule.stagger, mode is AutoresetMode.SAME_STEP, awaits_reset
-        self._termination = Termination(task.rng, counters, faults, self.nan_checks, *timing)
+        timing = mode is AutoresetMode.SAME_STEP, awaits_reset
+        self._termination = Termination(limit, counters, faults, self.nan_checks, *timing)
         own = (counters.step, faults.flags, faults.failed)
         self._defaults = Defaults(self._context, [*simulation.renewed, *own])
-        self._has_substep_hooks = any(
-            getattr(getattr(task, hook), "__func__", None) is not getattr(Task, hook)
-            for hook in ("before_substep", "after_substep")
-        )
+        self._has_substep_hooks = _overrides(task, "before_substep", "after_substep")
+        self._has_end_hook = _overrides(task, "end_episode")
 
     def parts(self) -> dict[str, Tensor]:
         """Return live views of the state that an env has beyond its scene's."""
@@ -113,7 +103,7 @@ class Episodes:
         parameters = {parameter: parameter.value for parameter in self._scene.parameters.values()}
         self.counters.seed.zero_()
         self.counters.episode.zero_()
-        self._termination.follow_seeds()
+        self._limit.follow_seeds()
         self._restart(self._all)
         yield self.observe()
         for parameter, value in parameters.items():
@@ -140,7 +130,7 @@ class Episodes:
         counters.seed.copy_(torch.where(seeded, request.seed, counters.seed))
         counters.global_id.copy_(torch.where(seeded, request.global_id, counters.global_id))
         self.awaits_reset &= ~mask
-        self._termination.follow_seeds()
+        self._limit.follow_seeds()
         self._simulation.reset_persistent_fields(seeded)
         self._restart(mask)
         return self.observe(started=mask)
@@ -155,6 +145,7 @@ class Episodes:
                 getattr(task, name)(i)
         with self._hook("evaluate", self._all):
             self._hooks.evaluate()
+        self._end(self._all)
 
     def fuse_hooks(self) -> None:
         """Replace `act`, `evaluate` and `observe` by their compiled forms, which runs them."""
@@ -192,6 +183,8 @@ class Episodes:
         reward, terminated, truncated, fault, resets, others = results
         observation = copy_rows(observation, self.faults.failed)
         info = copy_rows(info, self.faults.void) | {"fault": fault}
+        if self._has_end_hook:
+            self._end((terminated | truncated) & ~self.faults.void)
         final = {}
         if self._mode is AutoresetMode.SAME_STEP:
             final = {"final_obs": observation, "_final_obs": resets}
@@ -211,7 +204,7 @@ class Episodes:
     def resume(self) -> Any:
         """Return the observation after `parts` were written from outside."""
         self.faults.follow_flags()
-        self._termination.follow_seeds()
+        self._limit.follow_seeds()
         if self._mode is not AutoresetMode.NEXT_STEP:
             self.awaits_reset.zero_()
         return self.observe()
@@ -239,6 +232,11 @@ class Episodes:
                 with self._hook(f"after_substep[{i}]", live):
                     task.after_substep(i)
 
+    def _end(self, mask: Tensor) -> None:
+        if mask.is_cuda or mask.any():
+            with self._hook("end_episode", mask):
+                self._task.end_episode()
+
     def _restart(self, mask: Tensor, counter: Tensor | None = None) -> None:
         self._defaults.restore(mask, counter)
         with self._hook("reset", mask):
@@ -259,3 +257,8 @@ class Episodes:
         """Run a hook. Its `name` is part of the key of every draw in it, so it can never change."""
         with self._stepper.hook(), self._context.running(name, scope), self.counters.running(name):
             yield
+
+
+def _overrides(task: Task, *hooks: str) -> bool:
+    """Tell whether a task defines any of these hooks."""
+    return any(getattr(getattr(task, x), "__func__", None) is not getattr(Task, x) for x in hooks)

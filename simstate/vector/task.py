@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -41,11 +41,12 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Attachment:
-    """What an env gives its task once the scene is built."""
+    """What an env gives its task once the scene is built. `timed_out` computes that property."""
 
     scene: Scene
     rng: Random
     counters: Counters
+    timed_out: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Task:
     substeps: int = 1
     """The number of physics steps in an env step."""
     episode_length: int | None = None
-    """The number of env steps after which an episode is truncated."""
+    """The number of env steps after which an episode is truncated. The hooks see any override."""
     action_space: gym.Space[Any]
     """The action space of one env: a Box, Discrete, MultiDiscrete or MultiBinary."""
     actor_groups: Sequence[str] | None = None
@@ -131,6 +132,13 @@ class Task:
         """Score the step that was just taken."""
         raise _missing(self, "evaluate(self)")
 
+    def end_episode(self) -> None:
+        """Take stock of an episode, as a curriculum does, while its last state can still be read.
+
+        It runs on all rows, and writes land only in the envs whose episode this step has ended,
+        unless a fault ended it.
+        """
+
     def observe(self) -> Observation:
         """Compute the observation. It may run several times in a step, and must not write.
 
@@ -163,6 +171,14 @@ class Task:
     def episode_step(self) -> Tensor:
         """A copy of the number of steps that each env has finished, of shape `(num_envs,)`."""
         return _attachment(self, "episode_step").counters.step.clone()
+
+    @property
+    def timed_out(self) -> Tensor:
+        """Whether each env has reached its time limit, as bools of shape `(num_envs,)`.
+
+        With `stagger`, that of a first episode is shorter than `episode_length`.
+        """
+        return _attachment(self, "timed_out").timed_out()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)

@@ -85,6 +85,32 @@ def _conclude(
         awaits_reset_out[env] = done
 
 
+class TimeLimit:
+    """The number of steps after which each env's episode is truncated.
+
+    Attributes:
+        first: That of each env's first episode, which `stagger` shortens.
+        later: That of all the others.
+    """
+
+    def __init__(self, rng: Random, counters: Counters, length: int | None, stagger: bool) -> None:
+        self._rng = rng
+        self._counters = counters
+        self._stagger = stagger
+        self.later = _NO_LIMIT if length is None else min(length, _NO_LIMIT)
+        self.first = torch.full_like(counters.step, self.later)
+
+    def follow_seeds(self) -> None:
+        """Draw the first episodes' lengths again, after seeds or global ids were written."""
+        if self._stagger:
+            self.first.copy_(self._rng.integers("\0stagger", 1, self.later + 1, per="env"))
+
+    def is_reached(self) -> Tensor:
+        """Return a mask of the envs that have taken all their steps."""
+        counters = self._counters
+        return counters.step >= torch.where(counters.episode == 0, self.first, self.later)
+
+
 class Termination:
     """Decides which episodes end in a step, and which envs the step resets.
 
@@ -93,28 +119,17 @@ class Termination:
 
     def __init__(
         self,
-        rng: Random,
+        limit: TimeLimit,
         counters: Counters,
         faults: Faults,
         nan_checks: NanChecks,
-        length: int | None,
-        stagger: bool,
         resets_at_once: bool,
         awaits_reset: Tensor | None,
     ) -> None:
-        self._rng = rng
-        self._stagger = stagger
-        self._length = _NO_LIMIT if length is None else min(length, _NO_LIMIT)
-        self._first_limit = torch.full_like(counters.step, self._length)
-        fixed = (counters.step, self._first_limit, self._length, int(resets_at_once), awaits_reset)
-        self._launch = Launcher(_conclude, rng.device, (*fixed, *nan_checks.arguments))
+        fixed = (counters.step, limit.first, limit.later, int(resets_at_once), awaits_reset)
+        self._launch = Launcher(_conclude, counters.step.device, (*fixed, *nan_checks.arguments))
         self._nan_checks = nan_checks
         self._dim = faults.dim
-
-    def follow_seeds(self) -> None:
-        """Draw the first episodes' lengths again, after seeds or global ids were written."""
-        if self._stagger:
-            self._first_limit.copy_(self._rng.integers("\0stagger", 1, self._length + 1, per="env"))
 
     def __call__(
         self, observation: Any, reward: Tensor, terminated: Tensor, truncated: Tensor

@@ -5,7 +5,8 @@ import numpy as np
 
 import simstate as ss
 from helpers import assert_close
-from simstate.engines.quantities import QUANTITIES, Quantity
+from simstate.engines.quantities import QUANTITIES
+from simstate.engines.quantity import Quantity
 
 SLIDER = """<mujoco><option timestep="0.005" integrator="implicitfast"/><worldbody><body>
 <joint name="rail" type="slide" axis="0 0 1" frictionloss="%s"/><geom size="0.1" mass="1"/>

@@ -117,3 +117,27 @@ def test_cpu_and_gpu_agree(name):
 def test_bad_shapes(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_heading_is_the_yaw_whatever_the_roll_and_pitch(device):
+    angles = ss.Random(0, 500, device=device).uniform("angles", [-3, -1.5, -3.1], [3, 1.5, 3.1])
+    pose = ss.Pose.from_euler(None, angles)
+    assert_close(pose.heading, angles[:, 2])
+    assert_close(ss.Pose(q=-3 * pose.q).heading, angles[:, 2])
+    assert_same_bits(pose[7].heading, pose.heading[7])
+    assert ss.Pose(q=[[1, 0, 1, 0], [0, 0, 0, 1]]).heading.tolist() == [0, np.float32(np.pi)]
+
+
+def test_angle_to_is_the_short_way_round_and_exact_for_small_angles(device):
+    rng = ss.Random(0, 6, device=device)
+    angles = torch.tensor([0, 1e-4, 1, 3, np.pi, 5], device=device)
+    axes = torch.nn.functional.normalize(rng.normal("axes", shape=3))
+    turn = torch.cat([(angles[:, None] / 2).cos(), (angles[:, None] / 2).sin() * axes], dim=1)
+    start = ss.Pose(rng.normal("p", shape=3), rng.quaternion("q"))
+    end = start * ss.Pose(q=turn)
+    expected = [0, 1e-4, 1, 3, np.pi, 2 * np.pi - 5]
+    assert_close(start.angle_to(end), expected, atol=1e-6)
+    assert_close(end.angle_to(ss.Pose(q=-2 * start.q)), expected, atol=1e-6)
+    assert start[:, None].angle_to(end).shape == (6, 6)
+    with pytest.raises(TypeError, match="takes a Pose"):
+        start.angle_to(turn)

@@ -32,6 +32,7 @@ def capacities(model: mujoco.MjModel, settings: Settings) -> dict[str, int]:
     contacts, rows = _expected_contacts(model)
     nconmax = max(48, 2 * model.nv, contacts + _sensor_contacts(model))
     njmax = max(192, 7 * model.nv, rows + _other_rows(model))
+    njmax += len(settings.declared.physics.get("friction_loss", ()))
     return {"nconmax": settings.nconmax or nconmax, "njmax": settings.njmax or njmax}
 
 

@@ -24,7 +24,7 @@ from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
 
 wp.set_module_options(MODULE)
 
-_SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature")
+_SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature", "actuator_gear")
 _WEIGHTS = ("body_invweight0", "dof_invweight0")
 _RESULTS = ("body_subtreemass", *_WEIGHTS)
 DERIVED = (*_RESULTS, "tendon_invweight0", "actuator_acc0")

@@ -29,7 +29,11 @@ _OTHER = 2
 @wp.func
 def _is_between(roles: wp.array[int], geoms: wp.vec2i) -> bool:
     """Tell whether a contact joins a query's two sides."""
-    return wp.min(geoms) >= 0 and roles[geoms[0]] + roles[geoms[1]] == _OWN + _OTHER
+    if wp.min(geoms) < 0:
+        return False
+    first = roles[geoms[0]]
+    second = roles[geoms[1]]
+    return first != 0 and second != 0 and first | second == _OWN | _OTHER
 
 
 @wp.func
@@ -58,6 +62,7 @@ def _add_in_order(total: wp.vec4, force: wp.vec3, lane: int) -> wp.vec4:
 @wp.kernel
 def _sum_forces(
     roles_in: wp.array2d[int],
+    within_in: wp.array[wp.bool],
     nefc_in: wp.array[int],
     row_type_in: wp.array2d[int],
     row_contact_in: wp.array2d[int],
@@ -99,6 +104,8 @@ def _sum_forces(
                 for i in range(4):
                     total[i] = contacts_out[env, 4 * query + i]
             total = _add_in_order(total, _force_on_own(roles_in[query], geoms, force), lane)
+            if within_in[query]:
+                total = wp.vec4(0.0, 0.0, 0.0, total[3])
             if lane == 0:
                 for i in range(4):
                     contacts_out[env, 4 * query + i] = total[i]
@@ -114,14 +121,15 @@ class ContactSums:
             _OWN * np.isin(bodies, w.own) + _OTHER * np.isin(bodies, w.others) for w in queries
         ]
         self._roles = wp.array(np.array(roles), dtype=int)
+        self._within = wp.array([query.is_within for query in queries], dtype=wp.bool)
         self._out = wp.from_torch(out)
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
         contact = data.contact
         rows = data.efc
-        inputs = [self._roles, data.nefc, rows.type, rows.id, contact.geom, model.opt.cone]
-        inputs += [contact.frame, contact.friction, contact.dim, contact.efc_address]
-        inputs += [contact.adhesion, rows.force, data.nacon]
+        inputs = [self._roles, self._within, data.nefc, rows.type, rows.id, contact.geom]
+        inputs += [model.opt.cone, contact.frame, contact.friction, contact.dim]
+        inputs += [contact.efc_address, contact.adhesion, rows.force, data.nacon]
         wp.launch(_sum_forces, (data.nworld, lanes.lanes(self._out.device)), inputs, [self._out])
 
 

@@ -1,6 +1,6 @@
 """MuJoCo Warp, in float32, on a GPU or a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -18,6 +18,7 @@ from simstate.engines.mjwarp import capacities, constants, overflow, private
 from simstate.engines.mjwarp.contacts import ContactSums, net_of_adhesion
 from simstate.engines.mjwarp.dispatch import Changes, Dispatcher, Launch, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
+from simstate.engines.mjwarp.terrain import TerrainContacts
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
@@ -47,12 +48,14 @@ class MujocoWarpEngine:
         with warp_scope(self._device):
             self.model = put_model(self._host, plan, num_envs, per_env)
             self.model.opt.contact_sensor_maxmatch = capacities.sensor_matches(model)
+            if declared.terrain is not None:
+                collide = TerrainContacts(model, declared.terrain, self._device)
+                self.model.callback.contactfilter = collide
             self.data = capacities.make_data(self._host, sizes, num_envs)
             flags = self._tensor("overflow")
             self.overflows = Overflows(flags, overflow.OVERFLOWS, overflow.DIVERGED, sizes)
-            changes = capacities.larger_collision_lists(model) | overflow.checking(
-                self.overflows.demand
-            )
+            changes = capacities.larger_collision_lists(model)
+            changes |= overflow.checking(self.overflows.demand, declared.terrain is not None)
             changes = net_of_adhesion(model) | plan.changes | changes
             self._branches = branches = list[Branch]()  # that the next constraints wait for
             changes |= Changes(launches={private.START_OF_CONSTRAINTS: partial(_join, branches)})
@@ -85,9 +88,21 @@ class MujocoWarpEngine:
         self._axes = self._tensor("cdof"), self._tensor("subtree_com")
         self._mass_matrix = self._tensor("M")
 
-    def step(self, substeps: int, dead: Tensor | None = None, derive: bool = True) -> None:
+    def step(
+        self,
+        substeps: int,
+        dead: Tensor | None = None,
+        derive: bool = True,
+        between: Callable[[], None] | None = None,
+    ) -> None:
         with self._taking_over(dead, derive):
-            self._run(mjw.step, substeps)
+            if between is None:
+                self._run(mjw.step, substeps)
+            else:
+                for i in range(substeps):
+                    if i:
+                        between()
+                    self._run(mjw.step)
         self._exchange.pull()
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:

@@ -28,21 +28,24 @@ ROUTINE = OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS | OverflowType.NV
 _POOL, _ROWS, _ENTRIES = (int(OverflowType[x]) for x in ("NARROWPHASE", "NEFC", "NJMAX_NNZ"))
 
 
-def checking(demand: Tensor) -> Changes:
+def checking(demand: Tensor, has_terrain: bool) -> Changes:
     """Replace the engine's check, which flags every env when the pool of contacts is full.
 
     At an overflow it raises the two int32 of `demand` to the `nconmax` and `njmax` in use.
     """
-    return Changes(launches={private.CHECK_OVERFLOW: partial(_rewrite, wp.from_torch(demand))})
+    rewrite = partial(_rewrite, wp.from_torch(demand), has_terrain)
+    return Changes(launches={private.CHECK_OVERFLOW: rewrite})
 
 
-def _rewrite(demand: wp.array, _: Launch, model: mjw.Model, data: mjw.Data) -> list[Launch]:
+def _rewrite(
+    demand: wp.array, has_terrain: bool, _: Launch, model: mjw.Model, data: mjw.Data
+) -> list[Launch]:
     bounds = [model.geom_aabb, model.geom_rbound, model.geom_margin, model.geom_gap]
     bounds += [model.pair_margin, model.pair_gap]
     kernel = _check(int(model.opt.broadphase_filter), *(len(array) for array in bounds))
     counts = [data.nefc, data.njmax, data.ncollision, data.nacon, data.naconmax]
     pairs = [model.nxn_geom_pair_filtered, model.nxn_pairid_filtered, model.geom_type]
-    arguments = [*counts, pool_envs(data.nworld), *pairs, *bounds]
+    arguments = [*counts, pool_envs(data.nworld), int(has_terrain), *pairs, *bounds]
     arguments += [data.geom_xpos, data.geom_xquat, data.overflow, demand]
     return [Launch(kernel, data.nworld, arguments)]
 
@@ -60,6 +63,7 @@ def _check(*filter_options: int) -> wp.Kernel:
         nacon_in: wp.array[int],
         pool: int,
         shares: int,
+        has_terrain: int,
         geoms_in: wp.array[wp.vec2i],
         ids_in: wp.array[wp.vec2i],
         types_in: wp.array[int],
@@ -77,6 +81,7 @@ def _check(*filter_options: int) -> wp.Kernel:
         """Flag the envs whose rows overflowed, and those that a full pool may have affected.
 
         Which contacts a full pool drops is a race, so any env that may have had one is flagged.
+        On a terrain that is every env.
         """
         env = wp.tid()
         if nefc_in[env] > njmax or flags_out[env] & _ENTRIES != 0:
@@ -86,7 +91,7 @@ def _check(*filter_options: int) -> wp.Kernel:
         if used <= pool:
             return
         wp.atomic_max(demand_out, 0, (used + shares - 1) // shares)
-        is_hit = wp.bool(False)
+        is_hit = wp.bool(has_terrain != 0)
         for pair in range(geoms_in.shape[0]):
             a = geoms_in[pair][0]
             b = geoms_in[pair][1]

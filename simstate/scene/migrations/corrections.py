@@ -117,6 +117,11 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
+    "contact times": Correction("a contact now counts its times in the air and in contact"),
+    "velocity limits": Correction(
+        "a servo on a URDF's joint now keeps to the velocity of its <limit>",
+        undo=_each_robot(lambda robot: replace(robot, limits_speeds=False)),
+    ),
     "task faults": Correction(
         "a NaN in a reward, an observation or a field, or a huge control, now ends the episode",
         may_differ=lambda _, parts: bool(np.any(parts.get(NEW_FAULTS, 0))),

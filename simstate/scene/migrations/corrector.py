@@ -23,6 +23,7 @@ from simstate.scene.migrations import urdf
 from simstate.scene.migrations.corrections import CORRECTIONS
 from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.sensors.contact import TIMES
 from simstate.sensors.mjcf import MjcfSensors
 from simstate.storage.files import Arrays
 from simstate.structs.names import list_briefly
@@ -95,6 +96,9 @@ class Corrector:
         earlier = self._version_of(saved)
         parts = dict(parts)
         _fit_engine_parts(parts, earlier, self._current, saved.engine)
+        if (sums := parts.get("readings/contacts")) is not None:
+            shape = (len(sums), sums.shape[1] // 4, len(TIMES))
+            parts.setdefault("readings/contact_times", np.zeros(shape, np.float32))
         if "floating" in earlier.undone:
             _fit_floating_robots(parts, earlier, self._current)
         return parts

@@ -1,0 +1,1 @@
+"""The servos and motors that a builder puts on joints, which the engine runs at every substep."""

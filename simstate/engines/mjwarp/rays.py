@@ -1,0 +1,282 @@
+"""Casts rays against a terrain's cells and a list of geoms. It serves both engines.
+
+It needs only the bodies' poses, and takes no account of the ground's size: a ray visits the cells
+that it crosses, and a height scan looks up one.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import mujoco
+import numpy as np
+import torch
+import warp as wp
+from torch import Tensor
+
+from simstate.compute.launch import MODULE, Launcher
+from simstate.compute.streams import warp_scope
+from simstate.engines.mjwarp import private
+from simstate.engines.surface import (
+    FARTHEST,
+    Grid,
+    Surface,
+    corners_of,
+    height_at,
+    height_in,
+    index_of,
+    make_grid,
+)
+from simstate.geometry.fused import vector_at
+
+wp.set_module_options(MODULE)
+
+_GEOM = mujoco.mjtGeom
+_MESHES = (_GEOM.mjGEOM_MESH.value, _GEOM.mjGEOM_SDF.value)
+# The columns of a geom's whole numbers, and of the floats that follow its pose.
+_TYPE, _ROW, _MESH = range(3)
+_SIZE, _BOUND = 7, 10
+
+
+@wp.func
+def _transform(pose: wp.array[float]) -> wp.transform:
+    quat = wp.normalize(wp.quat(pose[4], pose[5], pose[6], pose[3]))
+    return wp.transform(vector_at(pose, 0), quat)
+
+
+@wp.func
+def _hit_geoms(
+    kinds: wp.array2d[wp.int64],
+    shapes: wp.array2d[float],
+    bodies: wp.array2d[float],
+    start: wp.vec3,
+    direction: wp.vec3,
+    reach: float,
+) -> float:
+    """Return the distance to the first geom on a ray, or `reach` if none is nearer."""
+    nearest = wp.float32(reach)
+    for geom in range(kinds.shape[0]):
+        shape = shapes[geom]
+        pose = _transform(shape)
+        if kinds[geom, _ROW] >= wp.int64(0):
+            pose = _transform(bodies[int(kinds[geom, _ROW])]) * pose
+        offset = pose.p - start
+        closest = wp.clamp(wp.dot(offset, direction), 0.0, nearest) * direction
+        if not wp.length(offset - closest) <= shape[_BOUND]:
+            continue
+        origin = wp.quat_rotate_inv(pose.q, -offset)
+        heading = wp.quat_rotate_inv(pose.q, direction)
+        distance = wp.float32(-1.0)
+        if kinds[geom, _MESH] != wp.int64(0):
+            query = wp.mesh_query_ray(wp.uint64(kinds[geom, _MESH]), origin, heading, nearest)
+            distance = wp.where(query.result, query.t, -1.0)
+        else:
+            size = vector_at(shape, _SIZE)
+            distance, _ = private.ray_to_primitive(
+                wp.vec3(), wp.identity(3, float), size, origin, heading, int(kinds[geom, _TYPE])
+            )
+        if distance >= 0.0:
+            nearest = wp.min(nearest, distance)
+    return nearest
+
+
+@wp.func
+def _clearance(heights: wp.vec4, start: wp.vec3, direction: wp.vec3, t: float) -> float:
+    """Return a ray's height above a cell. Its x and y are in shares of that cell."""
+    point = start + t * direction
+    return point[2] - height_in(heights, point[0], point[1])
+
+
+@wp.func
+def _hit_terrain(grid: Grid, top: float, start: wp.vec3, direction: wp.vec3, reach: float) -> float:
+    """Walk a ray through the cells, and return its distance to the ground or else `reach`."""
+    x = start[0] - grid.corner[0]
+    y = start[1] - grid.corner[1]
+    cell = index_of(grid, x, y)
+    origin = wp.vec3(x / grid.cell, y / grid.cell, start[2])
+    pace = wp.vec3(direction[0] / grid.cell, direction[1] / grid.cell, direction[2])
+    near = wp.float32(0.0)
+    while near < reach:
+        own = origin - wp.vec3(float(cell[0]), float(cell[1]), 0.0)
+        if direction[2] >= 0.0 and own[2] + near * direction[2] > top:
+            break
+        exits = wp.vec2(reach)
+        has_left = wp.bool(False)
+        for axis in range(2):
+            if pace[axis] != 0.0:
+                exits[axis] = (wp.where(pace[axis] > 0.0, 1.0, 0.0) - own[axis]) / pace[axis]
+            has_left = has_left or (cell[axis] < 0 and pace[axis] <= 0.0)
+            has_left = has_left or (cell[axis] >= grid.cells.shape[axis] and pace[axis] >= 0.0)
+        far = wp.where(has_left, reach, wp.clamp(wp.min(exits), near, reach))
+        heights = corners_of(grid, cell)
+        before = _clearance(heights, own, pace, near)
+        if before <= 0.0:  # a wall, or a start under the ground
+            return near
+        diagonal = wp.float32(far)
+        if pace[0] != pace[1]:
+            diagonal = wp.clamp((own[1] - own[0]) / (pace[0] - pace[1]), near, far)
+        for half in range(2):
+            end = wp.where(half == 0, diagonal, far)
+            after = _clearance(heights, own, pace, end)
+            if after <= 0.0:
+                return near + (end - near) * before / (before - after)
+            near = end
+            before = after
+        crossed = int(exits[1] < exits[0])
+        cell[crossed] = cell[crossed] + wp.where(pace[crossed] > 0.0, 1, -1)
+    return reach
+
+
+@wp.kernel
+def _cast(
+    poses_in: wp.array2d[float],
+    directions_in: wp.array2d[float],
+    reach: float,
+    distances_out: wp.array2d[float],
+    points_out: wp.array3d[float],
+    cells_in: wp.array2d[wp.vec4],
+    frame: wp.vec4,
+    top: float,
+    kinds_in: wp.array2d[wp.int64],
+    shapes_in: wp.array2d[float],
+    bodies_in: wp.array3d[float],
+) -> None:
+    env, ray = wp.tid()
+    pose = _transform(poses_in[env])
+    direction = wp.quat_rotate(pose.q, vector_at(directions_in[ray], 0))
+    distance = wp.float32(reach)
+    if wp.length(pose.p) + wp.length(direction) < FARTHEST:
+        if cells_in:
+            distance = _hit_terrain(make_grid(cells_in, frame), top, pose.p, direction, reach)
+        distance = _hit_geoms(kinds_in, shapes_in, bodies_in[env], pose.p, direction, distance)
+    distances_out[env, ray] = distance
+    for i in range(3):
+        points_out[env, ray, i] = pose.p[i] + distance * direction[i]
+
+
+@wp.kernel
+def _scan(
+    poses_in: wp.array2d[float],
+    offsets_in: wp.array2d[float],
+    headroom: float,
+    reach: float,
+    heights_out: wp.array2d[float],
+    points_out: wp.array3d[float],
+    cells_in: wp.array2d[wp.vec4],
+    frame: wp.vec4,
+    top: float,
+    kinds_in: wp.array2d[wp.int64],
+    shapes_in: wp.array2d[float],
+    bodies_in: wp.array3d[float],
+) -> None:
+    env, point = wp.tid()
+    pose = _transform(poses_in[env])
+    nose = wp.quat_rotate(pose.q, wp.vec3(1.0, 0.0, 0.0))
+    ahead = wp.vec2(1.0, 0.0)
+    if nose[0] != 0.0 or nose[1] != 0.0:
+        ahead = wp.normalize(wp.vec2(nose[0], nose[1]))
+    x = pose.p[0] + ahead[0] * offsets_in[point, 0] - ahead[1] * offsets_in[point, 1]
+    y = pose.p[1] + ahead[1] * offsets_in[point, 0] + ahead[0] * offsets_in[point, 1]
+    ground = pose.p[2] - reach
+    if cells_in:
+        ground = wp.max(ground, height_at(make_grid(cells_in, frame), x, y))
+    start = wp.vec3(x, y, pose.p[2] + headroom)
+    if kinds_in.shape[0] > 0 and wp.length(start) < FARTHEST:
+        room = start[2] - ground
+        down = wp.vec3(0.0, 0.0, -1.0)
+        distance = _hit_geoms(kinds_in, shapes_in, bodies_in[env], start, down, room)
+        ground = wp.where(distance < room, start[2] - distance, ground)
+    heights_out[env, point] = pose.p[2] - ground
+    points_out[env, point, 0] = x
+    points_out[env, point, 1] = y
+    points_out[env, point, 2] = ground
+
+
+class Targets:
+    """All that one sensor's rays can hit.
+
+    Args:
+        model: The scene's model.
+        geoms: The ids of the geoms, which are none of a terrain's.
+        surface: The terrain's surface, if the rays hit one.
+        bodies: The scene's buffer of bodies, of shape `(num_envs, num_bodies, 13)`.
+        body_rows: The row in `bodies` of each body of the model, and -1 for the world.
+        endless_planes: Whether a plane ignores its size, as it does in collisions.
+    """
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        geoms: Sequence[int],
+        surface: Surface | None,
+        bodies: Tensor,
+        body_rows: Sequence[int],
+        endless_planes: bool = False,
+    ) -> None:
+        self._device = device = bodies.device
+        self._num_envs = len(bodies)
+        self._meshes: dict[tuple[int, int], wp.Mesh] = {}
+        kinds = np.zeros((len(geoms), 3), np.int64)
+        shapes = np.zeros((len(geoms), _BOUND + 1), np.float32)
+        for i, geom in enumerate(map(model.geom, geoms)):
+            is_plane = geom.type[0] == _GEOM.mjGEOM_PLANE
+            kinds[i] = geom.type[0], body_rows[geom.bodyid[0]], self._mesh_id(model, geom.id)
+            size = geom.size * (not (is_plane and endless_planes))
+            bound = np.inf if is_plane else 1.001 * geom.rbound[0]
+            shapes[i] = *geom.pos, *geom.quat, *size, bound
+        terrain: tuple[Any, ...] = (None, [0.0] * 4, 0.0)
+        if surface is not None:
+            top = max(float(surface.cells.max()), surface.outside)
+            terrain = (surface.cells_on(device), surface.frame, top)
+        tables = (torch.from_numpy(table).to(device) for table in (kinds, shapes))
+        self._fixed = (*terrain, *tables, bodies)
+
+    def caster(self, directions: Tensor, reach: float, distances: Tensor, points: Tensor) -> Any:
+        """Return a function of poses `(num_envs, 7)` that fills `distances` and `points`.
+
+        `directions` are unit vectors `(rays, 3)` in the frame of a pose.
+        """
+        return self._launcher(_cast, directions, reach, distances, points)
+
+    def scanner(
+        self, offsets: Tensor, headroom: float, reach: float, heights: Tensor, points: Tensor
+    ) -> Any:
+        """Return a function of poses `(num_envs, 7)` that fills `heights` and `points`.
+
+        `offsets` are the metres `(points, 2)` ahead and to the left. Geoms count up to `headroom`
+        above a pose, and all ground down to `reach` below it.
+        """
+        return self._launcher(_scan, offsets, headroom, reach, heights, points)
+
+    def _launcher(self, kernel: wp.Kernel, pattern: Tensor, *more: Any) -> Any:
+        launch = Launcher(kernel, self._device, (pattern, *more, *self._fixed))
+        return partial(launch, (self._num_envs, len(pattern)))
+
+    def _mesh_id(self, model: mujoco.MjModel, geom: int) -> int:
+        """Return the id of the Warp mesh that has a geom's triangles, or 0 for a primitive."""
+        key = kind, data = int(model.geom_type[geom]), int(model.geom_dataid[geom])
+        if kind not in (*_MESHES, _GEOM.mjGEOM_HFIELD.value):
+            return 0
+        if key not in self._meshes:
+            points, faces = (_of_mesh if kind in _MESHES else _of_height_field)(model, data)
+            with warp_scope(self._device):
+                arrays = wp.array(points, dtype=wp.vec3), wp.array(faces.ravel(), dtype=int)
+                self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah")
+        return int(self._meshes[key].id)
+
+
+def _of_mesh(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:
+    points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+    return points, model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
+
+
+def _of_height_field(model: mujoco.MjModel, field: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points and triangles of a height field, with a skirt down to its base."""
+    half_x, half_y, height, base = model.hfield_size[field]
+    z = np.pad(height * model.hfield(field).data, 1, constant_values=-base)
+    x = np.pad(np.linspace(-half_x, half_x, z.shape[1] - 2), 1, mode="edge")
+    y = np.pad(np.linspace(-half_y, half_y, z.shape[0] - 2), 1, mode="edge")
+    ids = np.arange(z.size).reshape(z.shape)
+    sides = (ids[:-1, 1:], ids[1:, :-1])
+    faces = [np.stack([ids[:-1, :-1], side, ids[1:, 1:]], axis=-1) for side in sides]
+    return np.stack([*np.meshgrid(x, y), z], axis=-1).reshape(-1, 3), np.array(faces)

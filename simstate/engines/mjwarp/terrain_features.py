@@ -1,0 +1,347 @@
+"""Finds where a convex geom touches the faces, edges and corners of a terrain's cells.
+
+Only what belongs to the surface makes a contact: a face, or an edge or corner that sticks out, and
+only with a normal that it can have. The joins between cells that lie in one plane therefore make
+none, and level ground acts as a plane does.
+
+All x and y count from the corner of the geom's own cell, so that float32 keeps their digits.
+"""
+
+from typing import TypeAlias
+
+import warp as wp
+
+from simstate.compute.launch import MODULE
+from simstate.engines.mjwarp.convex import (
+    BOX,
+    ELLIPSOID,
+    MESH,
+    SPHERE,
+    TILT,
+    Convex,
+    nearest,
+    rest_point,
+    rest_point_count,
+    support,
+)
+from simstate.engines.surface import Grid, corners_of, height_in, index_of, rise_of, triangle_at
+
+wp.set_module_options(MODULE)
+
+MOST_TOUCHES = 8  # of one geom. If there are more, the deepest stay
+# A touch is a point of the geom's core, the normal that pushes it out, and the depth.
+Touch: TypeAlias = wp.types.vector(length=7, dtype=float)  # type: ignore[valid-type]
+DEPTH = 6
+
+_STEP = 1e-5  # m. A smaller difference in height is no wall
+_CREASE = 1e-3  # rad. A smaller one between two faces is no edge
+# The radians by which a flat side may lean past an edge or corner and still rest on it. Without
+# that, a sole that overhangs a step would rock between its heel and the edge.
+_LEAN = 0.08
+_ALIKE = 0.995  # the cosine between two normals that count as one, just wider than `_LEAN`
+_BISECTIONS = 12
+
+
+@wp.struct
+class Search:
+    """One geom's search. Points nearer to each other than `apart` count as one."""
+
+    grid: Grid
+    geom: Convex
+    bound: float  # the radius of a ball around the geom
+    apart: float
+    touches: wp.array[Touch]
+
+
+@wp.struct
+class _Edge:
+    """A segment of the surface, and the normals of the two faces that meet in it."""
+
+    start: wp.vec3
+    end: wp.vec3
+    first: wp.vec3
+    second: wp.vec3
+
+
+@wp.func
+def point_of(touch: Touch) -> wp.vec3:
+    """Return a touch's point."""
+    return wp.vec3(touch[0], touch[1], touch[2])
+
+
+@wp.func
+def normal_of(touch: Touch) -> wp.vec3:
+    """Return a touch's normal."""
+    return wp.vec3(touch[3], touch[4], touch[5])
+
+
+@wp.func
+def _keep(search: Search, count: int, point: wp.vec3, normal: wp.vec3, depth: float) -> int:
+    """Keep a touch, unless one that is alike is deeper, and return the new number of touches."""
+    if not depth > 0.0:
+        return count
+    place = wp.where(count < MOST_TOUCHES, count, 0)
+    for i in range(count):
+        other = search.touches[i]
+        is_near = wp.length(point_of(other) - point) < search.apart
+        if is_near and wp.dot(normal_of(other), normal) > _ALIKE:
+            place = i
+            break
+        if count == MOST_TOUCHES and other[DEPTH] < search.touches[place][DEPTH]:
+            place = i
+    if place == count or search.touches[place][DEPTH] < depth:
+        search.touches[place] = Touch(
+            point[0], point[1], point[2], normal[0], normal[1], normal[2], depth
+        )
+    return wp.max(count, place + 1)
+
+
+@wp.func
+def _offset(corner: int) -> wp.vec2i:
+    """Return the steps from a cell's first corner to one of its corners."""
+    return wp.vec2i(((corner + 1) & 2) >> 1, (corner & 2) >> 1)
+
+
+@wp.func
+def _across(side: int) -> wp.vec2i:
+    """Return the step to the neighbour beyond a side."""
+    return _offset(side) - _offset(side + 3)
+
+
+@wp.func
+def _outward(side: int) -> wp.vec3:
+    step = _across(side)
+    return wp.vec3(float(step[0]), float(step[1]), 0.0)
+
+
+@wp.func
+def _corner(grid: Grid, cell: wp.vec2i, heights: wp.vec4, corner: int) -> wp.vec3:
+    index = cell + _offset(corner)
+    return wp.vec3(float(index[0]) * grid.cell, float(index[1]) * grid.cell, heights[corner & 3])
+
+
+@wp.func
+def _up(grid: Grid, heights: wp.vec4, triangle: int) -> wp.vec3:
+    """Return the normal of one of a cell's triangles."""
+    rise = rise_of(heights, triangle)
+    return wp.normalize(wp.vec3(-rise[0], -rise[1], grid.cell))
+
+
+@wp.func
+def _shares(grid: Grid, cell: wp.vec2i, point: wp.vec3) -> wp.vec2:
+    return wp.vec2(point[0] / grid.cell - float(cell[0]), point[1] / grid.cell - float(cell[1]))
+
+
+@wp.func
+def _drop(heights: wp.vec4, beyond: wp.vec4, side: int) -> float:
+    """Return how far the neighbour `beyond` a side lies below the cell, in the side's middle."""
+    own = heights[side] + heights[(side + 1) & 3]
+    return 0.5 * (own - beyond[(side + 2) & 3] - beyond[(side + 3) & 3])
+
+
+@wp.func
+def _escape(search: Search, count: int, point: wp.vec3) -> int:
+    """Push a point of the core that is under the ground out by the shortest way.
+
+    That leads up, or through a wall. In the corner of a floor and walls it leads through each.
+    """
+    grid = search.grid
+    radius = search.geom.radius
+    cell = index_of(grid, point[0], point[1])
+    heights = corners_of(grid, cell)
+    at = _shares(grid, cell, point)
+    up = _up(grid, heights, triangle_at(at[0], at[1]))
+    shortest = wp.float32((height_in(heights, at[0], at[1]) - point[2]) * up[2])
+    if shortest <= 0.0:
+        return count
+    exit = wp.vec2i()
+    way = wp.vec3(0.0, 0.0, shortest)
+    for k in range(9):
+        step = wp.vec2i(k // 3 - 1, k % 3 - 1)
+        u = wp.clamp(at[0], float(step[0]), float(step[0] + 1))
+        v = wp.clamp(at[1], float(step[1]), float(step[1] + 1))
+        sideways = wp.vec2(wp.abs(u - at[0]), wp.abs(v - at[1])) * grid.cell
+        if k != 4 and wp.length(sideways) < shortest:
+            floor = height_in(corners_of(grid, cell + step), u - float(step[0]), v - float(step[1]))
+            length = wp.length(wp.vec3(sideways[0], sideways[1], wp.max(floor - point[2], 0.0)))
+            if floor < height_in(heights, u, v) - _STEP and length < shortest:
+                shortest = length
+                exit = step
+                way = wp.vec3(sideways[0], sideways[1], floor - point[2])
+                up = wp.vec3(0.0, 0.0, 1.0)
+    found = wp.int32(count)
+    for axis in range(3):
+        normal = wp.vec3(up)
+        if axis < 2:
+            normal = wp.vec3()
+            normal[axis] = float(exit[axis])
+        if wp.length_sq(normal) > 0.0:
+            found = _keep(search, found, point, normal, way[axis] + radius)
+    return found
+
+
+@wp.func
+def _is_on_face(search: Search, cell: wp.vec2i, heights: wp.vec4, face: int, p: wp.vec3) -> bool:
+    """Tell whether a point of a face's plane lies on the face, or all but."""
+    at = _shares(search.grid, cell, p)
+    slack = (_STEP + 2.0 * _CREASE * search.geom.radius) / search.grid.cell
+    if wp.min(at) < -slack or wp.max(at) > 1.0 + slack:
+        return False
+    if face >= 2:
+        return p[2] <= height_in(heights, at[0], at[1])
+    return wp.where(face == 0, at[1] - at[0], at[0] - at[1]) <= slack
+
+
+@wp.func
+def touch_faces(search: Search, count: int, cell: wp.vec2i, is_endless: bool) -> int:
+    """Find the touches of a cell's two triangles and its walls, which are its faces 0 to 5.
+
+    If the ground is level all under the geom, one cell `is_endless` and stands for all.
+    """
+    grid = search.grid
+    geom = search.geom
+    heights = corners_of(grid, cell)
+    found = wp.int32(count)
+    for face in range(wp.where(is_endless, 1, 6)):
+        side = wp.max(face - 2, 0)
+        normal = _up(grid, heights, face)
+        if face >= 2:
+            if _drop(heights, corners_of(grid, cell + _across(side)), side) < _STEP:
+                continue
+            normal = _outward(side)
+        origin = _corner(grid, cell, heights, side)
+        if wp.dot(normal, support(geom, -normal) - origin) >= geom.radius:
+            continue
+        for k in range(rest_point_count(geom)):
+            point = rest_point(geom, -normal, k)
+            gap = wp.dot(normal, point - origin)
+            if gap >= geom.radius:
+                continue
+            if is_endless or gap >= 0.0:
+                if is_endless or _is_on_face(search, cell, heights, face, point - gap * normal):
+                    found = _keep(search, found, point, normal, geom.radius - gap)
+            elif index_of(grid, point[0], point[1]) == cell:
+                found = _escape(search, found, point)
+    return found
+
+
+@wp.func
+def _touch_edge(search: Search, count: int, edge: _Edge, tilt: float) -> int:
+    """Find the touch of an edge, by a search among its normals for that of the least depth.
+
+    `tilt` favours one end of the edge, which decides where a side that lies along it touches.
+    """
+    geom = search.geom
+    along = wp.normalize(edge.end - edge.start)
+    axis = along * wp.sign(wp.dot(along, wp.cross(edge.first, edge.second)))
+    low = wp.normalize(edge.first - _LEAN * wp.cross(axis, edge.first))
+    high = wp.normalize(edge.second + _LEAN * wp.cross(axis, edge.second))
+    clear = geom.radius + 2.0 * wp.abs(tilt) * search.bound  # a tilt misses the very farthest
+    low_point = wp.vec3(wp.nan)
+    high_point = wp.vec3(wp.nan)
+    for _ in range(_BISECTIONS):
+        middle = wp.normalize(low + high)
+        farthest = support(geom, tilt * along - middle)
+        if wp.dot(middle, farthest - edge.start) >= clear:
+            return count
+        if wp.dot(wp.cross(axis, middle), farthest - edge.start) > 0.0:
+            low = middle
+            low_point = farthest
+        else:
+            high = middle
+            high_point = farthest
+    if wp.isnan(low_point[0] + high_point[0]):  # the least depth is a face's
+        return count
+    normal = wp.normalize(low + high)
+    chord = low_point - high_point
+    point = wp.vec3(low_point)
+    if wp.dot(wp.cross(axis, normal), chord) > 0.1 * search.apart:  # a straight side crosses it
+        normal = wp.normalize(wp.cross(chord, axis))
+        tangent = wp.cross(axis, normal)
+        share = wp.dot(tangent, low_point - edge.start) / wp.dot(tangent, chord)
+        point = low_point - wp.clamp(share, 0.0, 1.0) * chord
+    if wp.dot(along, point - edge.start) < -_STEP or wp.dot(along, point - edge.end) > _STEP:
+        return count
+    depth = geom.radius - wp.dot(normal, point - edge.start)
+    if wp.dot(axis, wp.cross(edge.first, normal)) < 0.0:
+        normal = edge.first
+    elif wp.dot(axis, wp.cross(normal, edge.second)) < 0.0:
+        normal = edge.second
+    return _keep(search, count, point, normal, depth)
+
+
+@wp.func
+def _touch_corner(search: Search, count: int, corner: wp.vec3) -> int:
+    """Find the touch of the end of an edge, if no ground around it lies farther into the geom."""
+    grid = search.grid
+    outward, distance = nearest(search.geom, corner)
+    if not distance < search.geom.radius or not outward[2] < _LEAN:
+        return count
+    index = index_of(grid, corner[0] + 0.5 * grid.cell, corner[1] + 0.5 * grid.cell)
+    for own in range(4):
+        cell = index - _offset(own)
+        heights = corners_of(grid, cell)
+        for k in range(1, 4, 1 + (own & 1)):  # no edge leads from corner 1 to corner 3
+            away = wp.normalize(_corner(grid, cell, heights, own + k) - corner)
+            if wp.dot(outward, away) < -_LEAN:
+                return count
+    point = corner - distance * outward
+    return _keep(search, count, point, -outward, search.geom.radius - distance)
+
+
+@wp.func
+def _edge_of(grid: Grid, cell: wp.vec2i, heights: wp.vec4, k: int) -> _Edge:
+    """Return one of a cell's four sides, its four upright corners, or its diagonal.
+
+    An edge that does not stick out has no length. Nor does one that a neighbour lists.
+    """
+    edge = _Edge()
+    side = k & 3
+    start = _corner(grid, cell, heights, side)
+    end = wp.vec3(start)
+    beyond = corners_of(grid, cell + _across(side))
+    drop = _drop(heights, beyond, side)
+    edge.first = _up(grid, heights, side >> 1)
+    edge.second = _outward(side)
+    if k == 8:
+        edge.second = _up(grid, heights, 1)
+        if wp.dot(edge.second - edge.first, wp.vec3(-1.0, 1.0, 0.0)) > _CREASE:
+            end = _corner(grid, cell, heights, 2)
+    elif k >= 4 and drop >= _STEP:
+        before = corners_of(grid, cell + _across(side + 3))[(side + 1) & 3]
+        opposite = corners_of(grid, cell + _across(side + 3) + _across(side))[(side + 2) & 3]
+        end[2] = wp.min(start[2], wp.max(wp.vec3(before, opposite, beyond[(side + 3) & 3])))
+        edge.first = _outward(side + 3)
+    elif k < 4 and drop >= _STEP:
+        end = _corner(grid, cell, heights, side + 1)
+    elif k < 2 and drop > -_STEP:
+        edge.second = _up(grid, beyond, 1)
+        if wp.dot(edge.second - edge.first, _outward(side)) > _CREASE:
+            end = _corner(grid, cell, heights, side + 1)
+    edge.start = start
+    edge.end = end
+    return edge
+
+
+@wp.func
+def touch_edges(search: Search, count: int, cell: wp.vec2i) -> int:
+    """Find the touches of a cell's edges that stick out, and of their ends."""
+    geom = search.geom
+    heights = corners_of(search.grid, cell)
+    is_round = geom.type == SPHERE or geom.type == ELLIPSOID
+    is_angular = geom.type == BOX or geom.type == MESH
+    found = wp.int32(count)
+    for k in range(9):
+        edge = _edge_of(search.grid, cell, heights, k)
+        span = edge.end - edge.start
+        if wp.length(span) < _STEP:
+            continue
+        share = wp.clamp(wp.dot(geom.position - edge.start, span) / wp.length_sq(span), 0.0, 1.0)
+        if wp.length(edge.start + share * span - geom.position) > search.bound:
+            continue
+        for turn in range(int(is_angular), wp.where(is_round, 1, 3)):
+            tilt = wp.where(turn == 2, -TILT, float(turn) * TILT)
+            found = _touch_edge(search, found, edge, tilt)
+        for end in range(wp.where(k >= 4 and k < 8, 0, 2)):
+            found = _touch_corner(search, found, wp.where(end == 0, edge.start, edge.end))
+    return found
