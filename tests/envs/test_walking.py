@@ -55,12 +55,12 @@ def test_levels_rise_and_fall_with_each_envs_own_episode():
     task = env.task
     assert set(task.level.value.tolist()) <= {0, 1, 2}
     task.level.set([2, 2, 2, 2, 0])
-    play(env, [zeros(env)] * 2)
+    env.step(zeros(env))
     away = task.origin.value + torch.tensor([4.1, 0, 0.5])
     task.robot.set_pose(ss.Pose(away), mask=[True, False, False, True, False])
     task.travel.set([[10, 9], [10, 9], [10, 4], [10, 9], [10, 0]])
     task.robot.set_pose(ss.Pose(away[3], [0, 1, 0, 0]), env_ids=3)
-    play(env, [zeros(env)] * 2)
+    play(env, [zeros(env)] * 3)
     assert task.level.value.tolist() == [3, 2, 1, 1, 0]
     assert_close(task.robot.pose.p[:, 0], terrain.origins[task.level.value, 0, 0], atol=0.21)
 
@@ -150,12 +150,13 @@ def test_compiled_hooks_keep_the_promise():
 def test_a_snapshot_and_a_recording_cover_all_of_it(device, tmp_path, capsys):
     env = make(QUADRUPED, 3, episode_length=6, device=device)
     actions = random_actions(env, 16)
-    with ss.Recorder(env, tmp_path / "run") as recorder:
-        recorder.reset(seed=0)
-        play(recorder, actions[:3])
-        snapshot = env.snapshot()
-        env.task.pace.set(0.5)
-        first = play(recorder, actions[3:])
+    recorder = ss.Recorder(env, tmp_path / "run")
+    recorder.reset(seed=0)
+    play(recorder, actions[:3])
+    snapshot = env.snapshot()
+    env.task.pace.set(0.5)
+    first = play(recorder, actions[3:])
+    recorder.flush()
     env.restore(snapshot)
     env.task.pace.set(0.5)
     assert_same_bits(play(env, actions[3:]), first)

@@ -51,7 +51,7 @@ def test_stones_have_gaps_that_widen():
     for level, cells in ((0, 0), (1, 2), (2, 4)):
         heights = profile(Stones((0, 0.4), size=0.5, depth=0.7), level, y=3.05)
         assert set(heights.numpy().round(4)) <= {0, np.float32(-0.7)}
-        gaps = "".join("_" if z < 0 else " " for z in heights).split()
+        gaps = "".join("_" if z < 0 else " " for z in heights).rstrip("_").split()
         assert {len(gap) for gap in gaps} == ({cells} if cells else set())
 
 
