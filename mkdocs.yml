@@ -18,6 +18,8 @@ nav:
       - docs/training.md
       - docs/libraries.md
       - docs/robots.md
+      - docs/legged.md
+      - docs/terrain.md
       - docs/sensing.md
       - docs/physics.md
       - docs/reproducibility.md
@@ -30,6 +32,7 @@ nav:
       - Overview: docs/reference/README.md
       - docs/reference/scenes.md
       - docs/reference/handles.md
+      - docs/reference/terrain.md
       - docs/reference/other-simulators.md
       - docs/reference/tasks.md
       - docs/reference/reproducibility.md
@@ -72,7 +75,7 @@ plugins:
             filters:
               - "!^_"
               - "^__(getitem|len|mul)__$"
-              - "!^(batch|blueprint|data|runner|simulation)$"  # for the rest of simstate
+              - "!^(batch|blueprint|data|move_to|relief|runner|simulation|surface)$"  # for the rest of simstate
             inherited_members: true  # of our own bases, since no other package is loaded
             members_order: source
             separate_signature: true

@@ -24,6 +24,7 @@ from benchmarks import (
     start,
     steps,
     training,
+    walking,
 )
 from benchmarks.options import TASKS, Options
 from benchmarks.report import NUM_ENVS, STATE_ENVS, Report
@@ -43,6 +44,8 @@ SPEED: dict[str, Part] = {
     "peers": peers.measure,
 }
 PARTS: dict[str, Part] = SPEED | {
+    "walking": walking.measure,
+    "rough_peers": peers.measure_rough,
     "debugging": debugging.measure,
     "checks": debugging.measure_nan_checks,
     "building": start.measure_building,

@@ -23,7 +23,11 @@ def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
     rng = ss.Random(SEED, env.num_envs, device=env.device, env_offset=first_id)
     actions = rng.uniform("action", -1, 1, shape=(STEPS, *env.single_action_space.shape))
     env.reset(seed=SEED)
-    rows = [env.step(action)[0][watched - first_id].clone() for action in actions.unbind(dim=1)]
+    rows = []
+    for action in actions.unbind(dim=1):
+        observation = env.step(action)[0]
+        groups = observation.values() if isinstance(observation, dict) else [observation]
+        rows.append(torch.cat([group[watched - first_id] for group in groups]))
     return torch.stack(rows).cpu()
 
 

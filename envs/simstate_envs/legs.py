@@ -99,6 +99,8 @@ def measure(source: str | os.PathLike[str], stance: Any, count: int = 4, **optio
         robot = add_robot(builder, source, default_qpos=stance, pose=ss.Pose(), **options)
         legs = find_legs(robot) if count == 4 else []
         motors = builder.add_motors(robot)
+        if len(motors) != robot.dof:
+            raise ValueError("robot= needs a servo on each joint, so no ball or mimic joints")
         ground = builder.add_contact("floor", robot, against="ground")
         scene = builder.build(round(TALLEST / HEIGHT_STEP), engine="mujoco")
     if stance is None and robot.keyframes:

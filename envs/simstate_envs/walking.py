@@ -85,6 +85,8 @@ class Walking(ss.Task):
         self.package_dirs = package_dirs
         self.body = legs.measure(self.source, stance, self.num_legs, package_dirs=package_dirs)
         self.servos = dict(servos or {})
+        if robot is None:
+            self.nconmax = 20  # the envs share one pool, and few lie on the ground at once
 
     def make_terrain(self) -> Terrain:
         """Make the terrain that "rough" stands for."""

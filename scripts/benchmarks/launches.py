@@ -23,7 +23,7 @@ BOOKKEEPING = "bookkeeping"
 SETTERS = "setters, draws, frames"
 TORCH = "torch ops"
 GROUPS = (PHYSICS, TORCH, SETTERS, KINEMATICS, CONSTANTS, HAND_OVER, BOOKKEEPING)
-_GROUP_OF_KERNEL = {"_push": HAND_OVER, "_pull": HAND_OVER, "_sum_forces": HAND_OVER}
+_GROUP_OF_KERNEL = dict.fromkeys(("_push", "_pull", "_sum_forces", "_count"), HAND_OVER)
 _GROUP_OF_KERNEL |= dict.fromkeys(("_check", "_conclude", "_restore", "_copy"), BOOKKEEPING)
 
 

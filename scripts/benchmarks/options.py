@@ -55,6 +55,12 @@ def random_actions(env: Any, steps: int) -> torch.Tensor:
     return actions.transpose(0, 1).contiguous()
 
 
+def spread_over_levels(env: Any, levels: int) -> None:
+    """Start a walking task's envs anew, in equal numbers on each of its terrain's first levels."""
+    env.task.level.set(torch.arange(env.num_envs) % levels)
+    env.reset(options={"episode": 0})
+
+
 def play(env: Any, actions: Any) -> None:
     """Step an env with each of `actions` in turn."""
     for action in actions:

@@ -14,6 +14,7 @@ import torch
 from benchmarks.learning import COMPARED
 from benchmarks.options import ANT, Options, short_name
 from benchmarks.results import Readings, Row, Table
+from benchmarks.walking import ROUGH
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
 from simstate.recording.setup import device_model
@@ -114,6 +115,7 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
 
 def _targets(options: Options) -> list[Target]:
     on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
+    on_gpu += _rough_ground(options.tasks)
     found = on_gpu if options.on_gpu else _cpu_steps()
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
@@ -181,6 +183,19 @@ def _training(tasks: list[str]) -> list[Target]:
             Target(f"time to score {task}", what, "", 20, "{} s", at_most=True),
         ]
     return found
+
+
+def _rough_ground(tasks: list[str]) -> list[Target]:
+    if ROUGH not in tasks:
+        return []
+    step = "a step of QuadrupedRough"
+    return [
+        Target("mjlab Rough Go1", "a rough step of Go1", "mjlab's", 4, _TIMES),
+        Target("mjlab Rough G1", "a rough step of G1", "mjlab's", 4, _TIMES),
+        Target("rough over Quadruped", step, "a step of Quadruped", 0.7, _SHARE),
+        Target("rough over flat", step, "the same task on flat ground", 0.7, _SHARE),
+        Target("height scan", "a height scan of 187 points", "", 100, "{} µs", at_most=True),
+    ]
 
 
 def _cpu_steps() -> list[Target]:

@@ -125,7 +125,8 @@ class Engine(Protocol):
     ) -> None:
         """Call `take_over`, advance by `substeps`, and update the buffers' roots and joints.
 
-        `between` runs after each substep but the last, and may call `sum_contacts`.
+        `between` runs after each substep but the last, and may call `sum_contacts` and read
+        `contact_sums`. The rest of the engine's data may already be changing.
         """
 
     def take_over(self, dead: Tensor | None = None, derive: bool = True) -> None:

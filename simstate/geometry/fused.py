@@ -1,7 +1,6 @@
-"""Warp kernels for `rotations.rotate` and `rotations.multiply`, with the same bits.
+"""Warp kernels for some of `rotations`. Each is one launch where torch takes a dozen or more.
 
-They mirror those operation for operation. Each is one launch where torch takes a dozen or
-more.
+Those of `rotate` and `multiply` mirror torch's operation for operation, and give the same bits.
 """
 
 from collections.abc import Callable
@@ -67,6 +66,25 @@ def _multiply(a_in: wp.array2d[float], b_in: wp.array2d[float], out: wp.array2d[
     out[row, 0] = aw * bw - (av[0] * bv[0] + av[1] * bv[1] + av[2] * bv[2])
     for i in range(3):
         out[row, 1 + i] = axis[i]
+
+
+@wp.kernel
+def _heading(q_in: wp.array2d[float], out: wp.array[float]) -> None:
+    row = wp.tid()
+    q = wp.vec4d(quaternion_at(q_in[row], 0))
+    sine = q[1] * q[2] + q[0] * q[3]
+    cosine = q[0] * q[0] + q[1] * q[1] - q[2] * q[2] - q[3] * q[3]
+    out[row] = float(wp.atan2(sine + sine + wp.float64(0.0), cosine))  # the sum has no -0
+
+
+def heading(q: Tensor) -> Tensor:
+    """Do as `rotations.heading`. The last bit may differ, so a CPU never takes the kernel."""
+    if not (q.is_cuda and _suits_kernel(q)):
+        return rotations.heading(q)
+    out = q.new_empty(q.shape[:-1])
+    launch = shared_launcher(_heading, q.device, SMALL_BLOCK)
+    launch((out.numel(),), _as_rows(q, out.shape), out.view(-1))
+    return out
 
 
 def rotate(q: Tensor, v: Tensor) -> Tensor:

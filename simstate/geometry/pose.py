@@ -117,7 +117,7 @@ class Pose:
 
         It is 0 along the parent's x axis, and π/2 along its y axis. Roll and pitch leave it alone.
         """
-        return rotations.heading(self.q)
+        return fused.heading(self.q)
 
     def angle_to(self, other: Pose) -> Tensor:
         """Measure the smallest rotation that takes this pose's axes to another's.

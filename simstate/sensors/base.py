@@ -92,10 +92,9 @@ class SensorKind:
         """Allocate the sensors' memory, and give each handle its views."""
 
     def substep(self, begins_step: bool) -> None:
-        """Count what one substep measured, from the engine's arrays alone.
+        """Count what one substep measured, from the engine's `contact_sums` alone.
 
-        The buffers are not yet up to date. A kind that overrides this makes the C engine return to
-        Python after each substep.
+        A kind that overrides this makes the C engine return to Python after each substep.
         """
 
     def step(self) -> None:

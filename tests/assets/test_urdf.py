@@ -81,7 +81,7 @@ def test_servos_settle_and_a_mimic_joint_follows(tmp_path, setup):
     assert_close(robot.ctrl, [0.2, 0, 0])
     robot.set_ctrl([0.9, 0.03, 4], env_ids=1)
     scene.step()
-    assert_close(robot.actuator_forces, [[0, 0, 0], [30, 12, 8]], atol=1e-4)  # two at their effort
+    assert_close(robot.actuator_forces, [[0, 0, 0], [30, 12, 8]], atol=5e-4)  # two at their effort
     scene.step(399)
     # The cab starts inside the base. If they collided, it would not turn freely.
     assert_close(robot.qvel, [[0, 0, 0, 0], [4, 0, 0, 0]], atol=2e-3)

@@ -7,13 +7,14 @@ import pytest
 
 import simstate
 import simstate.rl
+import simstate.terrain
 import simstate.train
 import simstate.wrappers
 import simstate_envs
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.single import TaskEnv
 
-MODULES = (simstate, simstate.rl, simstate.train, simstate.wrappers, simstate_envs)
+MODULES = (simstate, simstate.rl, simstate.terrain, simstate.train, simstate.wrappers, simstate_envs)
 PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
 
 

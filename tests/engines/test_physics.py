@@ -281,7 +281,7 @@ def test_a_bad_value_is_refused_and_nothing_is_written(device, write, message):
 @pytest.mark.parametrize(
     ("what", "on", "error", "message"),
     [
-        (["mass", "weight"], "box", ValueError, "one of 'mass', .*'force'.*'weight'"),
+        (["mass", "weight"], "box", ValueError, "one of .*'mass', .*'force'.*'weight'"),
         ("mass", None, TypeError, "second argument"),
         (["mass", "damping"], "box", TypeError, "takes an articulation"),
         ("force", "paddle", ValueError, "kinematic"),

@@ -90,7 +90,8 @@ def test_a_biped_with_straight_legs_and_other_names_is_given_bent_knees(tmp_path
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        (HUMANOID, {"robot": MODELS / "crawler.xml"}, "two legs with a hip, a knee and an ankle"),
+        (HUMANOID, {"robot": MODELS / "crawler.xml"}, "no ball or mimic joints"),
+        (HUMANOID, {"robot": HUMANOID_FILE.with_name("quadruped.xml")}, "a knee and an ankle"),
         (QUADRUPED, {"robot": HUMANOID_FILE}, "four legs of three joints"),
         (HUMANOID, {"terrain": "steep"}, "'flat', 'rough' or a Terrain"),
         (HUMANOID, {"servos": {"kp": {".*_tail": 1}}}, "has no joint"),

@@ -24,6 +24,7 @@ CAUSES = {
     "Prop": ["is now the articulation's root"],
     "Room": ["is now the articulation's root"],
     "Pair": ["the options that a model file states", "is now the articulation's root"],
+    "Sunken": ["keeps to the velocity of its <limit>"],
     "Slippery": ["that a low friction needs"],
     "Quaternion": ["scale a quaternion"],
     "Misread": [
@@ -64,7 +65,9 @@ def test_values_of_bodies_follow_them_into_a_model_with_other_ids():
     env.reset(seed=7)
     actions = random_actions(env, 5)
     play(env, actions[:2])
-    assert_same_bits(restored.snapshot().data.parts(), env.snapshot().data.parts())
+    stored, parts = (each.snapshot().data.parts() for each in (restored, env))
+    assert not stored.pop("readings/contact_times").any()  # which the file lacks
+    assert_same_bits(stored, {name: parts[name] for name in stored})
     assert_same_bits(play(restored, actions[2:]), play(env, actions[2:]))
 
     room = env_of("Room")

@@ -10,11 +10,11 @@ import pytest
 from forks import python_for
 from helpers import ROOT, environment_for_tests
 from simstate.train.curve import Curve
-from simstate_envs import quadruped
+from simstate_envs import Humanoid, quadruped
 
 ANT = "simstate/Ant-v0"
 SMALL = ["--num-envs=4", "--repeats=2", "--steps=4", "--long-steps=4", "--state-envs=100"]
-# What `mjlab_go1.py` would print, for a task on our own model.
+# What `mjlab_task.py` would print, for a task on our own model.
 PEER = {
     **{"rates": [1.0, 2.0], "robot": str(quadruped.MODEL), "num_envs": 4, "dofs": 18},
     **{"timestep": 0.005, "substeps": 4, "options": {"iterations": 10}, "versions": {"mjlab": "0"}},
@@ -92,6 +92,25 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     path.with_suffix(".png").unlink()
     assert benchmark_script.main([f"--redraw={path}"]) == 0
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_rough_ground_is_timed_beside_flat_ground_and_the_peers_own_settings(
+    tmp_path, device, benchmark_script
+):
+    options = {"options": {"iterations": 10, "cone": "mjCONE_ELLIPTIC"}}
+    biped = {"robot": str(Humanoid.model), "dofs": 27}
+    go1, g1 = (json.dumps(PEER | options | more) for more in ({}, biped))
+    peer = tmp_path / "peer"
+    peer.write_text(f"#!/bin/sh\ncase $* in *=G1*) echo '{g1}';; *) echo '{go1}';; esac\n")
+    peer.chmod(0o755)
+    command = [python_for(device), ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
+    command += [f"--mjlab-python={peer}", "--parts", "walking", "rough_peers"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "runs" / "benchmark" / f"{device}.json").read_text())
+    assert len(rows_of(report, "walking")) == (9 if device == "cuda" else 5)
+    cones = [row["simstate"] for row in rows_of(report, "rough_peers") if row[""] == "cone"]
+    assert cones == ["mjCONE_ELLIPTIC"] * 2
 
 
 def test_a_failed_part_keeps_its_results_and_stops_no_other(

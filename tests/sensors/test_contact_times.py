@@ -19,7 +19,8 @@ TONGS = """<mujoco><worldbody><body name="base" pos="0 0 0.05"><freejoint/>
   <body name="left" pos="0.1 0 0.2"><joint name="left" type="slide" axis="-1 0 0"/>
     <geom size="0.04"/></body>
   <body name="right" pos="-0.1 0 0.2"><geom size="0.04" contype="0" conaffinity="0"/>
-    <body name="pad"><joint name="right" type="slide" axis="1 0 0"/><geom size="0.04"/></body></body>
+    <body name="pad"><joint name="right" type="slide" axis="1 0 0"/><geom size="0.04"/></body>
+  </body>
 </body></worldbody></mujoco>"""
 
 

@@ -108,7 +108,7 @@ def test_a_ray_from_inside_a_geom_or_the_ground_or_from_nowhere_is_finite(device
 
 
 def test_a_scan_is_level_and_turns_with_the_heading(physics):
-    builder, scene, shapes, _, scan = scattered(physics)
+    builder, _, shapes, _, scan = scattered(physics)
     angles = ss.Random(2, 12, device="cpu").uniform("angles", [-3, -1.4, -3], [3, 1.4, 3])
     position = shapes["sphere"].pose.p.cpu()
     shapes["sphere"].set_pose(ss.Pose.from_euler(position, angles))

@@ -18,7 +18,7 @@ from simstate.engines.mjwarp import capacities, constants, overflow, private
 from simstate.engines.mjwarp.contacts import ContactSums, net_of_adhesion
 from simstate.engines.mjwarp.dispatch import Changes, Dispatcher, Launch, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
-from simstate.engines.mjwarp.terrain import TerrainContacts
+from simstate.engines.mjwarp.terrain import TerrainContacts, take_off_broadphase
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, Settings
@@ -39,6 +39,8 @@ class MujocoWarpEngine:
         self.guarantee = plan.guarantee
         self.guarantee_reason = plan.reason
         self._host = host_model(model, plan)
+        if declared.terrain is not None:
+            take_off_broadphase(self._host)
         sizes = capacities.capacities(model, settings)
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
@@ -58,7 +60,11 @@ class MujocoWarpEngine:
             changes |= overflow.checking(self.overflows.demand, declared.terrain is not None)
             changes = net_of_adhesion(model) | plan.changes | changes
             self._branches = branches = list[Branch]()  # that the next constraints wait for
-            changes |= Changes(launches={private.START_OF_CONSTRAINTS: partial(_join, branches)})
+            self._sensing = list[Branch]()  # that the next collisions wait for
+            changes |= Changes(
+                {private.COLLIDE: partial(_collide_after, self._sensing)},
+                {private.START_OF_CONSTRAINTS: partial(_join, branches)},
+            )
             self.dispatcher = Dispatcher(self._device, changes)
             self._sum_contacts = (
                 ContactSums(model, contacts, self.contact_sums) if contacts else None
@@ -101,7 +107,7 @@ class MujocoWarpEngine:
             else:
                 for i in range(substeps):
                     if i:
-                        between()
+                        self._sense_beside(between)
                     self._run(mjw.step)
         self._exchange.pull()
 
@@ -136,7 +142,9 @@ class MujocoWarpEngine:
         self._refresh(self._sensor_stage)
 
     def sum_contacts(self) -> None:
-        if self._sum_contacts is not None:
+        if self._sum_contacts is not None and self._sensing:  # whose branch has joined the capture
+            self.dispatcher.run(self._sum_contacts, self.model, self.data)
+        elif self._sum_contacts is not None:
             self._run(self._sum_contacts)
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
@@ -158,6 +166,7 @@ class MujocoWarpEngine:
             yield
         finally:
             _wait_for(self._branches)
+            _wait_for(self._sensing)
 
     def _push(self, dead: Tensor | None) -> None:
         self._exchange.push(dead)
@@ -188,6 +197,15 @@ class MujocoWarpEngine:
         with joined_capture(self._device, self._joined_graphs), branch.beside():
             self.dispatcher.run(stage, self.model, self.data)
 
+    def _sense_beside(self, between: Callable[[], None]) -> None:
+        """Read a substep's contacts, in a graph beside the next one's kinematics."""
+        if not is_capturing(self._device):
+            between()
+            return
+        self._sensing.append(branch := Branch(self._device))
+        with joined_capture(self._device, self._joined_graphs), branch.beside():
+            between()
+
     def _graph(self, stage: Stage) -> wp.Graph:
         if stage not in self._graphs:
             self._graphs[stage] = self.dispatcher.capture(stage, self.model, self.data)
@@ -211,6 +229,12 @@ def _join(branches: list[Branch], launch: Launch, *_: object) -> list[Launch]:
     """Have a launch wait for the branches."""
     _wait_for(branches)
     return [launch]
+
+
+def _collide_after(branches: list[Branch], *arguments: object, **keywords: object) -> None:
+    """Run the engine's collisions, which overwrite the contacts, once the branches are done."""
+    _wait_for(branches)
+    private.collide(*arguments, **keywords)
 
 
 def _wait_for(branches: list[Branch]) -> None:

@@ -1,9 +1,12 @@
-"""Makes a terrain's contacts on MuJoCo Warp, in one launch whose cost ignores the terrain's size.
+"""Makes a terrain's contacts on MuJoCo Warp, at a cost that ignores the terrain's size.
 
 The engine's model has none of the terrain but a plane far below, whose friction and softness these
-contacts have. Each thread takes one geom of one env, and looks only at the cells beneath it.
+contacts have. A first launch looks at the cells beneath each geom, and settles all that are clear
+of the ground or over one plane. A second gives each of the others a CUDA warp, whose lanes share
+those cells' faces and edges.
 """
 
+import math
 from typing import Any
 
 import mujoco
@@ -12,25 +15,39 @@ import numpy as np
 import torch
 import warp as wp
 
+from simstate.compute import lanes
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.convex import CAPSULE, MESH, SPHERE, Convex, hulls_of
 from simstate.engines.mjwarp.terrain_features import (
     DEPTH,
+    EDGES,
+    FACES,
     MOST_TOUCHES,
     Search,
     Touch,
+    keep,
     normal_of,
     point_of,
-    touch_edges,
-    touch_faces,
+    survey,
+    touch_edge,
+    touch_face,
 )
 from simstate.engines.sensing import has_sensor
-from simstate.engines.surface import FARTHEST, TERRAIN, Surface, corners_of, index_of, make_grid
+from simstate.engines.surface import (
+    FARTHEST,
+    TERRAIN,
+    Grid,
+    Surface,
+    corners_of,
+    index_of,
+    make_grid,
+)
 
 wp.set_module_options({**MODULE, "max_unroll": 0})  # unrolled, the searches take long to compile
 
 _BLOCK = 64
+_MOST_WARPS = 8192  # of the second launch. Each takes several geoms if there are more
 
 
 @wp.struct
@@ -73,6 +90,25 @@ class _Pool:
     adhesion: wp.array[float]
 
 
+@wp.struct
+class _World:
+    """All that both launches read, and the pool of contacts with the number that are `used`."""
+
+    cells: wp.array2d[wp.vec4]
+    frame: wp.vec4
+    ground: int
+    spans: wp.array[wp.vec4i]
+    vertices: wp.array[wp.vec3]
+    planes: wp.array[wp.vec4]
+    geoms: _Geoms
+    fricmix: int
+    solmix: int
+    xpos: wp.array2d[wp.vec3]
+    xquat: wp.array2d[wp.quat]
+    pool: _Pool
+    used: wp.array[int]
+
+
 @wp.func
 def _of_env(field: wp.array2d[Any], env: int, geom: int):  # type: ignore[no-untyped-def]  # noqa: ANN202
     """Read a field of the model, which has one row or one for each env."""
@@ -80,78 +116,42 @@ def _of_env(field: wp.array2d[Any], env: int, geom: int):  # type: ignore[no-unt
 
 
 @wp.func
-def _find_touches(search: Search, low: wp.vec3, high: wp.vec3) -> int:
-    """Find a geom's touches, given the corners of a box around it, and return their number."""
-    grid = search.grid
-    first = index_of(grid, low[0], low[1])
-    last = index_of(grid, high[0], high[1])
-    lowest = wp.float32(wp.inf)
-    highest = wp.float32(-wp.inf)
-    for i in range(first[0], last[0] + 1):
-        for j in range(first[1], last[1] + 1):
-            heights = corners_of(grid, wp.vec2i(i, j))
-            lowest = wp.min(lowest, wp.min(heights))
-            highest = wp.max(highest, wp.max(heights))
-    count = wp.int32(0)
-    if highest < low[2]:
-        return count
-    is_level = lowest == highest
-    for i in range(first[0], wp.where(is_level, first[0], last[0]) + 1):
-        for j in range(first[1], wp.where(is_level, first[1], last[1]) + 1):
-            cell = wp.vec2i(i, j)
-            if wp.max(corners_of(grid, cell)) >= low[2]:
-                count = touch_faces(search, count, cell, is_level)
-                if not is_level:
-                    count = touch_edges(search, count, cell)
-    return count
+def _margins(world: _World, env: int, id: int) -> wp.vec2:
+    """Return the margin and the gap of a geom's contacts with the ground."""
+    geoms = world.geoms
+    margin = _of_env(geoms.margin, env, world.ground) + _of_env(geoms.margin, env, id)
+    return wp.vec2(margin, _of_env(geoms.gap, env, world.ground) + _of_env(geoms.gap, env, id))
 
 
-@wp.kernel
-def _collide(
-    cells_in: wp.array2d[wp.vec4],
-    frame: wp.vec4,
-    ground: int,
-    moving_in: wp.array[int],
-    spans_in: wp.array[wp.vec4i],
-    vertices_in: wp.array[wp.vec3],
-    planes_in: wp.array[wp.vec4],
-    geoms_in: _Geoms,
-    fricmix: int,
-    solmix: int,
-    xpos_in: wp.array2d[wp.vec3],
-    xquat_in: wp.array2d[wp.quat],
-    touches_out: wp.array3d[Touch],
-    pool_out: _Pool,
-    used_out: wp.array[int],
-) -> None:
-    """Add the contacts of one geom to the pool. Neighbouring threads have the same geom."""
-    index, env = wp.tid()
-    id = moving_in[index]
-    position = xpos_in[env, id]
-    quat = xquat_in[env, id]
-    if not wp.length(position) + wp.length(quat) < FARTHEST:
-        return
-    grid = make_grid(cells_in, frame)
-    grid.first = index_of(grid, position[0] - grid.corner[0], position[1] - grid.corner[1])
+@wp.func
+def _origin(grid: Grid) -> wp.vec3:
+    """Return the point of the world from which a search counts."""
     shift = grid.corner + grid.cell * wp.vec2(float(grid.first[0]), float(grid.first[1]))
-    origin = wp.vec3(shift[0], shift[1], 0.0)
-    margin = _of_env(geoms_in.margin, env, ground) + _of_env(geoms_in.margin, env, id)
-    gap = _of_env(geoms_in.gap, env, ground) + _of_env(geoms_in.gap, env, id)
-    reach = margin + gap
+    return wp.vec3(shift[0], shift[1], 0.0)
+
+
+@wp.func
+def _start_search(world: _World, env: int, id: int) -> tuple[Search, wp.vec2i, wp.vec2i, float]:
+    """Return a geom's search, the first and last cell beneath it, and its least height."""
+    geoms = world.geoms
+    position = world.xpos[env, id]
+    grid = make_grid(world.cells, world.frame)
+    grid.first = index_of(grid, position[0] - grid.corner[0], position[1] - grid.corner[1])
+    margins = _margins(world, env, id)
+    reach = margins[0] + margins[1]
 
     geom = Convex()
-    geom.type = geoms_in.type[id]
-    geom.position = position - origin
-    geom.axes = private.quat_to_mat(quat)
-    geom.size = _of_env(geoms_in.size, env, id)
-    radius = wp.where(geom.type == SPHERE or geom.type == CAPSULE, geom.size[0], 0.0)
-    geom.radius = radius + reach
+    geom.type = geoms.type[id]
+    geom.position = position - _origin(grid)
+    geom.axes = private.quat_to_mat(world.xquat[env, id])
+    geom.size = _of_env(geoms.size, env, id)
+    geom.radius = reach + wp.where(geom.type == SPHERE or geom.type == CAPSULE, geom.size[0], 0.0)
     if geom.type == MESH:
-        geom.spans = spans_in[_of_env(geoms_in.dataid, env, id)]
-        geom.vertices = vertices_in
-        geom.planes = planes_in
+        geom.spans = world.spans[_of_env(geoms.dataid, env, id)]
+    geom.vertices = world.vertices
+    geom.planes = world.planes
 
-    bounds = geoms_in.aabb[env % geoms_in.aabb.shape[0], id]
+    bounds = geoms.aabb[env % geoms.aabb.shape[0], id]
     half = bounds[1]
     middle = geom.position + geom.axes @ bounds[0]
     extent = wp.vec3(reach) + wp.vec3(
@@ -162,35 +162,116 @@ def _collide(
     search = Search()
     search.grid = grid
     search.geom = geom
-    search.bound = _of_env(geoms_in.rbound, env, id) + reach
+    search.bound = _of_env(geoms.rbound, env, id) + reach
     search.apart = 0.25 * wp.min(half)
-    search.touches = touches_out[index, env]
     low = wp.max(middle - extent, geom.position - wp.vec3(search.bound))
     high = wp.min(middle + extent, geom.position + wp.vec3(search.bound))
-    count = _find_touches(search, low, high)
+    return search, index_of(grid, low[0], low[1]), index_of(grid, high[0], high[1]), low[2]
+
+
+@wp.func
+def _add_contacts(world: _World, env: int, id: int, search: Search, count: int) -> None:
+    """Add a contact to the pool for each touch that a search has found."""
     if count == 0:
         return
-
-    pair = wp.vec2i(ground, id)
+    geoms = world.geoms
+    pool = world.pool
+    pair = wp.vec2i(world.ground, id)
+    margins = _margins(world, env, id)
     # With no explicit pair, the arrays of pairs go unread. The geoms' own stand in for them.
     condim, friction, solref, solreffriction, solimp, adhesion = private.contact_material(
-        fricmix, solmix, geoms_in.condim, geoms_in.priority, geoms_in.solref, geoms_in.solimp,
-        geoms_in.friction, geoms_in.adhesion, geoms_in.condim, geoms_in.solref, geoms_in.solref,
-        geoms_in.solimp, geoms_in.adhesion, geoms_in.solimp, pair, -1, env,
+        world.fricmix, world.solmix, geoms.condim, geoms.priority, geoms.solref, geoms.solimp,
+        geoms.friction, geoms.adhesion, geoms.condim, geoms.solref, geoms.solref, geoms.solimp,
+        geoms.adhesion, geoms.solimp, pair, -1, env,
     )  # fmt: skip
+    reach = margins[0] + margins[1]
     for k in range(count):
         touch = search.touches[k]
         normal = normal_of(touch)
         distance = reach - touch[DEPTH]
-        point = origin + point_of(touch) - (radius + 0.5 * distance) * normal
+        to_middle = search.geom.radius - reach + 0.5 * distance
+        point = _origin(search.grid) + point_of(touch) - to_middle * normal
         private.write_contact(
-            pool_out.dist.shape[0], k, distance, point, private.make_frame(normal), margin, gap,
-            condim, friction, solref, solreffriction, solimp, adhesion, pair, wp.vec2i(-1), env,
-            pool_out.dist, pool_out.pos, pool_out.frame, pool_out.includemargin, pool_out.friction,
-            pool_out.solref, pool_out.solreffriction, pool_out.solimp, pool_out.dim, pool_out.geom,
-            pool_out.efc_address, pool_out.worldid, pool_out.type, pool_out.geomcollisionid,
-            pool_out.adhesion, used_out,
+            pool.dist.shape[0], k, distance, point, private.make_frame(normal), margins[0],
+            margins[1], condim, friction, solref, solreffriction, solimp, adhesion, pair,
+            wp.vec2i(-1), env, pool.dist, pool.pos, pool.frame, pool.includemargin, pool.friction,
+            pool.solref, pool.solreffriction, pool.solimp, pool.dim, pool.geom, pool.efc_address,
+            pool.worldid, pool.type, pool.geomcollisionid, pool.adhesion, world.used,
         )  # fmt: skip
+
+
+@wp.kernel
+def _collide_with_planes(
+    world: _World,
+    moving_in: wp.array[int],
+    touches_out: wp.array3d[Touch],
+    queue_out: wp.array[wp.vec2i],
+    queued_out: wp.array[int],
+) -> None:
+    """Collide one geom, or queue it if the ground is uneven. Neighbours have the same geom."""
+    index, env = wp.tid()
+    id = moving_in[index]
+    if not wp.length(world.xpos[env, id]) + wp.length(world.xquat[env, id]) < FARTHEST:
+        return
+    search, first, last, bottom = _start_search(world, env, id)
+    highest, is_plane = survey(search.grid, first, last)
+    if highest < bottom:
+        return
+    if not is_plane:
+        queue_out[wp.atomic_add(queued_out, 0, 1)] = wp.vec2i(env, id)
+        return
+    search.touches = touches_out[index, env]
+    _add_contacts(world, env, id, search, touch_face(search, 0, first, 0, True))
+
+
+@wp.func
+def _cell_of(place: int, first: wp.vec2i, size: wp.vec2i) -> wp.vec2i:
+    return first + wp.vec2i(place // size[1] % size[0], place % size[1])
+
+
+@wp.kernel
+def _collide_with_features(
+    world: _World,
+    queue_in: wp.array[wp.vec2i],
+    queued_in: wp.array[int],
+    touches_out: wp.array3d[Touch],
+) -> None:
+    """Collide the queued geoms. Each lane keeps its own touches, and the first merges them all."""
+    warp, lane = wp.tid()
+    for item in range(warp, queued_in[0], touches_out.shape[0]):
+        env = queue_in[item][0]
+        id = queue_in[item][1]
+        search, first, last, bottom = _start_search(world, env, id)
+        search.touches = touches_out[warp, lane]
+        size = last - first + wp.vec2i(1)
+        cells = size[0] * size[1]
+        count = wp.int32(0)
+        for place in range(lane, FACES * cells, lanes.count()):
+            cell = _cell_of(place, first, size)
+            if wp.max(corners_of(search.grid, cell)) >= bottom:
+                count = touch_face(search, count, cell, place // cells, False)
+        for place in range(lane, EDGES * cells, lanes.count()):
+            cell = _cell_of(place, first, size)
+            if wp.max(corners_of(search.grid, cell)) >= bottom:
+                count = touch_edge(search, count, cell, place // cells)
+        lanes.sync()
+        has_some = lane > 0 and count > 0
+        for rank in range(lanes.rank(has_some)[1]):
+            other = lanes.with_rank(has_some, rank)
+            theirs = lanes.read(count, other)
+            for k in range(wp.where(lane == 0, theirs, 0)):
+                touch = touches_out[warp, other, k]
+                count = keep(search, count, point_of(touch), normal_of(touch), touch[DEPTH])
+        if lane == 0:
+            _add_contacts(world, env, id, search, count)
+        lanes.sync()
+
+
+def take_off_broadphase(model: mujoco.MjModel) -> None:
+    """Spare the engine's own collisions the plane that stands in for a terrain."""
+    plane = model.geom(TERRAIN)
+    plane.contype = 0
+    plane.conaffinity = 0
 
 
 class TerrainContacts:
@@ -202,21 +283,34 @@ class TerrainContacts:
                 "on MuJoCo Warp a model file's rangefinder cannot see a terrain; delete it from "
                 "the file, and use builder.add_rays"
             )
-        ground = model.geom(TERRAIN).id
+        self._world = world = _World()
+        world.ground = ground = model.geom(TERRAIN).id
         first, second, explicit = private.collision_pairs(model)
         pairs = np.stack([first, second], axis=1)[explicit == -1]
         pairs = pairs[(pairs == ground).any(axis=1)]
         self._moving = wp.array(pairs[pairs != ground], dtype=int)
         cells = torch.view_as_real(surface.cells_on(device)).view(torch.float32)
-        self._fixed = [wp.from_torch(cells, dtype=wp.vec4), wp.vec4(*surface.frame), ground]
-        self._fixed += [self._moving, *hulls_of(model)]
+        world.cells = wp.from_torch(cells, dtype=wp.vec4)
+        world.frame = wp.vec4(*surface.frame)
+        world.spans, world.vertices, world.planes = hulls_of(model)
 
     def __call__(self, model: mjw.Model, data: mjw.Data) -> None:
-        dim = (len(self._moving), data.nworld)
-        inputs = [*self._fixed, _filled(_Geoms, model, "geom_"), model.opt.fricmix]
-        inputs += [model.opt.solmix, data.geom_xpos, data.geom_xquat]
-        outputs = [wp.empty((*dim, MOST_TOUCHES), Touch), _filled(_Pool, data.contact), data.nacon]
-        wp.launch(_collide, dim, inputs, outputs, block_dim=_BLOCK)
+        world = self._world
+        world.geoms = _filled(_Geoms, model, "geom_")
+        world.fricmix = int(model.opt.fricmix)
+        world.solmix = int(model.opt.solmix)
+        world.xpos = data.geom_xpos
+        world.xquat = data.geom_xquat
+        world.pool = _filled(_Pool, data.contact)
+        world.used = data.nacon
+        geoms = (len(self._moving), data.nworld)
+        queue = [wp.empty(math.prod(geoms), wp.vec2i), wp.zeros(1, int)]
+        touches = wp.empty((*geoms, MOST_TOUCHES), Touch)
+        inputs = [world, self._moving, touches, *queue]
+        wp.launch(_collide_with_planes, geoms, inputs, block_dim=_BLOCK)
+        warps = (min(math.prod(geoms), _MOST_WARPS), lanes.lanes(touches.device))
+        touches = wp.empty((*warps, MOST_TOUCHES), Touch)
+        wp.launch(_collide_with_features, warps, [world, *queue, touches], block_dim=_BLOCK)
 
 
 def _filled(kind: Any, owner: Any, prefix: str = "") -> Any:

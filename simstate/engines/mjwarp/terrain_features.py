@@ -28,6 +28,8 @@ from simstate.engines.surface import Grid, corners_of, height_in, index_of, rise
 
 wp.set_module_options(MODULE)
 
+FACES = 6  # of one cell
+EDGES = 9
 MOST_TOUCHES = 8  # of one geom. If there are more, the deepest stay
 # A touch is a point of the geom's core, the normal that pushes it out, and the depth.
 Touch: TypeAlias = wp.types.vector(length=7, dtype=float)  # type: ignore[valid-type]
@@ -76,7 +78,7 @@ def normal_of(touch: Touch) -> wp.vec3:
 
 
 @wp.func
-def _keep(search: Search, count: int, point: wp.vec3, normal: wp.vec3, depth: float) -> int:
+def keep(search: Search, count: int, point: wp.vec3, normal: wp.vec3, depth: float) -> int:
     """Keep a touch, unless one that is alike is deeper, and return the new number of touches."""
     if not depth > 0.0:
         return count
@@ -176,7 +178,7 @@ def _escape(search: Search, count: int, point: wp.vec3) -> int:
             normal = wp.vec3()
             normal[axis] = float(exit[axis])
         if wp.length_sq(normal) > 0.0:
-            found = _keep(search, found, point, normal, way[axis] + radius)
+            found = keep(search, found, point, normal, way[axis] + radius)
     return found
 
 
@@ -193,40 +195,39 @@ def _is_on_face(search: Search, cell: wp.vec2i, heights: wp.vec4, face: int, p: 
 
 
 @wp.func
-def touch_faces(search: Search, count: int, cell: wp.vec2i, is_endless: bool) -> int:
-    """Find the touches of a cell's two triangles and its walls, which are its faces 0 to 5.
+def touch_face(search: Search, count: int, cell: wp.vec2i, face: int, is_endless: bool) -> int:
+    """Find the touches of one of a cell's `FACES`: its two triangles, and then its four walls.
 
-    If the ground is level all under the geom, one cell `is_endless` and stands for all.
+    If the ground is one plane all under the geom, one triangle `is_endless` and stands for it.
     """
     grid = search.grid
     geom = search.geom
     heights = corners_of(grid, cell)
+    side = wp.max(face - 2, 0)
+    normal = _up(grid, heights, face)
+    if face >= 2:
+        if _drop(heights, corners_of(grid, cell + _across(side)), side) < _STEP:
+            return count
+        normal = _outward(side)
+    origin = _corner(grid, cell, heights, side)
+    if wp.dot(normal, support(geom, -normal) - origin) >= geom.radius:
+        return count
     found = wp.int32(count)
-    for face in range(wp.where(is_endless, 1, 6)):
-        side = wp.max(face - 2, 0)
-        normal = _up(grid, heights, face)
-        if face >= 2:
-            if _drop(heights, corners_of(grid, cell + _across(side)), side) < _STEP:
-                continue
-            normal = _outward(side)
-        origin = _corner(grid, cell, heights, side)
-        if wp.dot(normal, support(geom, -normal) - origin) >= geom.radius:
+    for k in range(rest_point_count(geom)):
+        point = rest_point(geom, -normal, k)
+        gap = wp.dot(normal, point - origin)
+        if gap >= geom.radius:
             continue
-        for k in range(rest_point_count(geom)):
-            point = rest_point(geom, -normal, k)
-            gap = wp.dot(normal, point - origin)
-            if gap >= geom.radius:
-                continue
-            if is_endless or gap >= 0.0:
-                if is_endless or _is_on_face(search, cell, heights, face, point - gap * normal):
-                    found = _keep(search, found, point, normal, geom.radius - gap)
-            elif index_of(grid, point[0], point[1]) == cell:
-                found = _escape(search, found, point)
+        if is_endless or gap >= 0.0:
+            if is_endless or _is_on_face(search, cell, heights, face, point - gap * normal):
+                found = keep(search, found, point, normal, geom.radius - gap)
+        elif index_of(grid, point[0], point[1]) == cell:
+            found = _escape(search, found, point)
     return found
 
 
 @wp.func
-def _touch_edge(search: Search, count: int, edge: _Edge, tilt: float) -> int:
+def _cross_edge(search: Search, count: int, edge: _Edge, tilt: float) -> int:
     """Find the touch of an edge, by a search among its normals for that of the least depth.
 
     `tilt` favours one end of the edge, which decides where a side that lies along it touches.
@@ -267,7 +268,7 @@ def _touch_edge(search: Search, count: int, edge: _Edge, tilt: float) -> int:
         normal = edge.first
     elif wp.dot(axis, wp.cross(normal, edge.second)) < 0.0:
         normal = edge.second
-    return _keep(search, count, point, normal, depth)
+    return keep(search, count, point, normal, depth)
 
 
 @wp.func
@@ -286,7 +287,7 @@ def _touch_corner(search: Search, count: int, corner: wp.vec3) -> int:
             if wp.dot(outward, away) < -_LEAN:
                 return count
     point = corner - distance * outward
-    return _keep(search, count, point, -outward, search.geom.radius - distance)
+    return keep(search, count, point, -outward, search.geom.radius - distance)
 
 
 @wp.func
@@ -324,24 +325,38 @@ def _edge_of(grid: Grid, cell: wp.vec2i, heights: wp.vec4, k: int) -> _Edge:
 
 
 @wp.func
-def touch_edges(search: Search, count: int, cell: wp.vec2i) -> int:
-    """Find the touches of a cell's edges that stick out, and of their ends."""
+def touch_edge(search: Search, count: int, cell: wp.vec2i, k: int) -> int:
+    """Find the touches of one of a cell's `EDGES` and of its ends, if it sticks out."""
     geom = search.geom
-    heights = corners_of(search.grid, cell)
+    edge = _edge_of(search.grid, cell, corners_of(search.grid, cell), k)
+    span = edge.end - edge.start
+    if wp.length(span) < _STEP:
+        return count
+    share = wp.clamp(wp.dot(geom.position - edge.start, span) / wp.length_sq(span), 0.0, 1.0)
+    if wp.length(edge.start + share * span - geom.position) > search.bound:
+        return count
     is_round = geom.type == SPHERE or geom.type == ELLIPSOID
     is_angular = geom.type == BOX or geom.type == MESH
     found = wp.int32(count)
-    for k in range(9):
-        edge = _edge_of(search.grid, cell, heights, k)
-        span = edge.end - edge.start
-        if wp.length(span) < _STEP:
-            continue
-        share = wp.clamp(wp.dot(geom.position - edge.start, span) / wp.length_sq(span), 0.0, 1.0)
-        if wp.length(edge.start + share * span - geom.position) > search.bound:
-            continue
-        for turn in range(int(is_angular), wp.where(is_round, 1, 3)):
-            tilt = wp.where(turn == 2, -TILT, float(turn) * TILT)
-            found = _touch_edge(search, found, edge, tilt)
-        for end in range(wp.where(k >= 4 and k < 8, 0, 2)):
-            found = _touch_corner(search, found, wp.where(end == 0, edge.start, edge.end))
+    for turn in range(int(is_angular), wp.where(is_round, 1, 3)):
+        found = _cross_edge(search, found, edge, wp.where(turn == 2, -TILT, float(turn) * TILT))
+    for end in range(wp.where(k >= 4 and k < 8, 0, 2)):
+        found = _touch_corner(search, found, wp.where(end == 0, edge.start, edge.end))
     return found
+
+
+@wp.func
+def survey(grid: Grid, first: wp.vec2i, last: wp.vec2i) -> tuple[float, bool]:
+    """Return the greatest height of a block of cells, and whether they all lie in one plane."""
+    start = corners_of(grid, first)
+    rise = rise_of(start, 0)
+    plane = wp.vec4(start[0]) + wp.vec4(0.0, rise[0], rise[0] + rise[1], rise[1])
+    highest = wp.float32(-wp.inf)
+    unevenness = wp.float32(0.0)
+    for i in range(last[0] - first[0] + 1):
+        for j in range(last[1] - first[1] + 1):
+            heights = corners_of(grid, first + wp.vec2i(i, j))
+            errors = heights - plane - wp.vec4(float(i) * rise[0] + float(j) * rise[1])
+            highest = wp.max(highest, wp.max(heights))
+            unevenness = wp.max(unevenness, wp.max(wp.abs(errors)))
+    return highest, unevenness < _STEP

@@ -1,4 +1,4 @@
-"""Times mjlab's flat Go1 velocity task, and prints the result as one last line of JSON.
+"""Times one of mjlab's velocity tasks, and prints the result as one last line of JSON.
 
 mjlab pins its own MuJoCo Warp, so this runs in another Python environment, without simstate.
 """
@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-TASK = "Mjlab-Velocity-Flat-Unitree-Go1"
 PACKAGES = ("mjlab", "mujoco", "mujoco-warp", "warp-lang", "torch")
 OPTIONS = ("iterations", "ls_iterations", "tolerance", "impratio")
 CHOICES = ("solver", "cone", "integrator")
@@ -21,16 +20,19 @@ CHOICES = ("solver", "cone", "integrator")
 def main() -> None:
     """Time the task as the command line says, and print the rates and its settings."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ground", choices=["Flat", "Rough"], default="Flat")
+    parser.add_argument("--robot", choices=["Go1", "G1"], default="Go1")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--num-envs", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=50, help="of the warm-up, and of each repeat")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
 
-    env = _build(arguments.num_envs, arguments.device)
+    task = f"Mjlab-Velocity-{arguments.ground}-Unitree-{arguments.robot}"
+    env = _build(task, arguments.num_envs, arguments.device)
     seconds = [_play(env, arguments.steps) for _ in range(arguments.repeats + 1)][1:]
     rates = [env.num_envs * arguments.steps / each for each in seconds]
-    print(json.dumps({"rates": rates, **_describe(env)}))
+    print(json.dumps({"rates": rates, **_describe(env, arguments.robot.lower())}))
 
 
 def describe_model(model: Any) -> dict[str, Any]:
@@ -50,9 +52,9 @@ def describe_model(model: Any) -> dict[str, Any]:
     }
 
 
-def _build(num_envs: int, device: str) -> Any:
+def _build(task: str, num_envs: int, device: str) -> Any:
     """Build mjlab's env with staggered episodes, as rsl-rl's runner has them."""
-    config = import_module("mjlab.tasks.registry").load_env_cfg(TASK)
+    config = import_module("mjlab.tasks.registry").load_env_cfg(task)
     config.scene.num_envs = num_envs
     config.seed = 0
     env = import_module("mjlab.envs").ManagerBasedRlEnv(config, device=device)
@@ -80,11 +82,12 @@ def _wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _describe(env: Any) -> dict[str, Any]:
+def _describe(env: Any, robot: str) -> dict[str, Any]:
+    constants = import_module(f"mjlab.asset_zoo.robots.unitree_{robot}.{robot}_constants")
     data = env.sim.wp_data
     return {
         "versions": {package: version(package) for package in PACKAGES},
-        "robot": str(import_module("mjlab.asset_zoo.robots.unitree_go1.go1_constants").GO1_XML),
+        "robot": str(getattr(constants, f"{robot.upper()}_XML")),
         "num_envs": env.num_envs,
         "graph": bool(env.sim.use_cuda_graph),
         "substeps": env.cfg.decimation,
