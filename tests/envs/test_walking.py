@@ -90,7 +90,7 @@ def test_a_biped_with_straight_legs_and_other_names_is_given_bent_knees(tmp_path
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        (HUMANOID, {"robot": MODELS / "crawler.xml"}, "no ball or mimic joints"),
+        (HUMANOID, {"robot": MODELS / "crane.xml"}, "no ball or mimic joints"),
         (HUMANOID, {"robot": HUMANOID_FILE.with_name("quadruped.xml")}, "a knee and an ankle"),
         (QUADRUPED, {"robot": HUMANOID_FILE}, "four legs of three joints"),
         (HUMANOID, {"terrain": "steep"}, "'flat', 'rough' or a Terrain"),

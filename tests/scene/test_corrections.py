@@ -24,7 +24,7 @@ CAUSES = {
     "Prop": ["is now the articulation's root"],
     "Room": ["is now the articulation's root"],
     "Pair": ["the options that a model file states", "is now the articulation's root"],
-    "Sunken": ["keeps to the velocity of its <limit>"],
+    "Sunken": ["keeps to the velocity of its <limit>", "starts clear of the ground"],
     "Slippery": ["that a low friction needs"],
     "Quaternion": ["scale a quaternion"],
     "Misread": [
