@@ -41,8 +41,8 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Cartpole-v0": {"num_envs": 256, "iterations": 30, "hidden": [64, 64]},
     "simstate/Ant-v0": {"iterations": 250},
     "simstate/Quadruped-v0": {"iterations": 200, "entropy": 0.005},
-    "simstate/QuadrupedRough-v0": {"iterations": 1000, **LEGS},
-    "simstate/Humanoid-v0": {"iterations": 1200, **LEGS},
+    "simstate/QuadrupedRough-v0": {"iterations": 750, **LEGS},
+    "simstate/Humanoid-v0": {"iterations": 750, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
 }

@@ -46,6 +46,7 @@ class Body:
         trunk_masses: The masses in kg of the links of `find_trunk`.
         heaviest: The name of its heaviest link.
         force_limits: The file's largest force for each joint, which is infinite if it has none.
+        armatures: The file's rotor inertia for each joint.
         legs: Its legs.
     """
 
@@ -55,6 +56,7 @@ class Body:
     trunk_masses: list[float]
     heaviest: str
     force_limits: dict[str, float]
+    armatures: dict[str, float]
     legs: list[Leg]
 
 
@@ -128,6 +130,7 @@ def measure(source: str | os.PathLike[str], stance: Any, count: int = 4, **optio
         trunk_masses=[masses[name] for name in names(find_trunk(robot))],
         heaviest=max(masses, key=masses.__getitem__),
         force_limits=dict(zip(motors, robot.force_limit[0].tolist(), strict=True)),
+        armatures=dict(zip(motors, robot.armature[0].tolist(), strict=True)),
         legs=_describe(robot, legs),
     )
 

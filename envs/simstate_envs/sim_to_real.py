@@ -5,12 +5,11 @@ import torch
 import simstate as ss
 from simstate_envs import legs
 
-MAX_DELAY = 3  # substeps
 LOAD = (0.8, 1.3)  # the heaviest link's mass, as a share of its own
 MAX_SHIFT = 0.02  # m, of that link's centre of mass
 FRICTION = (0.4, 1.2)
 SOFTNESS = (0.015, 0.025)  # s
-MAX_FRICTION_LOSS = 0.005  # as a share of a joint's force limit
+MAX_FRICTION_LOSS = 0.004  # rad of a servo's error that it takes to overcome
 MAX_STIFFNESS = 0.005  # from cables, as a share of a servo's
 MAX_RANGE_ERROR = 0.02  # rad
 
@@ -18,8 +17,11 @@ MAX_RANGE_ERROR = 0.02  # rad
 class Randomizer:
     """Draws a robot's physics anew for each episode. `drawn` has its friction and its load."""
 
-    def __init__(self, builder: ss.SceneBuilder, robot: ss.Articulation, body: legs.Body) -> None:
+    def __init__(
+        self, builder: ss.SceneBuilder, robot: ss.Articulation, body: legs.Body, max_delay: int
+    ) -> None:
         self.robot = robot
+        self.max_delay = max_delay
         self.trunk = robot.links_map[body.heaviest]
         self.feet = [name for leg in body.legs for name in leg.foot]
         is_limited = robot.joint_limits.isfinite().all(dim=1).tolist()
@@ -48,13 +50,13 @@ class Randomizer:
 
         dof = robot.dof
         kp = robot.kp
-        limit = robot.force_limit
-        robot.set_friction_loss(limit * rng.uniform("loss", 0, MAX_FRICTION_LOSS, shape=dof))
+        robot.set_friction_loss(kp * rng.uniform("loss", 0, MAX_FRICTION_LOSS, shape=dof))
         robot.set_stiffness(kp * rng.uniform("stiffness", 0, MAX_STIFFNESS, shape=dof))
         errors = rng.uniform("range", -MAX_RANGE_ERROR, MAX_RANGE_ERROR, shape=self.limits.shape)
         robot.set_joint_ranges(self.limits + errors, joints=self.limited)
         robot.set_kp(kp * rng.uniform("kp", 0.85, 1.15, shape=dof))
         robot.set_kd(robot.kd * rng.uniform("kd", 0.8, 1.2, shape=dof))
-        robot.set_force_limit(limit * rng.uniform("force limit", 0.85, 1.1, shape=dof))
+        robot.set_force_limit(robot.force_limit * rng.uniform("limit", 0.85, 1.1, shape=dof))
         robot.set_gear(rng.uniform("gear", 0.99, 1.01, shape=dof))
-        robot.set_delay(rng.integers("delay", MAX_DELAY + 1))
+        if self.max_delay:
+            robot.set_delay(rng.integers("delay", self.max_delay + 1))

@@ -14,7 +14,7 @@ import simstate as ss
 from simstate.terrain import Terrain
 from simstate_envs import legs
 from simstate_envs.gait import Gait
-from simstate_envs.sim_to_real import MAX_DELAY, Randomizer
+from simstate_envs.sim_to_real import Randomizer
 
 GRAVITY = 9.81  # m/s²
 ACTION_SCALE = 0.25  # rad
@@ -23,7 +23,7 @@ MAX_SPEED = (1.0, 0.5)  # m/s forward and to the left
 MAX_TURN = 1.0  # rad/s
 COMMAND_STEPS = 350  # env steps until a new command
 STANDING_SHARE = 0.1  # of the commands
-FIRST_LEVELS = 3  # an env starts on one of the easiest
+MAX_DELAY = 3  # substeps
 MEMORY = 3  # env steps that the policy sees
 # The largest noise on the linear and angular velocity and gravity, and on each other reading.
 TRUNK_NOISE = (0.1,) * 3 + (0.2,) * 3 + (0.05,) * 3
@@ -54,7 +54,8 @@ class Walking(ss.Task):
         terrain: "flat", "rough" or a `Terrain`. By default it is the task's own choice.
         stance: Its joints' positions in radians when it stands, as a whole `qpos` or a dict from
             joint patterns to values. By default it stands as in its first keyframe, knees bent.
-        servos: Keywords of `add_position_servos`, in place of those that follow from its size.
+        servos: Its servos' gains and `MotorOptions`, in place of those that follow from its size.
+        first_levels: The terrain's levels on which an env may start. A higher one means the last.
         package_dirs: Folders to search for `package://` meshes.
     """
 
@@ -76,15 +77,19 @@ class Walking(ss.Task):
         terrain: str | Terrain | None = None,
         stance: Mapping[str, float] | Sequence[float] | None = None,
         servos: Mapping[str, Any] | None = None,
+        first_levels: Sequence[int] = (0, 1, 2),
         package_dirs: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
         self.source = self.model if robot is None else robot
         self.ground = self.default_terrain if terrain is None else terrain
         if not isinstance(self.ground, Terrain) and self.ground not in ("flat", "rough"):
             raise ValueError(f"terrain must be 'flat', 'rough' or a Terrain, got {terrain!r}")
+        if "joints" in (servos or {}):
+            raise ValueError("servos= cannot choose joints, since the policy drives them all")
         self.package_dirs = package_dirs
         self.body = legs.measure(self.source, stance, self.num_legs, package_dirs=package_dirs)
-        self.servos = dict(servos or {})
+        self.servos = {"max_delay": MAX_DELAY, **(servos or {})}
+        self.first_levels = first_levels
         if robot is None:
             self.nconmax = 20  # the envs share one pool, and few lie on the ground at once
 
@@ -121,7 +126,7 @@ class Walking(ss.Task):
         builder.set_camera(eye, [0, 0, -0.2 * body.height], follow=robot)
 
         self.gait = Gait(builder, robot, body)
-        self.randomizer = Randomizer(builder, robot, body)
+        self.randomizer = Randomizer(builder, robot, body, self.servos["max_delay"])
         self.pushes = ss.RandomPushes(builder, robot, interval=(4, 8), linear=0.5)
         feet = {name for leg in body.legs for name in leg.foot}
         others = [link for name, link in robot.links_map.items() if name not in feet]
@@ -145,7 +150,7 @@ class Walking(ss.Task):
         robot = self.robot
         rng = self.rng
         if (terrain := self.terrain) is not None:
-            first = rng.integers("first level", min(FIRST_LEVELS, terrain.levels))
+            first = rng.choice("first level", self.first_levels).clamp(0, terrain.levels - 1)
             self.level.set(first, mask=self.level.value < 0)
             column = rng.integers("column", terrain.columns, per="env")
             self.origin.set(terrain.origins[self.level.value, column])
@@ -170,7 +175,7 @@ class Walking(ss.Task):
         sensed = self._remember()
         velocity, spin, down, offsets = sensed.split([3, 3, 3, len(self.stance)], dim=1)
         speed_error = (velocity[:, :2] - command[:, :2]).square().sum(dim=1)
-        effort = (robot.actuator_forces / self.force_limits).square().sum(dim=1)
+        effort = (robot.actuator_forces / robot.force_limit).square().sum(dim=1)
         reward = (
             1.0
             + 2 * (-4 * speed_error).exp()
@@ -231,14 +236,15 @@ class Walking(ss.Task):
             kp[joint] = unit * stiffness
             own = self.body.force_limits[joint]
             limits[joint] = own if math.isfinite(own) else unit * limit
-        options: dict[str, Any] = {"kp": kp, "force_limit": limits, "max_delay": MAX_DELAY}
+        options: dict[str, Any] = {"kp": kp, "force_limit": limits}
         options["kd"] = {joint: x / 30 for joint, x in kp.items()}
-        options["armature"] = {joint: x / 4000 for joint, x in kp.items()}
+        options["armature"] = {
+            joint: self.body.armatures[joint] or kp[joint] / 4000 for joint in kp
+        }
         if Path(self.source).suffix.lower() != ".urdf":  # which would state its own
             options["velocity_limit"] = 30.0
         builder.add_position_servos(robot, **options | self.servos)
         self.stance = robot.default_qpos
-        self.force_limits = self.stance.new_tensor(list(limits.values()))
         self.stray_costs = self.stance.new_tensor(list(costs.values()))
 
     def _time(self) -> Tensor:

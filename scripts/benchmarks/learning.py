@@ -23,6 +23,8 @@ SCORES = {
     "simstate/Cartpole-v0": ["return", "terminated"],
     "simstate/Ant-v0": ["return"],
     "simstate/Quadruped-v0": ["velocity_error", "terminated"],
+    "simstate/QuadrupedRough-v0": ["level", "velocity_error", "terminated"],
+    "simstate/Humanoid-v0": ["velocity_error", "terminated"],
     "simstate/PushCube-v0": ["success"],
     "simstate/PickCube-v0": ["success"],
 }

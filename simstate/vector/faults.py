@@ -55,7 +55,7 @@ EPISODE_SHIFT = 31
 _LAST_CAUSE = 2 ** (EPISODE_SHIFT - CAUSE_SHIFT) - 2
 _TASK = int(Fault.TASK)
 
-# By the start of a part's name: the size from which a value is bad, and the fault that it is.
+# By a part's name or folder: the size from which a value is bad, and the fault that it is.
 # MuJoCo gives up on positions, velocities and controls from `mjMAXVAL`.
 _LIMITS = {
     ("bodies/", "qpos/", "qvel/", "unclamped/"): (bits_of(mujoco.mjMAXVAL), Fault.STATE),
@@ -179,7 +179,7 @@ class Faults:
 
 def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
     """Return the words that can be bad, with each one's limit and fault, for `scan`."""
-    checked = [table.words(partial(_starts_with, starts)) for starts in _LIMITS]
+    checked = [table.words(partial(_is_among, starts)) for starts in _LIMITS]
     limits = [limit for words, limit in zip(checked, _LIMITS.values(), strict=True) for _ in words]
     return torch.cat(checked), _pairs(limits, table.device)
 
@@ -188,5 +188,5 @@ def _pairs(rows: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
     return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, 2)
 
 
-def _starts_with(starts: tuple[str, ...], name: str) -> bool:
-    return name.startswith(starts)
+def _is_among(starts: tuple[str, ...], name: str) -> bool:
+    return name in starts or name[: name.find("/") + 1] in starts

@@ -14,7 +14,14 @@ import simstate_envs
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.single import TaskEnv
 
-MODULES = (simstate, simstate.rl, simstate.terrain, simstate.train, simstate.wrappers, simstate_envs)
+MODULES = (
+    simstate,
+    simstate.rl,
+    simstate.terrain,
+    simstate.train,
+    simstate.wrappers,
+    simstate_envs,
+)
 PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
 
 

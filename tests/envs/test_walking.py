@@ -1,5 +1,6 @@
 """The walking tasks: their robots, their curriculum, and the promise on rough ground."""
 
+import math
 from pathlib import Path
 
 import mujoco
@@ -65,6 +66,20 @@ def test_levels_rise_and_fall_with_each_envs_own_episode():
     assert_close(task.robot.pose.p[:, 0], terrain.origins[task.level.value, 0, 0], atol=0.21)
 
 
+def test_the_first_levels_and_the_longest_delay_are_options():
+    env = make(QUADRUPED, 32, first_levels=(4, 20), servos={"max_delay": 1}, device="cpu")
+    env.reset(seed=0)
+    assert set(env.task.level.value.tolist()) == {4, 9}
+    assert set(env.task.robot.delay.tolist()) == {0, 1}
+
+
+def test_servos_may_have_no_limits():
+    servos = {"force_limit": math.inf, "velocity_limit": math.inf}
+    env = make(HUMANOID, 2, servos=servos, device="cpu")
+    env.reset(seed=0)
+    assert not env.step(zeros(env))[4]["fault"].any() and env.task.robot.force_limit.isinf().all()
+
+
 def test_the_pace_scales_every_command():
     env = make(HUMANOID, 8, device="cpu")
     before = env.reset(seed=0)[0]["command"][:, :2]
@@ -93,9 +108,9 @@ def test_a_biped_with_straight_legs_and_other_names_is_given_bent_knees(tmp_path
         (HUMANOID, {"robot": MODELS / "crane.xml"}, "no ball or mimic joints"),
         (HUMANOID, {"robot": HUMANOID_FILE.with_name("quadruped.xml")}, "a knee and an ankle"),
         (QUADRUPED, {"robot": HUMANOID_FILE}, "four legs of three joints"),
+        (HUMANOID, {"servos": {"joints": ".*_knee"}}, "cannot choose joints"),
         (HUMANOID, {"terrain": "steep"}, "'flat', 'rough' or a Terrain"),
         (HUMANOID, {"servos": {"kp": {".*_tail": 1}}}, "has no joint"),
-        (HUMANOID, {"servos": {"max_delay": 1}}, "its max_delay of 1"),
     ],
 )
 def test_bad_options_name_their_cause(task, options, message):

@@ -7,7 +7,7 @@ import torch
 
 import simstate as ss
 from helpers import assert_close, assert_same_bits, state_of
-from simstate.terrain import Flat, Terrain
+from simstate.terrain import Flat, Stairs, Terrain
 from terrains import (
     HEIGHTS,
     SHAPES,
@@ -169,3 +169,45 @@ def test_an_env_tumbles_alone_as_it_does_among_4096():
         assert_same_bits(tumble(slice(env, env + 1)), batch, slice(None), slice(env, env + 1))
     assert_same_bits(tumble(slice(5, None, 3)), batch, slice(None), slice(5, None, 3))
     assert (tumble(slice(8), seed=2)[0] != batch[0][:8]).any(dim=1).all()
+
+
+def on_terrain(terrain, physics, num_envs):
+    builder, shapes = shapes_on(terrain)
+    return builder.build(num_envs, **ROOM, **physics), shapes
+
+
+def test_a_sole_rests_on_the_corner_of_a_step(physics):
+    scene, shapes = on_terrain(TERRAIN, physics, 40)
+    rng = ss.Random(0, 40, device="cpu")
+    places = middle_of("stairs") + rng.uniform("xy", [0.62, 0.62, 0.02], [0.67, 0.67, 0.02])
+    soles = [shapes[name] for name in ("box", "cylinder", "mesh")]
+    for sole in soles:
+        sole.set_pose(ss.Pose(places, rng.yaw("yaw")))
+    scene.step(80)
+    for sole in soles:
+        assert_close(sole.pose.p, places, atol=2e-3)
+
+
+def test_what_hits_a_riser_hard_comes_back_and_is_not_thrown_up(physics):
+    pit = Stairs(0.5, step_width=1.0, platform=1.0, inverted=True)
+    terrain = Terrain([pit], levels=1, tile_size=4.0, cell=0.02)
+    scene, shapes = on_terrain(terrain, physics, 4)
+    floor = float(terrain.origins[0, 0, 2])
+    for name in ("sphere", "box", "cylinder"):
+        shapes[name].set_pose(ss.Pose([0.103, 0.013, floor + 0.1]))
+        shapes[name].set_linear_velocity([[speed, 0, 0] for speed in (3, 5, 8, 14)])
+    for _ in range(12):
+        scene.step(5)
+        assert all((shapes[x].pose.p[:, 2] < floor + 0.4).all() for x in ("sphere", "box"))
+    assert all((shapes[x].pose.p[:, 0] < 0.6).all() for x in ("sphere", "box", "cylinder"))
+
+
+def test_a_peak_that_has_gone_through_a_flat_geom_comes_out_again(physics):
+    heights = np.zeros((9, 9))
+    heights[4, 4] = 0.3
+    scene, shapes = on_terrain(Terrain.from_heights(heights, 0.5), physics, 2)
+    for name in ("box", "cylinder", "mesh"):
+        shapes[name].set_pose(ss.Pose([[2, 2, 0.3 + 0.02 - depth] for depth in (0.025, 0.035)]))
+    scene.step(20)
+    for name in ("box", "cylinder", "mesh"):
+        assert (shapes[name].pose.p[:, 2] > 0.315).all()

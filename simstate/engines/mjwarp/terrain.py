@@ -26,6 +26,7 @@ from simstate.engines.mjwarp.terrain_features import (
     MOST_TOUCHES,
     Search,
     Touch,
+    is_under,
     keep,
     normal_of,
     point_of,
@@ -163,6 +164,7 @@ def _start_search(world: _World, env: int, id: int) -> tuple[Search, wp.vec2i, w
     search.grid = grid
     search.geom = geom
     search.bound = _of_env(geoms.rbound, env, id) + reach
+    search.thinnest = wp.transpose(geom.axes)[int(wp.argmin(half))]
     search.apart = 0.25 * wp.min(half)
     low = wp.max(middle - extent, geom.position - wp.vec3(search.bound))
     high = wp.min(middle + extent, geom.position + wp.vec3(search.bound))
@@ -217,7 +219,7 @@ def _collide_with_planes(
     highest, is_plane = survey(search.grid, first, last)
     if highest < bottom:
         return
-    if not is_plane:
+    if not is_plane or is_under(search.grid, search.geom.position):  # it may be inside a wall
         queue_out[wp.atomic_add(queued_out, 0, 1)] = wp.vec2i(env, id)
         return
     search.touches = touches_out[index, env]

@@ -14,6 +14,8 @@ import warp as wp
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp.convex import (
     BOX,
+    CAPSULE,
+    CYLINDER,
     ELLIPSOID,
     MESH,
     SPHERE,
@@ -40,7 +42,10 @@ _CREASE = 1e-3  # rad. A smaller one between two faces is no edge
 # The radians by which a flat side may lean past an edge or corner and still rest on it. Without
 # that, a sole that overhangs a step would rock between its heel and the edge.
 _LEAN = 0.08
+_MOST_LEANING_DEPTH = 0.005  # m. A deeper one is not a side that rests there
 _ALIKE = 0.995  # the cosine between two normals that count as one, just wider than `_LEAN`
+_FARTHEST_EXIT = 0.5  # m, to a wall through which a point under the ground may leave
+_INSET = 1e-4  # m
 _BISECTIONS = 12
 
 
@@ -51,6 +56,7 @@ class Search:
     grid: Grid
     geom: Convex
     bound: float  # the radius of a ball around the geom
+    thinnest: wp.vec3  # the axis along which the geom is least wide
     apart: float
     touches: wp.array[Touch]
 
@@ -135,10 +141,24 @@ def _shares(grid: Grid, cell: wp.vec2i, point: wp.vec3) -> wp.vec2:
 
 
 @wp.func
+def is_under(grid: Grid, point: wp.vec3) -> bool:
+    """Tell whether a point lies under the ground."""
+    cell = index_of(grid, point[0], point[1])
+    at = _shares(grid, cell, point)
+    return point[2] < height_in(corners_of(grid, cell), at[0], at[1])
+
+
+@wp.func
 def _drop(heights: wp.vec4, beyond: wp.vec4, side: int) -> float:
     """Return how far the neighbour `beyond` a side lies below the cell, in the side's middle."""
     own = heights[side] + heights[(side + 1) & 3]
     return 0.5 * (own - beyond[(side + 2) & 3] - beyond[(side + 3) & 3])
+
+
+@wp.func
+def _depth_along(geom: Convex, point: wp.vec3, normal: wp.vec3) -> float:
+    """Return how far a geom must move along a normal to clear the plane through a point."""
+    return geom.radius - wp.dot(normal, support(geom, -normal) - point)
 
 
 @wp.func
@@ -160,17 +180,22 @@ def _escape(search: Search, count: int, point: wp.vec3) -> int:
     way = wp.vec3(0.0, 0.0, shortest)
     for k in range(9):
         step = wp.vec2i(k // 3 - 1, k % 3 - 1)
-        u = wp.clamp(at[0], float(step[0]), float(step[0] + 1))
-        v = wp.clamp(at[1], float(step[1]), float(step[1] + 1))
-        sideways = wp.vec2(wp.abs(u - at[0]), wp.abs(v - at[1])) * grid.cell
-        if k != 4 and wp.length(sideways) < shortest:
-            floor = height_in(corners_of(grid, cell + step), u - float(step[0]), v - float(step[1]))
+        far = wp.vec2i(step)
+        while k != 4:
+            u = wp.clamp(at[0], float(far[0]), float(far[0] + 1))
+            v = wp.clamp(at[1], float(far[1]), float(far[1] + 1))
+            sideways = wp.vec2(wp.abs(u - at[0]), wp.abs(v - at[1])) * grid.cell
+            if not wp.length(sideways) < wp.min(shortest, _FARTHEST_EXIT):
+                break
+            floor = height_in(corners_of(grid, cell + far), u - float(far[0]), v - float(far[1]))
+            own = height_in(heights, wp.clamp(u, 0.0, 1.0), wp.clamp(v, 0.0, 1.0))
             length = wp.length(wp.vec3(sideways[0], sideways[1], wp.max(floor - point[2], 0.0)))
-            if floor < height_in(heights, u, v) - _STEP and length < shortest:
+            if floor < own - _STEP and length < shortest:
                 shortest = length
                 exit = step
                 way = wp.vec3(sideways[0], sideways[1], floor - point[2])
                 up = wp.vec3(0.0, 0.0, 1.0)
+            far += step
     found = wp.int32(count)
     for axis in range(3):
         normal = wp.vec3(up)
@@ -210,8 +235,10 @@ def touch_face(search: Search, count: int, cell: wp.vec2i, face: int, is_endless
             return count
         normal = _outward(side)
     origin = _corner(grid, cell, heights, side)
-    if wp.dot(normal, support(geom, -normal) - origin) >= geom.radius:
+    if _depth_along(geom, origin, normal) <= 0.0:
         return count
+    # Any other geom has the same points for every face, so each is left to the cell that holds it.
+    follows_normal = geom.type == CYLINDER or geom.type == ELLIPSOID or geom.type == MESH
     found = wp.int32(count)
     for k in range(rest_point_count(geom)):
         point = rest_point(geom, -normal, k)
@@ -221,7 +248,7 @@ def touch_face(search: Search, count: int, cell: wp.vec2i, face: int, is_endless
         if is_endless or gap >= 0.0:
             if is_endless or _is_on_face(search, cell, heights, face, point - gap * normal):
                 found = keep(search, found, point, normal, geom.radius - gap)
-        elif index_of(grid, point[0], point[1]) == cell:
+        elif follows_normal or index_of(grid, point[0], point[1]) == cell:
             found = _escape(search, found, point)
     return found
 
@@ -261,33 +288,84 @@ def _cross_edge(search: Search, count: int, edge: _Edge, tilt: float) -> int:
         tangent = wp.cross(axis, normal)
         share = wp.dot(tangent, low_point - edge.start) / wp.dot(tangent, chord)
         point = low_point - wp.clamp(share, 0.0, 1.0) * chord
-    if wp.dot(along, point - edge.start) < -_STEP or wp.dot(along, point - edge.end) > _STEP:
-        return count
+    to_ends = wp.vec2(wp.dot(along, point - edge.start), wp.dot(along, edge.end - point))
     depth = geom.radius - wp.dot(normal, point - edge.start)
-    if wp.dot(axis, wp.cross(edge.first, normal)) < 0.0:
-        normal = edge.first
-    elif wp.dot(axis, wp.cross(normal, edge.second)) < 0.0:
-        normal = edge.second
+    if wp.min(to_ends) < -_STEP:
+        return count
+    for face in range(2):  # the search may have missed a shorter way out, through a face
+        other = wp.where(face == 0, edge.first, edge.second)
+        if _depth_along(geom, edge.start, other) < depth - _INSET:
+            return count
+    # Where the ground stops at an end of the edge, the way out past that end may be shorter.
+    inward = -10.0 * _INSET * (edge.first + edge.second)
+    for end in range(2):
+        beyond = wp.where(end == 0, edge.start - _INSET * along, edge.end + _INSET * along)
+        if to_ends[end] < depth and not is_under(search.grid, beyond + inward):
+            return _escape(search, count, point)
+    is_before = wp.dot(axis, wp.cross(edge.first, normal)) < 0.0
+    if is_before or wp.dot(axis, wp.cross(normal, edge.second)) < 0.0:
+        if depth > _MOST_LEANING_DEPTH:
+            return count
+        normal = wp.where(is_before, edge.first, edge.second)
     return keep(search, count, point, normal, depth)
 
 
 @wp.func
-def _touch_corner(search: Search, count: int, corner: wp.vec3) -> int:
-    """Find the touch of the end of an edge, if no ground around it lies farther into the geom."""
-    grid = search.grid
-    outward, distance = nearest(search.geom, corner)
-    if not distance < search.geom.radius or not outward[2] < _LEAN:
-        return count
+def _sticks_out(grid: Grid, corner: wp.vec3, normal: wp.vec3) -> bool:
+    """Tell whether no ground around a corner lies farther along a normal."""
     index = index_of(grid, corner[0] + 0.5 * grid.cell, corner[1] + 0.5 * grid.cell)
+    most = wp.float32(-normal[2])
     for own in range(4):
         cell = index - _offset(own)
         heights = corners_of(grid, cell)
         for k in range(1, 4, 1 + (own & 1)):  # no edge leads from corner 1 to corner 3
             away = wp.normalize(_corner(grid, cell, heights, own + k) - corner)
-            if wp.dot(outward, away) < -_LEAN:
-                return count
-    point = corner - distance * outward
-    return keep(search, count, point, -outward, search.geom.radius - distance)
+            most = wp.max(most, wp.dot(normal, away))
+    return most < _LEAN
+
+
+@wp.func
+def _axis(k: int) -> wp.vec3:
+    """Return one of the six directions along the axes."""
+    direction = wp.vec3()
+    direction[k % 3] = wp.where(k % 2 == 0, 1.0, -1.0)
+    return direction
+
+
+@wp.func
+def _pull_off(search: Search, count: int, corner: wp.vec3, normal: wp.vec3) -> int:
+    """Push a geom off a corner that has gone deep into it or through it, if `normal` is the way."""
+    geom = search.geom
+    depth = _depth_along(geom, corner, normal)
+    underside = corner - (depth - geom.radius) * normal
+    _normal, outside = nearest(geom, underside + search.apart * normal)
+    if not (outside < 0.0 and is_under(search.grid, underside)):
+        return count
+    if not _sticks_out(search.grid, corner, normal):
+        return count
+    for k in range(12):  # a way out along an axis of the geom or of the world may be shorter
+        other = wp.where(k < 6, geom.axes @ _axis(k), _axis(k))
+        is_shorter = _depth_along(geom, corner, other) < depth - _INSET
+        if is_shorter and _sticks_out(search.grid, corner, other):
+            return count
+    return keep(search, count, underside, normal, depth)
+
+
+@wp.func
+def _touch_corner(search: Search, count: int, corner: wp.vec3) -> int:
+    """Find the touch of the end of an edge."""
+    geom = search.geom
+    outward, distance = nearest(geom, corner)
+    if distance < geom.radius and _sticks_out(search.grid, corner, -outward):
+        return keep(search, count, corner - distance * outward, -outward, geom.radius - distance)
+    if geom.type == SPHERE or geom.type == CAPSULE:
+        return count
+    through = search.thinnest * wp.sign(wp.dot(search.thinnest, corner - geom.position))
+    found = wp.int32(count)
+    for k in range(wp.where(distance < 0.0, 6, 1)):
+        normal = wp.where(distance < 0.0, geom.axes @ _axis(k), through)
+        found = _pull_off(search, found, corner, normal)
+    return found
 
 
 @wp.func
