@@ -148,11 +148,14 @@ def test_a_box_slides_down_a_slope_as_its_friction_says(physics):
     scene = builder.build(1, **ROOM, **physics)
     angle = np.arctan(0.4)
     xy = middle_of("hill")[None, :2] + torch.tensor([0.7, 0.02])
-    shapes["box"].set_pose(ss.Pose.from_euler(above(xy, 0.02 / np.cos(angle)), [0, angle, 0]))
+    start = ss.Pose.from_euler(above(xy, 0.02 / np.cos(angle)), [0, angle, 0])
+    shapes["box"].set_pose(start)
     scene.step(100)
     speed = 0.5 * 9.81 * (np.sin(angle) - 0.1 * np.cos(angle))
-    expected = [speed * np.cos(angle), 0, -speed * np.sin(angle)]
-    assert_close(shapes["box"].linear_velocity, expected, atol=0.04)
+    moved = shapes["box"].pose.p[0].cpu().numpy() - start.p[0].numpy()
+    assert moved[0] > 0.3 and abs(moved[1]) < 2e-3
+    assert abs(moved[2] + 0.4 * moved[0]) < 2e-3  # MuJoCo's sliding contacts hop a little
+    assert_close(shapes["box"].linear_velocity.norm(dim=1), speed, atol=0.02)
 
 
 @pytest.mark.cuda
