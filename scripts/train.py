@@ -42,7 +42,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Ant-v0": {"iterations": 250},
     "simstate/Quadruped-v0": {"iterations": 200, "entropy": 0.005},
     "simstate/QuadrupedRough-v0": {"iterations": 750, **LEGS},
-    "simstate/Humanoid-v0": {"iterations": 750, **LEGS},
+    "simstate/Humanoid-v0": {"iterations": 700, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
 }
