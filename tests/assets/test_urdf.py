@@ -82,9 +82,9 @@ def test_servos_settle_and_a_mimic_joint_follows(tmp_path, setup):
     robot.set_ctrl([0.9, 0.03, 4], env_ids=1)
     scene.step()
     assert_close(robot.actuator_forces, [[0, 0, 0], [30, 12, 8]], atol=5e-4)  # two at their effort
-    scene.step(399)
-    # The cab starts inside the base. If they collided, it would not turn freely.
-    assert_close(robot.qvel, [[0, 0, 0, 0], [4, 0, 0, 0]], atol=2e-3)
+    scene.step(799)
+    # The cab starts inside the base. If they collided, it would not reach its file's velocity.
+    assert_close(robot.qvel, [[0, 0, 0, 0], [2, 0, 0, 0]], atol=2e-3)
     assert robot.qpos[1, 0] > 2 * math.pi
     assert_close(robot.qpos[:, 1:], [[0.2, 0, -0.01], [0.9, 0.03, -0.07]], atol=7e-3)
     assert_close(robot.qpos[:, 3], -2 * robot.qpos[:, 2] - 0.01, atol=1e-4)
