@@ -132,8 +132,7 @@ def _checked(kind: str, key: str, number: Any) -> float:
 def _check_speed_limit(servo: Servo, imported: ImportedModel) -> None:
     """Raise if the user asked for a speed limit, and one of the two ends of its line is missing."""
     joint = imported.model.joint(servo.joint)
-    file_speed = imported.velocity_limit(servo.joint) if servo.velocity_limit is None else math.inf
-    has_speed = math.isfinite(servo.velocity_limit or file_speed)
+    has_speed = math.isfinite(servo.speed_limit(imported))
     has_force = bool(imported.model.jnt_actfrclimited[joint.id])
     if servo.force_limit is not None:
         has_force = math.isfinite(servo.force_limit)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import mujoco
 
+from simstate.assets.model import ImportedModel
 from simstate.engines.actuation import INPUTS, limit_speed
 
 
@@ -37,10 +38,14 @@ class Servo:
     stall_force: float | None = None
     armature: float | None = None
 
-    def add_to(self, spec: mujoco.MjSpec, prefix: str, file_speed: float) -> None:
+    def speed_limit(self, file: ImportedModel | None) -> float:
+        """Return its own velocity limit, or else its joint's in `file`, or else infinity."""
+        return self.velocity_limit or (file.velocity_limit(self.joint) if file else math.inf)
+
+    def add_to(self, spec: mujoco.MjSpec, prefix: str, file: ImportedModel | None) -> None:
         """Add the actuator to a scene's spec, where the articulation's names have `prefix`.
 
-        `file_speed` is the joint's velocity limit in its file, which may be infinite.
+        `file` is the model whose velocity limits apply, if any do.
         """
         joint = spec.joint(prefix + self.joint)
         actuator = spec.add_actuator(
@@ -50,7 +55,7 @@ class Servo:
         if self.armature is not None:
             joint.armature = self.armature
         self._limit_force(actuator, joint)
-        speed = self.velocity_limit or file_speed
+        speed = self.speed_limit(file)
         stall = self.stall_force or abs(actuator.forcerange).max()
         if math.isfinite(speed) and stall:
             limit_speed(actuator, INPUTS[self.kind], self.kp, self.kd, speed, stall)

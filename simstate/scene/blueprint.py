@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -74,9 +73,7 @@ class Robot:
         """Add the model and its servos to a scene's spec."""
         attach(spec, self.name, self.imported, self.placement)
         for servo in self.servos:
-            reads_file = self.limits_speeds and servo.velocity_limit is None
-            speed = self.imported.velocity_limit(servo.joint) if reads_file else math.inf
-            servo.add_to(spec, f"{self.name}/", speed)
+            servo.add_to(spec, f"{self.name}/", self.imported if self.limits_speeds else None)
 
     def write_start(
         self, model: mujoco.MjModel, data: mujoco.MjData, terrain: Terrain | None

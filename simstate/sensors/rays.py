@@ -101,6 +101,8 @@ class _Caster:
 class _RayKind(SensorKind):
     """What both kinds share. They keep no state, and cast when they are read."""
 
+    _has_endless_planes = False  # whether a plane ignores its size
+
     def __init__(self, contents: Contents) -> None:
         super().__init__(contents)
         self._casters: dict[str, _Caster] = {}
@@ -128,16 +130,12 @@ class _RayKind(SensorKind):
             geoms = np.flatnonzero(counts & np.isin(model.geom_bodyid, caster.sees)).tolist()
             self._sees_links |= bool(model.body_parentid[model.geom_bodyid[geoms]].any())
             surface = host.terrain if 0 in caster.sees else None
-            buffers = host.buffers
-            is_scan = isinstance(self, HeightScans)
-            targets = Targets(model, geoms, surface, buffers.bodies, buffers.body_rows, is_scan)
+            bodies = host.buffers.bodies, host.buffers.body_rows
+            targets = Targets(model, geoms, surface, *bodies, self._has_endless_planes)
             pattern = torch.tensor(caster.pattern, dtype=torch.float32, device=context.device)
             lengths = pattern.new_zeros(host.num_envs, len(pattern))
             points = pattern.new_zeros(host.num_envs, len(pattern), 3)
-            if is_scan:
-                cast = targets.scanner(pattern, caster.headroom, caster.reach, lengths, points)
-            else:
-                cast = targets.caster(pattern, caster.reach, lengths, points)
+            cast = self._aim(targets, caster, pattern, lengths, points)
             self._targets.append(targets)
             self._casts.append((cast, caster.frame))
             shape = tuple(points.shape[1:])
@@ -155,6 +153,10 @@ class _RayKind(SensorKind):
 
     def _counts(self, model: mujoco.MjModel) -> np.ndarray:
         """Return a mask of the geoms that this kind of sensor can hit."""
+        raise NotImplementedError
+
+    def _aim(self, targets: "Targets", caster: _Caster, pattern: Tensor, *out: Tensor) -> Any:
+        """Return the function of poses that fills one sensor's lengths and points."""
         raise NotImplementedError
 
 
@@ -185,9 +187,14 @@ class RayCasts(_RayKind):
         of_materials = np.append(model.mat_rgba[:, 3], 0)[model.geom_matid]
         return np.where(model.geom_matid < 0, model.geom_rgba[:, 3], of_materials) != 0
 
+    def _aim(self, targets: "Targets", caster: _Caster, pattern: Tensor, *out: Tensor) -> Any:
+        return targets.caster(pattern, caster.reach, *out)
+
 
 class HeightScans(_RayKind):
     """A scene's `HeightScan`s."""
+
+    _has_endless_planes = True
 
     def add(
         self,
@@ -217,3 +224,6 @@ class HeightScans(_RayKind):
     def _counts(self, model: mujoco.MjModel) -> np.ndarray:
         """Take the geoms that a foot could stand on."""
         return colliding_geoms(model)
+
+    def _aim(self, targets: "Targets", caster: _Caster, pattern: Tensor, *out: Tensor) -> Any:
+        return targets.scanner(pattern, caster.headroom, caster.reach, *out)
