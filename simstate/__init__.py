@@ -17,6 +17,7 @@ from simstate.structs.foreign.joints import JointBuffer
 from simstate.structs.links import Links
 
 if TYPE_CHECKING:
+    from simstate import control, shapes
     from simstate.recording.recorder import Recorder
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
@@ -58,9 +59,11 @@ __all__ = [
     "Site",
     "Snapshot",
     "Task",
+    "control",
     "philox4x32",
     "register",
     "seed_everything",
+    "shapes",
     "verify",
 ]
 
@@ -90,6 +93,9 @@ if _clash := mujoco_clash():  # the program's own `import mujoco` may be the nex
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("control", "shapes"):
+            require_mujoco()
+            return import_module(f"simstate.{name}")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'simstate' has no attribute {name!r}")
         require_mujoco()

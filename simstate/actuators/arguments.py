@@ -7,12 +7,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from simstate.actuators.servos import Servo
+from simstate.assets.arguments import as_numbers
 from simstate.assets.editing import claim_name
 from simstate.assets.model import ImportedModel
-from simstate.assets.shapes import as_numbers
-from simstate.compute.options import positive_number, whole_number
+from simstate.compute.options import check_keys, positive_number, whole_number
 from simstate.structs.articulation import Articulation
-from simstate.structs.names import Selection, as_patterns, list_briefly
+from simstate.structs.names import Selection, as_patterns, by_pattern, list_briefly
 
 _LONGEST_DELAY = 1000  # substeps
 
@@ -55,10 +55,8 @@ def make_servos(
     `existing` are the articulation's servos so far, and `gains` has "kp" and "kd" if they apply.
     """
     label = "motor" if kind == "motor" else f"{kind} servo"
-    if unknown := [key for key in options if key not in MotorOptions.__annotations__]:
-        known = ", ".join([*gains, *MotorOptions.__annotations__])
-        raise TypeError(f"a {label} has no option {unknown[0]!r}; its options are: {known}")
-    names = _drivable_joints(articulation, imported, joints)
+    check_keys(f"a {label}", options, [*gains, *MotorOptions.__annotations__])
+    names = drivable_joints(articulation, imported, joints)
     values: dict[str, Any] = {key: x for key, x in options.items() if x is not None} | dict(gains)
     delay = whole_number("max_delay", values.pop("max_delay", 0), least=0, below=_LONGEST_DELAY)
     columns = {key: _per_joint(articulation, names, key, x) for key, x in values.items()}
@@ -79,7 +77,7 @@ def make_servos(
     return servos
 
 
-def _drivable_joints(
+def drivable_joints(
     articulation: Articulation, imported: ImportedModel, joints: Selection
 ) -> list[str]:
     """Return the names of the joints in a selection that get a servo, or raise if none does.
@@ -107,11 +105,8 @@ def _per_joint(
 ) -> dict[str, Any]:
     """Return an argument's value for each joint. A dict's patterns may leave some out."""
     if isinstance(value, Mapping):
-        matches = [(articulation.find_joints([pattern]), x) for pattern, x in value.items()]
-        found: dict[str, Any] = {}
-        for joints, number in sorted(matches, key=lambda match: len(match[0])):
-            found = dict.fromkeys(joints, as_numbers(key, number).tolist()) | found
-        return found
+        values = {pattern: as_numbers(key, x).tolist() for pattern, x in value.items()}
+        return by_pattern(repr(articulation), "joint", values, articulation.joint_names)
     numbers = as_numbers(key, value)
     if numbers.shape not in ((), (len(names),)):
         raise ValueError(

@@ -1,129 +1,181 @@
-"""Checks the arguments of a shape, and turns them into MuJoCo's attributes."""
+"""The shapes that actors are made of, and the geoms that each becomes."""
 
+import hashlib
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import mujoco
 import numpy as np
-import torch
 
+from simstate.assets.arguments import (
+    Placement,
+    per_axis,
+    resolve_color,
+    resolve_placement,
+)
+from simstate.assets.decomposition import decompose as convex_parts
 from simstate.assets.files import source_path
-from simstate.assets.meshes import FORMATS, read_mesh
-from simstate.compute.options import positive_number
-from simstate.compute.tensors import CPU, as_tensor
-from simstate.geometry.pose import Pose, in_wxyz
+from simstate.assets.meshes import FORMATS, Triangles, read_mesh
+from simstate.compute.options import flag, positive_number
 from simstate.storage.files import PathLike
 
-Placement = tuple[np.ndarray, np.ndarray]  # a position, and a unit wxyz quaternion
-# Adds any asset that it needs to a spec, and returns the attributes of its geom.
-Shape = Callable[[mujoco.MjSpec], dict[str, Any]]
+_GEOM = mujoco.mjtGeom
 
 
-class ShapeOptions(TypedDict, total=False):
-    """The keywords that `SceneBuilder.add_box` and the other shapes take. All are optional.
+@dataclass(frozen=True)
+class Piece:
+    """One convex geom of an actor, or a mesh that is only drawn.
 
     Attributes:
-        mass: The mass in kg. By default it follows from the density of water, 1000 kg/m³.
-        pose: Where the actor starts and where a reset puts it, in the world frame. It is a `Pose`,
-            or a position in metres and a wxyz quaternion of shape `(7,)`. By default it is the
-            origin.
-        friction: The sliding friction coefficient, which overrides that of any geom without a
-            priority. By default it is 1.
-        color: Red, green, blue and optional alpha, each from 0 to 1.
-        kinematic: Whether the actor moves only when its pose is written. By default it is free.
-        collide: Whether it collides with anything, which it does by default.
+        type: MuJoCo's type of geom.
+        size: MuJoCo's three sizes, or else the scale of its `triangles`.
+        placement: Its pose in the actor's frame.
+        rgba: Its own colour, if it has one.
     """
 
-    mass: float | None
-    pose: Any
-    friction: float | None
-    color: Sequence[float] | None
-    kinematic: bool
-    collide: bool
+    type: mujoco.mjtGeom
+    size: Sequence[float]
+    placement: Placement
+    rgba: list[float] | None
+    triangles: Triangles | None = None
+
+    def add_to(self, spec: mujoco.MjSpec, body: mujoco.MjsBody, shared: dict[str, Any]) -> None:
+        """Add its geom to a body of a spec, with the attributes that are `shared` by the actor."""
+        own: dict[str, Any] = {} if self.rgba is None else {"rgba": self.rgba}
+        own |= {"size": self.size} if self.triangles is None else {"meshname": self.add_mesh(spec)}
+        p, q = self.placement
+        body.add_geom(type=self.type, pos=p, quat=q, **shared | own)
+
+    def add_mesh(self, spec: mujoco.MjSpec) -> str:
+        """Add its mesh to a spec that does not have the same one yet, and return its name."""
+        assert self.triangles is not None
+        content = b"".join(x.tobytes() for x in (*self.triangles, np.array(self.size)))
+        name = f"/mesh {hashlib.blake2b(content, digest_size=16).hexdigest()}"
+        if spec.mesh(name) is None:
+            convex = mujoco.mjtMeshInertia.mjMESH_INERTIA_CONVEX
+            mesh = spec.add_mesh(name=name, scale=self.size, inertia=convex)
+            mesh.needhull = True  # also if only another variant than the first has it
+            self.triangles.fill(mesh)
+        return name
 
 
-def resolve_placement(pose: Any) -> Placement:
-    """Check one pose, and return its position and unit quaternion. `None` is the identity."""
-    pose = Pose() if pose is None else pose
-    raw = as_numbers("pose", pose.raw_pose if isinstance(pose, Pose) else in_wxyz(pose))
-    if raw.shape not in ((7,), (1, 7)):
-        raise ValueError(
-            f"pose must be one Pose or 7 numbers, got shape {raw.shape}; "
-            "use set_pose for a pose per env"
-        )
-    p, q = np.split(raw.ravel(), [3])
-    if not np.isfinite(raw).all() or not q.any():
-        raise ValueError(f"pose must be finite, with a nonzero quaternion, got {raw.tolist()}")
-    return p, q / np.linalg.norm(q)
+class Shape:
+    """A shape for `SceneBuilder.add_compound` and `add_variants`. Sizes are in metres.
+
+    Every kind also takes these keywords.
+
+    Args:
+        pose: Its pose in the actor's frame, as a `Pose`. By default it is centred on the origin.
+        color: Its red, green, blue and optional alpha, each from 0 to 1, in place of the actor's.
+    """
+
+    def __init__(
+        self, kind: mujoco.mjtGeom, size: Sequence[float], pose: Any, color: Sequence[float] | None
+    ) -> None:
+        rgba = None if color is None else resolve_color(color)
+        self.drawn = Piece(kind, size, resolve_placement(pose), rgba)
+        self.pieces = [self.drawn]  # those that collide
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{x:g}' for x in self.drawn.size if x)})"
 
 
-def box_shape(half_size: Any) -> Shape:
-    """Return a box with half sizes in metres, from one number or three."""
-    size = _per_axis("half_size", half_size)
-    return lambda spec: {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": size}
+class Box(Shape):
+    """A box, whose `half_size` is one number or one along each of its own axes."""
+
+    def __init__(
+        self,
+        half_size: float | Sequence[float],
+        *,
+        pose: Any = None,
+        color: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(_GEOM.mjGEOM_BOX, per_axis("half_size", half_size), pose, color)
 
 
-def round_shape(kind: str, radius: float, half_length: float | None = None) -> Shape:
-    """Return a "SPHERE", "CAPSULE" or "CYLINDER", with sizes in metres."""
-    length = 0.0 if half_length is None else positive_number("half_length", half_length)
-    size = [positive_number("radius", radius), length, 0.0]
-    return lambda spec: {"type": getattr(mujoco.mjtGeom, f"mjGEOM_{kind}"), "size": size}
+class Sphere(Shape):
+    """A sphere."""
+
+    def __init__(
+        self, radius: float, *, pose: Any = None, color: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(_GEOM.mjGEOM_SPHERE, _round(radius=radius), pose, color)
 
 
-def mesh_shape(name: str, source: PathLike, scale: Any) -> Shape:
-    """Read a mesh file, and return it as the convex shape of the actor `name`."""
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source must be the path of a mesh file, got {source!r}")
-    factors = _per_axis("scale", scale)
-    triangles = read_mesh(source_path(source, "mesh", FORMATS))
+class Capsule(Shape):
+    """A capsule along its own z axis, whose `half_length` leaves out the caps."""
 
-    def add_to(spec: mujoco.MjSpec) -> dict[str, Any]:
-        convex = mujoco.mjtMeshInertia.mjMESH_INERTIA_CONVEX
-        triangles.fill(spec.add_mesh(name=f"/{name}", scale=factors, inertia=convex))
-        return {"type": mujoco.mjtGeom.mjGEOM_MESH, "meshname": f"/{name}"}
-
-    return add_to
-
-
-def _per_axis(what: str, value: Any) -> list[float]:
-    """Return three positive numbers, from one or three."""
-    sizes = as_numbers(what, value)
-    if sizes.shape not in ((), (3,)):
-        raise ValueError(f"{what} must be one number or three, got {value!r}")
-    return [positive_number(what, size) for size in np.broadcast_to(sizes, 3)]
+    def __init__(
+        self,
+        radius: float,
+        half_length: float,
+        *,
+        pose: Any = None,
+        color: Sequence[float] | None = None,
+    ) -> None:
+        size = _round(radius=radius, half_length=half_length)
+        super().__init__(_GEOM.mjGEOM_CAPSULE, size, pose, color)
 
 
-def geom_attributes(options: ShapeOptions) -> dict[str, Any]:
-    """Check a shape's options, and return the attributes that they give its geom."""
-    for key in options:
-        if key not in ShapeOptions.__annotations__:
-            known = ", ".join(ShapeOptions.__annotations__)
-            raise TypeError(f"a shape has no option {key!r}; its options are: {known}")
-    attributes: dict[str, Any] = {}
-    if (mass := options.get("mass")) is not None:
-        attributes["mass"] = positive_number("mass", mass)
-    if (friction := options.get("friction")) is not None:
-        # Between equal priorities MuJoCo takes the larger friction, so a low one would do nothing.
-        attributes["priority"] = 1
-        attributes["friction"] = [positive_number("friction", friction, or_zero=True), 5e-3, 1e-4]
-        if friction == 0:  # a friction cone of no width makes the solver blow up
-            attributes["condim"] = 1
-    if (color := options.get("color")) is not None:
-        attributes["rgba"] = resolve_color(color)
-    if not options.get("collide", True):
-        attributes["contype"] = attributes["conaffinity"] = 0
-    return attributes
+class Cylinder(Shape):
+    """A cylinder along its own z axis."""
+
+    def __init__(
+        self,
+        radius: float,
+        half_length: float,
+        *,
+        pose: Any = None,
+        color: Sequence[float] | None = None,
+    ) -> None:
+        size = _round(radius=radius, half_length=half_length)
+        super().__init__(_GEOM.mjGEOM_CYLINDER, size, pose, color)
 
 
-def resolve_color(color: Sequence[float]) -> list[float]:
-    """Check an RGB or RGBA colour, and return it as RGBA."""
-    values = as_numbers("color", color)
-    if values.shape not in ((3,), (4,)) or not ((values >= 0) & (values <= 1)).all():
-        raise ValueError(f"color must be 3 or 4 numbers from 0 to 1, got {color!r}")
-    return [*values.tolist(), 1.0][:4]
+class Mesh(Shape):
+    """A mesh file, which collides as its convex hull or as several convex parts.
+
+    Args:
+        source: An STL, OBJ, DAE, GLB, glTF or PLY file.
+        scale: The factor that takes the file's units to metres, for all three axes or for each.
+        decompose: Whether to split it into convex parts, so that its hollows stay open. That needs
+            the extra "decompose". It takes seconds or minutes for a new mesh, and is then cached.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        *,
+        scale: float | Sequence[float] = 1.0,
+        decompose: bool = False,
+        pose: Any = None,
+        color: Sequence[float] | None = None,
+    ) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source must be the path of a mesh file, got {source!r}")
+        super().__init__(_GEOM.mjGEOM_MESH, per_axis("scale", scale), pose, color)
+        self._path = source_path(source, "mesh", FORMATS)
+        whole = read_mesh(self._path)
+        parts = convex_parts(whole, self._path) if flag("decompose", decompose) else [whole]
+        self.pieces = [replace(self.drawn, triangles=part) for part in parts]
+        self.drawn = replace(self.drawn, triangles=whole)
+
+    def __repr__(self) -> str:
+        return f"Mesh({str(self._path)!r})"
 
 
-def as_numbers(what: str, value: Any) -> np.ndarray:
-    """Convert an argument to a float64 array on the host. Errors call it `what`."""
-    return as_tensor(value, CPU, torch.float64, what=what).numpy()
+def as_shapes(what: str, shapes: Any) -> list[Shape]:
+    """Check one shape or a list of them, and return a list. Errors call the argument `what`."""
+    listed = list(shapes) if isinstance(shapes, list | tuple) else [shapes]
+    if not listed:
+        raise ValueError(f"{what} must have at least one shape")
+    for shape in listed:
+        if not isinstance(shape, Shape):
+            raise TypeError(f"{what} takes shapes such as ss.shapes.Box(0.02), got {shape!r}")
+    return listed
+
+
+def _round(**sizes: float) -> list[float]:
+    return [*(positive_number(name, size) for name, size in sizes.items()), 0.0, 0.0][:3]

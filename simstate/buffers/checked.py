@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,7 @@ class Rule:
         is_whole: Whether only whole numbers will do.
         in_pairs: Whether the values come as pairs, of which the second must not be the smaller.
         changes_inertia: Whether the engine must derive its constants again after a write.
+        around: Returns a block that each write runs inside of, to change what follows from it.
     """
 
     least: float = -_LARGEST
@@ -77,6 +79,7 @@ class Rule:
     is_whole: bool = False
     in_pairs: bool = False
     changes_inertia: bool = False
+    around: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def is_broken_by(self, values: Tensor) -> Tensor:
         """Return a mask of the values that are out of range or NaN, or that should be whole."""
@@ -167,6 +170,7 @@ class CheckedView(View):
         def validate_and_write(values: Tensor, mask: Any, source: Any, scope: Any) -> None:
             valid = torch.empty(num_envs, dtype=torch.bool, device=device)
             validate((num_envs,), values, mask, source, scope, valid)
-            write(values, None, source, valid)
+            with rule.around():
+                write(values, None, source, valid)
 
         return validate_and_write

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,14 @@ def one_of(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def check_keys(owner: str, options: Iterable[str], known: Collection[str]) -> None:
+    """Raise a `TypeError` that lists the `known` options, if `owner` was given another."""
+    if unknown := [key for key in options if key not in known]:
+        raise TypeError(
+            f"{owner} has no option {unknown[0]!r}; its options are: {', '.join(known)}"
+        )
 
 
 def flag(what: str, value: Any) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import mujoco
 import numpy as np
 
-from simstate.engines.quantity import Quantity, Target
+from simstate.engines.quantity import Form, Quantity, Target
 
 _INPUT = mujoco.mjtCtrlInput
 INPUTS = {
@@ -44,11 +44,11 @@ def has_speed_limit(model: mujoco.MjModel, actuator: int) -> bool:
 
 def servo_kind(model: mujoco.MjModel, actuator: int) -> str | None:
     """Tell whether an actuator is a "position" servo, a "velocity" servo, or neither."""
-    stiffness, damping = _gains(model, actuator)
+    stiffness, damping = servo_gains(model, actuator)
     return "position" if stiffness > 0 else "velocity" if damping > 0 else None
 
 
-def _gains(model: mujoco.MjModel, actuator: int) -> np.ndarray:
+def servo_gains(model: mujoco.MjModel, actuator: int) -> np.ndarray:
     """Return an actuator's stiffness and damping, which are zeros unless it may be a servo."""
     if has_speed_limit(model, actuator):
         return model.actuator_gainprm[actuator, [_KP, _KD]]
@@ -61,7 +61,7 @@ def _gains(model: mujoco.MjModel, actuator: int) -> np.ndarray:
 
 def read_gain(gain: Quantity, model: mujoco.MjModel, _: Sequence[int]) -> np.ndarray:
     """Return each servo's "kp" or "kd", and 0 for any other actuator."""
-    gains = (_gains(model, i) * bool(servo_kind(model, i)) for i in range(model.nactuator))
+    gains = (servo_gains(model, i) * bool(servo_kind(model, i)) for i in range(model.nactuator))
     return np.array([abs(pair[gain.column - 1]) for pair in gains])
 
 
@@ -130,7 +130,7 @@ def write_force_limit(_: Quantity, model: mujoco.MjModel, ids: Sequence[int]) ->
         if has_speed_limit(model, i) and limit < mujoco.mjMAXVAL:
             place = mujoco.mjNGAIN * i + _RESISTANCE
             product = limit * model.actuator_gainprm.flat[place]
-            yield Target("actuator_gainprm", place, [i], product, _LEAST_RESISTANCE, inverse=True)
+            yield Target("actuator_gainprm", place, [i], product, _LEAST_RESISTANCE, Form.INVERSE)
 
 
 def prepare_force_limits(spec: mujoco.MjSpec, model: mujoco.MjModel, robots: Sequence[str]) -> None:

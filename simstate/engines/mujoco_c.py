@@ -19,6 +19,7 @@ from simstate.engines.materials import colliding_geoms
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsExchange
 from simstate.engines.protocol import Buffers, ContactQuery, Settings
+from simstate.engines.rotors import ROTORS
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "qacc_warmstart", "eq_active", "userdata", "plugin_state")
@@ -35,6 +36,7 @@ _DIVERGENCE_WARNINGS = [
 _FORCE = 1 << mujoco.mjtConDataField.mjCONDATA_FORCE.value
 _STRONGEST = 2
 _NET = 3
+_HIDING = {"geom_contype": 0, "geom_conaffinity": 0, "geom_rgba": 0}  # rays pass what is clear
 
 _batches = weakref.WeakSet[Batch]()
 
@@ -83,6 +85,7 @@ class MujocoEngine:
 
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._physics.bind(self._per_env)
+        self._push_shapes = buffers.shapes.pusher(self._per_env, _HIDING)
         self._physics_bits = buffers.physics.matrix.numpy().view(np.int32)
         self._derived_bits = self._physics_bits.copy()
         self._inertial_width = buffers.physics.inertial_width
@@ -127,8 +130,9 @@ class MujocoEngine:
         """Push the buffers, and ignore `derive`: a comparison finds whose inertia changed."""
         self._exchange.push(dead)
         self._physics.push()
+        self._push_shapes()
         if self._physics_bits.size and (changed := self._physics_bits != self._derived_bits).any():
-            self.batch.set_const(changed[:, : self._inertial_width].any(axis=1))
+            self._derive(changed[:, : self._inertial_width].any(axis=1))
             self._derived_bits[:] = self._physics_bits
             if self._refreshed_bits is not None:
                 envs = changed.any(axis=1)
@@ -155,6 +159,19 @@ class MujocoEngine:
 
     def sparse_mass_matrix(self) -> Tensor:
         return self._current("M")
+
+    def _derive(self, envs: np.ndarray) -> None:
+        """Derive the constants of some envs, with the rotors that the model was built with.
+
+        A gain may change a rotor at any time, and must not change them through a later derivation.
+        """
+        has_rotors = ROTORS in self._physics.fields
+        if has_rotors:
+            self.batch.expand(ROTORS)[envs] = self.batch.model.actuator_armature
+        self.batch.set_const(envs)
+        if has_rotors:
+            self._physics.push()
+            self._push_shapes()
 
     def _refresh(self) -> None:
         """Run all but the solver, for the envs whose state changed since that last ran."""

@@ -17,9 +17,12 @@ from torch import Tensor
 
 from simstate.compute.launch import EXACT_MODULE, Launcher, in_both_precisions
 from simstate.engines.quantities import QUANTITIES
-from simstate.engines.quantity import Target
+from simstate.engines.quantity import Form, Target
 
 wp.set_module_options(EXACT_MODULE)
+
+_INVERSE = Form.INVERSE.value
+_EXCESS = Form.EXCESS.value
 
 
 class PhysicsBuffer:
@@ -74,8 +77,8 @@ def _push(
     """Set one number of the engine in each thread, from its one or two sources in the buffer.
 
     An item's numbers are its default, factor and least. Its places are its two sources, its
-    target's address in env 0, the bytes to the next env's, whether it is an inverse, and the column
-    that multiplies it or else -1.
+    target's address in env 0, the bytes to the next env's, its `Form`, and the column that
+    multiplies it or else -1.
     """
     env, item = wp.tid()
     places = places_in[item]
@@ -93,8 +96,11 @@ def _push(
         target[0] = numbers[0] * scale
         return
     value = numbers_in.dtype(wp.where(b > a, b, a))
-    if places[4] != wp.int64(0):
+    if int(places[4]) == _INVERSE:
         target[0] = wp.max(numbers[1] / value, numbers[2])
+        return
+    if int(places[4]) == _EXCESS:
+        target[0] = numbers[0] + numbers[1] * (wp.max(value, numbers[2]) - numbers[2])
         return
     if value < numbers[2]:  # not max(), which would hide a NaN
         value = numbers[2]
@@ -139,7 +145,7 @@ class PhysicsExchange:
             stride = field.stride(0) * field.element_size()
             for position, (target, (first, second, scale)) in items.items():
                 address = field[0, position].data_ptr()
-                places.append((first, second, address, stride, target.inverse, scale))
+                places.append((first, second, address, stride, target.form, scale))
                 numbers.append((defaults[position], target.factor, target.least))
             self._targets.append(field)
         if places:

@@ -10,6 +10,7 @@ from torch import Tensor
 from simstate.engines.guarantee import Guarantee
 from simstate.engines.overflows import Overflows
 from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.shapes import Shapes, Variants
 from simstate.engines.surface import Surface
 
 
@@ -24,6 +25,7 @@ class Buffers:
         ctrl: The actuators' inputs.
         body_rows: The row of each body of the model, and -1 for the world.
         physics: The per-env quantities.
+        shapes: The actors whose shapes are among those.
     """
 
     bodies: Tensor
@@ -32,6 +34,7 @@ class Buffers:
     ctrl: Tensor
     body_rows: tuple[int, ...]
     physics: PhysicsBuffer
+    shapes: Shapes
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Declared:
         start: The fields of a new env's `MjData`.
         own_sensors: How many of the model's sensors are its files'. An engine may add more.
         terrain: The terrain's surface, if there is one.
+        variants: The actors that have variants.
     """
 
     physics: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -77,6 +81,7 @@ class Declared:
     start: Mapping[str, np.ndarray] = field(default_factory=dict)
     own_sensors: int = 0
     terrain: Surface | None = None
+    variants: Sequence[Variants] = ()
 
 
 @dataclass(frozen=True)

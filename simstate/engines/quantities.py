@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 
 from simstate.buffers.checked import Rule
-from simstate.engines import actuation, materials
+from simstate.engines import actuation, materials, primitives, rotors
 from simstate.engines.actuation import servo_kind
 from simstate.engines.quantity import Quantity, Target
 
@@ -61,6 +61,16 @@ _ROWS = (
         "center_of_mass", "body", "body_ipos", (3,), _FINITE,
         derives_constants=True, prepare=_prepare_center_of_mass,
     ),
+    # All else that follows from these two is in `shapes.py`.
+    Quantity(
+        "size", "body", "geom_size", (3,), _POSITIVE, derives_constants=True, brings=("mass",),
+        read=primitives.read_size, write=primitives.write_size,
+    ),
+    Quantity(
+        "variant", "body", "geom_dataid", derives_constants=True,
+        brings=("mass", "center_of_mass"),
+        read=lambda _, model, __: np.zeros(model.nbody), write=lambda *_: iter(()),
+    ),
     Quantity("armature", "dof", "dof_armature", derives_constants=True),
     Quantity(
         "friction", "body", "geom_friction", prepare=materials.prepare_friction,
@@ -86,7 +96,7 @@ _ROWS = (
         "kd", "actuator", "actuator_biasprm", column=2, enabled_as="gains",
         applies_to=lambda model, i: servo_kind(model, i) is not None,
         only="only position and velocity servos have kd",
-        read=actuation.read_gain, write=actuation.write_gain,
+        read=actuation.read_gain, write=rotors.write_damping,
     ),
     Quantity(
         "gear", "actuator", "actuator_gear", (), _FINITE, derives_constants=True,
@@ -109,3 +119,4 @@ _ROWS = (
     Quantity("torque", "body", "xfrc_applied", (3,), _UNCHECKED, column=3, enabled_as="force"),
 )  # fmt: skip
 QUANTITIES = {quantity.name: quantity for quantity in _ROWS}
+SHAPES = ("size", "variant")  # those that only some actors have

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -16,12 +17,22 @@ from simstate.buffers.checked import Rule
 _NOT_NEGATIVE = Rule(0, "finite and not negative")
 
 
+class Form(IntEnum):
+    """How the number of a `Target` follows from a value."""
+
+    PRODUCT = 0
+    """It is `factor * max(least, value)`."""
+    INVERSE = 1
+    """It is `max(least, factor / value)`."""
+    EXCESS = 2
+    """It is the model's own number plus `factor * max(0, value - least)`."""
+
+
 class Target(NamedTuple):
-    """One number of the engine: `array.flat[position] = factor * max(least, *block[sources])`.
+    """One number of the engine, at `array.flat[position]`.
 
     Attributes:
-        sources: One or two columns of the quantity's block.
-        inverse: Whether it is `max(least, factor / value)` instead.
+        sources: One or two columns of the quantity's block, of which the larger is the value.
         times: Another quantity, whose same column also multiplies it if that is enabled.
     """
 
@@ -30,7 +41,7 @@ class Target(NamedTuple):
     sources: Sequence[int]
     factor: float = 1.0
     least: float = -np.inf
-    inverse: bool = False
+    form: Form = Form.PRODUCT
     times: str = ""
 
 
@@ -48,6 +59,7 @@ class Quantity:
             inverse weights of constraints, must be derived again after a write.
         column: Where a value starts in a row of `array`.
         enabled_as: Its word in `builder.enable`, if that is not its name.
+        brings: The other quantities that are enabled with it, since a write of it changes them.
         applies_to: Tells whether a body, joint, dof or actuator has it at all.
         only: Says which have it, for the error about one that has not.
         read: Gives the model's own values, if they are not simply those of `array`.
@@ -63,6 +75,7 @@ class Quantity:
     derives_constants: bool = False
     column: int = 0
     enabled_as: str = ""
+    brings: tuple[str, ...] = ()
     applies_to: Callable[[mujoco.MjModel, int], bool] = lambda model, index: True
     only: str = ""
     read: Callable[[Quantity, mujoco.MjModel, Sequence[int]], np.ndarray] | None = None

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 import mujoco
 import numpy as np
+from torch import Tensor
 
-from simstate.assets.shapes import resolve_color
+from simstate.assets.arguments import resolve_color
 from simstate.compute.options import positive_number
 from simstate.engines.surface import TERRAIN, terrain_geoms
 from simstate.rendering.camera import Camera
+from simstate.structs.bodies import Actor
 from simstate.structs.fields import Field
 
 _UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
@@ -29,6 +31,24 @@ class Marker:
     field: Field
     radius: float
     rgba: list[float]
+
+
+@dataclass(frozen=True)
+class ChangingShape:
+    """An actor whose size or variant differs between envs.
+
+    Attributes:
+        body: The name of its body in the model for drawing.
+        variants: The variant that each geom of that body belongs to, or `None` if it has a size.
+    """
+
+    actor: Actor
+    body: str
+    variants: np.ndarray | None
+
+    def read(self) -> Tensor:
+        """Return each env's size or variant."""
+        return self.actor.size if self.variants is None else self.actor.variant
 
 
 def make_marker(field: Field, radius: float, color: Sequence[float]) -> Marker:

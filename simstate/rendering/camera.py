@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from simstate.assets.shapes import as_numbers
+from simstate.assets.arguments import as_numbers
 from simstate.compute.options import positive_number, whole_number
 from simstate.structs.frames import Frame
 

@@ -17,7 +17,13 @@ from simstate.compute.tensors import CPU, as_tensor
 from simstate.engines.surface import terrain_geoms
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
-from simstate.rendering.appearance import Appearance, add_haze, chequer_terrain, marker_name
+from simstate.rendering.appearance import (
+    Appearance,
+    ChangingShape,
+    add_haze,
+    chequer_terrain,
+    marker_name,
+)
 from simstate.rendering.camera import Size, camera_axes, default_view
 
 if TYPE_CHECKING:
@@ -35,11 +41,13 @@ class FramePoses:
         bodies: The position and wxyz quaternion of each body, of shape `(n, num_bodies, 7)`.
         camera_body: The pose of the body that the camera moves with, of shape `(n, 7)`, if any.
         markers: The position of each marker, of shape `(n, 3)` or `(n, 2)`.
+        shapes: The size or the variant of each actor whose shape can change.
     """
 
     bodies: Tensor
     camera_body: Tensor | None
     markers: list[Tensor]
+    shapes: list[Tensor]
 
 
 class Renderer:
@@ -48,6 +56,7 @@ class Renderer:
     Args:
         appearance: The camera and the markers.
         compile_model: A function that compiles the model for drawing.
+        shapes: The actors whose shapes can change.
         body_rows: The row in the scene's buffer of each body in that model, and -1 for the world.
         context: The scene's device and lock.
     """
@@ -56,11 +65,13 @@ class Renderer:
         self,
         appearance: Appearance,
         compile_model: Callable[[], mujoco.MjModel],
+        shapes: Sequence[ChangingShape],
         body_rows: Sequence[int],
         context: WriteContext,
     ) -> None:
         self.appearance = appearance
         self._compile_model = compile_model
+        self._shapes = shapes
         self._device = context.device
         self._lock = context.lock
         self._body_rows = np.array(body_rows)
@@ -76,6 +87,7 @@ class Renderer:
             bodies[envs, :, :7].cpu(),
             None if body is None else body.pose.raw_pose[envs].cpu(),
             [marker.field.value[envs].float().cpu() for marker in self.appearance.markers],
+            [shape.read()[envs].cpu() for shape in self._shapes],
         )
 
     def draw(self, poses: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
@@ -84,13 +96,14 @@ class Renderer:
         `size` is the width and height. A `smooth` picture takes four rays for each pixel.
         """
         with CPU:
-            geoms = self._place_geoms(poses, index)
+            sizes, hidden = self._shape_geoms(poses, index)
+            geoms = self._place_geoms(poses, index, hidden)
             camera_body = None if poses.camera_body is None else _drawable(poses.camera_body[index])
-            eye, axes, distance = self._view(geoms, camera_body)
+            eye, axes, distance = self._view(geoms, sizes, camera_body)
         scale = 2 if smooth else 1
         with self._lock:
             tracer = self._tracer((scale * size[0], scale * size[1]))
-            colours, depths, hits = tracer.draw(geoms, eye, axes)
+            colours, depths, hits = tracer.draw(geoms, sizes, eye, axes)
         if terrain := terrain_geoms(self._model):
             fov = self.appearance.camera.fov
             colours = chequer_terrain(colours, depths, np.isin(hits, terrain), eye, axes, fov)
@@ -133,7 +146,21 @@ class Renderer:
         except ValueError as error:
             raise ValueError(f"the first picture reads the model's files again: {error}") from None
 
-    def _place_geoms(self, poses: FramePoses, index: int) -> np.ndarray:
+    def _shape_geoms(self, poses: FramePoses, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the size of each geom of one env, and a mask of those of other variants."""
+        model = self._model
+        sizes = model.geom_size.copy()
+        hidden = np.zeros(model.ngeom, bool)
+        for shape, values in zip(self._shapes, poses.shapes, strict=True):
+            own = model.geom_bodyid == model.body(shape.body).id
+            value = values[index].numpy().ravel()
+            if shape.variants is None:
+                sizes[own, : len(value)] = value
+            else:
+                hidden[own] = shape.variants != value
+        return sizes, hidden
+
+    def _place_geoms(self, poses: FramePoses, index: int, hidden: np.ndarray) -> np.ndarray:
         """Return the pose of each geom of one env in the world frame, of shape `(ngeom, 7)`."""
         model = self._model
         world = Pose().raw_pose.view(1, 7)  # the world's body row is -1
@@ -141,17 +168,20 @@ class Renderer:
         offsets = as_tensor(np.hstack([model.geom_pos, model.geom_quat]), dtype=torch.float32)
         for i, points in enumerate(poses.markers):
             bodies[model.geom(marker_name(i)).id, : points.shape[1]] = points[index]
+        bodies[hidden] = math.nan
         return (_drawable(bodies) * Pose.from_raw(offsets)).raw_pose.numpy()
 
     def _view(
-        self, geoms: np.ndarray, camera_body: Pose | None
+        self, geoms: np.ndarray, sizes: np.ndarray, camera_body: Pose | None
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the camera's position, its axes, and the distance to its target."""
         camera = self.appearance.camera
         eye = camera.position
         target = camera.target
         if eye is None or target is None:
-            eye, target = default_view(self._start_box, self._bounds(geoms[:, :3]), camera.fov)
+            grown = abs(sizes - self._model.geom_size).sum(axis=1)
+            bounds = self._bounds(geoms[:, :3], grown)
+            eye, target = default_view(self._start_box, bounds, camera.fov)
         axes = camera_axes(eye, target)
         distance = float(np.linalg.norm(eye - target))
         if camera_body is None:
@@ -168,8 +198,11 @@ class Renderer:
         margin = min((high - low).max(), _MARGIN) or _MARGIN
         return np.stack([low - margin, high + margin])
 
-    def _bounds(self, centres: np.ndarray) -> np.ndarray:
-        """Return the low and high corner of the bodies and markers, or zeros if none shows."""
+    def _bounds(self, centres: np.ndarray, grown: np.ndarray | float = 0.0) -> np.ndarray:
+        """Return the low and high corner of the bodies and markers, or zeros if none shows.
+
+        Each geom may have `grown` by some metres since the build.
+        """
         model = self._model
         shown = model.geom_bodyid > 0
         shown[[model.geom(marker_name(i)).id for i in range(len(self.appearance.markers))]] = True
@@ -177,7 +210,7 @@ class Renderer:
         if not shown.any():
             return np.zeros((2, 3))
         centres = centres[shown]
-        radii = model.geom_rbound[shown, None]
+        radii = (model.geom_rbound + grown)[shown, None]
         return np.stack([(centres - radii).min(axis=0), (centres + radii).max(axis=0)])
 
 

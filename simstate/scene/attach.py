@@ -6,9 +6,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.assets.arguments import Placement
 from simstate.assets.editing import quietly
 from simstate.assets.model import ImportedModel
-from simstate.assets.shapes import Placement
 
 GROUND = "/ground"
 

@@ -4,90 +4,42 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from simstate.actuators.servos import Servo
+from simstate.actuators.fingers import make_firm
 from simstate.assets import limits
+from simstate.assets.actors import ActorModel
 from simstate.assets.editing import quietly
-from simstate.assets.keyframes import Keyframe
-from simstate.assets.model import ImportedModel
+from simstate.assets.materials import set_stiffness, surface_of
 from simstate.assets.options import ELLIPTIC_CONES, Options
-from simstate.assets.shapes import Placement, Shape
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import prepare_spec
 from simstate.engines.materials import LEAST_FRICTION, colliding_geoms
+from simstate.engines.primitives import sized_geom
 from simstate.engines.protocol import Declared, Queries
-from simstate.rendering.appearance import Appearance
+from simstate.engines.rotors import add_rotors
+from simstate.rendering.appearance import Appearance, ChangingShape
 from simstate.scene import start
-from simstate.scene.attach import GROUND, attach, compile_scene, keep_base_contacts
+from simstate.scene.attach import GROUND, compile_scene, keep_base_contacts
+from simstate.scene.chains import Chains
 from simstate.scene.enabled import Enabled
 from simstate.scene.handles import make_layout
+from simstate.scene.robot import Robot
 from simstate.sensors.actuator_forces import ActuatorForces
 from simstate.sensors.base import Draft, Sensors
 from simstate.sensors.mjcf import MjcfSensors
+from simstate.sensors.site import Sites
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.contents import Contents
 from simstate.terrain import Terrain, geoms
 
 _TerrainForm = Callable[[mujoco.MjSpec, Terrain, dict[str, Any]], None]
-
-
-@dataclass
-class Robot:
-    """An imported model, with where it starts and the servos that it was given.
-
-    Attributes:
-        clears_ground: Whether it is lifted at the start until nothing of it is in the ground.
-        is_ground: Whether contact sensors count what its file fixes to the world as ground.
-        limits_speeds: Whether its servos take the velocity limits in its file.
-    """
-
-    name: str
-    imported: ImportedModel
-    placement: Placement | None
-    start: Keyframe
-    clears_ground: bool
-    servos: list[Servo] = field(default_factory=list)
-    is_ground: bool = True
-    limits_speeds: bool = True
-
-    @property
-    def links(self) -> list[str]:
-        """The names of its links in the scene's model."""
-        return [f"{self.name}/{link}" for link in self.imported.links]
-
-    @property
-    def anchors(self) -> list[str]:
-        """The top-level bodies that count as ground: a fixed base, or the file's static bodies."""
-        base = self.imported.base
-        names = (base.roots if base.fixed else base.welded) if self.is_ground else ()
-        return [f"{self.name}/{name}" for name in names]
-
-    def add_to(self, spec: mujoco.MjSpec) -> None:
-        """Add the model and its servos to a scene's spec."""
-        attach(spec, self.name, self.imported, self.placement)
-        for servo in self.servos:
-            servo.add_to(spec, f"{self.name}/", self.imported if self.limits_speeds else None)
-
-    def write_start(
-        self, model: mujoco.MjModel, data: mujoco.MjData, terrain: Terrain | None
-    ) -> None:
-        """Write its first state into the scene's `data`. A placement overrides the keyframe's."""
-        roots = self.imported.base.roots
-        key = self.start
-        if self.placement is not None:
-            key = replace(key, poses={k: x for k, x in key.poses.items() if k not in roots})
-        start.write_start(self.name, key, self.imported.model, model, data)
-        if self.clears_ground:
-            if terrain is not None:
-                start.stand_on(terrain, f"{self.name}/{roots[0]}", model, data)
-            start.clear_ground(f"{self.name}/{roots[0]}", model, data)
+_ActorForm = Callable[[ActorModel, mujoco.MjSpec], None]
 
 
 class Blueprint:
@@ -105,17 +57,22 @@ class Blueprint:
         self.sensors = Sensors(self.contents, always=(ActuatorForces, MjcfSensors))
         self.enabled = Enabled(self.contents, self.sensors)
         self.device = CPU
+        self.actors: dict[Actor, ActorModel] = {}
         self.robots: dict[str, Robot] = {}
+        self.chains: dict[str, Chains] = {}
+        self.has_rotors = True  # whether servos get the rotors that they need
         self.appearance = Appearance()
         self.terrain: Terrain | None = None
         self._terrain_attributes: dict[str, Any] = {}
         self._size = limits.Size()
-        self._parts: list[Callable[[mujoco.MjSpec], Any] | str] = []  # a str names a robot
+        self._varied: list[Actor] = []
+        # In the order of adding: the attributes of a ground, an actor, or the name of a robot.
+        self._parts: list[dict[str, Any] | ActorModel | str] = []
 
     def add_ground(self, attributes: dict[str, Any]) -> None:
         """Add an endless plane with these attributes of a geom."""
         plane = {"name": GROUND, "type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
-        self._parts.append(lambda spec: spec.worldbody.add_geom(**plane, **attributes))
+        self._parts.append(plane | attributes)
         self._choose_cone("the ground", attributes)
 
     def add_terrain(self, terrain: Terrain, attributes: dict[str, Any]) -> Terrain:
@@ -126,31 +83,20 @@ class Blueprint:
         self._choose_cone("the terrain", attributes)
         return self.terrain
 
-    def add_actor(
-        self, actor: Actor, shape: Shape, attributes: dict[str, Any], placement: Placement
-    ) -> None:
-        """Add a body of one geom, after checking that it compiles alone."""
-        name = f"/{actor.name}"
-        (p, q) = placement
-
-        def add_to(spec: mujoco.MjSpec) -> mujoco.MjSpec:
-            body = spec.worldbody.add_body(name=name, pos=p, quat=q, mocap=actor.kinematic)
-            body.add_geom(**shape(spec), **attributes)
-            if not actor.kinematic:
-                body.add_freejoint()
-            return spec
-
-        try:
-            with quietly():
-                model = add_to(mujoco.MjSpec()).compile()
-        except ValueError as error:
-            raise ValueError(
-                f"{actor.name!r} is too small, flat or light to simulate: {error}"
-            ) from None
-        self._make_room(actor.name, limits.size_of_model(model))
-        self._parts.append(add_to)
-        self.contents.add_actor(actor, name)
-        self._choose_cone(repr(actor.name), attributes)
+    def add_actor(self, name: str, model: ActorModel, has_variants: bool) -> Actor:
+        """Add a rigid body, and return its handle."""
+        self._make_room(name, model.size)
+        actor = Actor(name, self.contents.bindings, kinematic=model.kinematic)
+        self.actors[actor] = model
+        self._parts.append(model)
+        self.contents.add_actor(actor, model.body_name)
+        self._choose_cone(repr(name), model.attributes)
+        if has_variants:
+            self._varied.append(actor)
+            self.enabled.add_found("variant", [model.body_name])
+        elif sized_geom(model.models[0], 1) is not None:
+            self.enabled.may_be_sized.add(actor)
+        return actor
 
     def add_robot(self, robot: Robot) -> Articulation:
         """Add an imported model, and return its handle."""
@@ -162,7 +108,15 @@ class Blueprint:
         layout = make_layout(
             robot.name, robot.imported, robot.start, self.contents, self.sensors, self.device
         )
-        return self.contents.add_articulation(robot.name, layout, robot.imported.base.roots)
+        handle = self.contents.add_articulation(robot.name, layout, robot.imported.base.roots)
+        self.chains[robot.name] = chains = Chains(handle, robot.imported, self.sensors.of(Sites))
+        self.contents.bindings[handle].computed["solve_ik"] = chains.solve
+        for name, actor in layout.actors.items():
+            if sized_geom(robot.imported.model, robot.imported.model.body(name).id) is not None:
+                self.enabled.may_be_sized.add(actor)
+        for link, material in robot.materials.items():
+            self._choose_cone(repr(f"{robot.name}/{link}"), surface_of(material))
+        return handle
 
     def variant(self, *, option: Options | None = None, robots: Iterable[Robot] = ()) -> Blueprint:
         """Return a copy to compile, with other options or with other versions of some robots."""
@@ -175,6 +129,8 @@ class Blueprint:
         """Compile the model for an engine, and put what else was declared in that model's ids."""
         spec = self._assemble(geoms.add_solids if engine == "mujoco" else geoms.add_stand_in)
         robots = self.robots.values()
+        if fingers := [joint for robot in robots for joint in robot.fingers]:
+            make_firm(spec, fingers)
         links = {robot.name: robot.links for robot in robots}
         welded = [f"{each.name}/{name}" for each in robots for name in each.imported.base.welded]
         queries = Queries()
@@ -182,6 +138,10 @@ class Blueprint:
 
         def finish(draft: mujoco.MjModel) -> None:
             keep_base_contacts(spec, draft, welded)
+            if self.has_rotors:
+                self._add_rotors(spec, draft, self.enabled.ids(draft, links))
+            if stiffnesses := self._stiffnesses():
+                set_stiffness(spec, draft, stiffnesses)
             self.enabled.prepare(spec, draft, links)
             for_sensors = Draft(spec, draft, links, self._ground(draft), queries, sensor_settings)
             for kind in self.sensors:
@@ -199,12 +159,38 @@ class Blueprint:
             start={name: getattr(data, name).copy() for name in start.FIELDS},
             own_sensors=len(self.sensors.of(MjcfSensors).handles),
             terrain=None if self.terrain is None else self.terrain.surface,
+            variants=[self.actors[actor].variants_in(spec, model) for actor in self._varied],
         )
 
     def compile_for_pictures(self) -> mujoco.MjModel:
         """Compile a second model, which has a camera, a light and markers."""
-        spec = self._assemble(geoms.add_scenery)
+        spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to)
         return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
+
+    def changing_shapes(self) -> list[ChangingShape]:
+        """List the actors whose shapes a picture must take from each env."""
+        bodies = self.contents.solids
+        sized = [x for x in self.contents.actors.values() if self.enabled.has("size", bodies[x])]
+        return [
+            *(ChangingShape(x, bodies[x], None) for x in sized),
+            *(ChangingShape(x, bodies[x], self.actors[x].variant_of_drawn) for x in self._varied),
+        ]
+
+    def _add_rotors(
+        self, spec: mujoco.MjSpec, model: mujoco.MjModel, enabled: dict[str, list[int]]
+    ) -> None:
+        """Give the servos the inertia that they need to be stable."""
+        also = dict.fromkeys(enabled.get("force_limit", ()), 0.0)
+        for robot in self.robots.values():
+            also |= {model.actuator(k).id: x for k, x in robot.leaders(model.opt.timestep).items()}
+        add_rotors(spec, model, also, enabled.get("kd", ()))
+
+    def _stiffnesses(self) -> dict[str, float]:
+        """Return the stiffness of each body that was given one, by its name in the model."""
+        materials = {each.body_name: each.material for each in self.actors.values()}
+        for name, robot in self.robots.items():
+            materials |= {f"{name}/{link}": each for link, each in robot.materials.items()}
+        return {body: x["stiffness"] for body, x in materials.items() if "stiffness" in x}
 
     def _ground(self, model: mujoco.MjModel) -> list[int]:
         """Return the ids of the bodies that collide and are welded to some robot's anchors."""
@@ -224,11 +210,18 @@ class Blueprint:
             owner += f", whose friction of {friction:g} is too low for pyramidal cones"
             self.option.add_file(owner, ELLIPTIC_CONES)
 
-    def _assemble(self, add_terrain: _TerrainForm) -> mujoco.MjSpec:
+    def _assemble(
+        self, add_terrain: _TerrainForm, add_actor: _ActorForm = ActorModel.add_to
+    ) -> mujoco.MjSpec:
         spec = mujoco.MjSpec()
         self.option.write_to(spec.option)
         for part in self._parts:
-            (self.robots[part].add_to if isinstance(part, str) else part)(spec)
+            if isinstance(part, str):
+                self.robots[part].add_to(spec)
+            elif isinstance(part, ActorModel):
+                add_actor(part, spec)
+            else:
+                spec.worldbody.add_geom(**part)
         if self.terrain is not None:
             with quietly():
                 geoms.remove_floors(spec, spec.compile())

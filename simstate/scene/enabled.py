@@ -7,6 +7,7 @@ from typing import Any
 import mujoco
 
 from simstate.compute.options import one_of
+from simstate.engines.primitives import NO_SIZE
 from simstate.engines.quantities import QUANTITIES
 from simstate.engines.quantity import Quantity
 from simstate.sensors.base import Sensors
@@ -22,22 +23,36 @@ class Enabled:
     """The per-env quantities that may be set, and on what.
 
     It holds names, since a model's ids are not known before the build.
+
+    Attributes:
+        may_be_sized: The actors that are a single primitive.
     """
 
     def __init__(self, contents: Contents, sensors: Sensors) -> None:
         self._contents = contents
         self._sensors = sensors
+        self.may_be_sized: set[Actor] = set()
         self._targets: dict[str, Bodies] = defaultdict(list)
 
     def add(self, what: str | Sequence[str], on: Any) -> None:
         """Take the arguments of `SceneBuilder.enable`. After an error, none of them is kept."""
-        known = [*dict.fromkeys(each.keyword for each in QUANTITIES.values()), "sensor"]
+        words = dict.fromkeys(each.keyword for each in QUANTITIES.values())
+        known = [*(word for word in words if word != "variant"), "sensor"]
         keywords = [one_of("what", keyword, known) for keyword in as_list(what)]
         if "sensor" in keywords:
             self._check_sensors(_items("sensor", on))
         chosen = (each for each in QUANTITIES.values() if each.keyword in keywords)
         for name, targets in {each.name: self._find(each, on) for each in chosen}.items():
-            self._targets[name] += targets
+            self.add_found(name, targets)
+
+    def add_found(self, name: str, targets: Bodies) -> None:
+        """Enable the quantity `name`, and those that it brings, on what is known to have it."""
+        for each in (name, *QUANTITIES[name].brings):
+            self._targets[each] += targets
+
+    def has(self, name: str, body: str) -> bool:
+        """Tell whether the quantity `name` was enabled on an actor's body."""
+        return body in self._targets.get(name, ())
 
     def prepare(self, spec: mujoco.MjSpec, model: mujoco.MjModel, links: Links) -> None:
         """Change `spec` so that the quantities take effect. `model` is `spec` compiled."""
@@ -81,6 +96,8 @@ class Enabled:
             if not isinstance(handle, Articulation):
                 raise TypeError(f"enable({keyword!r}) takes an articulation, got {item!r}")
             return [handle.name]
+        if quantity.name == "size" and handle not in self.may_be_sized:
+            raise ValueError(f"{item!r} has no size: {NO_SIZE}")
         if quantity.is_applied and isinstance(handle, Actor) and handle.kinematic:
             raise ValueError(f"no force can move {handle!r}, which is kinematic")
         if quantity.is_applied and isinstance(handle, Articulation):

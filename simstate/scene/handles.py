@@ -1,5 +1,6 @@
 """Makes the handles of an imported model, and gives every handle its views at the build."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,18 @@ from torch import Tensor
 from simstate.assets.base import left_on_the_world
 from simstate.assets.keyframes import Keyframe
 from simstate.assets.model import ImportedModel
-from simstate.buffers.checked import CheckedView
+from simstate.buffers.checked import CheckedView, Rule
 from simstate.buffers.context import LINKS, WriteContext
 from simstate.buffers.quaternions import QuaternionView
 from simstate.buffers.view import View
 from simstate.compute.unfused import Access, unfused
 from simstate.engines.dynamics import Dynamics, chain
 from simstate.engines.physics import PhysicsBuffer
+from simstate.engines.primitives import NO_SIZE, SIZE_SHAPES, sized_geom
 from simstate.engines.protocol import Buffers, Declared, Engine
-from simstate.engines.quantities import QUANTITIES
+from simstate.engines.quantities import QUANTITIES, SHAPES
 from simstate.engines.quantity import Quantity
+from simstate.engines.shapes import Shapes
 from simstate.scene.enabled import ids_of
 from simstate.sensors.base import Sensors
 from simstate.sensors.mjcf import MjcfSensors
@@ -35,6 +38,7 @@ from simstate.structs.layout import ArticulationLayout, Joint
 from simstate.structs.links import link_reader
 
 _JOINT_BUFFERS = ("qpos", "qvel", "ctrl")
+_OF_EVERY_BODY = [x for x in QUANTITIES.values() if x.per == "body" and x.name not in SHAPES]
 
 
 def make_layout(
@@ -117,11 +121,13 @@ def allocate(
     def zeros(*shape: int) -> Tensor:
         return torch.zeros((num_envs, *shape), dtype=torch.float32, device=device)
 
+    physics = PhysicsBuffer(model, declared.physics, num_envs, device)
     buffers = Buffers(
         bodies=zeros(len(rows), STATE_WIDTH),
         **{part: zeros(sum(_widths(contents, part))) for part in _JOINT_BUFFERS},
         body_rows=(-1, *(rows[owner] for owner in owners)),
-        physics=PhysicsBuffer(model, declared.physics, num_envs, device),
+        physics=physics,
+        shapes=Shapes(model, declared.physics.get("size", ()), declared.variants, physics),
     )
     return buffers, [owner.name for owner in rows]
 
@@ -195,16 +201,43 @@ class Binder:
 
     def _bind_solid(self, solid: Actor | Link, body: int) -> None:
         views = self._bindings[solid]
-        for quantity in _per("body"):
+        for quantity in _OF_EVERY_BODY:
             views[quantity.name] = self._of_one_body(solid.name, quantity, body)
+        if isinstance(solid, Actor):
+            self._bind_shape(solid, body)
+        if body in self._buffers.shapes:
+            views.computed["inertia_per_kg"] = partial(self._buffers.shapes.inertia_per_kg, body)
+            return
         model = self._model
         axes = np.zeros((3, 3))
         mujoco.mju_quat2Mat(axes.reshape(9), model.body_iquat[body])
         per_kg = axes * model.body_inertia[body] @ axes.T / (model.body_mass[body] or 1)
-        row = (per_kg + per_kg.T).ravel() / 2
-        rows = torch.tensor(row, dtype=torch.float32, device=self._context.device)
-        rows = rows.expand(self._num_envs, -1)
-        views["inertia_per_kg"] = View(self._context, solid.name, rows, row_shape=(3, 3))
+        device = self._context.device
+        matrix = torch.tensor((per_kg + per_kg.T) / 2, dtype=torch.float32, device=device)
+        views.computed["inertia_per_kg"] = lambda: matrix
+
+    def _bind_shape(self, actor: Actor, body: int) -> None:
+        """Give an actor the view of its size or of its variant, if it has either."""
+        views = self._bindings[actor]
+        views.lacking["size"] = NO_SIZE
+        views.lacking["variant"] = "only an actor from add_variants has"
+        shapes = self._buffers.shapes
+        if body in shapes.variants:
+            quantity = QUANTITIES["variant"]
+            most = len(shapes.variants[body].present) - 1
+            rule = Rule(0, f"a whole number from 0 to {most}", most, is_whole=True)
+            shape: tuple[int, ...] = ()
+        elif (geom := sized_geom(self._model, body)) is not None:
+            quantity = QUANTITIES["size"]
+            rule = quantity.rule
+            shape = SIZE_SHAPES[self._model.geom_type[geom]]
+        else:
+            return
+        quantity = replace(
+            quantity, rule=replace(rule, around=partial(shapes.keeping_density, body))
+        )
+        label = f"{actor.name}.{quantity.name}"
+        views[quantity.name] = self._setting(label, quantity, [body], [actor.name], shape)
 
     def _bind_joints(self, articulation: Articulation) -> None:
         views = self._bindings[articulation]
@@ -240,7 +273,7 @@ class Binder:
         name = articulation.name
         links = {model.body(link.name).id: link for link in articulation.links_map.values()}
         owners = [link.name for link in links.values()]
-        for quantity in _per("body"):
+        for quantity in _OF_EVERY_BODY:
             if quantity.is_applied:
                 views[quantity.name] = self._of_one_body(name, quantity, root)
             elif not quantity.shape:
@@ -267,10 +300,14 @@ class Binder:
         owners: Sequence[str],
         row_shape: tuple[int, ...] | None = None,
     ) -> CheckedView:
-        """Make the view of a quantity at `ids`. `owners` names what to enable for each id."""
+        """Make the view of a quantity at `ids`. `owners` names what to enable for each id.
+
+        A `row_shape` that is too small for all the columns takes the first of them.
+        """
         width = quantity.width
         enabled = self._enabled.get(quantity.name, ())
         columns = [width * i + k for i in ids for k in range(width)]
+        columns = columns if row_shape is None else columns[: math.prod(row_shape)]
         refusals = [
             None if i in enabled else self._refusal(name, quantity, i, owner)
             for i, owner in zip(ids, owners, strict=True)

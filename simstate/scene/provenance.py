@@ -53,6 +53,14 @@ def model_digests(model: mujoco.MjModel, declared: Declared) -> dict[str, str]:
         for name in names.split()
     }
     meshes = model.geom_dataid[colliding & (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value)]
+    for each in declared.variants:
+        meshes = np.append(meshes, [i for i in each.fields["geom_dataid"][each.present] if i >= 0])
+        shapes = [each.fields[f"geom_{name}"][each.present] for name in ("size", "pos", "quat")]
+        numbers = [each.present, each.inertials, *shapes]
+        inputs[f"variants of {model.body(each.body).name[1:]}"] = np.hstack(
+            [*map(np.ravel, numbers)]
+        )
+    meshes = meshes.astype(int)
     spans = zip(model.mesh_vertadr[meshes], model.mesh_vertnum[meshes], strict=True)
     inputs["mesh_vert"] = np.vstack([np.zeros(3), *(model.mesh_vert[a : a + n] for a, n in spans)])
     inputs["contacts"] = np.array(

@@ -93,8 +93,12 @@ class Simulation:
         }
         self._over_engine: _OverEngine | None = self._wrap_engine(model, engine)
         stepper.check_reads_with(partial(self._over_engine.guard.check, stepper.grow))
-        compile_model = blueprint.compile_for_pictures
-        self.renderer = Renderer(blueprint.appearance, compile_model, buffers.body_rows, context)
+        pictures = (
+            blueprint.appearance,
+            blueprint.compile_for_pictures,
+            blueprint.changing_shapes(),
+        )
+        self.renderer = Renderer(*pictures, buffers.body_rows, context)
 
     @property
     def engine(self) -> Engine:

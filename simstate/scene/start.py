@@ -8,10 +8,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from simstate.assets.arguments import as_numbers
 from simstate.assets.editing import quietly
 from simstate.assets.keyframes import Keyframe, actuator_spans
 from simstate.assets.model import ImportedModel
-from simstate.assets.shapes import as_numbers
 from simstate.engines.actuation import has_speed_limit, servo_kind
 from simstate.engines.materials import colliding_geoms
 from simstate.scene.attach import transform_between

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simstate.assets.shapes import as_numbers
+from simstate.assets.arguments import as_numbers
 from simstate.buffers.context import POSES
 from simstate.buffers.view import DerivedView
 from simstate.compute.options import positive_number
@@ -130,8 +130,7 @@ class _RayKind(SensorKind):
             geoms = np.flatnonzero(counts & np.isin(model.geom_bodyid, caster.sees)).tolist()
             self._sees_links |= bool(model.body_parentid[model.geom_bodyid[geoms]].any())
             surface = host.terrain if 0 in caster.sees else None
-            bodies = host.buffers.bodies, host.buffers.body_rows
-            targets = Targets(model, geoms, surface, *bodies, self._has_endless_planes)
+            targets = Targets(model, geoms, surface, host.buffers, self._has_endless_planes)
             pattern = torch.tensor(caster.pattern, dtype=torch.float32, device=context.device)
             lengths = pattern.new_zeros(host.num_envs, len(pattern))
             points = pattern.new_zeros(host.num_envs, len(pattern), 3)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simstate.assets.shapes import Placement
+from simstate.assets.arguments import Placement
 from simstate.buffers.view import View
 from simstate.sensors.base import Host, SensorKind
 from simstate.structs.articulation import Articulation
@@ -64,6 +64,10 @@ class Sites(SensorKind):
         self._mounts[name] = (body, offset)
         self.handles[name] = Site(name, self._contents.bindings, body)
         return self.handles[name]
+
+    def offset_of(self, site: Site) -> Placement | None:
+        """Return a site's pose on its body, unless it is a model file's."""
+        return self._mounts[site.name][1]
 
     def bind(self, host: Host) -> None:
         bindings = self._contents.bindings

@@ -1,5 +1,6 @@
 """A tree of links with a root, joints and actuators."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -193,6 +194,42 @@ class Articulation(Root, Pushable, JointPhysics):
                 servo takes radians or metres, and a velocity servo rad/s or m/s.
         """
         self._select("ctrl", "ctrl", actuators).write(value, mask, env_ids)
+
+    def solve_ik(
+        self,
+        site: Any,
+        pose: Any,
+        *,
+        joints: Selection = None,
+        start: Any = None,
+        tolerance: float = 1e-3,
+        angle_tolerance: float = math.radians(1),
+        iterations: int = 200,
+        restarts: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """Find joint positions that bring a site to a pose, and leave the scene as it is.
+
+        It takes damped least-squares steps within each env's joint limits, and ignores collisions.
+        For a pose out of reach it gives the nearest that it found, where a radian counts as 0.2 m.
+
+        Args:
+            site: A site or a link of this articulation, or the name of one.
+            pose: The target in the world frame, as a `Pose` or of shape `(7,)` or `(num_envs, 7)`.
+                A position of shape `(3,)` or `(num_envs, 3)` leaves the orientation free.
+            joints: The joints that may move. By default they are all that move the site.
+            start: The whole `qpos` to search from. By default it is the present one.
+            tolerance: The metres within which the site counts as there. It is mostly far nearer.
+            angle_tolerance: The radians within which it does.
+            iterations: The most steps that an env takes.
+            restarts: Whether a search that is stuck starts anew from other positions. That finds
+                more targets, but the answer may then be far from `start`.
+
+        Returns:
+            A whole `qpos` of shape `(num_envs, n)`, with the other joints as in `start`, and bools
+            of shape `(num_envs,)` that say which envs reached their target.
+        """
+        arguments = (joints, start, (tolerance, angle_tolerance), iterations, restarts)
+        return self._views.compute("solve_ik", site, pose, *arguments)
 
     def _write(self, part: str, value: Any, mask: Any, env_ids: Any) -> None:
         """Write the root, and move the rest of a fixed model's file with it."""

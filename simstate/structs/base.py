@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch import Tensor
-
 from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
 
@@ -18,7 +16,7 @@ class Views(dict[str, View]):
 
     def __init__(self, owner: str) -> None:
         super().__init__()
-        self.computed: dict[str, Callable[..., Tensor]] = {}
+        self.computed: dict[str, Callable[..., Any]] = {}
         self.lacking: dict[str, str] = {}
         self._owner = owner
 
@@ -33,7 +31,7 @@ class Views(dict[str, View]):
         self._check_built()
         return next(iter(self.values())).context
 
-    def compute(self, key: str, *arguments: Any) -> Tensor:
+    def compute(self, key: str, *arguments: Any) -> Any:
         """Call one of `computed`, holding the scene's lock because it may run the engine."""
         with self.context.lock:
             return self.computed[key](*arguments)

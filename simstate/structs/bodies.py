@@ -178,7 +178,7 @@ class Solid(Pushable):
     def inertia(self) -> Tensor:
         """The inertia about the centre of mass, `(num_envs, 3, 3)`, in kg m² and its own axes."""
         scale = self.mass * self.inertia_scale
-        return scale[:, None, None] * self._views["inertia_per_kg"].read()
+        return scale[:, None, None] * self._views.compute("inertia_per_kg")
 
     @property
     def inertia_scale(self) -> Tensor:
@@ -262,6 +262,42 @@ class Actor(Root, Solid):
     def kinematic(self) -> bool:
         """Whether only `set_pose` moves the actor, and physics never does."""
         return self._kinematic
+
+    @property
+    def size(self) -> Tensor:
+        """The size of its primitive in metres, as `set_size` takes it."""
+        return self._views["size"].read()
+
+    @property
+    def variant(self) -> Tensor:
+        """The index of its shape among those of `add_variants`, as int64 of shape `(num_envs,)`."""
+        return self._views["variant"].read().long()
+
+    def set_size(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Resize the actor's primitive in the selected envs.
+
+        Its density stays, so its mass and inertia change with it. It needs
+        `builder.enable("size", ...)`.
+
+        Args:
+            value: Positive sizes in metres, for all envs or for each. They are a box's three half
+                sizes, a sphere's radius, or the radius and half length of a capsule or cylinder.
+                One Python number stands for all of a box's.
+        """
+        view = self._views["size"]
+        is_cube = view.row_shape == (3,) and isinstance(value, int | float)
+        view.write([value] * 3 if is_cube else value, mask, env_ids)
+
+    def set_variant(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Give the actor another of the shapes of `add_variants`, in the selected envs.
+
+        Its mass, centre of mass and inertia become that shape's. If its mass was set, it keeps its
+        ratio to that of the shape.
+
+        Args:
+            value: Indices from 0, as one number or of shape `(num_envs,)`.
+        """
+        self._views["variant"].write(value, mask, env_ids)
 
 
 class Link(Body, Solid):

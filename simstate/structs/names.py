@@ -57,6 +57,17 @@ def find(owner: str, kind: str, selection: Selection, known: Collection[str]) ->
     return names
 
 
+def by_pattern(
+    owner: str, kind: str, values: Mapping[str, T], known: Collection[str]
+) -> dict[str, T]:
+    """Return the value of each name that a pattern matches. The narrowest pattern counts."""
+    matches = [(find(owner, kind, [pattern], known), x) for pattern, x in values.items()]
+    found: dict[str, T] = {}
+    for names, value in sorted(matches, key=lambda match: len(match[0])):
+        found = dict.fromkeys(names, value) | found
+    return found
+
+
 def _matches(owner: str, kind: str, pattern: str, known: Collection[str]) -> list[str]:
     if pattern in known:
         return [pattern]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simstate.assets.shapes import as_numbers
+from simstate.assets.arguments import as_numbers
 from simstate.compute.options import positive_number, whole_number
 from simstate.compute.tensors import CPU, as_tensor
 from simstate.engines.surface import Surface

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from simstate.assets.shapes import as_numbers
+from simstate.assets.arguments import as_numbers
 from simstate.scene.builder import SceneBuilder
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor

@@ -21,10 +21,11 @@ from simstate.compute import lanes
 from simstate.compute.launch import MODULE
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.dispatch import Dispatcher, Stage
+from simstate.engines.rotors import ROTORS
 
 wp.set_module_options(MODULE)
 
-_SOURCES = ("body_mass", "body_inertia", "body_ipos", "dof_armature", "actuator_gear")
+_SOURCES = ("body_mass", "body_inertia", "body_ipos", "body_iquat", "dof_armature", "actuator_gear")
 _WEIGHTS = ("body_invweight0", "dof_invweight0")
 _RESULTS = ("body_subtreemass", *_WEIGHTS)
 DERIVED = (*_RESULTS, "tendon_invweight0", "actuator_acc0")
@@ -127,12 +128,14 @@ def make_deriver(
     `data` must be new, and `inertia` has all that the masses in `per_env` follow from.
     """
     dispatcher.run(_prepare, model, data)
+    # A gain may change a rotor at any time, and must not change these through a later derivation.
+    model = _with(model, {ROTORS: wp.clone(model.actuator_armature[:1])}) if host.nu else model
     has_muscles = (host.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE).any() or (
         host.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE
     ).any()
     is_sparse = data.qLD.shape[1] > model.qLD_block_total
     if host.ntendon or has_muscles or is_sparse or not host.nv or not _can_branch(data):
-        return _derive_all, None
+        return (lambda _, data: _derive_all(model, data)), None
     deriver = _Deriver(host, model, data, [x for x in _SOURCES if x in per_env], inertia, share)
     return deriver.begin, deriver.finish
 
@@ -172,6 +175,7 @@ class _Deriver:
     ) -> None:
         self._capacity = capacity = -(-data.nworld // _SUBSET_RATIO)
         fields = {name: wp.clone(getattr(model, name)[:capacity]) for name in (*sources, *_RESULTS)}
+        self._model = model
         self._subset = _with(model, fields)
         arrays = {name: x for name, x in vars(data).items() if isinstance(x, wp.array) and x.size}
         rows = {name: x[:capacity] for name, x in arrays.items() if len(x) == data.nworld}
@@ -195,8 +199,9 @@ class _Deriver:
         self._too_many = wp.zeros(1, int)
         self._dim = (data.nworld, lanes.lanes(self._slots.device))
 
-    def begin(self, model: mjw.Model, data: mjw.Data) -> None:
+    def begin(self, _: mjw.Model, data: mjw.Data) -> None:
         """Find the envs that changed, and derive every env's subtree masses."""
+        model = self._model
         outputs = [self._seen, self._count, self._slots, self._too_many]
         wp.launch(_collect, self._dim, [self._inertia, *self._sources, self._capacity], outputs)
         wp.capture_if(self._too_many, lambda: self._derive(model, data, data.nworld))

@@ -1,7 +1,8 @@
 """MuJoCo Warp, in float32, on a GPU or a CPU."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 
@@ -26,6 +27,8 @@ from simstate.engines.sensing import needs_constraints
 
 # What a step carries over, besides the fields that each push rewrites.
 _CARRIED = ("time", "act", "history", "plastic", "qacc_warmstart")
+# A geom's contype is the same in all envs. No broadphase or ray finds one that is nowhere.
+_HIDING = {"geom_pos": math.nan}
 
 
 class MujocoWarpEngine:
@@ -44,7 +47,8 @@ class MujocoWarpEngine:
         sizes = capacities.capacities(model, settings)
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._varies_inertia = buffers.physics.inertial_width > 0
-        per_env = [*self._physics.fields, *(constants.DERIVED if self._varies_inertia else ())]
+        per_env = [*self._physics.fields, *buffers.shapes.fields(_HIDING)]
+        per_env += constants.DERIVED if self._varies_inertia else ()
         contacts = declared.queries.contacts
         self.contact_sums = buffers.qpos.new_zeros(num_envs, 4 * len(contacts))
         with warp_scope(self._device):
@@ -79,6 +83,7 @@ class MujocoWarpEngine:
         self._link_stage, self._mass_stage, self._sensor_stage = reads
         self._graphs: dict[Stage, wp.Graph] = {}
         self._joined_graphs: list[wp.Graph] = []
+        self._is_beside = False  # whether a branch is being recorded, which has joined the capture
         self._outgrown: list[mjw.Data] = []
         if plan.determinism & mjw.DeterminismType.ATOMICS:
             capture = partial(self._graph, mjw.step)
@@ -86,6 +91,7 @@ class MujocoWarpEngine:
 
         self._exchange = Exchange(model, buffers, start_engine(self._tensor, declared.start))
         self._physics.bind(self._per_env)
+        self._push_shapes = buffers.shapes.pusher(self._per_env, _HIDING)
         self.carried = {name: self._tensor(name) for name in _CARRIED} | self._exchange.baseline
         self.renewed = list(self.carried.values())  # `mjw.reset_data` corrupts others' contacts
         self.handed = self._exchange.handed
@@ -107,7 +113,7 @@ class MujocoWarpEngine:
             else:
                 for i in range(substeps):
                     if i:
-                        self._sense_beside(between)
+                        self._beside(between, self._sensing)  # beside the next kinematics
                     self._run(mjw.step)
         self._exchange.pull()
 
@@ -142,9 +148,7 @@ class MujocoWarpEngine:
         self._refresh(self._sensor_stage)
 
     def sum_contacts(self) -> None:
-        if self._sum_contacts is not None and self._sensing:  # whose branch has joined the capture
-            self.dispatcher.run(self._sum_contacts, self.model, self.data)
-        elif self._sum_contacts is not None:
+        if self._sum_contacts is not None:
             self._run(self._sum_contacts)
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
@@ -162,7 +166,7 @@ class MujocoWarpEngine:
             if self._varies_inertia and derive:
                 self._run(self._derive_first)
                 if self._derive_beside is not None:
-                    self._run_beside(self._derive_beside)
+                    self._beside(partial(self._run, self._derive_beside), self._branches)
             yield
         finally:
             _wait_for(self._branches)
@@ -171,6 +175,7 @@ class MujocoWarpEngine:
     def _push(self, dead: Tensor | None) -> None:
         self._exchange.push(dead)
         self._physics.push()
+        self._push_shapes()
 
     def _refresh(self, stage: Stage) -> None:
         self._push(None)
@@ -179,7 +184,8 @@ class MujocoWarpEngine:
     def _run(self, stage: Stage, times: int = 1) -> None:
         """Run a stage inside a running capture, or else as a graph: its Python would take 6 ms."""
         if is_capturing(self._device):
-            with joined_capture(self._device, self._joined_graphs):
+            joining = joined_capture(self._device, self._joined_graphs)
+            with nullcontext() if self._is_beside else joining:
                 for _ in range(times):
                     self.dispatcher.run(stage, self.model, self.data)
             return
@@ -188,23 +194,18 @@ class MujocoWarpEngine:
             for _ in range(times):
                 wp.capture_launch(graph)
 
-    def _run_beside(self, stage: Stage) -> None:
-        """Run a stage as a branch of a running capture, or else in turn."""
+    def _beside(self, work: Callable[[], None], branches: list[Branch]) -> None:
+        """Do some work as one more of a running capture's `branches`, or else in turn."""
         if not is_capturing(self._device):
-            self._run(stage)
+            work()
             return
-        self._branches.append(branch := Branch(self._device))
+        branches.append(branch := Branch(self._device))
         with joined_capture(self._device, self._joined_graphs), branch.beside():
-            self.dispatcher.run(stage, self.model, self.data)
-
-    def _sense_beside(self, between: Callable[[], None]) -> None:
-        """Read a substep's contacts, in a graph beside the next one's kinematics."""
-        if not is_capturing(self._device):
-            between()
-            return
-        self._sensing.append(branch := Branch(self._device))
-        with joined_capture(self._device, self._joined_graphs), branch.beside():
-            between()
+            self._is_beside = True
+            try:
+                work()
+            finally:
+                self._is_beside = False
 
     def _graph(self, stage: Stage) -> wp.Graph:
         if stage not in self._graphs:

@@ -4,7 +4,7 @@ It needs only the bodies' poses, and takes no account of the ground's size: a ra
 that it crosses, and a height scan looks up one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import warp_scope
 from simstate.engines.mjwarp import private
+from simstate.engines.protocol import Buffers
+from simstate.engines.shapes import GEOM_FIELDS, Shapes
 from simstate.engines.surface import (
     FARTHEST,
     Grid,
@@ -34,7 +36,9 @@ wp.set_module_options(MODULE)
 _GEOM = mujoco.mjtGeom
 _MESHES = (_GEOM.mjGEOM_MESH.value, _GEOM.mjGEOM_SDF.value)
 # The columns of a geom's whole numbers, and of the floats that follow its pose.
-_TYPE, _ROW, _MESH = range(3)
+# The last three are the columns of its size and its variant among the per-env quantities or -1, and
+# the variant that it belongs to.
+_TYPE, _ROW, _MESH, _SIZED, _VARIED, _VARIANT = range(6)
 _SIZE, _BOUND = 7, 10
 
 
@@ -49,6 +53,7 @@ def _hit_geoms(
     kinds: wp.array2d[wp.int64],
     shapes: wp.array2d[float],
     bodies: wp.array2d[float],
+    physics: wp.array[float],
     start: wp.vec3,
     direction: wp.vec3,
     reach: float,
@@ -57,12 +62,20 @@ def _hit_geoms(
     nearest = wp.float32(reach)
     for geom in range(kinds.shape[0]):
         shape = shapes[geom]
+        size = vector_at(shape, _SIZE)
+        bound = wp.float32(shape[_BOUND])
+        if kinds[geom, _SIZED] >= wp.int64(0):
+            size = vector_at(physics, int(kinds[geom, _SIZED]))
+            bound = 1.001 * (size[0] + size[1] + size[2])
+        if kinds[geom, _VARIED] >= wp.int64(0):  # noqa: SIM102  (a kernel's `and` reads both sides)
+            if physics[int(kinds[geom, _VARIED])] != float(kinds[geom, _VARIANT]):
+                continue
         pose = _transform(shape)
         if kinds[geom, _ROW] >= wp.int64(0):
             pose = _transform(bodies[int(kinds[geom, _ROW])]) * pose
         offset = pose.p - start
         closest = wp.clamp(wp.dot(offset, direction), 0.0, nearest) * direction
-        if not wp.length(offset - closest) <= shape[_BOUND]:
+        if not wp.length(offset - closest) <= bound:
             continue
         origin = wp.quat_rotate_inv(pose.q, -offset)
         heading = wp.quat_rotate_inv(pose.q, direction)
@@ -71,7 +84,6 @@ def _hit_geoms(
             query = wp.mesh_query_ray(wp.uint64(kinds[geom, _MESH]), origin, heading, nearest)
             distance = wp.where(query.result, query.t, -1.0)
         else:
-            size = vector_at(shape, _SIZE)
             distance, _ = private.ray_to_primitive(
                 wp.vec3(), wp.identity(3, float), size, origin, heading, int(kinds[geom, _TYPE])
             )
@@ -140,6 +152,7 @@ def _cast(
     kinds_in: wp.array2d[wp.int64],
     shapes_in: wp.array2d[float],
     bodies_in: wp.array3d[float],
+    physics_in: wp.array2d[float],
 ) -> None:
     env, ray = wp.tid()
     pose = _transform(poses_in[env])
@@ -148,7 +161,9 @@ def _cast(
     if wp.length(pose.p) + wp.length(direction) < FARTHEST:
         if cells_in:
             distance = _hit_terrain(make_grid(cells_in, frame), top, pose.p, direction, reach)
-        distance = _hit_geoms(kinds_in, shapes_in, bodies_in[env], pose.p, direction, distance)
+        distance = _hit_geoms(
+            kinds_in, shapes_in, bodies_in[env], physics_in[env], pose.p, direction, distance
+        )
     distances_out[env, ray] = distance
     for i in range(3):
         points_out[env, ray, i] = pose.p[i] + distance * direction[i]
@@ -168,6 +183,7 @@ def _scan(
     kinds_in: wp.array2d[wp.int64],
     shapes_in: wp.array2d[float],
     bodies_in: wp.array3d[float],
+    physics_in: wp.array2d[float],
 ) -> None:
     env, point = wp.tid()
     pose = _transform(poses_in[env])
@@ -184,7 +200,9 @@ def _scan(
     if kinds_in.shape[0] > 0 and wp.length(start) < FARTHEST:
         room = start[2] - ground
         down = wp.vec3(0.0, 0.0, -1.0)
-        distance = _hit_geoms(kinds_in, shapes_in, bodies_in[env], start, down, room)
+        distance = _hit_geoms(
+            kinds_in, shapes_in, bodies_in[env], physics_in[env], start, down, room
+        )
         ground = wp.where(distance < room, start[2] - distance, ground)
     heights_out[env, point] = pose.p[2] - ground
     points_out[env, point, 0] = x
@@ -199,8 +217,7 @@ class Targets:
         model: The scene's model.
         geoms: The ids of the geoms, which are none of a terrain's.
         surface: The terrain's surface, if the rays hit one.
-        bodies: The scene's buffer of bodies, of shape `(num_envs, num_bodies, 13)`.
-        body_rows: The row in `bodies` of each body of the model, and -1 for the world.
+        buffers: The scene's buffers, with its bodies' poses and shapes.
         endless_planes: Whether a plane ignores its size, as it does in collisions.
     """
 
@@ -209,27 +226,34 @@ class Targets:
         model: mujoco.MjModel,
         geoms: Sequence[int],
         surface: Surface | None,
-        bodies: Tensor,
-        body_rows: Sequence[int],
+        buffers: Buffers,
         endless_planes: bool = False,
     ) -> None:
-        self._device = device = bodies.device
-        self._num_envs = len(bodies)
+        self._device = device = buffers.bodies.device
+        self._num_envs = len(buffers.bodies)
         self._meshes: dict[tuple[int, int], wp.Mesh] = {}
-        kinds = np.zeros((len(geoms), 3), np.int64)
-        shapes = np.zeros((len(geoms), _BOUND + 1), np.float32)
-        for i, geom in enumerate(map(model.geom, geoms)):
-            is_plane = geom.type[0] == _GEOM.mjGEOM_PLANE
-            kinds[i] = geom.type[0], body_rows[geom.bodyid[0]], self._mesh_id(model, geom.id)
-            size = geom.size * (not (is_plane and endless_planes))
-            bound = np.inf if is_plane else 1.001 * geom.rbound[0]
-            shapes[i] = *geom.pos, *geom.quat, *size, bound
+        kinds = []
+        shapes = []
+        for geom in geoms:
+            kind = int(model.geom_type[geom])
+            is_plane = kind == _GEOM.mjGEOM_PLANE
+            row = buffers.body_rows[model.geom_bodyid[geom]]
+            for columns, form in _forms(model, geom, buffers.shapes):
+                kinds.append((kind, row, self._mesh_id(model, kind, form["geom_dataid"]), *columns))
+                size = form["geom_size"] * (not (is_plane and endless_planes))
+                bound = np.inf if is_plane else 1.001 * form["geom_rbound"]
+                shapes.append((*form["geom_pos"], *form["geom_quat"], *size, bound))
         terrain: tuple[Any, ...] = (None, [0.0] * 4, 0.0)
         if surface is not None:
             top = max(float(surface.cells.max()), surface.outside)
             terrain = (surface.cells_on(device), surface.frame, top)
-        tables = (torch.from_numpy(table).to(device) for table in (kinds, shapes))
-        self._fixed = (*terrain, *tables, bodies)
+        self._fixed = (
+            *terrain,
+            torch.tensor(kinds, dtype=torch.int64, device=device).view(-1, _VARIANT + 1),
+            torch.tensor(shapes, dtype=torch.float32, device=device).view(-1, _BOUND + 1),
+            buffers.bodies,
+            buffers.physics.matrix,
+        )
 
     def caster(self, directions: Tensor, reach: float, distances: Tensor, points: Tensor) -> Any:
         """Return a function of poses `(num_envs, 7)` that fills `distances` and `points`.
@@ -252,9 +276,9 @@ class Targets:
         launch = Launcher(kernel, self._device, (pattern, *more, *self._fixed))
         return partial(launch, (self._num_envs, len(pattern)))
 
-    def _mesh_id(self, model: mujoco.MjModel, geom: int) -> int:
+    def _mesh_id(self, model: mujoco.MjModel, kind: int, data: int) -> int:
         """Return the id of the Warp mesh that has a geom's triangles, or 0 for a primitive."""
-        key = kind, data = int(model.geom_type[geom]), int(model.geom_dataid[geom])
+        key = kind, data
         if kind not in (*_MESHES, _GEOM.mjGEOM_HFIELD.value):
             return 0
         if key not in self._meshes:
@@ -263,6 +287,21 @@ class Targets:
                 arrays = wp.array(points, dtype=wp.vec3), wp.array(faces.ravel(), dtype=int)
                 self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah")
         return int(self._meshes[key].id)
+
+
+def _forms(
+    model: mujoco.MjModel, geom: int, shapes: Shapes
+) -> Iterator[tuple[tuple[int, int, int], dict[str, Any]]]:
+    """List the forms that a geom can have, each as its last whole numbers and its fields."""
+    body = int(model.geom_bodyid[geom])
+    if (variants := shapes.variants.get(body)) is None:
+        sized = shapes.column(body) if body in shapes else -1
+        yield (sized, -1, 0), {name: getattr(model, name)[geom] for name in GEOM_FIELDS}
+        return
+    slot = geom - variants.geoms[0]
+    for index in np.flatnonzero(variants.present[:, slot]):
+        fields = {name: values[index, slot] for name, values in variants.fields.items()}
+        yield (-1, shapes.column(body), int(index)), fields
 
 
 def _of_mesh(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:

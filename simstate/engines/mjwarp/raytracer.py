@@ -36,16 +36,19 @@ class RayTracer:
         types = {getattr(_GEOM, f"mjGEOM_{name}").value for name in _PRIMITIVES}
         self._context.geom_ray_types = tuple(sorted(types.union(self._context.geom_ray_types)))
 
-    def draw(self, geoms: np.ndarray, eye: np.ndarray, axes: np.ndarray) -> list[np.ndarray]:
+    def draw(
+        self, geoms: np.ndarray, sizes: np.ndarray, eye: np.ndarray, axes: np.ndarray
+    ) -> list[np.ndarray]:
         """Return uint8 colours `(height, width, 3)`, depths, and geom ids with -1 for the sky.
 
-        `geoms` has a pose for each geom, and `eye` is the camera's position. The columns of `axes`
-        point to the camera's right, up and back.
+        `geoms` and `sizes` have a pose and a size for each geom. `eye` is the camera's position,
+        and the columns of `axes` point to the camera's right, up and back.
         """
         model = self._model
         data = self._data
         context = self._context
         with warp_scope(self._device):
+            model.geom_size.assign(sizes[None])
             data.geom_xpos.assign(geoms[None, :, :3])
             data.geom_xquat.assign(geoms[None, :, 3:])
             data.cam_xpos.assign(eye[None, None])

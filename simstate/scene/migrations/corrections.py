@@ -13,8 +13,9 @@ from simstate.assets.base import fix_base
 from simstate.assets.editing import quietly
 from simstate.engines.controls import remembers_controls
 from simstate.geometry.rotations import UNIT_TOLERANCE
-from simstate.scene.blueprint import Blueprint, Robot
+from simstate.scene.blueprint import Blueprint
 from simstate.scene.migrations import urdf
+from simstate.scene.robot import Robot
 from simstate.sensors.contact import Contacts
 from simstate.storage.files import Arrays, under
 
@@ -63,6 +64,13 @@ def _with_bare_ground(blueprint: Blueprint) -> Blueprint:
     return blueprint.variant(
         robots=(replace(x, is_ground=False) for x in blueprint.robots.values())
     )
+
+
+def _without_rotors(blueprint: Blueprint) -> Blueprint:
+    """Return a blueprint whose servos have only the armature that they were given."""
+    bare = blueprint.variant()
+    bare.has_rotors = False
+    return bare
 
 
 def _without_base_contacts(robot: Robot) -> Robot:
@@ -117,6 +125,13 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
+    "firm fingers": Correction(
+        "the mimics, limits and contacts of a scene whose servos drive fingers are now firm",
+        undo=_each_robot(lambda robot: replace(robot, grips=False)),
+    ),
+    "rotors": Correction(
+        "a servo that would shake at its force limit now has a rotor", undo=_without_rotors
+    ),
     "contact times": Correction("a contact now counts its times in the air and in contact"),
     "velocity limits": Correction(
         "a servo on a URDF's joint now keeps to the velocity of its <limit>",

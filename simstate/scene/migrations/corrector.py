@@ -18,10 +18,11 @@ import numpy as np
 from simstate.assets.urdf import Urdf
 from simstate.engines.quantities import QUANTITIES
 from simstate.geometry.pose import Pose
-from simstate.scene.blueprint import Blueprint, Robot
+from simstate.scene.blueprint import Blueprint
 from simstate.scene.migrations import urdf
 from simstate.scene.migrations.corrections import CORRECTIONS
 from simstate.scene.provenance import Provenance, model_digests
+from simstate.scene.robot import Robot
 from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.sensors.contact import TIMES
 from simstate.sensors.mjcf import MjcfSensors

@@ -20,8 +20,8 @@ from simstate.assets.repairs import Repairs
 from simstate.assets.urdf import Urdf
 from simstate.assets.urdf_joints import bounds
 from simstate.assets.urdf_links import sizes_of
-from simstate.scene.blueprint import Robot
 from simstate.scene.provenance import digest
+from simstate.scene.robot import Robot
 from simstate.scene.start import resolve_start
 
 _FAR = 1e30  # a limit that is never reached

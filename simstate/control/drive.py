@@ -1,0 +1,205 @@
+"""The servos behind a controller's joints, which it finds or else adds."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor
+
+from simstate.actuators.arguments import MotorOptions, drivable_joints
+from simstate.buffers.context import WriteContext
+from simstate.compute.options import check_keys
+from simstate.compute.tensors import as_tensor
+from simstate.engines.actuation import drives_one_joint, servo_gains, servo_kind
+from simstate.scene.builder import SceneBuilder
+from simstate.scene.robot import Robot
+from simstate.structs.articulation import Articulation
+from simstate.structs.fields import Field
+from simstate.structs.mimics import coupled_to
+from simstate.structs.names import Selection, list_briefly
+
+_GAINS = {"position": {"kp": 1000.0, "kd": 100.0}, "velocity": {"kd": 100.0}}
+_INTEGRATOR = mujoco.mjtDyn.mjDYN_INTEGRATOR
+
+
+class ServoOptions(MotorOptions, total=False):
+    """The keywords of the servos that a controller adds to joints without any. All are optional.
+
+    Those of `MotorOptions` are among them. A joint that has a servo keeps it as it is.
+
+    Attributes:
+        kp: The stiffness in N m/rad or N/m. By default it is 1000.
+        kd: The damping in N m s/rad or N s/m. By default it is 100.
+    """
+
+    kp: Any
+    kd: Any
+
+
+class _Servo(NamedTuple):
+    """An actuator that holds its joint at a target if its control is `offset + scale * target`."""
+
+    name: str
+    scale: float = 1.0
+    offset: float = 0.0
+
+
+class Drive:
+    """The "position" or "velocity" servos of some joints of an articulation.
+
+    Attributes:
+        joints: The joints' names.
+        actuators: The name of each one's servo. Coupled joints may have the same.
+        limits: Their lower and upper limits, of shape `(2, len(joints))`.
+    """
+
+    def __init__(
+        self,
+        builder: SceneBuilder,
+        robot: Articulation,
+        joints: Selection,
+        kind: str,
+        options: ServoOptions,
+    ) -> None:
+        check_keys("a controller", options, [*_GAINS[kind], *MotorOptions.__annotations__])
+        self.robot = robot = find_robot(builder, robot)
+        source = builder.blueprint.robots[robot.name]
+        self.joints = drivable_joints(robot, source.imported, joints)
+        if bare := [joint for joint in self.joints if not _find_servo(source, joint, kind)]:
+            add = builder.add_position_servos if kind == "position" else builder.add_velocity_servos
+            _refuse_other_servos(source, bare, kind)
+            add(robot, bare, **_GAINS[kind] | options)  # type: ignore[arg-type, operator]
+        elif options:
+            raise ValueError(
+                f"{list_briefly(self.joints)} of {robot!r} have servos, so {next(iter(options))} "
+                "would change nothing; leave it out, or add the robot with actuators=False"
+            )
+        servos = [_find_servo(source, joint, kind) for joint in self.joints]
+        self.actuators, self._scales, self._offsets = zip(*servos, strict=True)  # type: ignore[misc]
+        self._is_plain = all(servo == _Servo(servo.name) for servo in servos if servo)
+        self.limits = np.transpose([source.imported.limits(joint) for joint in self.joints])
+        self._builder = builder
+        self._views = builder.blueprint.contents.bindings[robot]
+
+    @property
+    def context(self) -> WriteContext:
+        """The context of the robot's writes, once the scene is built."""
+        return self._views.context
+
+    def constant(self, values: Any) -> Tensor:
+        """Return some numbers as a float32 tensor on the scene's device."""
+        return as_tensor(values, self.context.device, torch.float32)
+
+    def add_memory(self, what: str, shape: tuple[int, ...] = (), dtype: type = float) -> Field:
+        """Add a field of the controller's own, which is zero at the start of each episode."""
+        name = f"{self.robot.name} {self.actuators[0]} {what}".replace("/", " ")
+        if name in self._builder.blueprint.contents.fields:  # a task may switch between controllers
+            return self._builder.blueprint.contents.fields[name]
+        return self._builder.add_field(name, shape, dtype=dtype)
+
+    def read(self) -> Tensor:
+        """Return the joints' present targets, of shape `(num_envs, len(joints))`."""
+        controls = self._controls(self.actuators).read()
+        if self._is_plain:
+            return controls
+        return (controls - self.constant(self._offsets)) / self.constant(self._scales)
+
+    def write(self, targets: Tensor) -> None:
+        """Set the joints' targets, which have the shape that `read` gives."""
+        if not self._is_plain:
+            targets = self.constant(self._offsets) + self.constant(self._scales) * targets
+        self.robot.set_ctrl(targets, actuators=self.actuators)
+
+    def _controls(self, actuators: Sequence[str]) -> Any:
+        layout = self._builder.blueprint.contents.layouts[self.robot.name]
+        return layout.columns["ctrl"].select(self._views["ctrl"], actuators)
+
+
+class Increments:
+    """Decides what the small steps of a controller start from.
+
+    That is the joints' present positions, or with `use_target` their last targets. In either case
+    an episode's first step starts from the positions that its reset left. A run of zero actions
+    keeps the targets of its first, or a load would drag the joints along.
+    """
+
+    def __init__(self, drive: Drive, use_target: bool) -> None:
+        self._drive = drive
+        self._use_target = use_target
+        self._may_keep = drive.add_memory("keeps its target", dtype=bool)
+
+    def start(self, action: Tensor) -> Tensor:
+        """Return the positions `(num_envs, len(joints))` that this step's action is added to."""
+        drive = self._drive
+        keeps = self._may_keep.value
+        if self._use_target:
+            self._may_keep.set(True)
+        else:
+            is_zero = (action == 0).all(dim=1)
+            self._may_keep.set(is_zero)
+            keeps &= is_zero
+        return torch.where(keeps[:, None], drive.read(), drive.robot.get_qpos(drive.joints))
+
+
+def find_robot(builder: SceneBuilder, robot: Any) -> Articulation:
+    """Return the articulation that a controller's first two arguments mean."""
+    if not isinstance(builder, SceneBuilder):
+        raise TypeError(f"a controller's first argument is the builder, got {builder!r}")
+    handle = builder.blueprint.contents.find(robot)
+    if not isinstance(handle, Articulation):
+        raise TypeError(f"a controller drives an articulation, got {robot!r}")
+    return handle
+
+
+def _refuse_other_servos(robot: Robot, joints: list[str], kind: str) -> None:
+    """Raise if a joint has a servo of the other kind, which would work against a new one."""
+    other = "velocity" if kind == "position" else "position"
+    if taken := [joint for joint in joints if _find_servo(robot, joint, other)]:
+        raise ValueError(
+            f"{list_briefly(taken)} of {robot.name!r} have {other} servos, which would work "
+            f"against {kind} control; do not add those, or add the robot with actuators=False"
+        )
+
+
+def _find_servo(robot: Robot, joint: str, kind: str) -> _Servo | None:
+    """Return a joint's servo of some kind. A file's may drive a tendon of coupled joints."""
+    for servo in robot.servos:
+        if (servo.joint, servo.kind) == (joint, kind):
+            return _Servo(servo.name)
+    model = robot.imported.model
+    for i in range(model.nactuator):
+        is_direct = model.actuator_ctrlnum[i] == 1 and model.actuator_dyntype[i] != _INTEGRATOR
+        if servo_kind(model, i) == kind and is_direct and (length := _length(robot, i, joint)):
+            stiffness, damping = servo_gains(model, i)
+            gain = stiffness if kind == "position" else damping
+            is_fixed = model.actuator_gaintype[i] == mujoco.mjtGain.mjGAIN_FIXED
+            own_gain = model.actuator_gainprm[i, 0] if is_fixed else gain
+            scale, offset = gain * model.actuator_gear[i, 0] * np.array(length) / own_gain
+            offset = offset * (kind == "position") - model.actuator_biasprm[i, 0] / own_gain
+            return _Servo(model.actuator(i).name, float(scale), float(offset))
+    return None
+
+
+def _length(robot: Robot, actuator: int, joint: str) -> tuple[float, float] | None:
+    """Return the scale and offset that give an actuator's length from one joint, if any do."""
+    model = robot.imported.model
+    target = model.actuator_trnid[actuator, 0]
+    if drives_one_joint(model, actuator):
+        terms = [(target, 1.0)]
+    elif model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_TENDON:
+        wraps = model.tendon_adr[target] + np.arange(model.tendon_num[target])
+        if (model.wrap_type[wraps] != mujoco.mjtWrap.mjWRAP_JOINT.value).any():
+            return None
+        terms = list(zip(model.wrap_objid[wraps], model.wrap_prm[wraps], strict=True))
+    else:
+        return None
+    lines = {
+        k: (x.multiplier, x.offset) for k, x in coupled_to([joint], robot.imported.mimics).items()
+    }
+    lines[joint] = (1.0, 0.0)
+    if any(model.joint(i).name not in lines for i, _ in terms):
+        return None
+    scale, offset = sum(weight * np.array(lines[model.joint(i).name]) for i, weight in terms)
+    return (scale, offset) if scale else None

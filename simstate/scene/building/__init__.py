@@ -1,0 +1,1 @@
+"""The methods of `SceneBuilder` that add actors, robots and sensors, with a file for each."""
