@@ -8,6 +8,7 @@ import torch
 
 import simstate as ss
 from simstate_envs import push_cube
+from simstate_envs.control_modes import make_controller
 
 GRIPPER = Path(__file__).parent / "models" / "gripper.xml"
 HOME = (0.0, 0.333, 0.0, 2.0, 0.0, 0.809, 0.0)  # the gripper pointing down, above the cube
@@ -41,6 +42,8 @@ class PickCube(ss.Task):
     the cube, grasping it, lifting it and nearing the goal, and more for tilting the gripper and
     straining the servos. Holding the cube still at the goal earns 10, and ends the episode.
 
+    `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
+
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
     cube to goal (3 each), and whether the cube is grasped (1). It is in the world frame and SI
@@ -53,6 +56,9 @@ class PickCube(ss.Task):
     action_space = gym.spaces.Box(-1, 1, (8,))
     nconmax = 24
     njmax = 192
+
+    def __init__(self, control_mode: str | None = None) -> None:
+        self.control_mode = control_mode
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
@@ -72,6 +78,11 @@ class PickCube(ss.Task):
         self.goal = builder.add_field("goal", shape=3)
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
         builder.set_camera(*push_cube.CAMERA)
+        self.controller = None
+        if self.control_mode is not None:
+            parts = (builder, self.arm, self.hand, self.joints, "gripper_left_finger")
+            self.controller = make_controller(self.control_mode, *parts)
+            self.action_space = self.controller.action_space
 
     def reset(self) -> None:
         rng = self.rng
@@ -86,6 +97,9 @@ class PickCube(ss.Task):
         self.goal.set(rng.uniform("goal", low=[-0.07, -0.1, 0.1], high=[0.07, 0.1, 0.25]))
 
     def act(self, action: torch.Tensor) -> None:
+        if self.controller is not None:
+            self.controller.apply(action)
+            return
         step, opening = action.clamp(-1, 1).split([7, 1], dim=1)
         target = (self.arm.ctrl[:, :7] + MAX_TARGET_STEP * step).clamp(self.lowest, self.highest)
         self.arm.set_ctrl(torch.cat([target, (opening + 1) * (OPEN / 2)], dim=1))

@@ -6,6 +6,7 @@ import gymnasium as gym
 import torch
 
 import simstate as ss
+from simstate_envs.control_modes import make_controller
 
 MODEL = Path(__file__).parent / "models" / "arm.xml"
 BASE = (-0.45, 0.0, 0.0)
@@ -34,6 +35,8 @@ class PushCube(ss.Task):
     A step costs more the further the cube is from the goal, and the tip from behind the cube.
     Bringing the cube to rest at the goal earns 10, and ends the episode.
 
+    `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
+
     The observation is the joints' positions, velocities and targets (7 each), the tip's position
     (3), the cube's pose (7) and the goal (3). It is in the world frame and SI units, with a wxyz
     quaternion. The info has the bool "success".
@@ -46,6 +49,9 @@ class PushCube(ss.Task):
     nconmax = 16
     njmax = 128
 
+    def __init__(self, control_mode: str | None = None) -> None:
+        self.control_mode = control_mode
+
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
         self.arm = builder.add_articulation("arm", MODEL, pose=ss.Pose(BASE))
@@ -57,6 +63,11 @@ class PushCube(ss.Task):
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
         builder.set_camera(*CAMERA)
         self.lowest, self.highest = self.arm.joint_limits.unbind(dim=1)
+        self.controller = None
+        if self.control_mode is not None:
+            parts = (builder, self.arm, self.tip, self.arm.joint_names)
+            self.controller = make_controller(self.control_mode, *parts)
+            self.action_space = self.controller.action_space
 
     def reset(self) -> None:
         qpos = self.rng.normal("arm", mean=HOME, std=0.02)
@@ -67,6 +78,9 @@ class PushCube(ss.Task):
         self.goal.set(p + self.rng.uniform("goal", low=[0.08, -0.06, 0], high=[0.14, 0.06, 0]))
 
     def act(self, action: torch.Tensor) -> None:
+        if self.controller is not None:
+            self.controller.apply(action)
+            return
         target = self.arm.ctrl + MAX_TARGET_STEP * action.clamp(-1, 1)
         self.arm.set_ctrl(target.clamp(self.lowest, self.highest))
 

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from simstate.actuators.servos import Servo
-from simstate.assets.materials import USUAL_GEOM
+from simstate.assets.materials import DAMPING_RATIO, MOST_IMPEDANCE, USUAL_GEOM
 from simstate.assets.model import ImportedModel
 from simstate.engines.materials import colliding_geoms
 from simstate.engines.rotors import stable_inertia
@@ -20,8 +20,10 @@ from simstate.structs.mimics import coupled_to
 
 _HEAVIEST_FINGER = 0.25  # kg
 _LEAD = 4  # times the inertia that a servo needs without followers
-_FIRM = 0.999  # a contact's impedance. It yields a fiftieth as much as with MuJoCo's default
-_RIGID = 0.9999  # MuJoCo's largest
+_FARTHEST_TARGET = 3  # ranges away from a finger, at which its servo's force is expected to act
+# A firm contact's impedance as it touches, and at a depth of 1 mm. Were it rigid from the start, a
+# grasp would be microns deep, and its points of contact would come and go with every tremor.
+_FIRM = (0.995, MOST_IMPEDANCE)
 _USUAL_CONTACT = [*USUAL_GEOM.solref, *USUAL_GEOM.solimp]
 
 
@@ -54,15 +56,15 @@ def make_firm(spec: mujoco.MjSpec, fingers: Sequence[str]) -> None:
     solref = [2 * spec.option.timestep, 1]  # the least that MuJoCo takes
     for geom in spec.geoms:
         if [*geom.solref, *geom.solimp] == _USUAL_CONTACT:
-            geom.solref = solref
+            geom.solref = [solref[0], DAMPING_RATIO]
             geom.solimp[:2] = _FIRM
     for joint in map(spec.joint, fingers):
         joint.solref_limit = solref
-        joint.solimp_limit[:2] = _FIRM
+        joint.solimp_limit[:2] = MOST_IMPEDANCE
     for equality in spec.equalities:
         if equality.type == mujoco.mjtEq.mjEQ_JOINT and equality.name1 in fingers:
             equality.solref = solref
-            equality.solimp[:2] = _RIGID
+            equality.solimp[:2] = MOST_IMPEDANCE
 
 
 def leader_inertia(servo: Servo, imported: ImportedModel, timestep: float) -> float:
@@ -77,7 +79,7 @@ def leader_inertia(servo: Servo, imported: ImportedModel, timestep: float) -> fl
     low, high = imported.limits(servo.joint)
     of_file = imported.model.jnt_actfrcrange[imported.model.joint(servo.joint).id, 1]
     force = servo.stall_force or servo.force_limit or of_file
-    force = min(force, servo.kp * (high - low)) if servo.kp else force
+    force = min(force, servo.kp * _FARTHEST_TARGET * (high - low)) if servo.kp else force
     speed = servo.speed_limit(imported)
     of_speed_limit = timestep * force / speed if math.isfinite(force) else 0.0
     return max(_LEAD * stable_inertia(servo.kp, servo.kd, timestep), of_speed_limit)

@@ -16,7 +16,8 @@ _FRICTIONS = {"friction": 3, "torsional_friction": 4, "rolling_friction": 6}
 _USUAL_SPEC = mujoco.MjSpec()
 USUAL_GEOM = _USUAL_SPEC.default.geom
 _USUAL_IMPEDANCE = USUAL_GEOM.solimp[1]
-_MOST_IMPEDANCE = 0.9999
+MOST_IMPEDANCE = 0.9999
+DAMPING_RATIO = 4  # of a stiff contact. With less, what a gripper holds rattles loose
 
 
 class MaterialOptions(TypedDict, total=False):
@@ -114,12 +115,23 @@ def set_stiffness(spec: mujoco.MjSpec, model: mujoco.MjModel, bodies: Mapping[st
         body = model.body(name).id
         weight = weights[body] + (0 if is_loose[body] else weights[is_loose].max(initial=0))
         for geom in spec.body(name).geoms:
-            # A contact sinks by force * weight * (1 - impedance) * time constant ** 2.
             yielding = _pyramid_gain(model, geom) / (stiffness * (weight or weights.max() or 1))
-            seconds = max(2 * model.opt.timestep, math.sqrt(yielding / (1 - _USUAL_IMPEDANCE)))
-            impedance = min(1 - float(f"{yielding / seconds**2:.3g}"), _MOST_IMPEDANCE)
-            geom.solref = model.geom_solref[geom.id] = np.array([float(f"{seconds:.3g}"), 1])
+            *solref, impedance = _contact_parameters(yielding, 2 * model.opt.timestep)
+            geom.solref = model.geom_solref[geom.id] = np.array(solref)
             geom.solimp[:2] = impedance
+
+
+def _contact_parameters(yielding: float, least: float) -> tuple[float, float, float]:
+    """Return a time constant of at `least` some seconds, a damping ratio and an impedance.
+
+    A contact sinks by its acceleration times `yielding`, which is `(1 - impedance) * (time constant
+    * damping ratio) ** 2`. They are rounded, so that another machine's compile gives the same.
+    """
+    give = yielding / (least * DAMPING_RATIO) ** 2
+    give = float(f"{np.clip(give, 1 - MOST_IMPEDANCE, 1 - _USUAL_IMPEDANCE):.3g}")
+    seconds = float(f"{math.sqrt(yielding / give):.3g}")
+    ratio = float(np.clip(seconds / least, 1, DAMPING_RATIO))
+    return max(least, seconds / ratio), ratio, 1 - give
 
 
 def _pyramid_gain(model: mujoco.MjModel, geom: mujoco.MjsGeom) -> float:

@@ -42,6 +42,13 @@ def has_speed_limit(model: mujoco.MjModel, actuator: int) -> bool:
     return bool(is_dc_motor and model.actuator_gainprm[actuator, _OURS])
 
 
+def speed_damping(model: mujoco.MjModel, actuator: int) -> float:
+    """Return how fast an actuator's most force falls with its speed, or 0 if it does not."""
+    if not has_speed_limit(model, actuator):
+        return 0.0
+    return float(1 / model.actuator_gainprm[actuator, _RESISTANCE])
+
+
 def servo_kind(model: mujoco.MjModel, actuator: int) -> str | None:
     """Tell whether an actuator is a "position" servo, a "velocity" servo, or neither."""
     stiffness, damping = servo_gains(model, actuator)

@@ -12,12 +12,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import mujoco
 import numpy as np
 
-from simstate.engines.actuation import drives_one_joint, servo_gains, servo_kind, write_gain
+from simstate.engines.actuation import (
+    drives_one_joint,
+    servo_gains,
+    servo_kind,
+    speed_damping,
+    write_gain,
+)
 from simstate.engines.quantity import Form, Quantity, Target
 
 ROTORS = "actuator_armature"
 # A joint is stable from half of the full inertia on. One that has this share of it gets no rotor.
 _ENOUGH = 0.6
+_EXPLICIT = (mujoco.mjtIntegrator.mjINT_EULER.value, mujoco.mjtIntegrator.mjINT_RK4.value)
 _POSES = 12  # in which a joint's least inertia is sought
 _GOLDEN = (5**0.5 - 1) / 2
 _PRESENT = 1e-30  # MuJoCo reads only the armatures that are not zero at the compile
@@ -36,7 +43,7 @@ def add_rotors(
     Args:
         spec: The scene's spec.
         model: That spec compiled, which is changed likewise.
-        also: Actuators that count as if they had a limit, each with the least inertia that it needs.
+        also: Actuators that count as if they had a limit, each with the least inertia it needs.
         varied: Servos whose damping may be raised in an env.
     """
     limited = (i for i in range(model.nactuator) if _has_force_limit(model, i))
@@ -84,20 +91,28 @@ def _branches(model: mujoco.MjModel, actuator: int) -> int:
 
 def _lacking_inertia(model: mujoco.MjModel, wanted: Mapping[int, float]) -> dict[int, float]:
     """Return the inertia that some servos lack to be stable, and to have what is `wanted`."""
-    lacking = {}
-    for servo, own in zip(wanted, _least_inertia(model, [*wanted]) if wanted else (), strict=True):
-        kp, kd = servo_gains(model, servo)
-        needed = max(stable_inertia(kp, kd, model.opt.timestep), wanted[servo])
-        lacking[servo] = needed - own / _ENOUGH
-    return lacking
+    if not (servos := list(wanted)):
+        return {}
+    timestep = model.opt.timestep
+    needed = np.array([stable_inertia(*servo_gains(model, i), timestep) for i in servos])
+    needed = np.maximum(needed, list(wanted.values()))
+    if model.opt.integrator in _EXPLICIT:
+        # Here too little inertia is unstable below the limit as well, and so is a speed limit. So
+        # each servo also answers for the accelerations that the others give its joint.
+        needed = np.maximum(needed, [timestep * speed_damping(model, i) for i in servos])
+        roots = np.sqrt(needed + mujoco.mjMINVAL)
+        mobilities = [abs(each) @ roots / roots for each in _responses(model, servos)]
+    else:
+        mobilities = [each.diagonal() for each in _responses(model, servos)]
+    least = 1 / np.fmax.reduce(mobilities, initial=mujoco.mjMINVAL)
+    return dict(zip(servos, needed - least / _ENOUGH, strict=True))
 
 
-def _least_inertia(model: mujoco.MjModel, servos: Sequence[int]) -> np.ndarray:
-    """Return the least inertia that each servo meets in some poses, with all other joints free."""
+def _responses(model: mujoco.MjModel, servos: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yield for some poses how each servo accelerates under a unit force of each."""
     data = mujoco.MjData(model)
     moments = np.zeros((model.nout, model.nv))
-    responses = np.zeros((len(servos), model.nv))
-    mobility = np.full(len(servos), mujoco.mjMINVAL)
+    accelerations = np.zeros((len(servos), model.nv))
     for qpos in _spread_poses(model):
         data.qpos = qpos
         for stage in ("kinematics", "comPos", "tendon", "makeM", "factorM", "transmission"):
@@ -105,9 +120,8 @@ def _least_inertia(model: mujoco.MjModel, servos: Sequence[int]) -> np.ndarray:
         layout = (data.moment_rownnz, data.moment_rowadr, data.moment_colind)
         mujoco.mju_sparse2dense(moments, data.actuator_moment, *layout)
         own = moments[model.actuator_outadr[servos]]
-        mujoco.mj_solveM(model, data, responses, own)
-        mobility = np.fmax(mobility, (own * responses).sum(axis=1))
-    return 1 / mobility
+        mujoco.mj_solveM(model, data, accelerations, own)
+        yield own @ accelerations.T
 
 
 def _spread_poses(model: mujoco.MjModel) -> Iterator[np.ndarray]:

@@ -1,0 +1,109 @@
+"""What StackCube, PegInsertion and PickClutter share: an arm with a gripper, and its actions."""
+
+import os
+
+import mujoco
+import torch
+
+import simstate as ss
+from simstate_envs import pick_cube, push_cube
+from simstate_envs.control_modes import make_controller
+
+PANDA_HOME = (0.0, -0.06, 0.0, -2.39, 0.0, 2.33, 0.785)  # as ours: pointing down, over the origin
+PANDA_GRASP = (0.0, 0.0, 0.1034)  # m from its hand to between its pads
+FORCE_LIMIT = 100.0  # N m or N
+MIN_GRIP = 0.5  # N on each finger
+SUCCESS_BONUS = 10.0
+
+
+def nearness(distance: torch.Tensor) -> torch.Tensor:
+    """Map distances in metres to scores, which fall from 1 towards 0."""
+    return 1 - push_cube.remoteness(distance)
+
+
+class Tabletop(ss.Task):
+    """A 7-joint arm with a parallel gripper, whose base is 45 cm behind the origin.
+
+    It acts 20 times a second. An action's last entry is the gripper's, from closed at -1 to open
+    at 1. Success ends the episode, and the info has it as the bool "success". The observation
+    starts with the joints' positions and velocities (9 each) and the gripper's pose (7). It is in
+    the world frame and SI units, with wxyz quaternions.
+
+    Args:
+        robot: The path of a Franka Panda's URDF or MJCF file, in place of the shipped arm.
+        control_mode: One of ManiSkill's names, such as "pd_ee_delta_pose".
+        reward_mode: With "dense", success earns 10, and any other step costs up to 1 for the
+            progress that it lacks. With "sparse", success earns 1 and all else nothing.
+    """
+
+    timestep = 0.005
+    substeps = 10
+    episode_length = 100
+
+    def __init__(
+        self,
+        robot: str | os.PathLike[str] | None = None,
+        control_mode: str = "pd_joint_delta_pos",
+        reward_mode: str = "dense",
+    ) -> None:
+        if reward_mode not in ("dense", "sparse"):
+            raise ValueError(f"reward_mode must be 'dense' or 'sparse', got {reward_mode!r}")
+        self.robot = robot
+        self.control_mode = control_mode
+        self.reward_mode = reward_mode
+
+    def build(self, builder: ss.SceneBuilder) -> None:
+        builder.add_ground()
+        # Its solver sees all the forces that move the hand, so a grasp outlasts wild actions.
+        builder.option.integrator = mujoco.mjtIntegrator.mjINT_EULER
+        builder.set_camera(*push_cube.CAMERA)
+        self.arm = arm = builder.add_articulation(
+            "arm",
+            pick_cube.arm_with_gripper() if self.robot is None else self.robot,
+            pose=ss.Pose(push_cube.BASE),
+            actuators=False,
+            self_collision=False,
+            gravity_compensation=True,
+        )
+        self.joints = arm.joint_names[:7]
+        if self.robot is None:
+            self.home = pick_cube.HOME
+            self.hand = arm.sites_map["gripper_grasp"]
+        elif arm.dof == 9 and (hands := [x for x in arm.links_map if x.endswith("hand")]):
+            self.home = PANDA_HOME
+            self.hand = builder.add_site(
+                "grasp", arm.links_map[hands[0]], pose=ss.Pose(PANDA_GRASP)
+            )
+        else:
+            raise ValueError(
+                f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
+                f"{self.robot} has the joints {', '.join(arm.joint_names)}"
+            )
+        self.fingers = arm.find_links(".*(left|right)_?finger")
+        parts = (builder, arm, self.hand, self.joints, ".*finger.*")
+        self.controller = make_controller(self.control_mode, *parts, force_limit=FORCE_LIMIT)
+        self.action_space = self.controller.action_space
+
+    def reset(self) -> None:
+        self.arm.set_qpos([*self.home, pick_cube.OPEN, pick_cube.OPEN])
+        self.arm.set_qpos(self.rng.normal("arm", mean=self.home, std=0.02), joints=self.joints)
+
+    def act(self, action: torch.Tensor) -> None:
+        self.controller.apply(action)
+
+    def observe_arm(self) -> list[torch.Tensor]:
+        """Return the parts with which the observation starts."""
+        return [self.arm.qpos, self.arm.qvel, self.hand.pose.raw_pose]
+
+    def score(self, success: torch.Tensor, progress: torch.Tensor) -> ss.Outcome:
+        """Return a step's outcome, given how far the task has come from 0 to 1."""
+        reward = success.float()
+        if self.reward_mode == "dense":
+            reward = torch.where(success, SUCCESS_BONUS, progress - 1)
+        return ss.Outcome(reward, success, info={"success": success})
+
+
+def is_grasped(grip: ss.Contact) -> torch.Tensor:
+    """Return whether what a sensor on the two fingers feels presses them apart."""
+    left, right = grip.force.unbind(dim=1)
+    return (left * right).sum(dim=1) < -(MIN_GRIP**2)
