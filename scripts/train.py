@@ -45,6 +45,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Humanoid-v0": {"iterations": 700, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
+    "simstate/StackCube-v0": {"iterations": 600, **ARM},
 }
 
 

@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 MODELS = Path(__file__).parent / "models"
 TASKS = [f"simstate/{name}-v0" for name in ("Cartpole", "Ant", "PushCube", "PickCube", "Quadruped")]
 WALKING = ["simstate/QuadrupedRough-v0", "simstate/Humanoid-v0"]
+TABLETOP = [f"simstate/{name}-v0" for name in ("StackCube", "PegInsertion", "PickClutter")]
 MODES = list(gym.vector.AutoresetMode)
 CRANE_WEIGHT = 2 * 9.81
 

@@ -79,7 +79,7 @@ class Drive:
         servos = [_find_servo(source, joint, kind) for joint in self.joints]
         self.actuators, self._scales, self._offsets = zip(*servos, strict=True)  # type: ignore[misc]
         self._is_plain = all(servo == _Servo(servo.name) for servo in servos if servo)
-        self.limits = np.transpose([source.imported.limits(joint) for joint in self.joints])
+        self.limits = limits_of(builder, robot, joints)
         self._builder = builder
         self._views = builder.blueprint.contents.bindings[robot]
 
@@ -151,6 +151,13 @@ def find_robot(builder: SceneBuilder, robot: Any) -> Articulation:
     if not isinstance(handle, Articulation):
         raise TypeError(f"a controller drives an articulation, got {robot!r}")
     return handle
+
+
+def limits_of(builder: SceneBuilder, robot: Any, joints: Selection) -> np.ndarray:
+    """Return the lower and upper limits `(2, n)` of the joints that a selection would drive."""
+    handle = find_robot(builder, robot)
+    imported = builder.blueprint.robots[handle.name].imported
+    return np.transpose([imported.limits(x) for x in drivable_joints(handle, imported, joints)])
 
 
 def _refuse_other_servos(robot: Robot, joints: list[str], kind: str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from simstate.assets.arguments import as_numbers
 from simstate.compute.options import flag, positive_number
 from simstate.control.base import Controller
-from simstate.control.drive import Drive, Increments, ServoOptions
+from simstate.control.drive import Drive, Increments, ServoOptions, limits_of
 from simstate.scene.builder import SceneBuilder
 from simstate.structs.articulation import Articulation
 from simstate.structs.names import Selection
@@ -107,25 +107,28 @@ class Gripper(Controller):
         opened: Any = None,
         **options: Unpack[ServoOptions],
     ) -> None:
-        self._drive = drive = Drive(builder, robot, joints, "position", options)
-        ends = []
-        for what, given, limit in zip(
-            ("closed", "opened"), (closed, opened), drive.limits, strict=True
-        ):
-            end = limit if given is None else as_numbers(what, given)
-            if end.shape not in ((), limit.shape) or not np.isfinite(end).all():
-                raise ValueError(
-                    f"{what} must be one finite number, or one for each of {drive.joints}, "
-                    f"got {'no limit' if given is None else given}"
-                )
-            ends.append(np.broadcast_to(end, limit.shape))
-        self._middle = (ends[1] + ends[0]) / 2
-        self._half = (ends[1] - ends[0]) / 2
-        super().__init__(*unit_bounds(1), [drive])
+        lower, upper = limits_of(builder, robot, joints)
+        start = _end_of_stroke("closed", closed, lower)
+        end = _end_of_stroke("opened", opened, upper)
+        self._middle = (end + start) / 2
+        self._half = (end - start) / 2
+        self._drive = Drive(builder, robot, joints, "position", options)
+        super().__init__(*unit_bounds(1), [self._drive])
 
     def command(self, action: Tensor) -> None:
         drive = self._drive
         drive.write(drive.constant(self._middle) + drive.constant(self._half) * action)
+
+
+def _end_of_stroke(what: str, given: Any, limits: np.ndarray) -> np.ndarray:
+    """Return each finger's target at one end of a gripper's action."""
+    end = limits if given is None else as_numbers(what, given)
+    if end.shape not in ((), limits.shape) or not np.isfinite(end).all():
+        raise ValueError(
+            f"{what} must be one finite number, or one for each of the {len(limits)} servos, got "
+            + ("none, and a joint has no limit" if given is None else repr(given))
+        )
+    return np.broadcast_to(end, limits.shape)
 
 
 def unit_bounds(width: int) -> np.ndarray:

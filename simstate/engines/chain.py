@@ -216,7 +216,7 @@ def _solver(count: int) -> wp.Kernel:
             if is_better:
                 kept = Unknowns(x)
                 kept_cost = cost
-            is_there = miss <= 1.0
+            is_there = miss <= 1.0 and cost < wp.inf  # a maximum drops a NaN
             if wp.where(is_there == converged, cost < best_cost, is_there):
                 best = Unknowns(x)
                 best_cost = cost

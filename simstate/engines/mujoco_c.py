@@ -87,7 +87,8 @@ class MujocoEngine:
         self._physics.bind(self._per_env)
         self._push_shapes = buffers.shapes.pusher(self._per_env, _HIDING)
         self._physics_bits = buffers.physics.matrix.numpy().view(np.int32)
-        self._derived_bits = self._physics_bits.copy()
+        # Shapes round the model's own numbers, so a new env's constants are derived too.
+        self._derived_bits = ~self._physics_bits if buffers.shapes else self._physics_bits.copy()
         self._inertial_width = buffers.physics.inertial_width
 
         contacts = declared.queries.contacts

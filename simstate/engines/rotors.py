@@ -24,7 +24,7 @@ from simstate.engines.quantity import Form, Quantity, Target
 ROTORS = "actuator_armature"
 # A joint is stable from half of the full inertia on. One that has this share of it gets no rotor.
 _ENOUGH = 0.6
-_EXPLICIT = (mujoco.mjtIntegrator.mjINT_EULER.value, mujoco.mjtIntegrator.mjINT_RK4.value)
+EXPLICIT = (mujoco.mjtIntegrator.mjINT_EULER.value, mujoco.mjtIntegrator.mjINT_RK4.value)
 _POSES = 12  # in which a joint's least inertia is sought
 _GOLDEN = (5**0.5 - 1) / 2
 _PRESENT = 1e-30  # MuJoCo reads only the armatures that are not zero at the compile
@@ -96,7 +96,7 @@ def _lacking_inertia(model: mujoco.MjModel, wanted: Mapping[int, float]) -> dict
     timestep = model.opt.timestep
     needed = np.array([stable_inertia(*servo_gains(model, i), timestep) for i in servos])
     needed = np.maximum(needed, list(wanted.values()))
-    if model.opt.integrator in _EXPLICIT:
+    if model.opt.integrator in EXPLICIT:
         # Here too little inertia is unstable below the limit as well, and so is a speed limit. So
         # each servo also answers for the accelerations that the others give its joint.
         needed = np.maximum(needed, [timestep * speed_damping(model, i) for i in servos])

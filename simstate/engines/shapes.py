@@ -196,6 +196,9 @@ class Shapes:
         self._actors = self._tensor(np.array(actors, np.int32))
         self._rows = self._tensor(rows.astype(np.float32))
 
+    def __len__(self) -> int:
+        return len(self._bodies)
+
     def __contains__(self, body: int) -> bool:
         return body in self._bodies
 
@@ -225,7 +228,7 @@ class Shapes:
         shared_launcher(_moments_per_kg, rows.device)((len(shapes),), shapes, actor, rows, moments)
         index = actor[_FIRST] + shapes[:, 0].long() * (body in self.variants)
         axes = rotations.to_matrix(rows[index, _AXES:_SIZE])
-        return rotations.dot(axes[:, :, None] * axes[:, None], moments[:, None, None])
+        return rotations.dot(axes[:, :, None] * axes[:, None], moments[:, None, None])[..., 0]
 
     def fields(self, hide: Hiding) -> list[str]:
         """Return the arrays of an engine's model that it writes."""

@@ -21,7 +21,7 @@ from simstate.engines.choice import prepare_spec
 from simstate.engines.materials import LEAST_FRICTION, colliding_geoms
 from simstate.engines.primitives import sized_geom
 from simstate.engines.protocol import Declared, Queries
-from simstate.engines.rotors import add_rotors
+from simstate.engines.rotors import EXPLICIT, add_rotors
 from simstate.rendering.appearance import Appearance, ChangingShape
 from simstate.scene import start
 from simstate.scene.attach import GROUND, compile_scene, keep_base_contacts
@@ -181,7 +181,9 @@ class Blueprint:
     ) -> None:
         """Give the servos the inertia that they need to be stable."""
         also = dict.fromkeys(enabled.get("force_limit", ()), 0.0)
-        for robot in self.robots.values():
+        for name, robot in self.robots.items():
+            if model.opt.integrator in EXPLICIT:  # under which a servo shakes with no limit too
+                also |= {model.actuator(f"{name}/{x.name}").id: 0.0 for x in robot.servos}
             also |= {model.actuator(k).id: x for k, x in robot.leaders(model.opt.timestep).items()}
         add_rotors(spec, model, also, enabled.get("kd", ()))
 
