@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import (
+    arms,
     debugging,
     guarantee,
     gymnasium_ant,
@@ -46,6 +47,7 @@ SPEED: dict[str, Part] = {
 PARTS: dict[str, Part] = SPEED | {
     "walking": walking.measure,
     "rough_peers": peers.measure_rough,
+    "arms": arms.measure,
     "debugging": debugging.measure,
     "checks": debugging.measure_nan_checks,
     "building": start.measure_building,

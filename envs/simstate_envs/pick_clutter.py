@@ -1,6 +1,7 @@
 """The manipulation task simstate/PickClutter-v0, whose objects differ between episodes."""
 
 import colorsys
+from typing import Any
 
 import torch
 
@@ -53,14 +54,9 @@ class PickClutter(Tabletop):
             *(Box([x, WALL, z], pose=ss.Pose([0, s * (y + WALL), z])) for s in (-1, 1)),
         ]
         builder.add_compound("bin", walls, kinematic=True, color=(0.55, 0.65, 0.8))
+        colors = [colorsys.hsv_to_rgb(i / len(PLACES), 0.7, 0.9) for i in range(len(PLACES))]
         self.objects = [
-            builder.add_variants(
-                f"object_{i}",
-                SHAPES,
-                density=600,
-                pose=ss.Pose(place),
-                color=colorsys.hsv_to_rgb(i / len(PLACES), 0.7, 0.9),
-            )
+            self.add_object(builder, i, density=600, pose=ss.Pose(place), color=colors[i])
             for i, place in enumerate(PLACES)
         ]
         self.target = builder.add_field("target", dtype=int)
@@ -70,11 +66,10 @@ class PickClutter(Tabletop):
     def reset(self) -> None:
         super().reset()
         rng = self.rng
-        variants = rng.integers("variants", 0, len(SHAPES), shape=len(PLACES)).float()
+        self.draw_shapes()
         turns = rng.quaternion("turns", shape=len(PLACES))
         poses = ss.Pose(rng.normal("places", mean=PLACES, std=0.002), turns).raw_pose
         for i, each in enumerate(self.objects):
-            each.set_variant(variants[:, i])
             each.set_pose(poses[:, i])
         self.target.set(rng.integers("target", 0, len(PLACES)))
         self.goal.set(rng.uniform("goal", low=[-0.07, -0.1, 0.17], high=[0.07, 0.1, 0.27]))
@@ -91,11 +86,25 @@ class PickClutter(Tabletop):
         hand = self.hand.pose.p
         poses = [each.pose.raw_pose for each in self.objects]
         pose = self.of_target(poses)
-        variant = self.of_target([each.variant[:, None] for each in self.objects])
+        variant = self.of_target(self.variants())
         shape = variant == torch.arange(len(SHAPES), device=self.device)
         goal = self.goal.value
         target = [pose, shape.float(), goal, pose[:, :3] - hand, goal - pose[:, :3]]
         return torch.cat([*self.observe_arm(), *target, *(x[:, :3] - hand for x in poses)], dim=1)
+
+    def add_object(self, builder: ss.SceneBuilder, i: int, **options: Any) -> ss.Actor:
+        """Add one of the objects. A subclass may give it meshes of its own."""
+        return builder.add_variants(f"object_{i}", SHAPES, **options)
+
+    def draw_shapes(self) -> None:
+        """Give each object a random shape."""
+        variants = self.rng.integers("variants", 0, len(SHAPES), shape=len(PLACES)).float()
+        for i, each in enumerate(self.objects):
+            each.set_variant(variants[:, i])
+
+    def variants(self) -> list[torch.Tensor]:
+        """Return the index of each object's shape, of shape `(num_envs, 1)`."""
+        return [each.variant[:, None] for each in self.objects]
 
     def of_target(self, values: list[torch.Tensor]) -> torch.Tensor:
         """Return the target's rows among `values`, which has `(num_envs, n)` for each object."""

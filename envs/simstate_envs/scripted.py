@@ -83,7 +83,7 @@ def _pick(task: PickClutter) -> Tensor:
     hand = task.hand.pose
     poses = [each.pose.raw_pose for each in task.objects]
     target = ss.Pose.from_raw(task.of_target(poses))
-    variant = task.of_target([each.variant[:, None] for each in task.objects])[:, 0]
+    variant = task.of_target(task.variants())[:, 0]
     length = target.rotate([0, 0, 1])
     is_lying = (length[:, 2].abs() < 0.7) & (variant != CUBE) & (variant != BALL)
 

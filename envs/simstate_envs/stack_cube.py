@@ -27,9 +27,13 @@ class StackCube(Tabletop):
 
     def build(self, builder: ss.SceneBuilder) -> None:
         super().build(builder)
-        self.cube = builder.add_box("cube", HALF_SIZE, color=(0.9, 0.3, 0.2))
+        self.cube = self.add_cube(builder)
         self.base = builder.add_box("base", HALF_SIZE, color=(0.2, 0.7, 0.3))
         self.grip = builder.add_contact("grip", self.fingers, against=self.cube)
+
+    def add_cube(self, builder: ss.SceneBuilder) -> ss.Actor:
+        """Add the red cube. A subclass may stack something else."""
+        return builder.add_box("cube", HALF_SIZE, color=(0.9, 0.3, 0.2))
 
     def reset(self) -> None:
         super().reset()

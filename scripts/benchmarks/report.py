@@ -115,7 +115,7 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
 
 def _targets(options: Options) -> list[Target]:
     on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
-    on_gpu += _rough_ground(options.tasks)
+    on_gpu += _rough_ground(options.tasks) + _arms()
     found = on_gpu if options.on_gpu else _cpu_steps()
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
@@ -196,6 +196,14 @@ def _rough_ground(tasks: list[str]) -> list[Target]:
         Target("rough over flat", step, "the same task on flat ground", 0.7, _SHARE),
         Target("height scan", "a height scan of 187 points", "", 100, "{} µs", at_most=True),
     ]
+
+
+def _arms() -> list[Target]:
+    shares = {f"{task}, pose against joint control": 0.9 for task in ("PickCube", "StackCube")}
+    shares |= {f"StackCube, a {x} for each env against one": 0.85 for x in ("size", "mesh")}
+    shares["PickClutter, drawn shapes against fixed"] = 0.85
+    found = [Target(key, key, "the latter's rate", share, _SHARE) for key, share in shares.items()]
+    return [*found, Target("IK Panda", "the IK of a Panda", "", 2000, "{} µs", at_most=True)]
 
 
 def _cpu_steps() -> list[Target]:

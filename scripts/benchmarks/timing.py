@@ -64,3 +64,12 @@ def check_equal(first: torch.Tensor, second: torch.Tensor, what: str) -> None:
     """Raise if the result of `what` differs from its baseline's."""
     if not torch.equal(first, second):
         raise AssertionError(f"{what} gave another result than its baseline")
+
+
+def graphed(read: Callable[[], object]) -> Callable[[], None]:
+    """Capture a call as a CUDA graph, and return what replays that."""
+    read()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        read()
+    return graph.replay

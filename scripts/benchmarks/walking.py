@@ -1,6 +1,6 @@
 """Times a step on rough ground beside one on flat ground, and the rays that look at the ground."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from benchmarks.options import Options, play, random_actions, spread_over_levels
 from benchmarks.processes import run_isolated, wait_for_turn
 from benchmarks.results import Readings, Table, microseconds_each
 from benchmarks.steps import conditions
-from benchmarks.timing import seconds_over, take_turns, wait
+from benchmarks.timing import graphed, seconds_over, take_turns, wait
 from simstate.compute.streams import warp_scope
 from simstate.terrain import Stairs, Terrain
 from simstate_envs import QuadrupedRough
@@ -114,8 +114,8 @@ def rays(options: Options) -> Table:
             wp.capture_launch(theirs)
 
     calls = {
-        _SCAN: _graphed(lambda: env.task.scan.heights),
-        "`lidar.distances`, in all directions up to 10 m": _graphed(
+        _SCAN: graphed(lambda: env.task.scan.heights),
+        "`lidar.distances`, in all directions up to 10 m": graphed(
             lambda: env.task.lidar.distances
         ),
         "MuJoCo Warp's `rays`, on the robot alone": cast_theirs,
@@ -131,11 +131,3 @@ def rays(options: Options) -> Table:
     }
     rows: list[Any] = [{f"{_RAYS} rays": name, "µs": each} for name, each in times.items()]
     return Table("Rays", rows, {"height scan": times[_SCAN]})
-
-
-def _graphed(read: Callable[[], object]) -> Callable[[], None]:
-    read()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        read()
-    return graph.replay

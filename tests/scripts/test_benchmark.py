@@ -113,6 +113,15 @@ def test_rough_ground_is_timed_beside_flat_ground_and_the_peers_own_settings(
     assert cones == ["mjCONE_ELLIPTIC"] * 2
 
 
+@pytest.mark.cuda
+def test_the_arms_part_measures_every_pair_and_robot(tmp_path):
+    command = [python_for("cuda"), ROOT / "scripts" / "benchmark.py", *SMALL, "--parts", "arms"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "runs" / "benchmark" / "cuda.json").read_text())
+    assert len(rows_of(report, "arms")) == 9
+
+
 def test_a_failed_part_keeps_its_results_and_stops_no_other(
     benchmark_script, modules, monkeypatch, tmp_path
 ):
