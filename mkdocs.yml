@@ -18,6 +18,8 @@ nav:
       - docs/training.md
       - docs/libraries.md
       - docs/robots.md
+      - docs/arms.md
+      - docs/shapes.md
       - docs/legged.md
       - docs/terrain.md
       - docs/sensing.md
@@ -32,6 +34,7 @@ nav:
       - Overview: docs/reference/README.md
       - docs/reference/scenes.md
       - docs/reference/handles.md
+      - docs/reference/arms.md
       - docs/reference/terrain.md
       - docs/reference/other-simulators.md
       - docs/reference/tasks.md

@@ -9,7 +9,11 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).resolve().parent.parent
-PUBLIC_MODULES = ("simstate", "simstate.rl", "simstate.train", "simstate.wrappers", "simstate_envs")
+PUBLIC_MODULES = (
+    "simstate",
+    *(f"simstate.{x}" for x in ("control", "shapes", "rl", "train", "wrappers")),
+    "simstate_envs",
+)
 
 _LINK_TO_SOURCE = re.compile(r"\]\(([\w./-]*(?:\.py|LICENSE))\)")
 _log = logging.getLogger("mkdocs.hooks")

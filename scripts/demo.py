@@ -10,7 +10,7 @@ import warp as wp
 import simstate as ss
 import simstate_envs
 
-TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__]
+TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__ if name[0].isupper()]
 SEED = 7
 STEPS = 250
 

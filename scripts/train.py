@@ -36,6 +36,7 @@ DEFAULTS = {
     "deterministic": True,
 }
 ARM = {"init_std": 0.7, "reward_scale": 0.3, "gamma": 0.97}
+TABLETOP = {**ARM, "gamma": 0.8, "lam": 0.9, "steps": 16, "epochs": 6, "mini_batches": 8}
 LEGS = {"hidden": [512, 256, 128], "init_std": 0.8, "reward_scale": 0.05, "entropy": 0.005}
 TUNED: dict[str, dict[str, Any]] = {
     "simstate/Cartpole-v0": {"num_envs": 256, "iterations": 30, "hidden": [64, 64]},
@@ -45,7 +46,9 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Humanoid-v0": {"iterations": 700, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
-    "simstate/StackCube-v0": {"iterations": 600, **ARM},
+    "simstate/StackCube-v0": {"iterations": 600, **TABLETOP},
+    "simstate/PegInsertion-v0": {"iterations": 1000, **TABLETOP},
+    "simstate/PickClutter-v0": {"iterations": 300, **TABLETOP},
 }
 
 

@@ -203,6 +203,18 @@ class Unsound(Corrected):
         return torch.where(is_due[:, None], torch.nan, super().observe())
 
 
+class Gripper(Corrected):
+    """Light fingers, one of which follows the other, close on a ball with a limited force."""
+
+    def add_robot(self, builder):
+        finger = """<body pos="0 {y} 0"><joint name="{name}" type="slide" axis="0 {y} 0"
+          range="-0.04 0.04" actuatorfrcrange="-1 1"/><geom size="0.01" mass="0.001"/></body>"""
+        hand = finger.format(name="left", y=0.03) + finger.format(name="right", y=-0.03)
+        mimic = '<equality><joint joint1="right" joint2="left"/></equality>'
+        builder.add_sphere("ball", 0.02, mass=self.mass)
+        return builder.add_articulation("robot", mjcf(f"<body>{hand}</body>", mimic))
+
+
 KINDS = [task.__name__ for task in Corrected.__subclasses__()]
 for task in Corrected.__subclasses__():
     ss.register(f"stored/{task.__name__}-v0", task)

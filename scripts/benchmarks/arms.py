@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import trimesh
 
 import simstate as ss
-from benchmarks.options import Options, play, random_actions
+from benchmarks.options import Options, random_actions
 from benchmarks.processes import run_isolated, wait_for_turn
-from benchmarks.results import Table, microseconds_each
+from benchmarks.results import Row, Table, microseconds_each
 from benchmarks.steps import conditions
-from benchmarks.timing import graphed, seconds_over, take_turns
+from benchmarks.timing import check_equal, graphed, seconds_over, take_turns, wait
 from simstate_envs import PickClutter, StackCube, pick_clutter, pick_cube, stack_cube
 
 _MESHES = 64
@@ -82,9 +83,9 @@ def _pebbles() -> list[ss.shapes.Shape]:
 
 def measure(options: Options) -> Iterator[Table]:
     """Time each pair of steps in a process of its own, and then the IK of each robot."""
-    pairs = {
-        "PickCube, pose against joint control": ("PickCube", _POSE, "PickCube", _JOINTS),
-        "StackCube, pose against joint control": ("StackCube", _POSE, "StackCube", _JOINTS),
+    pairs: dict[str, tuple[Any, ...]] = {
+        "PickCube, each with random actions": ("PickCube", _POSE, "PickCube", _JOINTS),
+        "StackCube, each with random actions": ("StackCube", _POSE, "StackCube", _JOINTS),
         "PegInsertion against StackCube": ("PegInsertion", {}, "StackCube", {}),
         "PickClutter, drawn shapes against fixed": ("PickClutter", {}, _SameClutter, {}),
     }
@@ -96,7 +97,8 @@ def measure(options: Options) -> Iterator[Table]:
             _OtherCube,
             theirs,
         )
-    jobs = [partial(steps_of, name, pair, options) for name, pair in pairs.items()]
+    jobs = [partial(same_motion, task, options) for task in ("PickCube", "StackCube")]
+    jobs += [partial(steps_of, name, pair, options) for name, pair in pairs.items()]
     has_real = any(metadata.distributions(name="example-robot-data"))
     jobs += [
         partial(solving, name, options)
@@ -106,32 +108,51 @@ def measure(options: Options) -> Iterator[Table]:
     yield from run_isolated(jobs)
 
 
+def same_motion(task: str, options: Options) -> Table:
+    """Time pose control beside joint control that is given the very targets which it chose.
+
+    Random actions of the two kinds move an arm differently, and so make other contacts.
+    """
+    modes = ("pd_ee_delta_pose", "pd_joint_pos")
+    envs = [options.make(f"simstate/{task}-v0", stagger=True, control_mode=x) for x in modes]
+    poses = random_actions(envs[0], options.steps)
+    targets = []
+    for env in envs:
+        env.reset(seed=0)
+    for action in poses:
+        envs[0].step(action)
+        targets.append(torch.cat([envs[0].task.arm.ctrl[:, :7], action[:, 6:]], dim=1))
+        envs[1].step(targets[-1])
+    check_equal(envs[0].task.cube.state, envs[1].task.cube.state, "pose control")
+    check_equal(envs[0].task.arm.qpos, envs[1].task.arm.qpos, "pose control")
+    return _in_turns(f"{task}, pose against joint control", envs, [poses, targets], options)
+
+
 def steps_of(name: str, pair: tuple[Any, ...], options: Options) -> Table:
-    """Time two tasks' steps in turns, each given as its class or name and then its options."""
-    clocks = {}
+    """Time two tasks under random actions. Each is given as its class or name, and its options."""
     envs = []
     for side, (task, keywords) in {"ours": pair[:2], "baseline": pair[2:]}.items():
         if not isinstance(task, str):
             ss.register(f"benchmark/{side}-v0", task)
         task = f"simstate/{task}-v0" if isinstance(task, str) else f"benchmark/{side}-v0"
-        env = options.make(task, stagger=True, **keywords)
-        env.reset(seed=0)
-        actions = random_actions(env, options.steps)
-        play(env, actions[:20])
-        clocks[side] = partial(seconds_over, env.step, actions.unbind(), env.device)
-        envs.append(env)
+        envs.append(options.make(task, stagger=True, **keywords))
+    return _in_turns(name, envs, [random_actions(env, options.steps) for env in envs], options)
+
+
+def _in_turns(name: str, envs: list[Any], actions: list[Any], options: Options) -> Table:
+    """Time an env's steps beside its baseline's, each from a reset."""
+
+    def clock(side: int) -> float:
+        envs[side].reset(seed=0)
+        return seconds_over(envs[side].step, list(actions[side]), options.device)
+
+    wait(options.device)
     wait_for_turn()
-    seconds = take_turns(clocks, options.repeats)
+    seconds = take_turns({side: partial(clock, side) for side in (0, 1)}, options.repeats)
     ours, baseline = (microseconds_each(options.steps, x, ",.0f") for x in seconds.values())
     share = baseline.over(ours, ".1%")
-    row = {
-        "step": name,
-        "µs": ours,
-        "baseline's µs": baseline,
-        "share of its rate": share,
-        **conditions(envs[0]),
-    }
-    return Table("Arms", [row], {name: share})
+    row: Row = {"step": name, "µs": ours, "baseline's µs": baseline, "share of its rate": share}
+    return Table("Arms", [row | conditions(envs[0])], {name: share})
 
 
 def solving(name: str, options: Options) -> Table:
@@ -159,5 +180,5 @@ def solving(name: str, options: Options) -> Table:
     arm.set_qpos(solve()[0])
     is_near = (site.pose.p - targets.p).norm(dim=1) < 1e-3
     share = float((is_near & (site.pose.angle_to(targets) < np.radians(1))).float().mean())
-    row = {"robot": name, "µs": cost, "within 1 mm and 1°": f"{share:.2%}"}
+    row: Row = {"robot": name, "µs": cost, "within 1 mm and 1°": f"{share:.2%}"}
     return Table("Inverse kinematics", [row], {f"IK {name}": cost})

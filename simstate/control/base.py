@@ -19,8 +19,8 @@ class Controller:
         action_space: The `Box` of one env's action. An action is clamped to it.
     """
 
-    def __init__(self, low: Any, high: Any, drives: Sequence[Drive]) -> None:
-        self.action_space = gym.spaces.Box(np.float32(low), np.float32(high))
+    def __init__(self, bounds: np.ndarray, drives: Sequence[Drive]) -> None:
+        self.action_space = gym.spaces.Box(*bounds.astype(np.float32))
         self.drives = tuple(drives)  # for the rest of simstate, and not for users
 
     def apply(self, action: Any) -> None:
@@ -63,8 +63,7 @@ class Combined(Controller):
                     f"two controllers drive the servo {name!r} of {robot!r}; give each its joints="
                 )
         spaces = [each.action_space for each in controllers]
-        low = np.concatenate([space.low for space in spaces])
-        super().__init__(low, np.concatenate([space.high for space in spaces]), drives)
+        super().__init__(np.hstack([[space.low, space.high] for space in spaces]), drives)
         self.controllers = controllers
 
     def command(self, action: Tensor) -> None:

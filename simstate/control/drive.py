@@ -70,14 +70,14 @@ class Drive:
         if bare := [joint for joint in self.joints if not _find_servo(source, joint, kind)]:
             add = builder.add_position_servos if kind == "position" else builder.add_velocity_servos
             _refuse_other_servos(source, bare, kind)
-            add(robot, bare, **_GAINS[kind] | options)  # type: ignore[arg-type, operator]
+            add(robot, bare, **_GAINS[kind] | options)  # type: ignore[arg-type]
         elif options:
             raise ValueError(
                 f"{list_briefly(self.joints)} of {robot!r} have servos, so {next(iter(options))} "
                 "would change nothing; leave it out, or add the robot with actuators=False"
             )
         servos = [_find_servo(source, joint, kind) for joint in self.joints]
-        self.actuators, self._scales, self._offsets = zip(*servos, strict=True)  # type: ignore[misc]
+        self.actuators, self._scales, self._offsets = zip(*servos, strict=True)
         self._is_plain = all(servo == _Servo(servo.name) for servo in servos if servo)
         self.limits = limits_of(builder, robot, joints)
         self._builder = builder
@@ -208,5 +208,5 @@ def _length(robot: Robot, actuator: int, joint: str) -> tuple[float, float] | No
     lines[joint] = (1.0, 0.0)
     if any(model.joint(i).name not in lines for i, _ in terms):
         return None
-    scale, offset = sum(weight * np.array(lines[model.joint(i).name]) for i, weight in terms)
+    scale, offset = np.dot([w for _, w in terms], [lines[model.joint(i).name] for i, _ in terms])
     return (scale, offset) if scale else None

@@ -39,7 +39,7 @@ class _EndEffector(Controller):
         self._steps = steps
         self._increments = None if steps is None else Increments(drive, use_target)
         extent = np.outer([-1, 1], bounds) if steps is None else unit_bounds(len(steps))
-        super().__init__(*extent, [drive])
+        super().__init__(extent, [drive])
 
     def command(self, action: Tensor) -> None:
         qpos = self._robot.qpos

@@ -46,7 +46,7 @@ class JointPosition(Controller):
         self._drive = drive = Drive(builder, robot, joints, "position", options)
         self._increments = Increments(drive, use_target) if delta else None
         bounds = np.nan_to_num(drive.limits, neginf=-_ENDLESS, posinf=_ENDLESS)
-        super().__init__(*(unit_bounds(len(drive.joints)) if delta else bounds), [drive])
+        super().__init__(unit_bounds(len(drive.joints)) if delta else bounds, [drive])
 
     def command(self, action: Tensor) -> None:
         drive = self._drive
@@ -78,7 +78,7 @@ class JointVelocity(Controller):
     ) -> None:
         self._max_speed = positive_number("max_speed", max_speed)
         self._drive = Drive(builder, robot, joints, "velocity", options)
-        super().__init__(*unit_bounds(len(self._drive.joints)), [self._drive])
+        super().__init__(unit_bounds(len(self._drive.joints)), [self._drive])
 
     def command(self, action: Tensor) -> None:
         self._drive.write(self._max_speed * action)
@@ -113,7 +113,7 @@ class Gripper(Controller):
         self._middle = (end + start) / 2
         self._half = (end - start) / 2
         self._drive = Drive(builder, robot, joints, "position", options)
-        super().__init__(*unit_bounds(1), [self._drive])
+        super().__init__(unit_bounds(1), [self._drive])
 
     def command(self, action: Tensor) -> None:
         drive = self._drive

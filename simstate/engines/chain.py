@@ -5,6 +5,7 @@ One thread solves each env, so no result depends on the batch. It needs none of 
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -297,7 +298,7 @@ class Chain:
         columns = dict(zip(own.tolist(), (widths.cumsum() - widths).tolist(), strict=True))
         drivers = {name: Mimic(name, 0.0, 1.0) for name in joints} | dict(followers)
         kinds = []
-        rows = []
+        rows: list[Any] = []
         pending = _compose()  # from the last joint's frame to the body's
         for link in ancestry(model, body):
             if model.body_parentid[link]:
@@ -370,7 +371,7 @@ class Chain:
         solution = qpos.new_empty(len(qpos), len(self.joints))
         converged = qpos.new_empty(len(qpos), dtype=torch.bool)
         launch = shared_launcher(_solver(len(self.joints)), qpos.device, SMALL_BLOCK)
-        settings = (steps, int(restarts), list(tolerance), *self._tables_on(qpos.device)[:3])
+        settings: Any = (steps, int(restarts), list(tolerance), *self._tables_on(qpos.device)[:3])
         launch((len(qpos),), qpos, targets, roots, ranges, *settings, solution, converged)
         return solution, converged
 

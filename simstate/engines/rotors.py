@@ -94,8 +94,8 @@ def _lacking_inertia(model: mujoco.MjModel, wanted: Mapping[int, float]) -> dict
     if not (servos := list(wanted)):
         return {}
     timestep = model.opt.timestep
-    needed = np.array([stable_inertia(*servo_gains(model, i), timestep) for i in servos])
-    needed = np.maximum(needed, list(wanted.values()))
+    gains = (servo_gains(model, i) for i in servos)
+    needed = np.maximum([stable_inertia(kp, kd, timestep) for kp, kd in gains], [*wanted.values()])
     if model.opt.integrator in EXPLICIT:
         # Here too little inertia is unstable below the limit as well, and so is a speed limit. So
         # each servo also answers for the accelerations that the others give its joint.

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from forks import python_for
-from helpers import ROOT, TASKS, WALKING
+from helpers import ROOT, TABLETOP, TASKS, WALKING
 from learning import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -90,4 +90,6 @@ def test_the_demo_replays_an_env_of_each_task(python, device, tmp_path):
         flags=re.M,
     )
     (tmp_path / "demo.py").write_text(text, encoding="utf-8")
-    assert count == 1 and python("demo.py").count("the same bits") == len(TASKS + WALKING)
+    assert count == 1 and python("demo.py").count("the same bits") == len(
+        TASKS + WALKING + TABLETOP
+    )

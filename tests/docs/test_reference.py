@@ -6,7 +6,9 @@ import re
 import pytest
 
 import simstate
+import simstate.control
 import simstate.rl
+import simstate.shapes
 import simstate.terrain
 import simstate.train
 import simstate.wrappers
@@ -16,6 +18,8 @@ from simstate.vector.single import TaskEnv
 
 MODULES = (
     simstate,
+    simstate.control,
+    simstate.shapes,
     simstate.rl,
     simstate.terrain,
     simstate.train,

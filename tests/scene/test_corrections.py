@@ -29,10 +29,11 @@ CAUSES = {
     "Quaternion": ["scale a quaternion"],
     "Misread": [
         *("its leader together", "quat_xyzw", "a size of zero", "limits leave no room"),
-        "the centre of mass of a link",
+        *("the centre of mass of a link", "drive fingers are now firm"),
     ],
     "Stairs": ["delay or filter now starts", "all the bodies that are fixed to the world"],
     "Unsound": ["a NaN in a reward, an observation or a field"],
+    "Gripper": ["drive fingers are now firm", "now has a rotor"],
     "Mended": ["from the package that it names", "limits leave no room"],
 }
 

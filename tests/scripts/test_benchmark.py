@@ -119,7 +119,7 @@ def test_the_arms_part_measures_every_pair_and_robot(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "runs" / "benchmark" / "cuda.json").read_text())
-    assert len(rows_of(report, "arms")) == 9
+    assert len(rows_of(report, "arms")) == 11
 
 
 def test_a_failed_part_keeps_its_results_and_stops_no_other(
