@@ -1,6 +1,5 @@
 """The servos behind a controller's joints, which it finds or else adds."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -13,6 +12,7 @@ from simstate.buffers.context import WriteContext
 from simstate.compute.options import check_keys
 from simstate.compute.tensors import as_tensor
 from simstate.engines.actuation import drives_one_joint, servo_gains, servo_kind
+from simstate.engines.controls import control_ranges
 from simstate.scene.builder import SceneBuilder
 from simstate.scene.robot import Robot
 from simstate.structs.articulation import Articulation
@@ -44,6 +44,8 @@ class _Servo(NamedTuple):
     name: str
     scale: float = 1.0
     offset: float = 0.0
+    low: float = -np.inf  # of the controls that it takes
+    high: float = np.inf
 
 
 class Drive:
@@ -77,10 +79,12 @@ class Drive:
                 "would change nothing; leave it out, or add the robot with actuators=False"
             )
         servos = [_find_servo(source, joint, kind) for joint in self.joints]
-        self.actuators, self._scales, self._offsets = zip(*servos, strict=True)
-        self._is_plain = all(servo == _Servo(servo.name) for servo in servos if servo)
+        self.actuators, self._scales, self._offsets, *self._ends = zip(*servos, strict=True)
+        self._is_plain = set(self._scales) == {1} and not any(self._offsets)
+        self._is_bounded = np.isfinite(self._ends).any()
         self.limits = limits_of(builder, robot, joints)
         self._builder = builder
+        self._columns = builder.blueprint.contents.layouts[robot.name].columns
         self._views = builder.blueprint.contents.bindings[robot]
 
     @property
@@ -101,7 +105,7 @@ class Drive:
 
     def read(self) -> Tensor:
         """Return the joints' present targets, of shape `(num_envs, len(joints))`."""
-        controls = self._controls(self.actuators).read()
+        controls = self._columns["ctrl"].select(self._views["ctrl"], self.actuators).read()
         if self._is_plain:
             return controls
         return (controls - self.constant(self._offsets)) / self.constant(self._scales)
@@ -110,11 +114,13 @@ class Drive:
         """Set the joints' targets, which have the shape that `read` gives."""
         if not self._is_plain:
             targets = self.constant(self._offsets) + self.constant(self._scales) * targets
+        if self._is_bounded:  # or steps from the last target would wind up past its range
+            targets = targets.clamp(*map(self.constant, self._ends))
         self.robot.set_ctrl(targets, actuators=self.actuators)
 
-    def _controls(self, actuators: Sequence[str]) -> Any:
-        layout = self._builder.blueprint.contents.layouts[self.robot.name]
-        return layout.columns["ctrl"].select(self._views["ctrl"], actuators)
+    def ranges(self) -> Tensor:
+        """Return each env's limits of the joints, of shape `(num_envs, len(joints), 2)`."""
+        return self._columns["joints"].select(self._views["joint_range"], self.joints).read()
 
 
 class Increments:
@@ -171,10 +177,12 @@ def _refuse_other_servos(robot: Robot, joints: list[str], kind: str) -> None:
 
 
 def _find_servo(robot: Robot, joint: str, kind: str) -> _Servo | None:
-    """Return a joint's servo of some kind. A file's may drive a tendon of coupled joints."""
-    for servo in robot.servos:
-        if (servo.joint, servo.kind) == (joint, kind):
-            return _Servo(servo.name)
+    """Return a joint's servo of some kind. It may drive a coupled joint, or a tendon of those."""
+    lines = _lines(robot, joint)
+    for servo in sorted(robot.servos, key=lambda servo: servo.joint != joint):
+        if servo.kind == kind and servo.joint in lines:
+            scale, offset = lines[servo.joint]
+            return _Servo(servo.name, scale, offset * (kind == "position"))
     model = robot.imported.model
     for i in range(model.nactuator):
         is_direct = model.actuator_ctrlnum[i] == 1 and model.actuator_dyntype[i] != _INTEGRATOR
@@ -185,7 +193,8 @@ def _find_servo(robot: Robot, joint: str, kind: str) -> _Servo | None:
             own_gain = model.actuator_gainprm[i, 0] if is_fixed else gain
             scale, offset = gain * model.actuator_gear[i, 0] * np.array(length) / own_gain
             offset = offset * (kind == "position") - model.actuator_biasprm[i, 0] / own_gain
-            return _Servo(model.actuator(i).name, float(scale), float(offset))
+            ends = control_ranges(model)[model.actuator_ctrladr[i]]
+            return _Servo(model.actuator(i).name, float(scale), float(offset), *ends)
     return None
 
 
@@ -202,11 +211,14 @@ def _length(robot: Robot, actuator: int, joint: str) -> tuple[float, float] | No
         terms = list(zip(model.wrap_objid[wraps], model.wrap_prm[wraps], strict=True))
     else:
         return None
-    lines = {
-        k: (x.multiplier, x.offset) for k, x in coupled_to([joint], robot.imported.mimics).items()
-    }
-    lines[joint] = (1.0, 0.0)
+    lines = _lines(robot, joint)
     if any(model.joint(i).name not in lines for i, _ in terms):
         return None
     scale, offset = np.dot([w for _, w in terms], [lines[model.joint(i).name] for i, _ in terms])
     return (scale, offset) if scale else None
+
+
+def _lines(robot: Robot, joint: str) -> dict[str, tuple[float, float]]:
+    """Return the scale and offset that give each joint which moves with `joint`, itself too."""
+    coupled = coupled_to([joint], robot.imported.mimics).items()
+    return {joint: (1.0, 0.0)} | {name: (x.multiplier, x.offset) for name, x in coupled}

@@ -92,7 +92,8 @@ class EndEffectorPosition(_EndEffector):
         bounds = [positive_number("reach", reach)] * 3
         super().__init__(builder, robot, site, joints, steps, use_target, bounds, options)
         can_hold = len(self._chain.joints) >= _POSE_JOINTS
-        self._orientation = self._drive.add_memory("orientation", (4,)) if can_hold else None
+        memory = f"orientation of {getattr(site, 'name', site)}"
+        self._orientation = self._drive.add_memory(memory, (4,)) if can_hold else None
 
     def _target(self, qpos: Tensor, action: Tensor) -> Tensor:
         p, q = self._chain.pose(qpos).split([3, 4], dim=1)

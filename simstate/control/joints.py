@@ -52,7 +52,7 @@ class JointPosition(Controller):
         drive = self._drive
         if self._increments is not None:
             target = self._increments.start(action) + self._max_step * action
-            action = target.clamp(*map(drive.constant, drive.limits))
+            action = target.clamp(*drive.ranges().unbind(dim=2))
         drive.write(action)
 
 

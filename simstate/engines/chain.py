@@ -178,10 +178,11 @@ def _solver(count: int) -> wp.Kernel:
         kinds_in: wp.array2d[int],
         rows_in: wp.array2d[float],
         unknowns_in: wp.array2d[int],
+        room_in: wp.array2d[float],
         solution_out: wp.array2d[float],
         converged_out: wp.array[wp.bool],
     ) -> None:
-        """Search from `qpos_in`, and then from other starts. `unknowns_in` is as in `Chain`."""
+        """Search from `qpos_in`, and then from other starts. The tables are as in `Chain`."""
         env = wp.tid()
         target = wp.transform(vector_at(targets_in[env], 0), wp.quat_identity())
         weight = wp.float32(0.0)
@@ -194,8 +195,8 @@ def _solver(count: int) -> wp.Kernel:
         high = Unknowns()
         first = Unknowns()
         for i in range(count):
-            low[i] = ranges_in[env, unknowns_in[i, 1], 0]
-            high[i] = ranges_in[env, unknowns_in[i, 1], 1]
+            low[i] = wp.max(ranges_in[env, unknowns_in[i, 1], 0], room_in[i, 0])
+            high[i] = wp.max(wp.min(ranges_in[env, unknowns_in[i, 1], 1], room_in[i, 1]), low[i])
             first[i] = wp.clamp(qpos_in[env, unknowns_in[i, 0]], low[i], high[i])
 
         x = Unknowns(first)
@@ -323,6 +324,12 @@ class Chain:
             )
             for x in map(model.joint, joints)
         ]
+        room = np.tile(np.float32([-np.inf, np.inf]), (len(joints), 1))  # that followers leave
+        for name, mimic in followers.items():
+            if model.joint(name).limited[0]:
+                ends = np.sort((model.joint(name).range - mimic.offset) / mimic.multiplier)
+                own = room[self.joints.index(mimic.leader)]
+                own[:] = own.clip(*ends)
         moved = [model.joint(name).id for name in drivers]
         couplings = [
             (self.joints.index(x.leader), x.offset, x.multiplier) for x in drivers.values()
@@ -330,6 +337,7 @@ class Chain:
         sources, offsets, multipliers = np.transpose(couplings)
         self._host = [
             *(np.array(kinds, np.int32), np.array(rows, np.float32), np.array(unknowns, np.int32)),
+            room,
             *(np.array([columns[i] for i in moved]), sources.astype(int)),
             *(offsets.astype(np.float32), multipliers.astype(np.float32)),
         ]
@@ -371,13 +379,13 @@ class Chain:
         solution = qpos.new_empty(len(qpos), len(self.joints))
         converged = qpos.new_empty(len(qpos), dtype=torch.bool)
         launch = shared_launcher(_solver(len(self.joints)), qpos.device, SMALL_BLOCK)
-        settings: Any = (steps, int(restarts), list(tolerance), *self._tables_on(qpos.device)[:3])
+        settings: Any = (steps, int(restarts), list(tolerance), *self._tables_on(qpos.device)[:4])
         launch((len(qpos),), qpos, targets, roots, ranges, *settings, solution, converged)
         return solution, converged
 
     def insert(self, solution: Tensor, qpos: Tensor) -> Tensor:
         """Return a whole `qpos` with a solution in it, and with the joints that follow that."""
-        columns, sources, offsets, multipliers = self._tables_on(qpos.device)[3:]
+        columns, sources, offsets, multipliers = self._tables_on(qpos.device)[4:]
         moved = offsets + multipliers * solution.index_select(1, sources)
         return qpos.index_copy(1, columns, moved)
 

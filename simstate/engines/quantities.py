@@ -17,6 +17,7 @@ from simstate.engines.quantity import Quantity, Target
 
 _FINITE = Rule()
 _POSITIVE = Rule(1e-9, "finite and positive")
+_SIZE = Rule(1e-4, "positive, from 0.0001 to 1000 metres", 1e3)
 _RANGE = Rule(wanted="finite, with the lower limit first", in_pairs=True)
 _UNCHECKED = Rule(wanted=None)  # for inputs, in which a NaN is a fault as it is in a control
 _SCALE = "inertia_scale"
@@ -63,7 +64,7 @@ _ROWS = (
     ),
     # All else that follows from these two is in `shapes.py`.
     Quantity(
-        "size", "body", "geom_size", (3,), _POSITIVE, derives_constants=True, brings=("mass",),
+        "size", "body", "geom_size", (3,), _SIZE, derives_constants=True, brings=("mass",),
         read=primitives.read_size, write=primitives.write_size,
     ),
     Quantity(

@@ -67,7 +67,7 @@ class Chains:
             targets,
             (robot if isinstance(root, Link) else root).pose.raw_pose,
             robot.joint_ranges,
-            whole_number("iterations", iterations),
+            whole_number("iterations", iterations, below=2**31),
             flag("restarts", restarts),
             (
                 positive_number("tolerance", tolerance[0]),

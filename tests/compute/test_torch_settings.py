@@ -14,7 +14,16 @@ import warp as wp
 from safetensors.numpy import load_file
 
 import simstate as ss
-from helpers import TASKS, Yard, assert_same_bits, deterministic, leaves, make, random_actions
+from helpers import (
+    TABLETOP,
+    TASKS,
+    Yard,
+    assert_same_bits,
+    deterministic,
+    leaves,
+    make,
+    random_actions,
+)
 
 
 @contextmanager
@@ -58,6 +67,15 @@ def test_global_settings_change_no_result(setup, task, setting):
     with SETTINGS[setting]():
         results = run(task, **setup)
     assert_same_bits(results, plain_run(task, **setup))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("task", TABLETOP[1:])
+def test_shapes_and_controllers_ignore_global_settings(device, task, setting):
+    options = {"device": device, "control_mode": "pd_ee_delta_pos"}
+    with SETTINGS[setting]():
+        results = run(task, **options)
+    assert_same_bits(results, plain_run(task, **options))
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

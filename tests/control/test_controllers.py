@@ -236,3 +236,39 @@ def test_mistakes_are_named():
     builder.build(3, device="cpu")
     with pytest.raises(ValueError, match=r"actions of shape \(3, 2\), got \(3, 7\)"):
         first.apply(torch.zeros(3, 7))
+
+
+def test_a_coupled_joint_uses_its_leaders_servo():
+    builder = ss.SceneBuilder()
+    arm = robots.add(builder, "panda")
+    first, second = (control.Gripper(builder, arm, f"panda_finger_joint{i}") for i in (1, 2))
+    with pytest.raises(ValueError, match="two controllers drive"):
+        control.Combined(first, second)
+    scene = builder.build(1, device="cpu")
+    second.apply([[0.5]])
+    scene.step(200)
+    assert_close(arm.qpos[:, 7:], 0.03, atol=1e-4)
+
+
+def test_each_site_holds_its_own_orientation():
+    builder = ss.SceneBuilder()
+    arm = robots.add(builder, "ur5")
+    turned = builder.add_site("turned", arm.links_map["tool0"], pose=ss.Pose(q=[1, 1, 0, 0]))
+    both = [control.EndEffectorPosition(builder, arm, x, delta=True) for x in ("tool0", turned)]
+    builder.build(1, device="cpu")
+    for controller in both:
+        controller.apply(torch.zeros(1, 3))
+    assert_close(arm.ctrl, arm.default_qpos)
+
+
+def test_steps_from_the_target_stop_at_an_envs_limits_and_at_the_servos():
+    builder = ss.SceneBuilder()
+    model = HAND.replace('gear="3"', 'gear="3" ctrlrange="0 0.09"')
+    hand = builder.add_articulation("hand", mujoco.MjSpec.from_string(model))
+    builder.enable("joint_range", hand)
+    lift = control.JointPosition(builder, hand, "lift", delta=True, use_target=True, max_step=0.01)
+    builder.build(2, device="cpu")
+    hand.set_joint_ranges([[[0, 0.02]], [[0, 1]]], joints="lift")
+    for action in [1] * 9 + [-1]:
+        lift.apply([[action]] * 2)
+    assert_close(hand.ctrl[:, 1] / 3, [0.01, 0.02])

@@ -149,3 +149,15 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(error, match=message):
             arm.solve_ik(*arguments, **options)
+
+
+def test_a_followers_limits_bind_its_leader():
+    builder = ss.SceneBuilder()
+    model = ODD.replace('name="follow"', 'name="follow" range="-0.1 0.2"')
+    robot = builder.add_articulation("odd", mujoco.MjSpec.from_string(model))
+    builder.build(2, device="cpu")
+    robot.set_qpos([[1.4], [0.5]], joints="lead")
+    target = robot.sites_map["tool"].pose
+    qpos, converged = robot.solve_ik("tool", target, joints="lead", start=robot.default_qpos)
+    assert converged.tolist() == [False, True]
+    assert_close(qpos[:, -1], [0.2, 0.15], atol=1e-4)

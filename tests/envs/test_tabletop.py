@@ -6,7 +6,7 @@ import torch
 import robots
 import simstate as ss
 from helpers import TABLETOP, assert_close, assert_same_bits, make, play, random_actions
-from promise import check_the_promise
+from promise import assert_no_env_differs, check_the_promise, trajectory
 from simstate_envs import peg_insertion, scripted_action
 from simstate_envs.control_modes import JOINT_MODES, SITE_MODES
 
@@ -145,3 +145,13 @@ def test_a_pandas_whole_solution_replays_alone(task):
         alone = make(task, 1, env_offset=i, **options)
         alone.reset(seed=3)
         assert_same_bits([alone.step(x[i : i + 1])[:3] for x in actions], results, 0, i)
+
+
+@pytest.mark.cuda
+def test_a_compiled_controller_solves_the_task_and_replays_alone():
+    env = make(STACK, 256, device="cuda", compile=True, **SCRIPTED)
+    assert first_episodes(env, scripted_action)[0].float().mean() > 0.9
+    options = {"device": "cuda", "compile": True, "control_mode": "pd_ee_delta_pose"}
+    batch = trajectory(STACK, 256, 12, episode_length=8, **options)
+    alone = trajectory(STACK, 1, 12, episode_length=8, env_offset=99, **options)
+    assert_no_env_differs(alone, batch[99:100])

@@ -269,12 +269,14 @@ def test_an_env_with_its_own_shapes_replays_alone(physics):
     check_the_promise(Lottery, count, steps, alone=(0, 5, count - 1), stagger=True, **physics)
 
 
-@pytest.mark.parametrize("bad", [0, -0.1, math.nan, math.inf])
+@pytest.mark.parametrize("bad", [0, -0.1, 1e14, math.nan, math.inf])
 @pytest.mark.parametrize("what", ["size", "variant"])
 def test_a_bad_size_or_variant_changes_nothing(what, bad, device):
     scene, box, thing = shelf(2, {"device": device})
     before = box.mass, box.size, thing.mass, thing.variant
-    message = "box.size must be finite and positive|thing.variant must be a whole .* from 0 to 4"
+    message = (
+        "box.size must be positive, from 0.0001 to|thing.variant must be a whole .* from 0 to 4"
+    )
     setter, value = (box.set_size, [1, bad, 1]) if what == "size" else (thing.set_variant, bad or 5)
     with pytest.raises(ValueError, match=message):
         setter(torch.tensor(value, dtype=torch.float32, device=device))
