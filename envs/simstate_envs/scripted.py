@@ -6,6 +6,7 @@ Each is a function of the present state alone, so it needs no reset, and tries a
 import math
 from typing import Any
 
+import gymnasium as gym
 import torch
 from torch import Tensor
 
@@ -27,11 +28,12 @@ FINGERS = 0.035  # m from the middle of the gripper to each finger's, when it is
 PATIENCE = 40  # steps
 
 
-def scripted_action(env: Any) -> Tensor:
+def scripted_action(env: Any) -> Any:
     """Return the actions with which a script solves an env's task, of shape `(num_envs, 7)`.
 
     Args:
-        env: An env of one of the three tasks, with `control_mode="pd_ee_delta_pose"`.
+        env: An env of one of the three tasks, with `control_mode="pd_ee_delta_pose"`. For a single
+            env the action is a NumPy array of shape `(7,)`.
     """
     task = env.unwrapped.task
     scripts = {StackCube: _stack, PegInsertion: _insert, PickClutter: _pick}
@@ -42,7 +44,8 @@ def scripted_action(env: Any) -> Tensor:
         raise ValueError(
             f"the script needs control_mode={CONTROL_MODE!r}, not {task.control_mode!r}"
         )
-    return found[0](task)  # type: ignore[operator]
+    actions = found[0](task)  # type: ignore[operator]
+    return actions if isinstance(env, gym.vector.VectorEnv) else actions[0].cpu().numpy()
 
 
 def _stack(task: StackCube) -> Tensor:

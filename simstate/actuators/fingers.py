@@ -5,7 +5,6 @@ So under its defaults a servo's force drives a finger of a few grams straight th
 joint limit or a mimic. These are therefore made firm wherever a builder's servo drives a finger.
 """
 
-import math
 from collections.abc import Sequence
 
 import mujoco
@@ -20,7 +19,6 @@ from simstate.structs.mimics import coupled_to
 
 _HEAVIEST_FINGER = 0.25  # kg
 _LEAD = 4  # times the inertia that a servo needs without followers
-_FARTHEST_TARGET = 3  # ranges away from a finger, at which its servo's force is expected to act
 # A firm contact's impedance as it touches, and at a depth of 1 mm. Were it rigid from the start, a
 # grasp would be microns deep, and its points of contact would come and go with every tremor.
 _FIRM = (0.995, MOST_IMPEDANCE)
@@ -71,15 +69,7 @@ def leader_inertia(servo: Servo, imported: ImportedModel, timestep: float) -> fl
     """Return the inertia that a servo's joint needs for its followers to keep up, or else 0.
 
     The solver does not see the servo's damping, so it expects the leader to accelerate more than it
-    then does. That parts them, unless the inertia outweighs the damping of a substep. A speed limit
-    damps too, as far as the servo's force reaches it.
+    then does. That parts them, unless the inertia outweighs the damping of a substep.
     """
-    if not coupled_to([servo.joint], imported.mimics):
-        return 0.0
-    low, high = imported.limits(servo.joint)
-    of_file = imported.model.jnt_actfrcrange[imported.model.joint(servo.joint).id, 1]
-    force = servo.stall_force or servo.force_limit or of_file
-    force = min(force, servo.kp * _FARTHEST_TARGET * (high - low)) if servo.kp else force
-    speed = servo.speed_limit(imported)
-    of_speed_limit = timestep * force / speed if math.isfinite(force) else 0.0
-    return max(_LEAD * stable_inertia(servo.kp, servo.kd, timestep), of_speed_limit)
+    has_followers = bool(coupled_to([servo.joint], imported.mimics))
+    return has_followers * _LEAD * stable_inertia(servo.kp, servo.kd, timestep)

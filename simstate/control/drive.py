@@ -1,5 +1,6 @@
 """The servos behind a controller's joints, which it finds or else adds."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mujoco
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simstate.actuators.arguments import MotorOptions, drivable_joints
+from simstate.actuators.arguments import MotorOptions, drivable_joints, make_servos
 from simstate.buffers.context import WriteContext
 from simstate.compute.options import check_keys
 from simstate.compute.tensors import as_tensor
@@ -21,6 +22,8 @@ from simstate.structs.mimics import coupled_to
 from simstate.structs.names import Selection, list_briefly
 
 _GAINS = {"position": {"kp": 1000.0, "kd": 100.0}, "velocity": {"kd": 100.0}}
+_FULL_TORQUE = 100.0  # N m, which those gains suit. A weaker hinge gets less, in proportion
+_CRUISE = 0.7  # the share of its speed limit that a servo soon reaches
 _INTEGRATOR = mujoco.mjtDyn.mjDYN_INTEGRATOR
 
 
@@ -30,8 +33,9 @@ class ServoOptions(MotorOptions, total=False):
     Those of `MotorOptions` are among them. A joint that has a servo keeps it as it is.
 
     Attributes:
-        kp: The stiffness in N m/rad or N/m. By default it is 1000.
-        kd: The damping in N m s/rad or N s/m. By default it is 100.
+        kp: The stiffness in N m/rad or N/m. By default it is 1000, or for a hinge with a force
+            limit under 100 N m, ten times that limit.
+        kd: The damping in N m s/rad or N s/m. By default it is a tenth of the default `kp`.
     """
 
     kp: Any
@@ -53,8 +57,9 @@ class Drive:
 
     Attributes:
         joints: The joints' names.
-        actuators: The name of each one's servo. Coupled joints may have the same.
+        actuators: The name of each one's servo.
         limits: Their lower and upper limits, of shape `(2, len(joints))`.
+        longest_steps: How far each one's target may lead it, before its speed limit sets in.
     """
 
     def __init__(
@@ -69,10 +74,12 @@ class Drive:
         self.robot = robot = find_robot(builder, robot)
         source = builder.blueprint.robots[robot.name]
         self.joints = drivable_joints(robot, source.imported, joints)
+        if joints is None:  # the other joints of a file with servos are passive, as in a linkage
+            own = replace(source, servos=[])
+            self.joints = [x for x in self.joints if _find_servo(own, x, kind)] or self.joints
         if bare := [joint for joint in self.joints if not _find_servo(source, joint, kind)]:
-            add = builder.add_position_servos if kind == "position" else builder.add_velocity_servos
             _refuse_other_servos(source, bare, kind)
-            add(robot, bare, **_GAINS[kind] | options)  # type: ignore[arg-type]
+            _add_servos(builder, robot, bare, kind, options)
         elif options:
             raise ValueError(
                 f"{list_briefly(self.joints)} of {robot!r} have servos, so {next(iter(options))} "
@@ -80,9 +87,12 @@ class Drive:
             )
         servos = [_find_servo(source, joint, kind) for joint in self.joints]
         self.actuators, self._scales, self._offsets, *self._ends = zip(*servos, strict=True)
+        if len(set(self.actuators)) < len(self.joints):
+            raise ValueError(f"some of {self.joints} are coupled, and share a servo; name only one")
+        self.longest_steps = [_longest_step(source, name) for name in self.actuators]
         self._is_plain = set(self._scales) == {1} and not any(self._offsets)
         self._is_bounded = np.isfinite(self._ends).any()
-        self.limits = limits_of(builder, robot, joints)
+        self.limits = limits_of(builder, robot, self.joints)
         self._builder = builder
         self._columns = builder.blueprint.contents.layouts[robot.name].columns
         self._views = builder.blueprint.contents.bindings[robot]
@@ -164,6 +174,31 @@ def limits_of(builder: SceneBuilder, robot: Any, joints: Selection) -> np.ndarra
     handle = find_robot(builder, robot)
     imported = builder.blueprint.robots[handle.name].imported
     return np.transpose([imported.limits(x) for x in drivable_joints(handle, imported, joints)])
+
+
+def _add_servos(
+    builder: SceneBuilder, robot: Articulation, joints: list[str], kind: str, options: ServoOptions
+) -> None:
+    """Add servos to some joints, with gains that suit their force limits unless they are given."""
+    imported = builder.blueprint.robots[robot.name].imported
+    given: Any = {key: x for key, x in options.items() if key not in _GAINS[kind]}
+    shares = []
+    for servo in make_servos(kind, robot, imported, [], joints, _GAINS[kind], given):
+        joint = imported.model.joint(servo.joint)
+        torque = servo.force_limit or imported.model.jnt_actfrcrange[joint.id, 1] or np.inf
+        is_hinge = joint.type[0] == mujoco.mjtJoint.mjJNT_HINGE
+        shares.append(min(torque / _FULL_TORQUE, 1) if is_hinge else 1)
+    gains = {key: gain * np.array(shares) for key, gain in _GAINS[kind].items()}
+    add: Any = builder.add_position_servos if kind == "position" else builder.add_velocity_servos
+    add(robot, joints, **gains | options)
+
+
+def _longest_step(robot: Robot, actuator: str) -> float:
+    """Return the distance to its target at which a servo would cruise, if it has a speed limit."""
+    for servo in robot.servos:
+        if servo.name == actuator and servo.kp and servo.kd:
+            return _CRUISE * servo.speed_limit(robot.imported) * servo.kd / servo.kp
+    return np.inf
 
 
 def _refuse_other_servos(robot: Robot, joints: list[str], kind: str) -> None:

@@ -38,17 +38,23 @@ class _EndEffector(Controller):
         self._drive = drive = Drive(builder, robot, self._chain.joints, "position", options)
         self._steps = steps
         self._increments = None if steps is None else Increments(drive, use_target)
+        self._shortens = bool(steps) and not use_target and min(drive.longest_steps) < np.inf
         extent = np.outer([-1, 1], bounds) if steps is None else unit_bounds(len(steps))
         super().__init__(extent, [drive])
 
     def command(self, action: Tensor) -> None:
         qpos = self._robot.qpos
         if self._increments is not None:
-            qpos = self._chain.insert(self._increments.start(action), qpos)
+            start = self._increments.start(action)
+            qpos = self._chain.insert(start, qpos)
             action = self._drive.constant(self._steps) * action
         target = self._target(qpos, action)
         ranges = self._robot.joint_ranges
         solution, _ = self._chain.solve(qpos, target, None, ranges, _ITERATIONS, False, _TOLERANCE)
+        if self._shortens:  # or joints at their speed limits would lag, and bend the site's path
+            change = solution - start
+            excess = change.abs() / self._drive.constant(self._drive.longest_steps)
+            solution = start + change / excess.amax(dim=1, keepdim=True).clamp(min=1)
         self._drive.write(solution)
 
     def _target(self, qpos: Tensor, action: Tensor) -> Tensor:

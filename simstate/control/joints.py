@@ -22,7 +22,8 @@ class JointPosition(Controller):
     Args:
         builder: The builder of the robot's scene.
         robot: The articulation, or its name.
-        joints: Names or patterns of its joints. By default they are all.
+        joints: Names or patterns of its joints. By default they are those that the file gives
+            such a servo, or if it gives none, all.
         delta: Whether an action is a step from -1 to 1. Otherwise it is the target in radians or
             metres, within the joint's limits or else within 2π.
         max_step: The radians or metres of a step of 1.
@@ -62,7 +63,8 @@ class JointVelocity(Controller):
     Args:
         builder: The builder of the robot's scene.
         robot: The articulation, or its name.
-        joints: Names or patterns of its joints. By default they are all.
+        joints: Names or patterns of its joints. By default they are those that the file gives
+            such a servo, or if it gives none, all.
         max_speed: The rad/s or m/s of an action of 1.
         **options: The gain and limits of the servos that it adds, as `ServoOptions` lists them.
     """

@@ -18,7 +18,7 @@ INPUTS = {
     "motor": _INPUT.mjINPUT_FF.value,
 }
 # The places in a DC motor's `gainprm`. MuJoCo leaves the last unused, and it marks ours.
-_RESISTANCE, _KP, _KD, _OURS = 0, 4, 6, 9
+_RESISTANCE, _KP, _KD, _SPEED, _OURS = 0, 4, 6, 7, 9
 _LEAST_RESISTANCE = 1e-5  # with less, float32 loses the force beside the speed
 # A force that is clamped is integrated explicitly. So the speed limit must set in just before.
 _BELOW_THE_CLAMP = 1 - 1e-5
@@ -42,11 +42,12 @@ def has_speed_limit(model: mujoco.MjModel, actuator: int) -> bool:
     return bool(is_dc_motor and model.actuator_gainprm[actuator, _OURS])
 
 
-def speed_damping(model: mujoco.MjModel, actuator: int) -> float:
-    """Return how fast an actuator's most force falls with its speed, or 0 if it does not."""
+def speed_line(model: mujoco.MjModel, actuator: int) -> tuple[float, float]:
+    """Return an actuator's force at a stall and its speed limit, or else 0 and infinity."""
     if not has_speed_limit(model, actuator):
-        return 0.0
-    return float(1 / model.actuator_gainprm[actuator, _RESISTANCE])
+        return 0.0, np.inf
+    resistance, speed = model.actuator_gainprm[actuator, [_RESISTANCE, _SPEED]]
+    return speed / resistance, speed
 
 
 def servo_kind(model: mujoco.MjModel, actuator: int) -> str | None:

@@ -226,3 +226,21 @@ def test_with_gravity_compensation_an_arm_holds_any_pose(name, physics):
         return (tool.pose.p - before).norm(dim=1).max()
 
     assert sag(True) < 1e-4 and sag(False) > 0.1
+
+
+def test_a_soft_servo_on_a_light_arm_keeps_to_its_speed_limit():
+    builder = ss.SceneBuilder()
+    file = robots.installed("panda").parents[2] / "so_arm_description" / "urdf" / "so100.urdf"
+    arm = builder.add_articulation("arm", file, self_collision=False, gravity_compensation=True)
+    builder.add_position_servos(arm, kp=20, kd=1)
+    scene = builder.build(1, device="cpu")
+    arm.set_ctrl([1.0], actuators=arm.actuator_names[0])
+    assert history(scene, lambda: arm.qvel, 800).abs().max() < 1.1  # the file's limit is 1
+    assert_close(arm.qpos[0, 0], 1, atol=1e-3)
+
+
+def test_a_weak_servo_with_huge_gains_still_moves_and_only_trembles():
+    scene, robot = slider(0.001, '<position kp="1e5" kv="2000" joint="x" forcerange="-0.1 0.1"/>')
+    robot.set_ctrl([0.02])
+    path = history(scene, lambda: robot.qpos, 200)
+    assert_close(path[100:], 0.02, atol=1e-3)

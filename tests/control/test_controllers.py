@@ -90,7 +90,7 @@ def test_an_absolute_pose_or_position_is_in_the_roots_frame(name, physics):
 @pytest.mark.parametrize("name", robots.FILES)
 def test_a_step_shifts_and_turns_in_the_roots_axes(name, use_target):
     declare = partial(STEPPING["pose"](name), use_target=use_target, max_step=0.05, max_turn=0.2)
-    _, arm, _, hold = arm_with(name, declare)
+    _, arm, _, hold = arm_with(name, partial(declare, velocity_limit=np.inf))
 
     def target():
         return tool_poses(name, torch.cat([arm.ctrl, arm.qpos[:, arm.ctrl.shape[1] :]], dim=1))
@@ -129,7 +129,9 @@ def test_the_gripper_and_the_arm_combine():
 
     _, arm, controller, hold = arm_with("panda", declare)
     assert controller.action_space.shape == (7,) and (controller.action_space.low == -1).all()
-    assert_close([arm.kp[0, 0], arm.kd[0, 7]], [1000, 100])
+    assert_close(
+        arm.kp[0, [0, 6, 7]], [870, 120, 1000], atol=1e-3
+    )  # for 87 N m, 12 N m and a slide
     start = tool_poses("panda", arm.qpos)
     for action, width in ((-1, 0), (0.5, 0.03)):
         hold([0] * 6 + [action], 25)
@@ -272,3 +274,23 @@ def test_steps_from_the_target_stop_at_an_envs_limits_and_at_the_servos():
     for action in [1] * 9 + [-1]:
         lift.apply([[action]] * 2)
     assert_close(hand.ctrl[:, 1] / 3, [0.01, 0.02])
+
+
+@pytest.mark.parametrize("kind", ["position", "pose"])
+@pytest.mark.parametrize("gains", [{}, robots.GAINS], ids=str)
+def test_a_full_step_goes_straight_though_joints_reach_their_speed_limits(kind, gains):
+    _, arm, controller, hold = arm_with("panda", partial(STEPPING[kind]("panda"), **gains))
+    start = tool_poses("panda", arm.qpos)
+    hold(-np.eye(controller.action_space.shape[0])[0], 8)
+    x, y, z = (tool_poses("panda", arm.qpos).p - start.p).T
+    assert (x < -0.1).all() and (y.abs() + z.abs() < 0.015).all()
+
+
+def test_by_default_only_the_joints_that_a_file_drives_are_controlled():
+    builder = ss.SceneBuilder()
+    model = HAND.replace('<position joint="lift" gear="3" kp="100" kv="10"/>', "")
+    hand = builder.add_articulation("hand", mujoco.MjSpec.from_string(model))
+    assert control.JointPosition(builder, hand).action_space.shape == (1,)
+    with pytest.raises(ValueError, match="share a servo; name only one"):
+        control.Gripper(builder, hand, ["left", "right"])
+    assert len(hand.actuator_names) == 1

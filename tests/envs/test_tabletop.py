@@ -1,5 +1,6 @@
 """StackCube, PegInsertion and PickClutter can be solved, by the shipped arm and by a Panda."""
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -155,3 +156,9 @@ def test_a_compiled_controller_solves_the_task_and_replays_alone():
     batch = trajectory(STACK, 256, 12, episode_length=8, **options)
     alone = trajectory(STACK, 1, 12, episode_length=8, env_offset=99, **options)
     assert_no_env_differs(alone, batch[99:100])
+
+
+def test_the_script_drives_a_single_env_too():
+    env = gym.make(STACK, device="cpu", control_mode="pd_ee_delta_pose")
+    env.reset(seed=0)
+    assert any(env.step(scripted_action(env))[2] for _ in range(60))
