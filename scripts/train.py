@@ -46,7 +46,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/Humanoid-v0": {"iterations": 700, **LEGS},
     "simstate/PushCube-v0": {"iterations": 250, **ARM},
     "simstate/PickCube-v0": {"iterations": 200, **ARM},
-    "simstate/StackCube-v0": {"iterations": 600, **TABLETOP},
+    "simstate/StackCube-v0": {"iterations": 400, **TABLETOP},
     "simstate/PegInsertion-v0": {"iterations": 1000, **TABLETOP},
     "simstate/PickClutter-v0": {"iterations": 300, **TABLETOP},
 }

@@ -324,7 +324,7 @@ class Chain:
             )
             for x in map(model.joint, joints)
         ]
-        room = np.tile(np.float32([-np.inf, np.inf]), (len(joints), 1))  # that followers leave
+        room = np.full((len(joints), 2), [-np.inf, np.inf], np.float32)  # that followers leave
         for name, mimic in followers.items():
             if model.joint(name).limited[0]:
                 ends = np.sort((model.joint(name).range - mimic.offset) / mimic.multiplier)
