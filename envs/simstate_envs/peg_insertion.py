@@ -3,7 +3,7 @@
 import torch
 
 import simstate as ss
-from simstate_envs.tabletop import Tabletop, is_grasped, nearness
+from simstate_envs.tabletop import Tabletop, is_grasped, limit_spin, nearness
 
 HALF_LENGTH = (0.085, 0.11)  # m, of the peg
 HALF_WIDTH = (0.012, 0.022)  # m
@@ -59,6 +59,10 @@ class PegInsertion(Tabletop):
             wall.set_size(torch.cat([torch.full_like(width, HALF_DEPTH), *across], dim=1))
             middle = BLOCK - thickness
             wall.set_pose(hole * ss.Pose(torch.cat([0 * middle, y * middle, z * middle], dim=1)))
+
+    def act(self, action: torch.Tensor) -> None:
+        super().act(action)
+        limit_spin(self.peg)
 
     def evaluate(self) -> ss.Outcome:
         head, tail = self.ends()

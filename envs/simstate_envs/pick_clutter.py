@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import simstate as ss
-from simstate_envs.tabletop import Tabletop, nearness
+from simstate_envs.tabletop import Tabletop, limit_spin, nearness
 
 Box = ss.shapes.Box
 # Each is longest along its own z axis.
@@ -73,6 +73,11 @@ class PickClutter(Tabletop):
             each.set_pose(poses[:, i])
         self.target.set(rng.integers("target", 0, len(PLACES)))
         self.goal.set(rng.uniform("goal", low=[-0.07, -0.1, 0.17], high=[0.07, 0.1, 0.27]))
+
+    def act(self, action: torch.Tensor) -> None:
+        super().act(action)
+        for each in self.objects:
+            limit_spin(each)
 
     def evaluate(self) -> ss.Outcome:
         state = self.of_target([each.state for each in self.objects])

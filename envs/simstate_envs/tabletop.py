@@ -14,6 +14,7 @@ PANDA_GRASP = (0.0, 0.0, 0.1034)  # m from its hand to between its pads
 FORCE_LIMIT = 100.0  # N m or N
 MIN_GRIP = 0.5  # N on each finger
 SUCCESS_BONUS = 10.0
+MAX_SPIN = 30.0  # rad/s
 
 
 def nearness(distance: torch.Tensor) -> torch.Tensor:
@@ -107,3 +108,9 @@ def is_grasped(grip: ss.Contact) -> torch.Tensor:
     """Return whether what a sensor on the two fingers feels presses them apart."""
     left, right = grip.force.unbind(dim=1)
     return (left * right).sum(dim=1) < -(MIN_GRIP**2)
+
+
+def limit_spin(actor: ss.Actor) -> None:
+    """Slow an actor that spins fast. Under Euler, a long one that tumbles would gain speed."""
+    spin = actor.angular_velocity
+    actor.set_angular_velocity(spin / (spin.norm(dim=1, keepdim=True) / MAX_SPIN).clamp(min=1))

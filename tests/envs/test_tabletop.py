@@ -162,3 +162,11 @@ def test_the_script_drives_a_single_env_too():
     env = gym.make(STACK, device="cpu", control_mode="pd_ee_delta_pose")
     env.reset(seed=0)
     assert any(env.step(scripted_action(env))[2] for _ in range(60))
+
+
+def test_a_peg_that_is_flung_does_not_spin_itself_up():
+    env = make(PEG, 1, device="cpu")
+    env.reset(seed=0)
+    env.task.peg.set_state([0, 0, 5, 1, 0, 0, 0, 0, 0, 0, 100, 50, 0])
+    *_, info = play(env, torch.zeros(15, 1, 8))[-1]
+    assert not info["fault"].any() and env.task.peg.angular_velocity.norm() < 35
