@@ -8,8 +8,9 @@ from torch import Tensor
 
 from simstate.compute.options import positive_number
 from simstate.control.base import Controller
-from simstate.control.drive import Drive, Increments, ServoOptions, find_robot
+from simstate.control.drive import Drive, Increments, find_robot
 from simstate.control.joints import check_steps, unit_bounds
+from simstate.control.servos import ServoOptions
 from simstate.scene.builder import SceneBuilder
 from simstate.structs.articulation import Articulation
 from simstate.structs.names import Selection

@@ -8,7 +8,8 @@ from torch import Tensor
 from simstate.assets.arguments import as_numbers
 from simstate.compute.options import flag, positive_number
 from simstate.control.base import Controller
-from simstate.control.drive import Drive, Increments, ServoOptions, limits_of
+from simstate.control.drive import Drive, Increments, limits_of
+from simstate.control.servos import ServoOptions
 from simstate.scene.builder import SceneBuilder
 from simstate.structs.articulation import Articulation
 from simstate.structs.names import Selection
@@ -46,7 +47,8 @@ class JointPosition(Controller):
         check_steps(delta, use_target)
         self._drive = drive = Drive(builder, robot, joints, "position", options)
         self._increments = Increments(drive, use_target) if delta else None
-        bounds = np.nan_to_num(drive.limits, neginf=-_ENDLESS, posinf=_ENDLESS)
+        limits = limits_of(builder, robot, drive.joints)
+        bounds = np.nan_to_num(limits, neginf=-_ENDLESS, posinf=_ENDLESS)
         super().__init__(unit_bounds(len(drive.joints)) if delta else bounds, [drive])
 
     def command(self, action: Tensor) -> None:

@@ -52,13 +52,13 @@ class Chains:
     ) -> tuple[Tensor, Tensor]:
         """Do as `Articulation.solve_ik`."""
         robot = self._robot
-        chain = self.find(site, joints)
+        frame = self._find_frame(site)
+        chain = self.find(frame, joints)
         qpos = robot.qpos
         if start is not None:
             qpos = _rows("start", start, qpos, qpos.shape[1:])
         raw = pose.raw_pose if isinstance(pose, Pose) else in_wxyz(pose)
         targets = _rows("pose", raw, qpos, (7, 3))
-        frame = self._find_frame(site)
         root: Any = frame.body if isinstance(frame, Site) else frame
         while isinstance(root, Link) and root.parent is not None:
             root = root.parent
@@ -78,10 +78,10 @@ class Chains:
 
     def _find_frame(self, site: Any) -> Site | Link:
         robot = self._robot
-        added = self._sites.handles.items()
-        known = {**robot.links_map, **dict(added), **robot.sites_map}
-        known = {name: x for name, x in known.items() if self._link_of(x) is not None}
         if isinstance(site, str):
+            added = self._sites.handles.items()
+            known = {**robot.links_map, **dict(added), **robot.sites_map}
+            known = {name: x for name, x in known.items() if self._link_of(x) is not None}
             if site not in known:
                 raise ValueError(unknown_name(repr(robot), "site or link name", site, known))
             return known[site]

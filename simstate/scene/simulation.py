@@ -93,12 +93,13 @@ class Simulation:
         }
         self._over_engine: _OverEngine | None = self._wrap_engine(model, engine)
         stepper.check_reads_with(partial(self._over_engine.guard.check, stepper.grow))
-        pictures = (
+        self.renderer = Renderer(
             blueprint.appearance,
             blueprint.compile_for_pictures,
             blueprint.changing_shapes(),
+            buffers.body_rows,
+            context,
         )
-        self.renderer = Renderer(*pictures, buffers.body_rows, context)
 
     @property
     def engine(self) -> Engine:
