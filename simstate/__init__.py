@@ -19,6 +19,7 @@ from simstate.structs.links import Links
 if TYPE_CHECKING:
     from simstate import control, shapes
     from simstate.recording.recorder import Recorder
+    from simstate.recording.recording import Recording
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
     from simstate.scene.snapshot import Snapshot
@@ -52,6 +53,7 @@ __all__ = [
     "RandomPushes",
     "Rays",
     "Recorder",
+    "Recording",
     "RigidBodyBuffer",
     "Scene",
     "SceneBuilder",
@@ -77,6 +79,7 @@ _ON_FIRST_USE = {
     "RandomPushes": "simstate.vector.pushes",
     "Rays": "simstate.sensors.rays",
     "Recorder": "simstate.recording.recorder",
+    "Recording": "simstate.recording.recording",
     "Scene": "simstate.scene.scene",
     "SceneBuilder": "simstate.scene.builder",
     "Sensor": "simstate.sensors.mjcf",

@@ -9,7 +9,7 @@ import torch
 
 from simstate.console.video import VideoClip
 from simstate.recording.folder import Manifest
-from simstate.recording.reader import Recording
+from simstate.recording.reader import Reader
 from simstate.recording.replay import first_start, play_back, replay
 from simstate.rendering.video import check_video_path
 from simstate.scene.migrations.corrections import NEW_FAULTS
@@ -34,7 +34,7 @@ def replay_episode(
     options: list[tuple[str, Any]],
 ) -> int:
     """Rerun an episode alone, and return 1 if it differs. Without an `episode`, list them."""
-    recording = Recording(path)
+    recording = Reader(path)
     if (episode is not None and env is None) or ((video or playback) and episode is None):
         raise ValueError("name an episode with both --env and --episode")
     chosen = _choose(recording, env, episode)
@@ -63,7 +63,7 @@ def replay_episode(
     return 0 if matched else 1
 
 
-def _choose(recording: Recording, env: int | None, episode: int | None) -> Arrays:
+def _choose(recording: Reader, env: int | None, episode: int | None) -> Arrays:
     """Return the rows of `recording.trajectories()` that are of this env and episode, or all.
 
     `env` is a position in the batch, or else a global id.
@@ -85,7 +85,7 @@ def _choose(recording: Recording, env: int | None, episode: int | None) -> Array
     return {name: column[mask] for name, column in table.items()}
 
 
-def _print_contents(recording: Recording, table: Arrays, everything: bool) -> None:
+def _print_contents(recording: Reader, table: Arrays, everything: bool) -> None:
     """Print what a recording was made with, and a table of some of its trajectories.
 
     Unless `everything`, a long table is cut down to its faults and its first episodes.

@@ -22,8 +22,8 @@ class _Chunk:
     times: range | None
 
 
-class Recording:
-    """A recording that is open for reading.
+class Reader:
+    """The chunks of a recording that is open for reading.
 
     Opening it reads the manifest, and checks each chunk. It imports and runs nothing. A chunk that
     is missing or damaged gives a warning. Such gaps divide the recording into pieces, numbered

@@ -33,7 +33,7 @@ from helpers import (
     shrink_pictures,
 )
 from simstate.cli.main import main
-from simstate.recording.reader import Recording
+from simstate.recording.reader import Reader
 from simstate.recording.step_buffer import hash_rows
 
 YARD = "tests/Yard-v0"
@@ -381,7 +381,7 @@ def test_bad_arguments_of_the_recorder_leave_no_folder(record, tmp_path):
     run_and_close(record(YARD, 1), 1)
     with pytest.raises(FileExistsError, match="new or empty folder"):
         record(YARD, 1)
-    assert len(Recording(tmp_path / "run").trajectories()["env"]) == 1
+    assert len(Reader(tmp_path / "run").trajectories()["env"]) == 1
 
 
 def test_the_hash_follows_its_definition(device):

@@ -22,7 +22,7 @@ import simstate as ss
 from helpers import ROOT, assert_same_bits, make, play, random_actions
 from mishaps import at_each_line, ctrl_c_at, full_disk, no_room_beyond, strict_json
 from simstate.cli.main import main
-from simstate.recording.reader import Recording
+from simstate.recording.reader import Reader
 from simstate.verification.fresh import FreshRuns
 from simstate.verification.report import Skipped
 from simstate.verification.trial import Trial
@@ -55,7 +55,7 @@ def record(path, steps, env=None, **options):
 
 def lengths(path):
     """Of the first env's episodes."""
-    trajectories = Recording(path).trajectories()
+    trajectories = Reader(path).trajectories()
     return trajectories["length"][trajectories["env"] == 0].tolist() if trajectories else []
 
 
@@ -64,7 +64,7 @@ def files(folder):
 
 
 def steps_of(path):
-    recording = Recording(path)
+    recording = Reader(path)
     trajectories = recording.trajectories()
     read = map(recording.read, trajectories["env"], trajectories["take"], trajectories["piece"])
     return [[take["steps/action"], take["steps/state_hash"]] for take in read]
@@ -239,7 +239,7 @@ def test_options_that_json_or_pickle_cannot_hold(tmp_path):
             tmp_path, 1, make("tests/Optioned-v0", 1, device="cpu", loop=loop, **numbers)
         ).close()
     assert strict_json(tmp_path / "recording.json")["setup"]["unrecorded"] == ["loop"]
-    options = Recording(tmp_path).manifest.setup.env_options()
+    options = Reader(tmp_path).manifest.setup.env_options()
     np.testing.assert_equal({name: options[name] for name in numbers}, numbers)
     with pytest.raises(TypeError, match="the option guard, which cannot be copied"):
         ss.verify("tests/Locked-v0")
