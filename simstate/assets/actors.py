@@ -10,6 +10,7 @@ import numpy as np
 from simstate.assets import limits
 from simstate.assets.arguments import resolve_color, resolve_placement
 from simstate.assets.editing import quietly
+from simstate.assets.looks import paint, reporting
 from simstate.assets.materials import MaterialOptions, read_material, surface_of
 from simstate.assets.shapes import Piece, Shape
 from simstate.compute.options import check_keys, positive_number
@@ -26,7 +27,8 @@ class ShapeOptions(MaterialOptions, total=False):
         pose: Where the actor starts and where a reset puts it, in the world frame. It is a `Pose`,
             or a position in metres and a wxyz quaternion of shape `(7,)`. By default it is the
             origin.
-        color: Red, green, blue and optional alpha, each from 0 to 1.
+        color: Red, green, blue and optional alpha, each from 0 to 1. It replaces the colours and
+            textures of a mesh file.
         kinematic: Whether the actor moves only when its pose is written. By default it is free.
         collide: Whether it collides with anything, which it does by default.
     """
@@ -112,7 +114,13 @@ class ActorModel:
 
     def add_drawn_to(self, spec: mujoco.MjSpec) -> None:
         """Add its body to the spec for pictures, with the whole shapes of all its variants."""
-        self._take_inertia(self._add_body(spec, [x for each in self._drawn for x in each], {}))
+        pieces = [x for each in self._drawn for x in each]
+        body = self._add_body(spec, pieces, {})
+        self._take_inertia(body)
+        with reporting(self.body_name[1:]) as problems:
+            for geom, piece in zip(body.geoms, pieces, strict=True):
+                if piece.file and piece.rgba is None and "rgba" not in self.attributes:
+                    paint(spec, geom, piece.file, problems)
 
     def variants_in(self, spec: mujoco.MjSpec, model: mujoco.MjModel) -> Variants:
         """Return its variants in the ids of a scene's `model`, which is `spec` compiled."""

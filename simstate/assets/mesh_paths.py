@@ -32,20 +32,20 @@ class MeshFinder:
         self._name_of = cache(_package_name)
         self._tried: list[Path] = []
 
-    def find(self, name: str, link: str) -> Path:
-        """Return the file of a link's mesh, or raise if there is none or two that differ."""
+    def find(self, name: str, link: str, kind: str = "mesh") -> Path:
+        """Return the file of a link's mesh or texture, or raise for none or two that differ."""
         scheme, rest = split_uri(name)
         in_package = scheme in ("package", "model")
         self._tried = []
         search = self._in_package if in_package else self._by_path
-        what = f"the mesh {name!r} of link {link!r}"
+        what = f"the {kind} {name!r} of link {link!r}"
         for spelling in dict.fromkeys([rest, unquote(rest) if scheme else rest]):
             for first, *others in filter(None, search(spelling)):
                 differing = (x for x in others if not filecmp.cmp(first, x, shallow=False))
                 if other := next(differing, None):
                     raise ValueError(
                         f"{what} could be {first} or {other}; pass package_dirs= with only the "
-                        "right package's folder, or give the mesh's path from the URDF's folder"
+                        f"right package's folder, or give the {kind}'s path from the URDF's folder"
                     )
                 return first
         if self._mesh_dir:

@@ -43,8 +43,8 @@ def read_mesh(path: Path) -> Triangles:
     """Read a mesh file as one piece, without its materials."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"{path} is not {FORMATS} file; convert it to one of those")
-    with _reading(path):
-        return _triangles(_load(path))
+    with reading(path):
+        return _triangles(load_scene(path))
 
 
 def mujoco_reads(path: Path) -> bool:
@@ -54,14 +54,14 @@ def mujoco_reads(path: Path) -> bool:
         return suffix == ".obj" or suffix not in SUFFIXES
     from trimesh.exchange.stl import load_stl
 
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         mesh = load_stl(file)
     # Only the faces of a binary file have attributes.
     return "face_attributes" in mesh and len(mesh["faces"]) <= _MOST_STL_FACES
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Turn whatever a damaged file makes its reader raise into one error that names the file."""
     files.check_size(path)
     try:
@@ -84,23 +84,25 @@ class _Buffers(dict[str, bytes]):
         return files.read_bytes(path)
 
 
-def _load(path: Path) -> Any:
-    """Read a mesh file as a `trimesh.Scene`."""
+def load_scene(path: Path, named_files: dict[str, bytes] | None = None) -> Any:
+    """Read a mesh file as a `trimesh.Scene`, with materials if given the files that it names."""
     import trimesh  # takes a while, and most scenes need no mesh read
 
     kind = path.suffix[1:].lower()
+    is_bare = named_files is None
     if kind in ("obj", "gltf"):
         content = io.StringIO(files.read_text(path), newline=None).read().encode()
     elif kind == "dae":
-        content = _without_materials(files.parse_xml(files.read_text(path)))
+        collada = files.parse_xml(files.read_text(path))
+        content = _without_materials(collada) if is_bare else ET.tostring(collada)
     else:
         content = files.read_bytes(path)
     if kind in ("glb", "gltf") and any(name in content for name in _GLTF_COMPRESSIONS):
         raise ValueError("it is compressed; export it without Draco or meshopt compression")
-    buffers: Any = _Buffers(path.parent)
+    buffers: Any = _Buffers(path.parent) if is_bare else named_files
     buffers["model.gltf"] = content  # or trimesh reports broken JSON as this file missing
     scene = trimesh.load_scene(
-        io.BytesIO(content), file_type=kind, resolver=buffers, process=False, skip_materials=True
+        io.BytesIO(content), file_type=kind, resolver=buffers, process=False, skip_materials=is_bare
     )
     if _is_cut_off(kind, content, scene.geometry.values()):
         raise ValueError("it is cut off")
@@ -128,15 +130,25 @@ def _without_materials(collada: ET.Element) -> bytes:
 
 
 def _triangles(scene: Any) -> Triangles:
-    """Join the pieces of a `trimesh.Scene` into one mesh, in which equal vertices are shared."""
+    """Join the pieces of a `trimesh.Scene` into one mesh."""
     import trimesh
 
     pieces = [piece for piece in scene.dump() if isinstance(piece, trimesh.Trimesh)]
     if not any(len(piece.faces) for piece in pieces):
         raise ValueError("it holds no triangles, or is cut off")
-    # Only DAE has a unit of its own. No file's up axis is applied.
-    metres = trimesh.units.unit_conversion(scene.units or "meters", "meters")
-    corners = np.concatenate([piece.triangles for piece in pieces]).reshape(-1, 3) * metres
+    return weld(np.concatenate([piece.triangles for piece in pieces]) * unit_of(scene))
+
+
+def unit_of(scene: Any) -> float:
+    """Return the unit of a `trimesh.Scene` in metres. Only DAE has one, and no up axis applies."""
+    import trimesh
+
+    return float(trimesh.units.unit_conversion(scene.units or "meters", "meters"))
+
+
+def weld(corners: np.ndarray) -> Triangles:
+    """Make a mesh of the corners of some triangles, in which equal vertices are shared."""
+    corners = corners.reshape(-1, 3)
     if not np.isfinite(corners).all():
         raise ValueError("a vertex is not finite")
     rows = (corners.astype(np.float32) + 0).view("V12").ravel()  # adding turns -0 into 0

@@ -9,6 +9,8 @@ import mujoco
 
 from simstate.assets import files, limits, meshes
 from simstate.assets.editing import bake_stripped_paths
+from simstate.assets.looks import Looks, TextureFile
+from simstate.assets.textures import is_image
 
 # MuJoCo has decoders of its own for these, in place of its XML parser.
 _NOT_XML = (".mjz", ".zip", ".mjb", ".usd", ".usda", ".usdc", ".usdz", *meshes.SUFFIXES)
@@ -30,6 +32,7 @@ class Mjcf:
         roots: The root element of each XML file.
         linked: The root element of the file that each `<include>` or `<model>` names.
         model_folders: The folders of the attached models.
+        looks: What pictures need of its meshes and textures.
     """
 
     path: Path
@@ -37,6 +40,7 @@ class Mjcf:
     roots: dict[Path, ET.Element] = field(default_factory=dict)
     linked: dict[ET.Element, ET.Element] = field(default_factory=dict)
     model_folders: list[Path] = field(default_factory=list)
+    looks: Looks = field(default_factory=Looks)
 
     def read(self, path: Path) -> ET.Element:
         """Read and keep an XML file, and return its root element."""
@@ -66,12 +70,12 @@ def parse_mjcf(mjcf: Mjcf) -> mujoco.MjSpec:
         overrides[name] = texts[path]
     spec = mujoco.MjSpec.from_file(name, include=overrides or None)
     bake_stripped_paths(spec)
-    includes = [each.parent for each in texts]
-    for mesh in (mesh for mesh in spec.meshes if mesh.file):
-        folders = [path.parent] if mesh.compiler is spec.compiler else mjcf.model_folders
-        _resolve_mesh(mesh, folders, includes)
-    for texture in (texture for texture in spec.textures if texture.file):
-        _check_case(texture.file, [path.parent / spec.compiler.texturedir / texture.file])
+    for asset in (x for x in (*spec.meshes, *spec.textures) if x.file):
+        homes = [path.parent] if asset.compiler is spec.compiler else mjcf.model_folders
+        if isinstance(asset, mujoco.MjsMesh):
+            _resolve_mesh(asset, [home / asset.compiler.meshdir for home in homes], mjcf)
+        else:
+            _defer_texture(asset, [home / asset.compiler.texturedir for home in homes], mjcf)
     return spec
 
 
@@ -163,28 +167,51 @@ def _check_case(name: str, candidates: list[Path]) -> None:
         raise ValueError(f"the file {name!r} is missing; {advice}")
 
 
-def _resolve_mesh(mesh: mujoco.MjsMesh, model_folders: list[Path], includes: list[Path]) -> None:
-    """Find a mesh's file, and read it here if MuJoCo would refuse or misread it.
+def _find_asset(name: str, folders: list[Path], mjcf: Mjcf) -> Path | None:
+    """Return the file of a mesh or texture in one of `folders`.
 
-    The mesh's model lies in one of `model_folders`, and `includes` are the folders of all XML
-    files. MuJoCo is left to deal with a missing or ambiguous mesh.
+    For a missing or ambiguous one, return `None`, and MuJoCo is left to deal with it.
     """
-    file = Path(mesh.file.replace("\\", "/"))
-    # A name that it did not find in the mesh folder, MuJoCo has moved to its own file's folder.
-    names = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]
-    folders = [home / mesh.compiler.meshdir for home in model_folders]
+    file = Path(name.replace("\\", "/"))
+    # A name that it did not find in the asset folder, MuJoCo has moved to its own file's folder.
+    includes = [each.parent for each in mjcf.texts]
+    tails = [file, *(file.relative_to(each) for each in includes if file.is_relative_to(each))]
     found: set[Path | None] = set()
-    for name in names:
-        found = found or {files.existing_file(folder / name) for folder in folders} - {None}
+    for tail in tails:
+        found = found or {files.existing_file(folder / tail) for folder in folders} - {None}
     if not found:
-        _check_case(mesh.file, [folder / name for name in names for folder in folders])
-    if len(found) != 1 or (path := found.pop()) is None:
+        _check_case(name, [folder / tail for tail in tails for folder in folders])
+    return found.pop() if len(found) == 1 else None
+
+
+def _defer_texture(texture: mujoco.MjsTexture, folders: list[Path], mjcf: Mjcf) -> None:
+    """Put one white pixel in place of a texture's image, which is decoded only for pictures."""
+    path = _find_asset(texture.file, folders, mjcf)
+    if path is None or not is_image(path) or max(texture.gridsize) > 1:
         return
+    texture.name = texture.name or Path(texture.file).stem
+    mjcf.looks.textures[texture.name] = TextureFile(path, bool(texture.vflip), bool(texture.hflip))
+    texture.vflip = texture.hflip = False
+    texture.file = texture.content_type = ""
+    texture.builtin = mujoco.mjtBuiltin.mjBUILTIN_FLAT
+    texture.mark = mujoco.mjtMark.mjMARK_NONE
+    texture.embed = mujoco.mjtEmbed.mjEMBED_TRUE
+    texture.width = texture.height = 1
+    texture.nchannel = 3
+    texture.rgb1 = texture.rgb2 = [1, 1, 1]
+
+
+def _resolve_mesh(mesh: mujoco.MjsMesh, folders: list[Path], mjcf: Mjcf) -> None:
+    """Find a mesh's file in `folders`, and read it here if MuJoCo would refuse or misread it."""
+    if (path := _find_asset(mesh.file, folders, mjcf)) is None:
+        return
+    file = Path(mesh.file.replace("\\", "/"))
     files.check_size(path)
     mesh.name = mesh.name or file.stem
     text = files.read_text(path).encode() if path.suffix.lower() == ".obj" else None
     if not meshes.mujoco_reads(path):
         meshes.read_mesh(path).fill(mesh)
+        mjcf.looks.meshes[mesh.name] = path
     elif text is not None and text != path.read_bytes():  # MuJoCo would misread the file itself
         decoded = mujoco.MjSpec.from_file("mesh.obj", include={"mesh.obj": text})
         mesh.file = ""

@@ -14,6 +14,7 @@ import mujoco
 from simstate.assets import editing, files, limits, meshes, mjcf
 from simstate.assets.base import Base, is_actor, resolve_base
 from simstate.assets.keyframes import Keyframe, read_keyframes, rest_keyframe
+from simstate.assets.looks import Looks
 from simstate.assets.options import OptionValues, stated_options
 from simstate.assets.repairs import Repairs, center_massless_bodies, exclude_overlaps
 from simstate.assets.urdf import Urdf, is_xacro, parse_urdf
@@ -50,6 +51,7 @@ class ImportedModel:
         massless: The bodies with no inertia, whose centre of mass the import set.
         urdf: The file, if it is a URDF.
         import_options: The options that it was imported with.
+        looks: What pictures need of its files.
     """
 
     spec: mujoco.MjSpec
@@ -63,6 +65,7 @@ class ImportedModel:
     massless: tuple[str, ...]
     urdf: Urdf | None
     import_options: ImportOptions
+    looks: Looks
 
     @property
     def is_urdf(self) -> bool:
@@ -139,13 +142,16 @@ def load(
 ) -> ImportedModel:
     """Import a spec, an MJCF file or a URDF without a warning. Errors call it `label`."""
     urdf = None
+    looks = Looks()
     problem = _invalid_message(label, isinstance(source, Urdf))
     try:
         with editing.quietly():
             if isinstance(source, Urdf):
                 spec, urdf = parse_urdf(source, repairs)
+                looks = urdf.looks
             elif isinstance(source, mjcf.Mjcf):
                 spec = mjcf.parse_mjcf(source)
+                looks = source.looks
             else:
                 limits.check_spec(source)
                 _compile(source)  # raises for an invalid spec, which can crash a copy
@@ -154,7 +160,7 @@ def load(
             problem = f"{label} cannot be used"
             if model.nflex:
                 raise ValueError(mjcf.NO_FLEX)
-            return _prepare(spec, urdf, import_options, repairs)
+            return _prepare(spec, urdf, looks, import_options, repairs)
     except limits.TooLargeError as error:
         raise ValueError(f"{label} is too large: {error}") from None
     except ValueError as error:
@@ -213,7 +219,11 @@ def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 def _prepare(
-    spec: mujoco.MjSpec, urdf: Urdf | None, import_options: ImportOptions, repairs: Repairs
+    spec: mujoco.MjSpec,
+    urdf: Urdf | None,
+    looks: Looks,
+    import_options: ImportOptions,
+    repairs: Repairs,
 ) -> ImportedModel:
     """Edit a parsed spec until it is ready to attach, and gather what a scene needs of it."""
     options = stated_options(spec)
@@ -257,6 +267,7 @@ def _prepare(
         massless=massless,
         urdf=urdf,
         import_options=import_options,
+        looks=looks,
     )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -33,6 +34,7 @@ class Piece:
         size: MuJoCo's three sizes, or else the scale of its `triangles`.
         placement: Its pose in the actor's frame.
         rgba: Its own colour, if it has one.
+        file: The file of a mesh that is drawn.
     """
 
     type: mujoco.mjtGeom
@@ -40,6 +42,7 @@ class Piece:
     placement: Placement
     rgba: list[float] | None
     triangles: Triangles | None = None
+    file: Path | None = None
 
     def add_to(self, spec: mujoco.MjSpec, body: mujoco.MjsBody, shared: dict[str, Any]) -> None:
         """Add its geom to a body of a spec, with the attributes that are `shared` by the actor."""
@@ -137,6 +140,8 @@ class Cylinder(Shape):
 class Mesh(Shape):
     """A mesh file, which collides as its convex hull or as several convex parts.
 
+    Pictures show the file's colours and textures, unless the shape or its actor has a `color`.
+
     Args:
         source: An STL, OBJ, DAE, GLB, glTF or PLY file.
         scale: The factor that takes the file's units to metres, for all three axes or for each.
@@ -160,7 +165,7 @@ class Mesh(Shape):
         whole = read_mesh(self._path)
         parts = convex_parts(whole, self._path) if flag("decompose", decompose) else [whole]
         self.pieces = [replace(self.drawn, triangles=part) for part in parts]
-        self.drawn = replace(self.drawn, triangles=whole)
+        self.drawn = replace(self.drawn, triangles=whole, file=self._path)
 
     def __repr__(self) -> str:
         return f"Mesh({str(self._path)!r})"

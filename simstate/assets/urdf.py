@@ -12,6 +12,7 @@ import mujoco
 
 from simstate.assets import limits
 from simstate.assets.editing import ensure_child
+from simstate.assets.looks import Looks
 from simstate.assets.mesh_paths import MeshFinder
 from simstate.assets.repairs import Repairs, repair_massless_links
 from simstate.assets.urdf_elements import convert_quaternions, report_ignored
@@ -25,7 +26,7 @@ _SUBSTITUTION = re.compile(r"\$\{|\$\((?:find|arg|eval|env|optenv)\b")
 
 @dataclass(frozen=True)
 class Urdf:
-    """A URDF file as it is written, of which `parse_urdf` fills in `meshes` and `held`.
+    """A URDF file as it is written, of which `parse_urdf` fills in `meshes`, `held` and `looks`.
 
     Attributes:
         path: The file.
@@ -33,6 +34,7 @@ class Urdf:
         package_dirs: The folders to search for ROS packages.
         meshes: The file of each mesh, by its name in the URDF.
         held: The position of each joint that has no room to move, in radians or metres.
+        looks: What pictures need of its visuals.
     """
 
     path: Path
@@ -40,6 +42,7 @@ class Urdf:
     package_dirs: Sequence[Path]
     meshes: Mapping[str, Path] = field(default_factory=dict)
     held: Mapping[str, float] = field(default_factory=dict)
+    looks: Looks = field(default_factory=Looks)
 
     @property
     def mesh_dir(self) -> str:
@@ -58,7 +61,7 @@ def is_xacro(robot: ET.Element) -> bool:
 
 
 def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
-    """Return the spec of a URDF, and a copy of `urdf` with its meshes and held joints."""
+    """Return the spec of a URDF, and a copy of `urdf` with its meshes, held joints and looks."""
     limits.check_xml(urdf.robot, {})
     robot = copy.deepcopy(urdf.robot)
     report_ignored(robot, repairs)
@@ -78,9 +81,10 @@ def parse_urdf(urdf: Urdf, repairs: Repairs) -> tuple[mujoco.MjSpec, Urdf]:
 
     spec = _to_spec(robot)
     shapes.finish(spec)
+    shapes.read_materials(robot)
     repair_massless_links(spec, repairs)
     constrain_joints(spec, held)
-    return spec, replace(urdf, meshes=shapes.paths, held=held)
+    return spec, replace(urdf, meshes=shapes.paths, held=held, looks=shapes.looks)
 
 
 def _check_tree(robot: ET.Element) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from simstate.assets import files
 from simstate.assets.editing import ensure_child
+from simstate.assets.looks import UNSET_RGBA, Looks, UrdfMaterial
 from simstate.assets.mesh_paths import MeshFinder
 from simstate.assets.meshes import Triangles, read_mesh
 from simstate.assets.repairs import Repairs
@@ -74,12 +75,14 @@ class UrdfShapes:
 
     Attributes:
         paths: The file of each mesh, by its name in the URDF.
+        looks: What pictures need of the visuals.
     """
 
     def __init__(self, finder: MeshFinder, repairs: Repairs) -> None:
         self._finder = finder
         self._repairs = repairs
         self.paths: dict[str, Path] = {}
+        self.looks = Looks()
         self._placeholders: dict[Path, str] = {}
         self._triangles: dict[str, Triangles] = {}
 
@@ -90,11 +93,32 @@ class UrdfShapes:
             if not (self._repair_size(link, holder) and self._read_mesh(link, holder)):
                 link.remove(holder)
 
+    def read_materials(self, robot: ET.Element) -> None:
+        """Note the material of each visual, once all links are prepared.
+
+        MuJoCo reads no texture, and gives a material without a colour that of another.
+        """
+        named: dict[str | None, ET.Element] = {}
+        for material in (*robot.findall("material"), *robot.findall("link/visual/material")):
+            if material.get("name") and len(material):
+                named.setdefault(material.get("name"), material)
+        for link in robot.findall("link"):
+            for visual in link.findall("visual"):
+                material = next(visual.iterfind("material"), ET.Element("material"))
+                material = material if len(material) else named.get(material.get("name"), material)
+                color = material.find("color[@rgba]")
+                stated = UNSET_RGBA if color is None else color.attrib["rgba"].split()
+                rgba = tuple(np.nan_to_num(np.array(stated, np.float32)))  # MuJoCo allows NaN
+                texture = self._find_texture(link, material)
+                self.looks.visuals[visual.attrib["name"]] = UrdfMaterial(rgba, texture)
+
     def finish(self, spec: mujoco.MjSpec) -> None:
         """Fill in the parsed spec's meshes, and hide the collision shapes of links with visuals."""
         colliding = {geom.meshname for geom in spec.geoms if geom.contype}
         inertia = mujoco.mjtMeshInertia
+        sources = {placeholder: path for path, placeholder in self._placeholders.items()}
         for mesh in spec.meshes:  # one for each scale of a file
+            self.looks.meshes[mesh.name] = sources[mesh.file]
             self._triangles[mesh.file].fill(mesh)
             solid = mesh.name in colliding  # a visual one may be flat or open
             mesh.inertia = inertia.mjMESH_INERTIA_CONVEX if solid else inertia.mjMESH_INERTIA_SHELL
@@ -102,6 +126,15 @@ class UrdfShapes:
             if not all(geom.contype for geom in body.geoms):  # it has visuals, so only those show
                 for geom in body.geoms:
                     geom.group = _HIDDEN_GROUP if geom.contype else geom.group
+
+    def _find_texture(self, link: ET.Element, material: ET.Element) -> Path | None:
+        """Return the file of a material's texture, or `None` if it has none or that is missing."""
+        if name := next((x.get("filename") for x in material.iterfind("texture")), None):
+            try:
+                return self._finder.find(name, link.get("name", ""), "texture")
+            except (OSError, ValueError) as error:
+                self._repairs.add("a texture was left out", f"{link.get('name')} ({error})")
+        return None
 
     def _repair_size(self, link: ET.Element, holder: ET.Element) -> bool:
         """Thicken a flat shape, and return whether to keep the `<visual>` or `<collision>`.

@@ -74,6 +74,11 @@ class Robot:
         for servo in self.servos:
             servo.add_to(spec, f"{self.name}/", self.imported if self.limits_speeds else None)
 
+    def add_drawn_to(self, spec: mujoco.MjSpec) -> None:
+        """Add the model to the spec for pictures, with the colours and textures of its files."""
+        self.add_to(spec)
+        self.imported.looks.add_to(spec, self.name)
+
     def write_start(
         self, model: mujoco.MjModel, data: mujoco.MjData, terrain: Terrain | None
     ) -> None:
