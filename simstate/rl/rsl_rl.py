@@ -14,11 +14,11 @@ from torch import Tensor
 from simstate.random.counters import as_counter
 from simstate.rl.batch import Batch, Env, Step
 from simstate.rl.capture import capture_batch
-from simstate.rl.groups import as_groups
+from simstate.rl.groups import as_groups, is_picture
 
 T = TypeVar("T")
 
-_IMAGE_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
+_CNN_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
 _NO_LIMIT = 2**31 - 1
 
 
@@ -92,7 +92,7 @@ class RslRlEnv(VecEnv):
 
         Returns:
             The float32 groups, each of shape `(num_envs, n)`. One with three axes per env keeps
-                them, for a CNN.
+                them, for a CNN. A picture, of shape `(num_envs, H, W, C)`, keeps its dtype too.
         """
         return self._groups(self.batch.observation)
 
@@ -135,10 +135,13 @@ class RslRlEnv(VecEnv):
 
     def _groups(self, observation: Any) -> TensorDict:
         """Convert an observation to rsl-rl's groups."""
-        groups: dict[Any, Tensor] = {
-            name: (x if x.ndim == _IMAGE_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
-            for name, x in as_groups(observation).items()
-        }
+
+        def convert(x: Tensor) -> Tensor:
+            if is_picture(x):
+                return x
+            return (x if x.ndim == _CNN_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
+
+        groups: dict[Any, Tensor] = {k: convert(x) for k, x in as_groups(observation).items()}
         return TensorDict(groups, batch_size=[self.num_envs], device=self.device)
 
 

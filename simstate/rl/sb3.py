@@ -14,6 +14,7 @@ from torch import Tensor
 
 from simstate.random.counters import resolve_seed
 from simstate.rl.batch import Batch, Env, Step
+from simstate.rl.groups import is_picture
 from simstate.vector.results import map_tensors, named_leaves
 from simstate.vector.spaces import infer_space
 
@@ -21,9 +22,9 @@ from simstate.vector.spaces import infer_space
 class Sb3Env(VecEnv):
     """An adapter that makes a simstate vector env into Stable-Baselines3's NumPy `VecEnv`.
 
-    It reports episodes as a `Monitor` does. Observations are float32, and nested keys are joined by
-    "/". Its critics see what its actors do, so they get the actor's groups alone. Every step waits
-    for the device, and copies its results to the host.
+    It reports episodes as a `Monitor` does. Observations are float32, but for uint8 pictures, and
+    nested keys are joined by "/". Its critics see what its actors do, so they get the actor's
+    groups alone. Every step waits for the device, and copies its results to the host.
 
     Args:
         env: A vector env with `autoreset_mode="SameStep"`. It is reset at once.
@@ -59,7 +60,7 @@ class Sb3Env(VecEnv):
         Without either, an env that has just been reset keeps that episode.
 
         Returns:
-            The observation, as a float32 array of shape `(num_envs, ...)` or a dict of them.
+            The observation, as an array of shape `(num_envs, ...)` or a dict of them.
         """
         options, *others = self._options
         if any(not _equal(options, other) for other in others):
@@ -158,10 +159,12 @@ class Sb3Env(VecEnv):
     def _features(self, observation: Any) -> Any:
         """Convert the actor's groups to float32, with no nested dict and an axis or more per env.
 
-        Stable-Baselines3's policies take nothing else.
+        Stable-Baselines3's policies take nothing else but pictures, which they know by their uint8.
         """
 
         def convert(rows: Tensor) -> Tensor:
+            if is_picture(rows) and rows.dtype == torch.uint8:
+                return rows
             return (rows[:, None] if rows.ndim == 1 else rows).to(torch.float32)
 
         if not isinstance(observation, dict):

@@ -15,6 +15,7 @@ from simstate.vector.results import Info, Transition
 from simstate.wrappers.base import TensorWrapper
 
 _FIRST_COUNT = 1e-4  # the weight of the first mean and variance, as in Gymnasium
+_SMALLEST_FLOAT_PICTURE = 16  # a smaller array of several channels is likelier a history of points
 
 
 class RunningMeanStd:
@@ -62,11 +63,21 @@ def _held(statistics: Any) -> list[Any]:
     return [statistics.mean, statistics.var, statistics.count]
 
 
+def _is_picture(space: Any) -> bool:
+    """Tell whether a space is of pictures, whose height and width exceed their channels."""
+    if len(space.shape or ()) != 3:
+        return False
+    *sides, channels = space.shape
+    may_be_points = channels > 1 and np.issubdtype(space.dtype, np.floating)
+    return channels < min(sides) and not (may_be_points and min(sides) < _SMALLEST_FLOAT_PICTURE)
+
+
 class NormalizeObservation(TensorWrapper):
     """A wrapper that scales each entry of the observation to a mean of 0 and a variance of 1.
 
     The statistics are of all envs and steps so far, and the result is float32. Of a dict it scales
-    the float tensors. A same-step `final_obs` is scaled too.
+    the float tensors. A same-step `final_obs` is scaled too. Pictures, of shape `(H, W, C)`, are
+    left as they are.
 
     Args:
         env: A simstate vector env that gives tensors, in any autoreset mode.
@@ -74,7 +85,8 @@ class NormalizeObservation(TensorWrapper):
 
     Attributes:
         obs_rms: The running `mean`, `var` and `count`, as float64 tensors in the shape of one env's
-            observation. For a dict observation it is a dict of such statistics.
+            observation. For a dict observation it is a dict of such statistics, and for a lone
+            picture it is an empty one.
         update_running_mean: Whether the statistics are updated. Set it to `False` to evaluate.
     """
 
@@ -111,19 +123,23 @@ class NormalizeObservation(TensorWrapper):
 
     def _prepare(self, space: Any) -> tuple[Any, Any]:
         """Return the space of the scaled observation, and new statistics for it."""
+        if _is_picture(space):
+            return space, {}
         if not isinstance(space, spaces.Dict):
             scaled = spaces.Box(-np.inf, np.inf, space.shape, np.float32)
             return scaled, RunningMeanStd(space.shape, self.device)
         entries = dict(space.items())
         statistics = {}
         for key, entry in space.items():
-            if isinstance(entry, spaces.Dict) or np.issubdtype(entry.dtype, np.floating):
+            is_scaled = isinstance(entry, spaces.Dict) or np.issubdtype(entry.dtype, np.floating)
+            if is_scaled and not _is_picture(entry):
                 entries[key], statistics[key] = self._prepare(entry)
         return spaces.Dict(list(entries.items())), statistics
 
     def _scale(self, rows: Any, rms: Any, update: bool = False, mask: Tensor | None = None) -> Any:
         if isinstance(rms, dict):
-            return rows | {key: self._scale(rows[key], rms[key], update, mask) for key in rms}
+            scaled = {key: self._scale(rows[key], rms[key], update, mask) for key in rms}
+            return rows | scaled if scaled else rows
         rows = rows.double()
         if update:
             rms.update(rows, mask)

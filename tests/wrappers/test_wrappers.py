@@ -10,7 +10,8 @@ import torch
 from gymnasium.wrappers import vector
 
 import simstate as ss
-from helpers import MODES, assert_same_bits, leaves, no_host_sync, play, random_actions
+import spot
+from helpers import MODES, assert_same_bits, leaves, make, no_host_sync, play, random_actions
 from simstate import wrappers
 from simstate.rl.batch import Totals
 from simstate_envs import Cartpole
@@ -180,3 +181,31 @@ def test_no_entry_of_info_is_lost_to_another_of_its_name():
     figures = Totals(1, one.device).add(0 * one, one < 0, one < 0, info)
     names = ("return", "info/info/return", "info/return", "a/b", "a/b_")
     assert [figures[name].item() for name in names] == [0, 1, 2, 3, 4]
+
+
+def test_pictures_are_not_normalised_but_a_history_of_points_is(device):
+    class Watched(spot.Spot):
+        def observe(self):
+            obs = super().observe()
+            points = obs["critic"][:, None, None, :].repeat(1, 5, 4, 1)
+            return obs | {"points": points, "floats": obs["front_rgb"] / 255}
+
+    options = {"obs_mode": spot.EVERY_KIND, "size": (16, 16), "autoreset_mode": "SameStep"}
+    plain, env = (make(Watched, 8, device=device, **options) for _ in range(2))
+    env = wrappers.NormalizeObservation(env)
+    for each in (plain, env):
+        each.reset(seed=0)
+    raw, scaled = (each.step(torch.zeros(8, 1, device=device)) for each in (plain, env))
+    assert set(env.obs_rms) == {"proprioception", "critic", "points"}
+    for name in ("front_rgb", "front_depth", "front_segmentation", "floats"):
+        assert env.single_observation_space[name] == plain.single_observation_space[name]
+        assert_same_bits(scaled[0][name], raw[0][name])
+        assert_same_bits(scaled[4]["final_obs"][name], raw[4]["final_obs"][name])
+
+    lone = make(spot.Spot, 8, device=device, size=(16, 16), is_lone=True)
+    lone = wrappers.NormalizeObservation(lone)
+    lone.reset(seed=0)
+    assert lone.single_observation_space == plain.single_observation_space["front_rgb"]
+    assert_same_bits(
+        lone.step(torch.zeros(8, 1, device=device))[0], raw[4]["final_obs"]["front_rgb"]
+    )
