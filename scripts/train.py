@@ -34,6 +34,9 @@ DEFAULTS = {
     "kl": 0.015,
     "tf32": True,  # of the networks on a GPU
     "deterministic": True,
+    "channels": 32,  # of each layer of a picture's CNN
+    "bfloat16": True,  # of those layers on a GPU
+    "estimate": 10.0,  # weighs the error of an actor with pictures in estimating the critic's state
 }
 ARM = {"init_std": 0.7, "reward_scale": 0.3, "gamma": 0.97}
 TABLETOP = {**ARM, "gamma": 0.8, "lam": 0.9, "steps": 16, "epochs": 6, "mini_batches": 8}
@@ -50,6 +53,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/PegInsertion-v0": {"iterations": 1000, **TABLETOP},
     "simstate/PickClutter-v0": {"iterations": 300, **TABLETOP},
 }
+VISUAL = {"num_envs": 1024, "iterations": 1000, "mini_batches": 8}  # unless obs_mode is "state"
 
 
 def build(run: Run) -> tuple[RslRlEnv, PPO]:
@@ -69,8 +73,12 @@ def build(run: Run) -> tuple[RslRlEnv, PPO]:
     )
     env = RslRlEnv(envs, seed=run.seed)
     config["obs_groups"] = run.obs_groups(env)
+    obs = env.get_observations()
+    for network in ("actor", "critic"):
+        if any(obs[group].ndim > 2 for group in config["obs_groups"][network]):
+            config[network] = with_pictures(config[network], run)
     with redirect_stdout(None):  # it prints the networks
-        ppo = PPO.construct_algorithm(env.get_observations(), env, config, str(run.device))
+        ppo = PPO.construct_algorithm(obs, env, config, str(run.device))
     if torch.distributed.is_initialized():
         ppo.broadcast_parameters()
     return env, ppo
@@ -106,6 +114,15 @@ def configure(run: Run) -> dict[str, Any]:
     }
 
 
+def with_pictures(network: dict[str, Any], run: Run) -> dict[str, Any]:
+    """Return the configuration of a network that sees pictures, unless it is no plain MLP."""
+    if network["class_name"] != "MLPModel":
+        return network
+    s = run.settings
+    cnn = {"channels": s["channels"], "bfloat16": s["bfloat16"], "estimate_coef": s["estimate"]}
+    return {**network, "class_name": "simstate.train:PictureModel", **cnn}
+
+
 def iterate(run: Run, env: RslRlEnv, ppo: PPO) -> dict[str, float]:
     """Collect one rollout and update the networks, and return numbers for the learning curve."""
     ppo.collect(env, reward_scale=run.settings["reward_scale"])
@@ -115,8 +132,9 @@ def iterate(run: Run, env: RslRlEnv, ppo: PPO) -> dict[str, float]:
         "surrogate_loss": losses["surrogate"],
         "action_std": stats["Model/mean_policy_std"],
         "learning_rate": stats["Optimizer/learning_rate"],
+        **({"estimate_loss": losses["estimate"]} if "estimate" in losses else {}),
     }
 
 
 if __name__ == "__main__":
-    sys.exit(main(build, iterate, DEFAULTS, TUNED))
+    sys.exit(main(build, iterate, DEFAULTS, TUNED, visual=VISUAL))

@@ -83,7 +83,8 @@ def run_script(*arguments, build=None, iterate=None, defaults=(), picture=False)
     drawing = nullcontext() if picture else mock.patch("simstate.train.folder.Folder.draw")
     with torch_left_as_it_was(), drawing:
         torch.set_num_threads(1)  # tests run side by side, and a second thread would spin
-        return s.main(build or s.build, iterate or s.iterate, defaults, s.TUNED, argv=argv)
+        hooks = (build or s.build, iterate or s.iterate)
+        return s.main(*hooks, defaults, s.TUNED, visual=s.VISUAL, argv=argv)
 
 
 def start_script(*arguments, python=sys.executable, script=SCRIPT, launcher=(), **options):

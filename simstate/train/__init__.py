@@ -9,14 +9,17 @@ from simstate.train.policy import load_policy
 from simstate.train.run import Run
 
 if TYPE_CHECKING:
+    from simstate.train.picture_model import PictureModel
     from simstate.train.ppo import PPO
 
-__all__ = ["PPO", "Run", "load_policy", "main"]
+__all__ = ["PPO", "PictureModel", "Run", "load_policy", "main"]
+
+_MODULES = {"PPO": "ppo", "PictureModel": "picture_model"}  # these import rsl-rl
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name != "PPO":
+        if name not in _MODULES:
             raise AttributeError(f"module 'simstate.train' has no attribute {name!r}")
         with needs_extra(name, "rsl-rl"):
-            return import_module("simstate.train.ppo").PPO
+            return getattr(import_module(f"simstate.train.{_MODULES[name]}"), name)

@@ -32,6 +32,7 @@ def main(
     defaults: Settings,
     tuned: Mapping[str, Settings] | None = None,
     *,
+    visual: Settings | None = None,
     argv: Sequence[str] | None = None,
 ) -> int:
     """Run a training script's command line.
@@ -48,12 +49,13 @@ def main(
             `--set` can change. They must be numbers, strings, paths, arrays, or lists, tuples and
             dicts of them.
         tuned: By task id, the values that differ from `defaults`.
+        visual: The values that differ from both, in a run whose option `obs_mode` is not "state".
         argv: The arguments of the command line. By default they are `sys.argv[1:]`.
 
     Returns:
         The exit code, which is 0, or 1 after an error or a failed check, or 130 after Ctrl-C.
     """
-    script = Script(build, iterate, defaults, tuned or {})
+    script = Script(build, iterate, defaults, tuned or {}, visual or {})
     parser = make_parser(defaults)
     arguments = sys.argv[1:] if argv is None else list(argv)
     flags = parser.parse_args(arguments)

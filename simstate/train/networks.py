@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 from unittest import mock
@@ -35,10 +36,17 @@ class Networks:
     @classmethod
     def of(cls, env: Any, algorithm: Any, config: Mapping[str, Any]) -> "Networks":
         """Describe an algorithm made from rsl-rl's `config`, which is empty if it is unknown."""
+        from simstate.train.picture_model import PictureModel  # needs the extra
+
         groups = config.get("obs_groups") or {
             name: _groups_of(getattr(algorithm, name)) for name in MODELS
         }
         configs = {name: _with_names(config[name]) for name in MODELS if name in config}
+        for name, settings in configs.items():
+            model = getattr(algorithm, name)
+            model = getattr(model, "_orig_mod", model)  # which `torch.compile` wraps
+            if isinstance(model, PictureModel):  # the shapes alone would not make it again
+                settings["dtypes"] = model.dtypes
         return cls(
             obs_groups={name: list(names) for name, names in groups.items()},
             obs_shapes={name: list(x.shape[1:]) for name, x in env.get_observations().items()},
@@ -57,9 +65,10 @@ class Networks:
         return "\n".join(line(*item) for item in (self.obs_groups or {}).items())
 
     def make_actor(self) -> torch.nn.Module:
-        """Make the actor with new weights. It imports no module but rsl-rl's."""
+        """Make the actor with new weights. It imports no module but rsl-rl's and simstate's."""
         from tensordict import TensorDict  # needs the extra
 
+        import_module("simstate.train.picture_model")
         config = _with_classes(self.configs["actor"])
         shapes = self.obs_shapes.items()
         example = TensorDict({name: torch.zeros(1, *shape) for name, shape in shapes}, [1])

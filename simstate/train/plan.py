@@ -57,7 +57,7 @@ def new_plan(script: Script, flags: Namespace, ranks: Ranks) -> Plan:
         raise ValueError("give --task; `simstate list` shows the tasks")
     task = find_task(flags.task)
     options = read_options(flags)
-    sizes, settings = script.defaults_for(task)
+    sizes, settings = script.defaults_for(task, options)
     plan = Plan(
         task=task,
         module=flags.task.rpartition(":")[0],
@@ -164,7 +164,7 @@ def _match_script(script: Script, flags: Namespace, saved: Plan) -> Plan:
         )
     if (task := find_task(flags.task or saved.task)) != saved.task:
         raise ValueError(f"the run in {flags.out} is of {saved.task}, not {task}")
-    _, defaults = script.defaults_for(task)
+    _, defaults = script.defaults_for(task, saved.options)
     requested = read_settings(flags, defaults | saved.settings, defaults)
     settings = defaults | requested | saved.settings
     _refuse_changes(flags, [(f"--set {name}", settings[name], x) for name, x in requested.items()])

@@ -13,7 +13,8 @@ from rsl_rl.modules import GaussianDistribution
 from tensordict import TensorDict
 from torch import Tensor
 
-from simstate.compute.tensors import without_filling
+from simstate.compute.memory import check_fit, explain_out_of_memory
+from simstate.compute.tensors import tensors_in, without_filling
 from simstate.rl.rsl_rl import RslRlEnv
 from simstate.train.update import SCHEDULED, Update
 
@@ -53,11 +54,17 @@ class PPO(algorithms.PPO):
     def construct_algorithm(obs: TensorDict, env: Any, cfg: dict[str, Any], device: str) -> "PPO":
         """Make the networks, the storage and the algorithm from rsl-rl's configuration.
 
-        The algorithm's `class_name` "PPO" means this class.
+        The algorithm's `class_name` "PPO" means this class. A rollout that the device cannot hold
+        is refused, with the memory that it needs.
         """
+        steps = cfg["num_steps_per_env"]
+        size = steps * sum(x[0].nbytes for x in tensors_in(obs.to_dict()))
+        rollout = f"the observations of a rollout of {steps} steps"
+        check_fit({rollout: size, "their minibatches": size}, env.num_envs, torch.device(device))
         if cfg["algorithm"]["class_name"] == "PPO":
             cfg = {**cfg, "algorithm": {**cfg["algorithm"], "class_name": PPO}}
-        return algorithms.PPO.construct_algorithm(obs, env, cfg, device)
+        with explain_out_of_memory(rollout, env.num_envs, torch.device(device)):
+            return algorithms.PPO.construct_algorithm(obs, env, cfg, device)
 
     def collect(self, env: RslRlEnv, *, reward_scale: float = 1.0) -> None:
         """Fill the storage with a rollout of the policy, and estimate its advantages.
@@ -109,18 +116,22 @@ class PPO(algorithms.PPO):
         """Train the networks on the stored rollout, and then wait for the device, once.
 
         Returns:
-            losses: The means of the losses, under rsl-rl's names.
+            losses: The means of the losses, under rsl-rl's names, and a `PictureModel`'s
+                "estimate".
             statistics: "Optimizer/learning_rate" and "Model/mean_policy_std".
         """
         conditions = self._conditions() if self._can_capture else None
+        storage = self.storage
+        minibatch = f"the update, whose rollout is cut into {self.num_mini_batches} minibatches"
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             without_filling(),
             self._precision(),
+            explain_out_of_memory(minibatch, storage.num_envs, storage.rewards.device),
         ):
             results = self._update(conditions)
-        self.storage.clear()
+        storage.clear()
         return results
 
     def load(self, loaded_dict: dict[str, Any], load_cfg: Any, strict: bool) -> bool:

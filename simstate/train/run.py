@@ -80,8 +80,11 @@ class Script:
     iterate: Iterate
     defaults: Settings
     tuned: Mapping[str, Settings]
+    visual: Settings
 
-    def defaults_for(self, task: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    def defaults_for(self, task: str, options: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return a task's defaults as two dicts: the `RUN_SIZES`, and the other settings."""
-        settings = {**self.defaults, **self.tuned.get(task, {})}
+        is_visual = options.get("obs_mode", "state") != "state"
+        visual = self.visual if is_visual else {}
+        settings = {**self.defaults, **self.tuned.get(task, {}), **visual}
         return {name: settings.pop(name) for name in RUN_SIZES}, settings

@@ -210,6 +210,9 @@ class Update:
             losses["surrogate"] = self._surrogate_loss(batch, scheduled["clip_param"])
             losses["entropy"] = -ppo.actor.output_entropy[:size].mean()
             loss = losses["surrogate"] + scheduled["entropy_coef"] * losses["entropy"]
+            if getattr(ppo.actor, "estimated_groups", None):
+                losses["estimate"] = ppo.actor.estimate_loss(observations, batch.masks)
+                loss = loss + ppo.actor.estimate_coef * losses["estimate"]
             if ppo.rnd:
                 losses["rnd"] = ppo.rnd.compute_loss(observations[:size], batch.masks)
                 loss = loss + losses["rnd"]
