@@ -17,9 +17,15 @@ test: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # ManiSkill and what it needs take hundreds of megabytes, so they have an environment of their own.
-test-peers:
-	$(MAKE) .venv-peers/installed VENV=.venv-peers EXTRAS=maniskill ALSO=pytest
+test-peers: .venv-lerobot/installed
+	$(MAKE) .venv-peers/installed VENV=.venv-peers EXTRAS=maniskill,lerobot ALSO=pytest
 	.venv-peers/bin/python -m pytest tests/peers
+
+# LeRobot needs an older torch than simstate accepts, so it reads our data sets from a third.
+.venv-lerobot/installed:
+	$(PYTHON) -m venv .venv-lerobot
+	.venv-lerobot/bin/python -m pip install --no-compile 'lerobot==0.4.4'
+	touch $@
 
 # The oldest release that the package accepts, and the newest that there is.
 test-torch:

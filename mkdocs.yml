@@ -29,6 +29,7 @@ nav:
       - docs/verify.md
       - docs/snapshots.md
       - docs/pictures.md
+      - docs/datasets.md
       - docs/performance.md
   - API reference:
       - Overview: docs/reference/README.md

@@ -67,3 +67,26 @@ class Winch(ss.Task):
 
 
 ss.register("stored/Winch-v0", Winch)
+
+
+class Target(Ball):
+    """A step succeeds if it pushes upwards. The observation has a picture of 15 bytes."""
+
+    def build(self, builder):
+        super().build(builder)
+        self.pushed = builder.add_field("pushed", dtype=bool)
+
+    def act(self, action):
+        super().act(action)
+        self.pushed.set(action[:, 0] > 0)
+
+    def evaluate(self):
+        return ss.Outcome(super().evaluate().reward, info={"success": self.pushed.value})
+
+    def observe(self):
+        shade = (1000 * self.ball.pose.p[:, 2]).to(torch.uint8)[:, None, None, None]
+        steps = self.episode_step.to(torch.int16)
+        return {"state": super().observe(), "rgb": shade.expand(-1, 1, 5, 3), "steps": -steps}
+
+
+ss.register("stored/Target-v0", Target)

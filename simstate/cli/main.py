@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from simstate.cli.export import export
 from simstate.cli.inspect import inspect_model
 from simstate.cli.replay import replay_episode
 from simstate.cli.tasks import list_tasks, run_task, verify_task
 from simstate.console.errors import exit_code_of
 from simstate.console.flags import add_compute, add_options, add_traceback
+from simstate.datasets.export import FORMATS
 from simstate.verification import checks, model
 
 Parser = argparse.ArgumentParser
@@ -28,7 +30,7 @@ def _make_parser() -> Parser:
     """Make the parser. Each command is a function that takes its arguments as keywords."""
     parser = Parser(
         prog="simstate",
-        description="Lists, runs, verifies and replays simstate tasks, and inspects robots.",
+        description="Runs and verifies tasks, replays and exports recordings, and inspects robots.",
     )
     parser.add_argument("--version", action="version", version=f"simstate {version('simstate')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -43,6 +45,7 @@ def _make_parser() -> Parser:
     add("run", run_task, _run, "step a task with seeded random actions")
     add("verify", verify_task, _verify, "test that a task or model repeats; exit 1 if not")
     add("replay", replay_episode, _replay, "rerun one recorded episode alone; exit 1 if it differs")
+    add("export", export, _export, "write a recording as a data set")
     add("inspect", inspect_model, _inspect, "describe a robot's model file")
     return parser
 
@@ -74,13 +77,24 @@ def _replay(parser: Parser) -> None:
         "--env", type=int, metavar="K", help="its position in the batch; without it, list them all"
     )
     parser.add_argument("--episode", type=int, metavar="E", help="without it, list the env's")
-    parser.add_argument("--task", metavar="module:Id", help="needed for a task of your own")
     _add_video(parser)
     parser.add_argument(
         "--playback", action="store_true", help="film the recorded states, and simulate nothing"
     )
-    parser.add_argument("--device", help="default: the kind that was recorded, if there is one")
-    add_options(parser)
+    _add_recorded_env(parser)
+
+
+def _export(parser: Parser) -> None:
+    parser.add_argument("source", metavar="RECORDING", help="the folder that a Recorder wrote")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument("--format", choices=FORMATS, required=True)
+    parser.add_argument(
+        "--successful", action="store_true", help="only the episodes that ended in success"
+    )
+    parser.add_argument(
+        "--instruction", metavar="TEXT", help="the task in words; default: from its docstring"
+    )
+    _add_recorded_env(parser)
 
 
 def _inspect(parser: Parser) -> None:
@@ -104,6 +118,13 @@ def _add_batch(parser: Parser, num_envs: str, steps: str) -> None:
     parser.add_argument("--steps", type=int, metavar="K", help=f"default: {steps}")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
     add_compute(parser)
+
+
+def _add_recorded_env(parser: Parser) -> None:
+    """Add the flags that say how a recording's env is made again."""
+    parser.add_argument("--task", metavar="module:Id", help="needed for a task of your own")
+    parser.add_argument("--device", help="default: the kind that was recorded, if there is one")
+    add_options(parser)
 
 
 def _add_video(parser: Parser) -> None:

@@ -1,24 +1,20 @@
 """The command `replay`, which lists a recording's episodes, or reruns one and compares it."""
 
-import shlex
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-import torch
 
 from simstate.console.video import VideoClip
 from simstate.recording.folder import Manifest
-from simstate.recording.reader import Reader
-from simstate.recording.replay import first_start, play_back, replay
+from simstate.recording.reader import Reader, key_of
+from simstate.recording.remake import find_recorded_task, remake_env
+from simstate.recording.replay import first_start, likely_causes, play_back, replay
 from simstate.rendering.video import check_video_path
-from simstate.scene.migrations.corrections import NEW_FAULTS
-from simstate.storage.files import Arrays, under
+from simstate.storage.files import Arrays
 from simstate.storage.text import format_table, printable
 from simstate.structs.names import list_briefly
-from simstate.vector.discovery import find_task, make_quiet, registered_tasks
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import NOT_FINITE, Fault
+from simstate.vector.faults import Fault
 
 _MOST_ROWS = 200  # of a listing of all envs
 
@@ -44,11 +40,17 @@ def replay_episode(
     manifest = recording.manifest
     changes = dict(options)
     _check_video(manifest, video, playback)
-    alone = _make_env(manifest, _find_task(manifest, task), playback, device, changes)
+    # Without a graph, a print or a breakpoint in a hook runs at each step.
+    how: dict[str, Any] = {"graph": False}
+    if playback:
+        how |= {"engine": None, "guarantee": "none"}
+    if playback or device:
+        how["device"] = device
+    alone = remake_env(manifest, find_recorded_task(manifest, task), 1, how | changes)
     matched = True
     count = len(chosen["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
-        trajectory = recording.read(chosen["env"][i], chosen["take"][i], chosen["piece"][i])
+        (trajectory,) = recording.read([key_of(chosen, i)])
         clip = VideoClip(alone, video if i == count - 1 else None)
         label = f"env {chosen['env'][i]}, episode {episode}"
         if count > 1:
@@ -143,41 +145,6 @@ def _check_video(manifest: Manifest, video: str | None, playback: bool) -> None:
         raise ValueError("--playback only draws, so give it --video OUT")
 
 
-def _find_task(manifest: Manifest, named: str | None) -> str:
-    """Return the id of the recording's task, which `--task` may have `named`.
-
-    The recorded id causes no import: it is only looked up among the tasks that are installed.
-    """
-    recorded = manifest.provenance.task_id
-    if named is None and recorded not in registered_tasks([]):
-        reference = shlex.quote(f"module:{recorded or 'Id'}")
-        raise ValueError(
-            f"the recording is of {manifest.provenance.owner}, which no installed package has; "
-            f"name the module that registers it, with --task {reference}"
-        )
-    task_id = str(recorded) if named is None else find_task(named)
-    if recorded not in (None, task_id):
-        raise ValueError(f"the recording is of the task {recorded}, but --task names {task_id}")
-    return task_id
-
-
-def _make_env(
-    manifest: Manifest, task_id: str, playback: bool, device: str | None, changes: dict[str, Any]
-) -> TaskVectorEnv:
-    """Make a batch of one env with the recorded options, but for `changes`.
-
-    It has no graph, so that a print or a breakpoint in a hook runs at each step.
-    """
-    spec = gym.spec(task_id)
-    options = manifest.setup.env_options()
-    if playback:
-        options |= {"engine": None, "guarantee": "none", "device": device}
-    else:
-        on_gpu = manifest.setup.device_type == "cuda" and torch.cuda.is_available()
-        options["device"] = device or ("cuda" if on_gpu else "cpu")
-    return make_quiet(spec.entry_point, 1, spec.kwargs | options | {"graph": False} | changes)
-
-
 def _play_back(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays, clip: VideoClip) -> None:
     """Add a trajectory's recorded states to the clip."""
     for step in play_back(env, manifest.provenance, trajectory):
@@ -196,14 +163,14 @@ def _replay(
 ) -> bool:
     """Rerun a trajectory into the clip, print how it compares, and return whether it matched."""
     mismatch = None  # the first
-    for latest in replay(env, manifest.provenance, trajectory):
+    for latest in replay(env, manifest, trajectory):
         if mismatch is None and latest.differs:
             mismatch = latest
         if not latest.is_replaced:
             clip.add_frame()
-    causes = manifest.setup.differences(env) + [f"--option changes {name}" for name in changes]
+    changed = [f"--option changes {name}" for name in changes]
     if mismatch is None:
-        _print_match(trajectory, latest.step, is_cut, causes)
+        _print_match(trajectory, latest.step, is_cut, manifest.setup.differences(env) + changed)
         return True
     if mismatch.overflowed:
         print(
@@ -211,12 +178,8 @@ def _replay(
         )
         return True
     print(f"differed at step {mismatch.step}: {', '.join(mismatch.differs)}")
-    new_faults = {NEW_FAULTS: np.array(mismatch.new_faults & NOT_FINITE)}
-    for states in (under("starts/", trajectory), under("steps/state/", trajectory)):
-        causes += env.runner.state.corrector.causes(manifest.provenance, states | new_faults)
-    if (trajectory["steps/fault"] & ~NOT_FINITE).any():
-        causes.append("a capacity overflowed in the recorded run")
-    for cause in dict.fromkeys(causes):
+    causes = likely_causes(env, manifest, trajectory, mismatch.new_faults) + changed
+    for cause in causes:
         print(f"set-up: {cause}")
     if not causes:
         print("set-up: the same as recorded, so suspect the task; `simstate verify` tests it")

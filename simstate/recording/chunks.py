@@ -49,11 +49,12 @@ class ChunkBuilder:
         layout = block.before.layout
         rows = block.before.words.numpy()
         before = layout.split(rows, (*_EPISODE_KEY, "env/step", "env/awaits_reset", "action"))
-        after = block.after.split()
+        after = outcomes(block)
         live = ~before["env/awaits_reset"]
-        hash_before, hash_after, observation_hash = block.hashes.numpy()
+        hashes = block.hashes
         begins, began_at = self._follow_trajectories(before, live)
-        has_start = begins | (hash_before != self._previous("hash", hash_after))
+        has_start = begins | (hashes.state_before != self._previous("state", hashes.state))
+        has_start |= hashes.pictures_before != self._previous("pictures", hashes.pictures)
         if self._period:
             has_start |= before["env/step"] % self._period == 0
         env, time = np.nonzero(live.T)  # the steps to store, ordered by env and then by time
@@ -65,13 +66,10 @@ class ChunkBuilder:
         tails = (time[last], env[last])
         runs = {"env": self._envs[env[first]], "take": began_at[heads], "length": lengths}
         runs |= {name: before[f"env/{name}"][heads] for name in ("global_id", "episode", "step")}
-        runs |= {name: after[name][tails] for name in ("terminated", "truncated", "fault")}
+        runs |= {name: after[name][tails] for name in RESULTS if name != "reward"}
         runs["reward"] = np.add.reduceat(after["reward"][time, env].astype(np.float64), first)
 
-        columns = {name: after.pop(name) for name in RESULTS}
-        columns |= with_prefix("state/", after)
-        columns |= {"state_hash": hash_after, "observation_hash": observation_hash}
-        columns["action"] = before.get("action", np.zeros((*live.shape, 0), np.float32))
+        columns = after | {"action": before.get("action", np.zeros((*live.shape, 0), np.float32))}
         steps = {name: column[time, env] for name, column in columns.items()}
 
         has_start = has_start[time, env]
@@ -103,6 +101,14 @@ class ChunkBuilder:
         last = self._last.get(name, np.full_like(column[0], -1))
         self._last[name] = column[-1].copy()
         return np.concatenate([last[None], column[:-1]])
+
+
+def outcomes(block: StepBlock) -> Arrays:
+    """Return the columns of `steps` that say what each step led to, as `(steps, envs, ...)`."""
+    after = block.after.split()
+    results = {name: after.pop(name) for name in RESULTS}
+    hashes = {"state_hash": block.hashes.state, "observation_hash": block.hashes.observation}
+    return results | with_prefix("state/", after) | hashes
 
 
 def _parameter_changes(parameters: Rows) -> tuple[Arrays, np.ndarray]:

@@ -29,6 +29,8 @@ class Manifest:
         token: A random name that each chunk repeats, which tells it from another recording's.
         chunks: The number of chunks, or `None` until the recorder is closed.
         steps: The number of steps that the recorder had seen by then.
+        holds_success: Whether its steps and runs have the column `success`.
+        chains_observations: Whether it hashed its observations in the way of its states.
     """
 
     provenance: Provenance
@@ -39,6 +41,8 @@ class Manifest:
     token: str
     chunks: int | None = None
     steps: int | None = None
+    holds_success: bool = True
+    chains_observations: bool = False
 
 
 class FolderWriter:

@@ -1,7 +1,9 @@
 """Reads the trajectories of a recording, around any chunks that are lost."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -11,7 +13,10 @@ from simstate.recording import chunks
 from simstate.recording.folder import count_chunks, read_chunk, read_manifest
 from simstate.storage.files import Arrays, PathLike, under
 
+Key = tuple[int, int, int]
 _KEY = ("env", "take", "piece")  # the columns that tell one trajectory from another
+_CACHED_CHUNKS = 4
+_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Reader:
         self.path = Path(path)
         self.manifest = read_manifest(self.path)
         self.losses: list[str] = []
+        self._read_chunk = lru_cache(_CACHED_CHUNKS)(partial(read_chunk, self.path, self.manifest))
         found = [self._open(i) for i in range(count_chunks(self.path, self.manifest))]
         self._chunks = {i: each for i, each in enumerate(found) if isinstance(each, _Chunk)}
         groups = groupby(range(len(found)), self._chunks.__contains__)
@@ -52,21 +58,25 @@ class Reader:
         """Return the columns of `runs`, with a row for each trajectory, ordered by env and time.
 
         The added column `piece` has its piece, and `cut` is true where a gap may have held more of
-        it. What follows a gap is left out if it has no stored state to replay it from.
+        it. `first_start` is the `step` before which its first state is stored. What follows a gap
+        is left out if it has no stored state to replay it from.
         """
         merged = _merge_runs([chunk.runs for chunk in self._chunks.values()])
-        return {name: column[merged["has_start"]] for name, column in merged.items()}
+        return {name: column[merged["first_start"] < _NEVER] for name, column in merged.items()}
 
-    def read(self, env: int, began_at: int, piece: int) -> Arrays:
-        """Return the trajectory that has these values in `env`, `take` and `piece`, as a chunk."""
-        found = []
+    def read(self, keys: Sequence[Key]) -> list[Arrays]:
+        """Return each of some trajectories as a chunk. It reads no file twice."""
+        found: dict[Key, list[Arrays]] = {key: [] for key in keys}
+        envs, takes, _ = np.array(keys).T
         for index, chunk in self._chunks.items():
             runs = chunk.runs
-            mask = (runs["env"] == env) & (runs["take"] == began_at) & (runs["piece"] == piece)
-            if mask.any():
-                arrays, _ = read_chunk(self.path, self.manifest, index)
-                found.append(chunks.select(arrays, mask))
-        return chunks.join(found)
+            near = np.flatnonzero(np.isin(runs["take"], takes) & np.isin(runs["env"], envs))
+            wanted = [i for i in near.tolist() if key_of(runs, i) in found]
+            if wanted:
+                arrays = chunks.select(self._read_chunk(index)[0], _mask(wanted, len(runs["env"])))
+                for place, i in enumerate(wanted):
+                    found[key_of(runs, i)].append(chunks.select(arrays, _mask(place, len(wanted))))
+        return [chunks.join(found[key]) for key in keys]
 
     def _open(self, index: int) -> _Chunk | str:
         """Return a chunk's runs, or else why it cannot be read."""
@@ -76,7 +86,10 @@ class Reader:
             return str(error)
         runs = under("runs/", arrays)
         first_steps = runs["length"].cumsum() - runs["length"]
-        runs["has_start"] = np.logical_or.reduceat(arrays["steps/starts"] >= 0, first_steps)
+        steps = np.repeat(runs["step"] - first_steps, runs["length"])
+        steps += np.arange(len(steps))
+        started = np.where(arrays["steps/starts"] >= 0, steps, _NEVER)
+        runs["first_start"] = np.minimum.reduceat(started, first_steps)
         runs["piece"] = np.zeros_like(first_steps)
         runs["cut"] = np.zeros(len(first_steps), bool)
         return _Chunk(runs, times)
@@ -112,6 +125,18 @@ class Reader:
         return f"Steps {lost}, with the rest of their episodes" if after else f"Steps {lost}"
 
 
+def key_of(table: Arrays, row: int) -> Key:
+    """Return what tells the trajectory in a row of a table from all others."""
+    env, take, piece = (int(table[name][row]) for name in _KEY)
+    return env, take, piece
+
+
+def _mask(index: int | list[int], size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    mask[index] = True
+    return mask
+
+
 def _outermost(runs: Arrays, sign: int) -> np.ndarray:
     """Return a mask of the runs of each env's last trajectory, or its first if `sign` is -1."""
     times = sign * runs["take"]
@@ -131,5 +156,6 @@ def _merge_runs(tables: list[Arrays]) -> Arrays:
     last = np.append(first[1:], len(order)) - 1
     merged = {name: column[last] for name, column in runs.items()}
     merged |= {name: np.add.reduceat(runs[name], first) for name in ("length", "reward")}
-    merged |= {name: np.logical_or.reduceat(runs[name], first) for name in ("has_start", "cut")}
+    merged["cut"] = np.logical_or.reduceat(runs["cut"], first)
+    merged["first_start"] = np.minimum.reduceat(runs["first_start"], first)
     return merged | {"step": runs["step"][first]}

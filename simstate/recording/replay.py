@@ -1,23 +1,29 @@
-"""Reruns one recorded trajectory in a batch of one, or shows its recorded states."""
+"""Reruns recorded trajectories and compares their steps, or shows their recorded states."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
 from simstate.recording import chunks
-from simstate.recording.step_buffer import RESULTS, StepBuffer
+from simstate.recording.folder import Manifest
+from simstate.recording.hashes import hashed_observations
+from simstate.recording.migrations import chained_observation_hash
+from simstate.recording.step_buffer import PICTURES, RESULTS, StepBuffer
+from simstate.scene.migrations.corrections import NEW_FAULTS
 from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.storage.files import Arrays, under
 from simstate.structs.names import list_briefly
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import GROWING
+from simstate.vector.faults import GROWING, NOT_FINITE
+from simstate.vector.results import Transition
 
 _WHAT = "the recording"
-_SHOWN = ("bodies/", "qpos/", "fields/")  # the parts that a picture depends on
+_SHOWN = ("bodies/", "qpos/", "fields/", PICTURES)  # the parts that a picture depends on
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,8 @@ class ReplayStep:
     new_faults: int = 0
 
 
-def replay(env: TaskVectorEnv, provenance: Provenance, trajectory: Arrays) -> Iterator[ReplayStep]:
-    """Simulate a trajectory again, and yield at its start and after each step.
+def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterator[ReplayStep]:
+    """Simulate a trajectory again in a batch of one, and yield at its start and after each step.
 
     Each start after the first, such as a write from outside left, is restored in its turn.
     """
@@ -50,22 +56,21 @@ def replay(env: TaskVectorEnv, provenance: Provenance, trajectory: Arrays) -> It
     env.runner.observers.append(buffer)
     try:
         for i in range(first, len(trajectory["steps/starts"])):
-            if trajectory["steps/starts"][i] >= 0:
-                start = _snapshot_before(env, provenance, trajectory, i)
-                env.restore(env.runner.state.fit(start, _WHAT))
-            else:
-                for name, value in _parameters_before(trajectory, i).items():
-                    env.scene.parameters[name].set(value)
+            prepare_step(env, manifest.provenance, {0: (trajectory, i)})
             if i == first:
-                yield ReplayStep(_step_number(trajectory, i) - 1, [])
-            differs, fault = _step_and_compare(env, buffer, chunks.row(trajectory, "steps", i))
-            recorded_fault = int(trajectory["steps/fault"][i])
+                yield ReplayStep(step_number(trajectory, i) - 1, [])
+            recorded = chunks.row(trajectory, "steps", i)
+            may_overflow = bool(recorded["fault"] & GROWING)
+            transition, now = repeat_step(env, buffer, recorded["action"], may_overflow)
+            if manifest.chains_observations:
+                tensors = hashed_observations(transition)
+                now["observation_hash"][0] = chained_observation_hash(tensors)
             yield ReplayStep(
-                _step_number(trajectory, i),
-                differs,
+                step_number(trajectory, i),
+                differences(now, recorded),
                 is_replaced=_is_replaced(env, trajectory, i),
-                overflowed=bool(trajectory["steps/terminated"][i] and recorded_fault & GROWING),
-                new_faults=fault & ~recorded_fault,
+                overflowed=overflowed(trajectory, i),
+                new_faults=int(now["fault"][0]) & ~int(recorded["fault"][0]),
             )
     finally:
         env.runner.observers.remove(buffer)
@@ -83,10 +88,10 @@ def play_back(
     state.corrector.check_model(state.provenance, provenance, _WHAT)
     first = first_start(trajectory)
     _show(env, provenance, chunks.row(trajectory, "starts", trajectory["steps/starts"][first]))
-    yield ReplayStep(_step_number(trajectory, first) - 1, [])
+    yield ReplayStep(step_number(trajectory, first) - 1, [])
     for i in range(first, len(trajectory["steps/starts"])):
         _show(env, provenance, chunks.row(trajectory, "steps/state", i))
-        yield ReplayStep(_step_number(trajectory, i), [], _is_replaced(env, trajectory, i))
+        yield ReplayStep(step_number(trajectory, i), [], _is_replaced(env, trajectory, i))
 
 
 def first_start(trajectory: Arrays) -> int:
@@ -97,26 +102,100 @@ def first_start(trajectory: Arrays) -> int:
     return int(np.argmax(trajectory["steps/starts"] >= 0))
 
 
-def _step_number(trajectory: Arrays, i: int) -> int:
+def overflowed(trajectory: Arrays, i: int) -> bool:
+    """Return whether a capacity that can grow ended the trajectory at step `i`."""
+    return bool(trajectory["steps/terminated"][i] and trajectory["steps/fault"][i] & GROWING)
+
+
+def likely_causes(
+    env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays, new_faults: int = 0
+) -> list[str]:
+    """Return a phrase for each known reason why `env` may not repeat a trajectory."""
+    causes = manifest.setup.differences(env)
+    faults = {NEW_FAULTS: np.array(new_faults & NOT_FINITE)}
+    for states in (under("starts/", trajectory), under("steps/state/", trajectory)):
+        causes += env.runner.state.corrector.causes(manifest.provenance, states | faults)
+    if (trajectory["steps/fault"] & ~NOT_FINITE).any():
+        causes.append("a capacity overflowed in the recorded run")
+    return list(dict.fromkeys(causes))
+
+
+def step_number(trajectory: Arrays, i: int) -> int:
     """Return the number of a trajectory's step `i` in its episode, counted from 1."""
     return int(trajectory["runs/step"][0]) + i + 1
 
 
-def _parameters_before(trajectory: Arrays, i: int) -> Arrays:
-    """Return the values that the parameters had before step `i`."""
+def prepare_step(
+    env: TaskVectorEnv, provenance: Provenance, steps: Mapping[int, tuple[Arrays, int]]
+) -> Any:
+    """Set the parameters before a step, and restore the envs for which it has a stored start.
+
+    Args:
+        steps: By an env's position, its trajectory and the index of its next step. They must
+            agree on the parameters.
+
+    Returns:
+        The observation if it restored any env, and else `None`.
+    """
+    trajectory, i = next(iter(steps.values()))
     rows = chunks.row(trajectory, "parameters", trajectory["steps/parameters"][i])
-    return {name: values[0] for name, values in rows.items()}
+    parameters = {name: values[0] for name, values in rows.items()}
+    starts = {
+        env_id: chunks.row(trajectory, "starts", index)
+        for env_id, (trajectory, i) in steps.items()
+        if (index := trajectory["steps/starts"][i]) >= 0
+    }
+    # Fitting comes first, since it says best what is wrong with a scene that has changed.
+    snapshot = _as_snapshot(env, provenance, list(starts.values()), parameters) if starts else None
+    for name, value in parameters.items():
+        env.scene.parameters[name].set(value)
+    return None if snapshot is None else env.restore(snapshot, env_ids=list(starts))
 
 
-def _snapshot_before(
-    env: TaskVectorEnv, provenance: Provenance, trajectory: Arrays, i: int
+def repeat_step(
+    env: TaskVectorEnv, buffer: StepBuffer, actions: np.ndarray, may_overflow: bool = False
+) -> tuple[Transition, Arrays]:
+    """Take a step that `buffer` sees, and return its results and its columns of `steps`.
+
+    If it overflows, it is taken again with more room, unless it `may_overflow`.
+    """
+    engine = env.scene.simulation.engine
+    before = env.snapshot()
+    room = engine.overflows.capacities
+    transition = env.step(actions.reshape(env.runner.episodes.actions.shape))
+    block = buffer.read(buffer.time - 1, buffer.time)
+    buffer.discard(buffer.time)
+    block.wait()
+    engine.grow()
+    if engine.overflows.capacities != room and not may_overflow:
+        env.restore(before)
+        return repeat_step(env, buffer, actions)
+    return transition, {name: x[0] for name, x in chunks.outcomes(block).items()}
+
+
+def differences(now: Arrays, recorded: Arrays) -> list[str]:
+    """Say in what a row of `steps` differs from the recorded one, of the columns that both have."""
+    both = [name for name in recorded if name in now]
+    changed = [name for name in both if now[name].tobytes() != recorded[name].tobytes()]
+    found = []
+    if "state_hash" in changed:
+        parts = list(under("state/", {name: now[name] for name in changed}))
+        found.append(f"the state ({list_briefly(parts)})" if parts else "the state")
+    if "observation_hash" in changed:
+        found.append("the observation")
+    results = (name for name in RESULTS if name in changed)
+    return found + [f"{x} ({now[x][0]}, recorded as {recorded[x][0]})" for x in results]
+
+
+def _as_snapshot(
+    env: TaskVectorEnv, provenance: Provenance, starts: list[Arrays], parameters: Arrays
 ) -> Snapshot:
-    """Return the start that is stored for step `i`, as a snapshot."""
+    """Return some rows of `starts` as a snapshot that fits the env."""
     declared = env.scene.parameters.items()  # a recording leaves out those that are empty
     empty = {name: each.value.cpu().numpy() for name, each in declared if 0 in each.shape}
-    parameters = _parameters_before(trajectory, i) | empty
-    parts = chunks.row(trajectory, "starts", trajectory["steps/starts"][i])
-    return Snapshot(SnapshotData.from_parts(parts, parameters, provenance))
+    parts = {name: np.concatenate([start[name] for start in starts]) for name in starts[0]}
+    snapshot = Snapshot(SnapshotData.from_parts(parts, parameters | empty, provenance))
+    return env.runner.state.fit(snapshot, _WHAT)
 
 
 def _show(env: TaskVectorEnv, provenance: Provenance, parts: Arrays) -> None:
@@ -133,37 +212,3 @@ def _is_replaced(env: TaskVectorEnv, trajectory: Arrays, i: int) -> bool:
     done = terminated or trajectory["steps/truncated"][i]
     is_reset = done and env.autoreset_mode is AutoresetMode.SAME_STEP
     return bool(is_reset or (terminated and trajectory["steps/fault"][i]))
-
-
-def _step_and_compare(
-    env: TaskVectorEnv, buffer: StepBuffer, recorded: Arrays
-) -> tuple[list[str], int]:
-    """Repeat a recorded step, and return what differs from it and the new step's fault.
-
-    If the step overflows where the recorded one did not, it is taken again with more room.
-    """
-    engine = env.scene.simulation.engine
-    before = env.snapshot()
-    room = engine.overflows.capacities
-    env.step(recorded["action"].reshape(env.runner.episodes.actions.shape))
-    block = buffer.read(buffer.time - 1, buffer.time)
-    buffer.discard(buffer.time)
-    block.wait()
-    now = {name: steps[0] for name, steps in block.after.split().items()}
-    engine.grow()
-    if engine.overflows.capacities != room and not recorded["fault"] & GROWING:
-        env.restore(before)
-        return _step_and_compare(env, buffer, recorded)
-
-    _, state_hash, observation_hash = block.hashes.flatten().tolist()
-    differs = []
-    if state_hash != recorded["state_hash"][0]:
-        states = under("state/", recorded).items()
-        parts = [name for name, x in states if x.tobytes() != now.get(name, x).tobytes()]
-        differs.append(f"the state ({list_briefly(parts)})" if parts else "the state")
-    if observation_hash != recorded["observation_hash"][0]:
-        differs.append("the observation")
-    for name in RESULTS:
-        if now[name].tobytes() != recorded[name].tobytes():
-            differs.append(f"{name} ({now[name][0]}, recorded as {recorded[name][0]})")
-    return differs, int(now["fault"][0])

@@ -2,59 +2,38 @@
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import warp as wp
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import create_empty_array
 from torch import Tensor
 
 from simstate.buffers.table import Layout, Table
-from simstate.compute.launch import MODULE, shared_launcher
+from simstate.recording.hashes import ObservationHasher, hash_rows, hashed_observations
 from simstate.storage.files import Arrays
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.results import Transition, named_leaves
+from simstate.vector.results import Transition
 
-wp.set_module_options(MODULE)
-
-RESULTS = ("reward", "terminated", "truncated", "fault")
+PICTURES = "pictures/"
+RESULTS = {
+    "reward": torch.float32,
+    "terminated": torch.bool,
+    "truncated": torch.bool,
+    "fault": torch.int32,
+    "success": torch.int8,
+}
+NO_SUCCESS = -1  # in the place of 0 or 1, where a task's info has no "success" for each env
 _MOST_BYTES = 64 * 2**20
 _UNHASHED = "env/fault"  # it is stored as a result, and the format's hash leaves it out
-_MULTIPLIER = wp.constant(wp.uint64(0x5851F42D4C957F2D))
-
-
-@wp.kernel
-def _hash(
-    rows_in: wp.array2d[wp.uint32], columns_in: wp.array[int], hash_out: wp.array[wp.uint64]
-) -> None:
-    """Hash some columns of each row.
-
-    Each round is invertible, so rows that differ in one word never collide.
-    """
-    row = wp.tid()
-    state = wp.uint64(1)
-    for i in range(columns_in.shape[0]):
-        state = (state ^ wp.uint64(rows_in[row, columns_in[i]])) * _MULTIPLIER
-        state = state ^ (state >> wp.uint64(32))
-    hash_out[row] = state
-
-
-def hash_rows(rows: Tensor, columns: Tensor) -> Tensor:
-    """Return an int64 hash of the `columns` of each of the contiguous int32 rows `(..., width)`."""
-    hashes = rows.new_empty(rows.shape[:-1], dtype=torch.int64)
-    launch = shared_launcher(_hash, rows.device)
-    launch((hashes.numel(),), rows.flatten(0, -2), columns, hashes.view(-1))
-    return hashes
 
 
 class Sample(NamedTuple):
-    """The copies of one step, each as int32 rows of a `Table`."""
+    """The copies of one step, as int32 rows of a `Table`, and a hash of its observations."""
 
     before: Tensor  # the state and the action
-    after: Tensor  # the state, the observations and `RESULTS`
+    after: Tensor  # the state and `RESULTS`
     parameters: Tensor  # one row, which all envs share
+    observation_hash: Tensor
 
 
 @dataclass(frozen=True)
@@ -69,6 +48,16 @@ class Rows:
         return self.layout.split(self.words.numpy())
 
 
+class Hashes(NamedTuple):
+    """The int64 hashes of some steps, each of shape `(steps, envs)`."""
+
+    state_before: np.ndarray
+    state: np.ndarray
+    pictures_before: np.ndarray  # of the state that shows only in pictures, which `state` lacks
+    pictures: np.ndarray
+    observation: np.ndarray
+
+
 @dataclass(frozen=True)
 class StepBlock:
     """Consecutive steps of the recorded envs, which may still be on their way to the host."""
@@ -76,8 +65,13 @@ class StepBlock:
     before: Rows  # the state and the action
     after: Rows  # `RESULTS`, and the state if it was asked for
     parameters: Rows  # one row a step, which all envs share
-    hashes: Tensor  # (3, steps, envs): of the state before, the state after, and the observations
+    stacked_hashes: Tensor
     arrival: torch.cuda.Event | None
+
+    @property
+    def hashes(self) -> Hashes:
+        """The hashes, which must have reached the host."""
+        return Hashes(*self.stacked_hashes.numpy())
 
     def has_arrived(self) -> bool:
         """Return whether the copy to the host is complete."""
@@ -97,7 +91,8 @@ class StepBuffer:
         envs: The positions of the envs to copy.
         most_steps: The largest `capacity` that is wanted.
         states: Whether a block has the state after each step, beside its hash.
-        hashed: The names of the parts that the state's hash covers. By default it covers all.
+        hashed: The names of the parts that the state's hash covers. By default it covers all,
+            but never those that show only in pictures.
 
     Attributes:
         capacity: The most steps to read at once: `most_steps`, or fewer to stay within 64 MiB.
@@ -114,7 +109,12 @@ class StepBuffer:
         state = env.runner.state.table.tensors
         self._device = device = env.device
         self._envs = torch.tensor(envs, device=device)
-        self._results = _result_buffers(env)
+        self._hash_observations = ObservationHasher(self._envs)
+        self._results = {  # a table needs tensors that stay in place
+            name: torch.zeros(env.num_envs, dtype=dtype, device=device)
+            for name, dtype in RESULTS.items()
+        }
+        self._results["success"].fill_(NO_SUCCESS)
         self._before = Table(state | {"action": env.runner.episodes.actions}, env.num_envs, device)
         self._after = Table(state | self._results, env.num_envs, device)
         self._parameters = Table(env.runner.state.parameters, 1, device)
@@ -125,12 +125,10 @@ class StepBuffer:
         step_bytes = 4 * (len(envs) * env_words + self._parameters.layout.width)
         self.capacity = max(min(most_steps, _MOST_BYTES // step_bytes), 1)
 
-        hashed = set(hashed or state) - {_UNHASHED}
-        self._hashed_columns = (
-            _columns(self._before, hashed),
-            _columns(self._after, hashed),
-            _columns(self._after, self._results.keys() - RESULTS),  # the observations
-        )
+        pictures = {name for name in state if name.startswith(PICTURES)}
+        physics = set(hashed or state) - {_UNHASHED, *pictures}
+        tables = (self._before, self._after)
+        self._hashed_columns = [_columns(x, names) for names in (physics, pictures) for x in tables]
         kept = {*RESULTS, *(state if states else ())}
         self._kept_columns = _columns(self._after, kept)
         self._kept_layout = self._after.layout.only(kept)
@@ -147,13 +145,16 @@ class StepBuffer:
 
     def after_step(self, before: tuple[Tensor, Tensor], transition: Transition) -> Sample:
         """Copy the state with the step's results, and return the whole sample."""
-        observation, *outcome, info = transition
-        results = _named_observations(observation, info.get("final_obs", {}))
-        results |= dict(zip(RESULTS, [*outcome, info["fault"]], strict=True))
-        for name, buffer in self._results.items():
-            buffer.copy_(results[name])
+        _, reward, terminated, truncated, info = transition
+        results = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        results["fault"] = info["fault"]
+        if isinstance(success := info.get("success"), Tensor) and success.numel() == len(reward):
+            results["success"] = success.reshape(-1).bool()
+        for name, result in results.items():
+            self._results[name].copy_(result)
         rows, parameters = before
-        return Sample(rows, self._after.read(self._envs), parameters)
+        observation_hash = self._hash_observations(hashed_observations(transition))
+        return Sample(rows, self._after.read(self._envs), parameters, observation_hash)
 
     def drain(self, samples: Sequence[Sample]) -> None:
         """Keep the samples of some more steps."""
@@ -169,8 +170,9 @@ class StepBuffer:
         """Hash the steps between two times and copy them to the host, without waiting for a GPU."""
         first, samples = self._held
         steps = samples[since - first : until - first]
-        before, after, parameters = map(torch.stack, zip(*steps, strict=True))
-        hashes = torch.stack(list(map(hash_rows, (before, after, after), self._hashed_columns)))
+        before, after, parameters, observation_hash = map(torch.stack, zip(*steps, strict=True))
+        state_hashes = map(hash_rows, (before, after) * 2, self._hashed_columns)
+        hashes = torch.stack([*state_hashes, observation_hash])
         on_gpu = self._device.type == "cuda"
         return StepBlock(
             Rows(self._before.layout, _to_host(before)),
@@ -189,23 +191,3 @@ def _columns(table: Table, names: Container[str]) -> Tensor:
 
 def _to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
-
-
-def _named_observations(observation: Any, final: Any) -> dict[str, Any]:
-    return named_leaves({"observation": observation, "final_obs": final})
-
-
-def _result_buffers(env: TaskVectorEnv) -> dict[str, Tensor]:
-    """Make a tensor for each result of a step, since a `Table` needs ones that stay in place.
-
-    A table has no elements of 2 bytes, so those become int32.
-    """
-    observation = create_empty_array(env.single_observation_space, env.num_envs)
-    is_same_step = env.autoreset_mode is AutoresetMode.SAME_STEP
-    arrays = _named_observations(observation, observation if is_same_step else {})
-    dtypes = (np.float32, np.bool_, np.bool_, np.int32)
-    arrays |= {name: np.zeros(env.num_envs, x) for name, x in zip(RESULTS, dtypes, strict=True)}
-    return {
-        name: torch.tensor(a if a.itemsize != 2 else a.astype(np.int32), device=env.device)
-        for name, a in arrays.items()
-    }

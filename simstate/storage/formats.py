@@ -149,6 +149,11 @@ def _recording_to_2(metadata: dict[str, Any]) -> None:
         _drop_own_on_fault(metadata["setup"]["options"])
 
 
+def _recording_to_3(metadata: dict[str, Any]) -> None:
+    if "origin" in metadata:
+        metadata |= {"holds_success": False, "chains_observations": True}
+
+
 def _checkpoint_to_2(metadata: dict[str, Any]) -> None:
     for rank in metadata["ranks"]:
         _snapshot_to_2(rank["about"])
@@ -181,5 +186,5 @@ def _drop_own_on_fault(options: dict[str, Any]) -> None:
 
 
 SNAPSHOT = Format("snapshot", (_snapshot_to_2,))
-RECORDING = Format("recording", (_recording_to_2,))
+RECORDING = Format("recording", (_recording_to_2, _recording_to_3))
 CHECKPOINT = Format("checkpoint", (_checkpoint_to_2, _checkpoint_to_3))

@@ -34,7 +34,6 @@ from helpers import (
 )
 from simstate.cli.main import main
 from simstate.recording.reader import Reader
-from simstate.recording.step_buffer import hash_rows
 
 YARD = "tests/Yard-v0"
 
@@ -382,20 +381,6 @@ def test_bad_arguments_of_the_recorder_leave_no_folder(record, tmp_path):
     with pytest.raises(FileExistsError, match="new or empty folder"):
         record(YARD, 1)
     assert len(Reader(tmp_path / "run").trajectories()["env"]) == 1
-
-
-def test_the_hash_follows_its_definition(device):
-    rows = torch.randint(-(2**31), 2**31, (2, 3, 5), generator=torch.Generator().manual_seed(0))
-    expected = []
-    for row in rows.view(6, 5)[:, [4, 0, 2]].tolist():
-        state = 1
-        for word in row:
-            state = (state ^ word % 2**32) * 0x5851F42D4C957F2D % 2**64
-            state ^= state >> 32
-        expected.append(state)
-    columns = torch.tensor([4, 0, 2], dtype=torch.int32, device=device)
-    hashes = hash_rows(rows.int().to(device), columns)
-    assert [x % 2**64 for x in hashes.flatten().tolist()] == expected
 
 
 @pytest.mark.cuda

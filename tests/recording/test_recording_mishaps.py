@@ -22,7 +22,7 @@ import simstate as ss
 from helpers import ROOT, assert_same_bits, make, play, random_actions
 from mishaps import at_each_line, ctrl_c_at, full_disk, no_room_beyond, strict_json
 from simstate.cli.main import main
-from simstate.recording.reader import Reader
+from simstate.recording.reader import Reader, key_of
 from simstate.verification.fresh import FreshRuns
 from simstate.verification.report import Skipped
 from simstate.verification.trial import Trial
@@ -66,7 +66,7 @@ def files(folder):
 def steps_of(path):
     recording = Reader(path)
     trajectories = recording.trajectories()
-    read = map(recording.read, trajectories["env"], trajectories["take"], trajectories["piece"])
+    read = recording.read([key_of(trajectories, i) for i in range(len(trajectories["env"]))])
     return [[take["steps/action"], take["steps/state_hash"]] for take in read]
 
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import simstate as ss
-import stored_task  # noqa: F401
+import stored_task
 from helpers import assert_same_bits, make, play, random_actions, shrink_pictures
 from simstate.cli.main import main
 
@@ -35,7 +35,7 @@ def test_a_snapshot_goes_on_as_the_run_that_made_it(version, engine):
     assert_same_bits(play(restored, actions[4:]), play(env, actions[4:]))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_recording_lists_replays_and_plays_back(capsys, tmp_path, version):
     command = ["replay", str(STORED / f"recording-v{version}")]
     assert main(command) == 0
@@ -47,6 +47,18 @@ def test_a_recording_lists_replays_and_plays_back(capsys, tmp_path, version):
         assert f"matched: all {steps} steps" in capsys.readouterr().out
     assert main([*command, "--episode=1", "--playback", f"--video={tmp_path / 'a.gif'}"]) == 0
     assert "4 frames" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_recordings_pictures_are_checked_by_its_own_hash(capsys, monkeypatch, version):
+    command = ["replay", str(STORED / f"recording-v{version}-target"), "--env=1", "--episode=0"]
+    assert main(command) == 0 and "matched: all 6 steps" in capsys.readouterr().out
+
+    def observe(self, own=stored_task.Target.observe):
+        return own(self) | {"rgb": own(self)["rgb"] ^ 1}
+
+    monkeypatch.setattr(stored_task.Target, "observe", observe)
+    assert main(command) == 1 and "step 1: the observation\n" in capsys.readouterr().out
 
 
 def test_mujoco_warp_recordings_of_version_1_with_a_tendon_and_an_overflow(

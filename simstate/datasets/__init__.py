@@ -1,0 +1,1 @@
+"""Writes a recording's episodes as the data sets of other libraries."""

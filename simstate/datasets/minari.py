@@ -1,0 +1,83 @@
+"""Writes a Minari data set, through Minari's own HDF5 storage."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import h5py  # noqa: F401  (so that its absence shows before any work)
+import minari
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
+
+from simstate.datasets.source import Source, truncations
+from simstate.recording.batches import Rerun
+
+# These say how a batch runs. Minari makes a single env, on whichever machine reads the data.
+_OF_THE_RUN = ("autoreset_mode", "stagger", "device", "backend", "graph", "output", "num_envs")
+
+
+def write(folder: Path, source: Source, episodes: Iterable[Rerun]) -> None:
+    """Write episodes into an empty folder, one at a time. Pictures keep their exact bits."""
+    env = source.env
+    _check_keys(env.single_observation_space)
+    spaces = (env.single_observation_space, env.single_action_space)
+    storage = MinariStorage.new(folder / "data", *spaces, _env_spec(source), jpeg_encoding=False)
+    origins = []
+
+    def as_buffer(episode: Rerun) -> EpisodeBuffer:
+        origins.append({"env_id": episode.env_id, "episode": episode.number})
+        return _buffer(episode, env.single_action_space)
+
+    storage.update_episodes(map(as_buffer, episodes))
+    storage.update_episode_metadata(origins)
+    has_version = re.search(r"-v\d+$", source.name)
+    storage.update_metadata(  # last, since Minari opens nothing that lacks these
+        {
+            "dataset_id": re.sub(r"[^-\w]", "_", source.name) + ("" if has_version else "-v0"),
+            "minari_version": minari.__version__,
+            "description": source.task_in_words,
+            "requirements": [f"simstate>={version('simstate')}"],
+        }
+    )
+
+
+def _buffer(episode: Rerun, action_space: gym.Space[Any]) -> EpisodeBuffer:
+    """Return an episode as Minari takes it, whose infos start with one for the reset."""
+    steps = episode.steps
+    success = np.append(False, steps["success"] == 1)
+    return EpisodeBuffer(
+        observations=episode.observations,
+        actions=steps["action"].astype(action_space.dtype),
+        rewards=steps["reward"],
+        terminations=steps["terminated"],
+        truncations=truncations(episode),
+        infos={} if episode.success is None else {"success": success},
+    )
+
+
+def _env_spec(source: Source) -> EnvSpec:
+    """Return the spec from which Minari can make a single env with the data set's options."""
+    made = source.env.runner.spec
+    options = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in made.options.items()
+        if name not in _OF_THE_RUN
+    }
+    return replace(gym.spec(str(made.id)), kwargs=options)
+
+
+def _check_keys(space: gym.Space[Any]) -> None:
+    """Raise at a key of the observation that HDF5 would not give back."""
+    for key, inner in space.items() if isinstance(space, gym.spaces.Dict) else ():
+        if not isinstance(key, str) or "/" in key or key in ("", "."):
+            raise ValueError(
+                f"Minari cannot hold the observation's key {key!r}; use a name without '/'"
+            )
+        _check_keys(inner)
