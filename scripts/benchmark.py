@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import (
     arms,
+    cameras,
     debugging,
     guarantee,
     gymnasium_ant,
@@ -48,6 +49,7 @@ PARTS: dict[str, Part] = SPEED | {
     "walking": walking.measure,
     "rough_peers": peers.measure_rough,
     "arms": arms.measure,
+    "cameras": cameras.measure,
     "debugging": debugging.measure,
     "checks": debugging.measure_nan_checks,
     "building": start.measure_building,

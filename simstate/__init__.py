@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from simstate import control, shapes
     from simstate.recording.recorder import Recorder
     from simstate.recording.recording import Recording
+    from simstate.rendering.lights import Light
     from simstate.scene.builder import SceneBuilder
     from simstate.scene.scene import Scene
     from simstate.scene.snapshot import Snapshot
+    from simstate.sensors.camera import Camera
     from simstate.sensors.contact import Contact
     from simstate.sensors.history import History
     from simstate.sensors.mjcf import Sensor
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Actor",
     "Articulation",
+    "Camera",
     "Contact",
     "Fault",
     "Field",
@@ -44,6 +47,7 @@ __all__ = [
     "HeightScan",
     "History",
     "JointBuffer",
+    "Light",
     "Link",
     "Links",
     "Outcome",
@@ -71,10 +75,12 @@ __all__ = [
 
 # These load MuJoCo, which someone who only writes into another simulator's buffer must not need.
 _ON_FIRST_USE = {
+    "Camera": "simstate.sensors.camera",
     "Contact": "simstate.sensors.contact",
     "Fault": "simstate.vector.faults",
     "HeightScan": "simstate.sensors.rays",
     "History": "simstate.sensors.history",
+    "Light": "simstate.rendering.lights",
     "Outcome": "simstate.vector.task",
     "RandomPushes": "simstate.vector.pushes",
     "Rays": "simstate.sensors.rays",

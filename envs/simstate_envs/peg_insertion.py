@@ -4,6 +4,7 @@ import torch
 
 import simstate as ss
 from simstate_envs.tabletop import Tabletop, is_grasped, limit_spin, nearness
+from simstate_envs.vision import Observation
 
 HALF_LENGTH = (0.085, 0.11)  # m, of the peg
 HALF_WIDTH = (0.012, 0.022)  # m
@@ -11,6 +12,7 @@ CLEARANCE = 0.003  # m on each side of the peg
 BLOCK = 0.08  # m: half of the block's width and height, and so the height of its hole
 HALF_DEPTH = 0.05  # m, of the hole
 HANDLE = -0.035  # m along the peg, where it is best held
+FRONT = {"position": (0.45, -0.25, 0.42), "target": (0.0, 0.06, 0.06)}  # sees into the hole
 # Across the hole, where each of the block's four walls lies.
 SIDES = ((1.0, 0.0), (-1.0, 0.0), (0.0, 1.0), (0.0, -1.0))
 
@@ -27,6 +29,7 @@ class PegInsertion(Tabletop):
     """
 
     episode_length = 150
+    front_camera = FRONT
     nconmax = 48
     njmax = 256
 
@@ -77,9 +80,9 @@ class PegInsertion(Tabletop):
         progress = torch.where(is_grasped(self.grip), 0.4 + lining_up + pushing, reaching)
         return self.score(success, progress)
 
-    def observe(self) -> torch.Tensor:
+    def observe(self) -> Observation:
         peg = [self.peg.pose.raw_pose, self.peg.size, self.hole.value, self.ends()[0]]
-        return torch.cat([*self.observe_arm(), *peg, is_grasped(self.grip)[:, None].float()], 1)
+        return self.observe_arm_and([*peg, is_grasped(self.grip)[:, None].float()])
 
     def ends(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the middles of the peg's head and tail, in the frame of the hole."""

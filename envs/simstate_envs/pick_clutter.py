@@ -7,6 +7,7 @@ import torch
 
 import simstate as ss
 from simstate_envs.tabletop import Tabletop, limit_spin, nearness
+from simstate_envs.vision import Observation
 
 Box = ss.shapes.Box
 # Each is longest along its own z axis.
@@ -39,7 +40,8 @@ class PickClutter(Tabletop):
 
     After the arm, the observation has the target's pose (7) and shape (6, one-hot), the goal (3),
     the offsets from the gripper to the target and from that to the goal (3 each), and the offset
-    from the gripper to each object (30).
+    from the gripper to each object (30). In a visual mode, a policy is told the goal, and the
+    target's number (10, one-hot), which always has the same colour.
     """
 
     episode_length = 200
@@ -87,7 +89,7 @@ class PickClutter(Tabletop):
         lifting = (state[:, 2] / LIFT).clamp(0, 1)
         return self.score(success, reaching * (0.3 + 0.3 * lifting + 0.4 * nearness(to_goal)))
 
-    def observe(self) -> torch.Tensor:
+    def observe(self) -> Observation:
         hand = self.hand.pose.p
         poses = [each.pose.raw_pose for each in self.objects]
         pose = self.of_target(poses)
@@ -95,7 +97,9 @@ class PickClutter(Tabletop):
         shape = variant == torch.arange(len(SHAPES), device=self.device)
         goal = self.goal.value
         target = [pose, shape.float(), goal, pose[:, :3] - hand, goal - pose[:, :3]]
-        return torch.cat([*self.observe_arm(), *target, *(x[:, :3] - hand for x in poses)], dim=1)
+        wanted = self.target.value[:, None] == torch.arange(len(PLACES), device=self.device)
+        objects = [*target, *(x[:, :3] - hand for x in poses)]
+        return self.observe_arm_and(objects, orders=[goal, wanted.float()])
 
     def add_object(self, builder: ss.SceneBuilder, i: int, **options: Any) -> ss.Actor:
         """Add one of the objects. A subclass may give it meshes of its own."""

@@ -1,6 +1,7 @@
 """The grasping task simstate/PickCube-v0, with domain randomisation."""
 
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import mujoco
@@ -9,6 +10,7 @@ import torch
 import simstate as ss
 from simstate_envs import push_cube
 from simstate_envs.control_modes import make_controller
+from simstate_envs.vision import Observation, Vision
 
 GRIPPER = Path(__file__).parent / "models" / "gripper.xml"
 HOME = (0.0, 0.333, 0.0, 2.0, 0.0, 0.809, 0.0)  # the gripper pointing down, above the cube
@@ -43,6 +45,7 @@ class PickCube(ss.Task):
     straining the servos. Holding the cube still at the goal earns 10, and ends the episode.
 
     `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
+    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures.
 
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
@@ -56,9 +59,13 @@ class PickCube(ss.Task):
     action_space = gym.spaces.Box(-1, 1, (8,))
     nconmax = 24
     njmax = 192
+    control_mode: str | None = None
+    vision = Vision()
 
-    def __init__(self, control_mode: str | None = None) -> None:
+    def __init__(self, control_mode: str | None = None, **vision: Any) -> None:
         self.control_mode = control_mode
+        self.vision = Vision(**vision)
+        self.critic_groups = self.vision.critic_groups
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
@@ -78,6 +85,7 @@ class PickCube(ss.Task):
         self.goal = builder.add_field("goal", shape=3)
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
         builder.set_camera(*push_cube.CAMERA)
+        self.cameras = self.vision.add_cameras(builder, self.hand)
         self.controller = None
         if self.control_mode is not None:
             parts = (builder, self.arm, self.hand, self.joints, "gripper_left_finger")
@@ -121,13 +129,14 @@ class PickCube(ss.Task):
         reward = SUCCESS_BONUS * success.float() - cost
         return ss.Outcome(reward, success, info={"success": success, "grasped": grasped})
 
-    def observe(self) -> torch.Tensor:
+    def observe(self) -> Observation:
         cube = self.cube.pose
         hand = self.hand.pose
         goal = self.goal.value
         arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, hand.raw_pose]
         task = [cube.raw_pose, goal, cube.p - hand.p, goal - cube.p]
-        return torch.cat([*arm, *task, self._is_grasped(hand).float()[:, None]], dim=1)
+        state = [*arm, *task, self._is_grasped(hand).float()[:, None]]
+        return self.vision.observe(self.cameras, [*arm, goal], state)
 
     def _is_grasped(self, hand: ss.Pose) -> torch.Tensor:
         """Return whether the cube presses each finger outwards, along the gripper's y axis."""

@@ -1,12 +1,14 @@
 """The manipulation task simstate/PushCube-v0."""
 
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import torch
 
 import simstate as ss
 from simstate_envs.control_modes import make_controller
+from simstate_envs.vision import Observation, Vision
 
 MODEL = Path(__file__).parent / "models" / "arm.xml"
 BASE = (-0.45, 0.0, 0.0)
@@ -36,6 +38,7 @@ class PushCube(ss.Task):
     Bringing the cube to rest at the goal earns 10, and ends the episode.
 
     `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
+    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures.
 
     The observation is the joints' positions, velocities and targets (7 each), the tip's position
     (3), the cube's pose (7) and the goal (3). It is in the world frame and SI units, with a wxyz
@@ -48,9 +51,13 @@ class PushCube(ss.Task):
     action_space = gym.spaces.Box(-1, 1, (7,))
     nconmax = 16
     njmax = 128
+    control_mode: str | None = None
+    vision = Vision()
 
-    def __init__(self, control_mode: str | None = None) -> None:
+    def __init__(self, control_mode: str | None = None, **vision: Any) -> None:
         self.control_mode = control_mode
+        self.vision = Vision(**vision)
+        self.critic_groups = self.vision.critic_groups
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
@@ -63,6 +70,7 @@ class PushCube(ss.Task):
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
         builder.set_camera(*CAMERA)
         self.lowest, self.highest = self.arm.joint_limits.unbind(dim=1)
+        self.cameras = self.vision.add_cameras(builder, self.tip)
         self.controller = None
         if self.control_mode is not None:
             parts = (builder, self.arm, self.tip, self.arm.joint_names)
@@ -95,6 +103,9 @@ class PushCube(ss.Task):
         reward = SUCCESS_BONUS * success.float() - cost
         return ss.Outcome(reward=reward, terminated=success, info={"success": success})
 
-    def observe(self) -> torch.Tensor:
+    def observe(self) -> Observation:
         arm = [self.arm.qpos, self.arm.qvel, self.arm.ctrl, self.tip.pose.p]
-        return torch.cat([*arm, self.cube.pose.raw_pose, self.goal.value], dim=1)
+        goal = self.goal.value
+        return self.vision.observe(
+            self.cameras, [*arm, goal], [*arm, self.cube.pose.raw_pose, goal]
+        )

@@ -5,6 +5,7 @@ import torch
 import simstate as ss
 from simstate_envs.pick_cube import OPEN
 from simstate_envs.tabletop import Tabletop, is_grasped, nearness
+from simstate_envs.vision import Observation
 
 HALF_SIZE = 0.02  # m
 APART = (0.08, 0.2)  # m between the cubes at the start
@@ -57,10 +58,10 @@ class StackCube(Tabletop):
         progress = torch.where(is_grasped(self.grip), carrying, reaching)
         return self.score(success, torch.where(is_on_top, opening, progress))
 
-    def observe(self) -> torch.Tensor:
+    def observe(self) -> Observation:
         cube = self.cube.pose
         cubes = [cube.raw_pose, self.base.pose.raw_pose, cube.p - self.hand.pose.p, self.to_goal()]
-        return torch.cat([*self.observe_arm(), *cubes, is_grasped(self.grip)[:, None].float()], 1)
+        return self.observe_arm_and([*cubes, is_grasped(self.grip)[:, None].float()])
 
     def to_goal(self) -> torch.Tensor:
         """Return the offset from the red cube to its place on the green one."""

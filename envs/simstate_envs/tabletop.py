@@ -1,6 +1,8 @@
 """What StackCube, PegInsertion and PickClutter share: an arm with a gripper, and its actions."""
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mujoco
 import torch
@@ -8,6 +10,7 @@ import torch
 import simstate as ss
 from simstate_envs import pick_cube, push_cube
 from simstate_envs.control_modes import make_controller
+from simstate_envs.vision import FRONT, Observation, Vision
 
 PANDA_HOME = (0.0, -0.06, 0.0, -2.39, 0.0, 2.33, 0.785)  # as ours: pointing down, over the origin
 PANDA_GRASP = (0.0, 0.0, 0.1034)  # m from its hand to between its pads
@@ -35,23 +38,28 @@ class Tabletop(ss.Task):
         control_mode: One of ManiSkill's names, such as "pd_ee_delta_pose".
         reward_mode: With "dense", success earns 10, and any other step costs up to 1 for the
             progress that it lacks. With "sparse", success earns 1 and all else nothing.
+        **vision: `obs_mode`, `camera_size` and `cameras`, as `Vision` has them.
     """
 
     timestep = 0.005
     substeps = 10
     episode_length = 100
+    front_camera: Mapping[str, Any] = FRONT
 
     def __init__(
         self,
         robot: str | os.PathLike[str] | None = None,
         control_mode: str = "pd_joint_delta_pos",
         reward_mode: str = "dense",
+        **vision: Any,
     ) -> None:
         if reward_mode not in ("dense", "sparse"):
             raise ValueError(f"reward_mode must be 'dense' or 'sparse', got {reward_mode!r}")
         self.robot = robot
         self.control_mode = control_mode
         self.reward_mode = reward_mode
+        self.vision = Vision(**vision)
+        self.critic_groups = self.vision.critic_groups
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
@@ -80,6 +88,7 @@ class Tabletop(ss.Task):
                 f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
                 f"{self.robot} has the joints {', '.join(arm.joint_names)}"
             )
+        self.cameras = self.vision.add_cameras(builder, self.hand, self.front_camera)
         self.fingers = arm.find_links(".*(left|right)_?finger")
         parts = (builder, arm, self.hand, self.joints, ".*finger.*")
         self.controller = make_controller(self.control_mode, *parts, force_limit=FORCE_LIMIT)
@@ -92,9 +101,12 @@ class Tabletop(ss.Task):
     def act(self, action: torch.Tensor) -> None:
         self.controller.apply(action)
 
-    def observe_arm(self) -> list[torch.Tensor]:
-        """Return the parts with which the observation starts."""
-        return [self.arm.qpos, self.arm.qvel, self.hand.pose.raw_pose]
+    def observe_arm_and(
+        self, objects: list[torch.Tensor], orders: Sequence[torch.Tensor] = ()
+    ) -> Observation:
+        """Return the observation. In a visual mode, a policy gets `orders` and not `objects`."""
+        arm = [self.arm.qpos, self.arm.qvel, self.hand.pose.raw_pose]
+        return self.vision.observe(self.cameras, [*arm, *orders], [*arm, *objects])
 
     def score(self, success: torch.Tensor, progress: torch.Tensor) -> ss.Outcome:
         """Return a step's outcome, given how far the task has come from 0 to 1."""

@@ -81,6 +81,13 @@ def _pebbles() -> list[ss.shapes.Shape]:
         return [ss.shapes.Mesh(path, scale=scale.tolist()) for scale in scales]
 
 
+def real_robot(name: str) -> Path | None:
+    """Return the file of "Panda" or "UR5", or `None` if example-robot-data is not installed."""
+    for package in metadata.distributions(name="example-robot-data"):
+        return Path(str(package.locate_file(_ROBOTS)), _REAL[name][0])
+    return None
+
+
 def measure(options: Options) -> Iterator[Table]:
     """Time each pair of steps in a process of its own, and then the IK of each robot."""
     pairs: dict[str, tuple[Any, ...]] = {
@@ -99,12 +106,7 @@ def measure(options: Options) -> Iterator[Table]:
         )
     jobs = [partial(same_motion, task, options) for task in ("PickCube", "StackCube")]
     jobs += [partial(steps_of, name, pair, options) for name, pair in pairs.items()]
-    has_real = any(metadata.distributions(name="example-robot-data"))
-    jobs += [
-        partial(solving, name, options)
-        for name in ["shipped arm", *_REAL]
-        if has_real or name not in _REAL
-    ]
+    jobs += [partial(solving, x, options) for x in ["shipped arm", *filter(real_robot, _REAL)]]
     yield from run_isolated(jobs)
 
 
@@ -160,8 +162,8 @@ def solving(name: str, options: Options) -> Table:
     source: Any = pick_cube.arm_with_gripper()
     tool, rest = "gripper_grasp", [*pick_cube.HOME, 0, 0]
     if name in _REAL:
-        file, tool, rest = _REAL[name]
-        source = Path(str(metadata.distribution("example-robot-data").locate_file(_ROBOTS)), file)
+        _, tool, rest = _REAL[name]
+        source = real_robot(name)
     builder = ss.SceneBuilder()
     arm = builder.add_articulation("arm", source, default_qpos=rest)
     scene = builder.build(options.num_envs, device=options.device, engine=options.engine)

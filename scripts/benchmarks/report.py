@@ -115,7 +115,7 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
 
 def _targets(options: Options) -> list[Target]:
     on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
-    on_gpu += _rough_ground(options.tasks) + _arms(options.tasks)
+    on_gpu += _rough_ground(options.tasks) + _arms(options.tasks) + _cameras(options.tasks)
     found = on_gpu if options.on_gpu else _cpu_steps()
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
@@ -201,11 +201,22 @@ def _rough_ground(tasks: list[str]) -> list[Target]:
 def _arms(tasks: list[str]) -> list[Target]:
     if "simstate/StackCube-v0" not in tasks:
         return []
-    shares = {f"{task}, pose against joint control": 0.9 for task in ("PickCube", "StackCube")}
+    ways = ("pose against joint control", "each with random actions")
+    shares = {f"{task}, {way}": 0.9 for way in ways for task in ("PickCube", "StackCube")}
     shares |= {f"StackCube, a {x} for each env against one": 0.85 for x in ("size", "mesh")}
     shares["PickClutter, drawn shapes against fixed"] = 0.85
     found = [Target(key, key, "the latter's rate", share, _SHARE) for key, share in shares.items()]
     return [*found, Target("IK Panda", "the IK of a Panda", "", 2000, "{} µs", at_most=True)]
+
+
+def _cameras(tasks: list[str]) -> list[Target]:
+    if "simstate/PickCube-v0" not in tasks:
+        return []
+    what = "PickCube with an RGB-D camera"
+    return [
+        Target("frames PickCube", what, "", 300_000, "{:,} frames a second"),
+        Target("camera PickCube", what, "the engine's physics and renderer", 0.9, _SHARE),
+    ]
 
 
 def _cpu_steps() -> list[Target]:

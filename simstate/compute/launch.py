@@ -22,7 +22,7 @@ EXACT_MODULE = {**MODULE, "fuse_fp": False, "fast_math": False}
 # For a kernel with one thread per env, whose blocks would otherwise fill only a few of the SMs.
 SMALL_BLOCK = 32
 
-Argument = Tensor | float | list[Any] | None
+Argument = Tensor | float | list[Any] | ctypes.Structure | None
 # A graph holds bare addresses of kernels, so their modules are never unloaded.
 _loaded: set[Any] = set()
 
@@ -32,8 +32,8 @@ class Launcher:
 
     `wp.launch` spends some 60 µs of Python on wrapping and checking its arguments. This checks
     nothing: each tensor must have the device, rank and element size that the kernel declares.
-    `None` is a null array, and a list is a vector. `fixed` holds the kernel's last arguments, and
-    a call gives the rest.
+    `None` is a null array, a list is a vector, and Warp's own arrays and structs go as their
+    `__ctype__()`. `fixed` holds the kernel's last arguments, and a call gives the rest.
     """
 
     def __init__(
@@ -100,6 +100,8 @@ class Launcher:
                 if layout != layouts[index]:
                     layouts[index] = layout
                     _describe(param, argument)
+            elif isinstance(argument, ctypes.Structure):
+                ctypes.pointer(param)[0] = argument
             elif isinstance(argument, list):
                 param[: len(argument)] = argument
             else:

@@ -20,7 +20,7 @@ class Frames(Sequence[np.ndarray]):
         self._poses = poses
 
     def __len__(self) -> int:
-        return len(self._poses.bodies)
+        return len(self._poses)
 
     @overload
     def __getitem__(self, index: int) -> np.ndarray: ...

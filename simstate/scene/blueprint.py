@@ -22,7 +22,8 @@ from simstate.engines.materials import LEAST_FRICTION, colliding_geoms
 from simstate.engines.primitives import sized_geom
 from simstate.engines.protocol import Declared, Queries
 from simstate.engines.rotors import EXPLICIT, add_rotors
-from simstate.rendering.appearance import Appearance, ChangingShape
+from simstate.rendering.appearance import Appearance
+from simstate.rendering.lights import Lights
 from simstate.scene import start
 from simstate.scene.attach import GROUND, compile_scene, keep_base_contacts
 from simstate.scene.chains import Chains
@@ -55,13 +56,13 @@ class Blueprint:
         self.option = Options()
         self.contents = Contents()
         self.sensors = Sensors(self.contents, always=(ActuatorForces, MjcfSensors))
-        self.enabled = Enabled(self.contents, self.sensors)
+        self.appearance = Appearance(Lights(self.contents.bindings))
+        self.enabled = Enabled(self.contents, self.sensors, self.appearance.painted)
         self.device = CPU
         self.actors: dict[Actor, ActorModel] = {}
         self.robots: dict[str, Robot] = {}
         self.chains: dict[str, Chains] = {}
         self.has_rotors = True  # whether servos get the rotors that they need
-        self.appearance = Appearance()
         self.terrain: Terrain | None = None
         self._terrain_attributes: dict[str, Any] = {}
         self._size = limits.Size()
@@ -93,6 +94,7 @@ class Blueprint:
         self._choose_cone(repr(name), model.attributes)
         if has_variants:
             self._varied.append(actor)
+            self.appearance.variants[model.body_name] = model.variant_of_drawn
             self.enabled.add_found("variant", [model.body_name])
         elif sized_geom(model.models[0], 1) is not None:
             self.enabled.may_be_sized.add(actor)
@@ -163,18 +165,9 @@ class Blueprint:
         )
 
     def compile_for_pictures(self) -> mujoco.MjModel:
-        """Compile a second model, which has a camera, a light and markers."""
+        """Compile a second model, which has the shapes that show, and the markers."""
         spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to)
         return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
-
-    def changing_shapes(self) -> list[ChangingShape]:
-        """List the actors whose shapes a picture must take from each env."""
-        bodies = self.contents.solids
-        sized = [x for x in self.contents.actors.values() if self.enabled.has("size", bodies[x])]
-        return [
-            *(ChangingShape(x, bodies[x], None) for x in sized),
-            *(ChangingShape(x, bodies[x], self.actors[x].variant_of_drawn) for x in self._varied),
-        ]
 
     def _add_rotors(
         self, spec: mujoco.MjSpec, model: mujoco.MjModel, enabled: dict[str, list[int]]

@@ -19,9 +19,8 @@ from simstate.compute.options import (
 from simstate.engines.choice import least_bytes, resolve_engine
 from simstate.engines.guarantee import Guarantee, resolve_guarantee
 from simstate.engines.protocol import Settings
-from simstate.rendering.appearance import make_marker
-from simstate.rendering.camera import DEFAULT_FOV, DEFAULT_SIZE, make_camera
 from simstate.scene.building.actors import ActorBuilding
+from simstate.scene.building.pictures import PictureBuilding
 from simstate.scene.building.robots import RobotBuilding
 from simstate.scene.building.sensors import SensorBuilding
 from simstate.scene.scene import Scene
@@ -30,7 +29,7 @@ from simstate.structs.fields import DtypeLike, Field, Parameter, field_default, 
 from simstate.terrain import Terrain
 
 
-class SceneBuilder(ActorBuilding, RobotBuilding, SensorBuilding):
+class SceneBuilder(ActorBuilding, RobotBuilding, SensorBuilding, PictureBuilding):
     """Describes one env, and then builds a batch of them.
 
     Each `add_*` returns a handle, which has its names and sizes at once, and its state after
@@ -98,9 +97,10 @@ class SceneBuilder(ActorBuilding, RobotBuilding, SensorBuilding):
     def enable(self, what: str | Sequence[str], on: Any = None) -> None:
         """Allow the setters of one per-env quantity, or of several.
 
-        "mass", "inertia", "center_of_mass", "friction" and "softness" are for actors, links, and
-        all the links of an articulation. "force" is for actors, links, and an articulation's root,
-        and covers torque. "size" is for an actor that is one primitive, and brings "mass".
+        "mass", "inertia", "center_of_mass", "friction", "softness" and "color" are for actors,
+        links, and all the links of an articulation. "force" is for actors, links, and an
+        articulation's root, and covers torque. "size" is for an actor that is one primitive, and
+        brings "mass".
         "damping", "armature", "friction_loss", "stiffness", "joint_range",
         "gains", "gear" and "force_limit" are for articulations, and "gravity" needs no `on`.
         "sensor" changes nothing, since every sensor can be read.
@@ -145,48 +145,6 @@ class SceneBuilder(ActorBuilding, RobotBuilding, SensorBuilding):
         self._check_name(name)
         return self._contents.add_parameter(name, parameter_default(name, dtype, default))
 
-    def set_camera(
-        self,
-        position: Any,
-        target: Any = (0, 0, 0),
-        *,
-        follow: Any = None,
-        attach: Any = None,
-        fov: float = DEFAULT_FOV,
-        size: tuple[int, int] = DEFAULT_SIZE,
-    ) -> None:
-        """Aim the camera of the scene's pictures, in place of one that frames everything.
-
-        Args:
-            position: Where the camera is, of shape `(3,)`, in metres in the world frame.
-            target: The point that it looks at, likewise.
-            follow: A body or a site. Both points are then offsets from it, in world axes.
-            attach: A body or a site. Both points are then in its frame, and turn with it.
-            fov: The vertical angle of view, in degrees.
-            size: The width and height in pixels.
-        """
-        self._check_open()
-        if follow is not None and attach is not None:
-            raise ValueError("pass follow or attach, not both")
-        body = self._find_frame(attach if follow is None else follow)
-        turns = attach is not None
-        self.blueprint.appearance.camera = make_camera(position, target, body, turns, fov, size)
-
-    def add_marker(
-        self, field: Field, *, radius: float = 0.02, color: Sequence[float] = (0.1, 0.75, 0.3)
-    ) -> None:
-        """Show a field's value as a ball in pictures, which is no body.
-
-        Args:
-            field: A field of shape `(3,)`, or `(2,)` for x and y, in metres in the world frame.
-            radius: The ball's radius in metres.
-            color: Its red, green, blue and optional alpha, each from 0 to 1.
-        """
-        self._check_open()
-        if not any(field is each for each in self._contents.fields.values()):
-            raise TypeError(f"a marker needs a field from this builder's add_field, got {field!r}")
-        self.blueprint.appearance.markers.append(make_marker(field, radius, color))
-
     def build(
         self,
         num_envs: int,
@@ -222,10 +180,13 @@ class SceneBuilder(ActorBuilding, RobotBuilding, SensorBuilding):
         model, declared = self.blueprint.compile(engine)
         settings = Settings(*asked, declared)
         fields = sum(self._contents.defaults[name].nbytes for name in self._contents.fields)
-        check_fit({**least_bytes(engine, model, settings), "fields": fields}, num_envs, device)
+        sizes = {**least_bytes(engine, model, settings), "fields": fields}
+        for kind in self._sensors:
+            sizes |= kind.least_bytes()
+        check_fit(sizes, num_envs, device)
         with (
             torch.inference_mode(False),
-            explain_out_of_memory("buffers and fields", num_envs, device),
+            explain_out_of_memory("buffers, fields and sensors", num_envs, device),
         ):
             simulation = Simulation(
                 model, self.blueprint, num_envs, device, backend, engine, settings

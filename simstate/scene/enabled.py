@@ -22,13 +22,15 @@ Links = Mapping[str, Sequence[str]]  # the names of each articulation's links
 class Enabled:
     """The per-env quantities that may be set, and on what.
 
-    It holds names, since a model's ids are not known before the build.
+    It holds names, since a model's ids are not known before the build. A colour is no quantity of
+    the engine's, so the names of the bodies that have one go into the list `painted`.
 
     Attributes:
         may_be_sized: The actors that are a single primitive.
     """
 
-    def __init__(self, contents: Contents, sensors: Sensors) -> None:
+    def __init__(self, contents: Contents, sensors: Sensors, painted: list[str]) -> None:
+        self._painted = painted
         self._contents = contents
         self._sensors = sensors
         self.may_be_sized: set[Actor] = set()
@@ -37,22 +39,20 @@ class Enabled:
     def add(self, what: str | Sequence[str], on: Any) -> None:
         """Take the arguments of `SceneBuilder.enable`. After an error, none of them is kept."""
         words = dict.fromkeys(each.keyword for each in QUANTITIES.values())
-        known = [*(word for word in words if word != "variant"), "sensor"]
+        known = [*(word for word in words if word != "variant"), "color", "sensor"]
         keywords = [one_of("what", keyword, known) for keyword in as_list(what)]
         if "sensor" in keywords:
             self._check_sensors(_items("sensor", on))
+        painted = self._find_painted(_items("color", on)) if "color" in keywords else []
         chosen = (each for each in QUANTITIES.values() if each.keyword in keywords)
         for name, targets in {each.name: self._find(each, on) for each in chosen}.items():
             self.add_found(name, targets)
+        self._painted += [body for body in painted if body not in self._painted]
 
     def add_found(self, name: str, targets: Bodies) -> None:
         """Enable the quantity `name`, and those that it brings, on what is known to have it."""
         for each in (name, *QUANTITIES[name].brings):
             self._targets[each] += targets
-
-    def has(self, name: str, body: str) -> bool:
-        """Tell whether the quantity `name` was enabled on an actor's body."""
-        return body in self._targets.get(name, ())
 
     def prepare(self, spec: mujoco.MjSpec, model: mujoco.MjModel, links: Links) -> None:
         """Change `spec` so that the quantities take effect. `model` is `spec` compiled."""
@@ -81,6 +81,13 @@ class Enabled:
         for item in items:
             if not isinstance(item, Sensor) or own.get(item.name) is not item:
                 raise TypeError(f"enable('sensor') takes one of this scene's sensors, got {item!r}")
+
+    def _find_painted(self, items: list[Any]) -> list[str]:
+        if WORLD in (bodies := body_names(self._contents.bodies(items))):
+            raise ValueError(
+                "the ground has no color to set; cover it with a kinematic box with collide=False"
+            )
+        return bodies
 
     def _find(self, quantity: Quantity, on: Any) -> Bodies:
         if quantity.per == "scene":

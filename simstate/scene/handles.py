@@ -201,6 +201,7 @@ class Binder:
 
     def _bind_solid(self, solid: Actor | Link, body: int) -> None:
         views = self._bindings[solid]
+        views.computed["segmentation_id"] = partial(int, self._buffers.body_rows[body] + 1)
         for quantity in _OF_EVERY_BODY:
             views[quantity.name] = self._of_one_body(solid.name, quantity, body)
         if isinstance(solid, Actor):

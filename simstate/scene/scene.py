@@ -11,9 +11,10 @@ from torch import Tensor
 from simstate.buffers.context import LINKS
 from simstate.compute.options import whole_number
 from simstate.compute.unfused import Access, unfused
-from simstate.rendering.camera import resolve_size
+from simstate.rendering.viewpoint import resolve_size
 from simstate.scene.simulation import Simulation
 from simstate.scene.snapshot import Snapshot
+from simstate.sensors.camera import Camera, Cameras
 from simstate.sensors.contact import Contact, Contacts
 from simstate.sensors.site import Site, Sites
 from simstate.structs.articulation import Articulation
@@ -41,6 +42,7 @@ class Scene:
         parameters: The `Parameter`s by name.
         sites: The `Site`s by name.
         contacts: The `Contact`s by name.
+        cameras: The `Camera`s by name.
     """
 
     def __init__(self, simulation: Simulation) -> None:
@@ -68,6 +70,7 @@ class Scene:
         self.parameters: Mapping[str, Parameter] = _named("parameter", contents.parameters)
         self.sites: Mapping[str, Site] = _named("site", sensors.of(Sites).handles)
         self.contacts: Mapping[str, Contact] = _named("contact", sensors.of(Contacts).handles)
+        self.cameras: Mapping[str, Camera] = _named("camera", sensors.of(Cameras).handles)
 
     @property
     def rigid_body_state(self) -> Tensor:

@@ -29,7 +29,7 @@ from simstate.scene.migrations.corrector import Corrector
 from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.state import State
 from simstate.scene.stepper import CLOSED, Stepper
-from simstate.sensors.base import Host
+from simstate.sensors.base import PICTURES, Host
 
 
 @dataclass
@@ -83,9 +83,22 @@ class Simulation:
 
         binder = Binder(model, contents, buffers, declared, context, lambda: stepper.engine)
         self.quantities = binder.bind()
-        host = Host(model, context, num_envs, lambda: stepper.engine, buffers, declared.terrain)
+        self.renderer = Renderer(
+            blueprint.appearance, blueprint.compile_for_pictures, contents, buffers, context
+        )
+        host = Host(
+            model,
+            context,
+            num_envs,
+            lambda: stepper.engine,
+            buffers,
+            declared.terrain,
+            self.renderer,
+        )
         for kind in self.sensors:
             kind.bind(host)
+        parts = self._buffer_parts().items()
+        self._new_pictures = {k: x[0].clone() for k, x in parts if k.startswith(PICTURES)}
         self._persistent = {
             name: contents.defaults[name].to(device)
             for name, field in contents.fields.items()
@@ -93,13 +106,6 @@ class Simulation:
         }
         self._over_engine: _OverEngine | None = self._wrap_engine(model, engine)
         stepper.check_reads_with(partial(self._over_engine.guard.check, stepper.grow))
-        self.renderer = Renderer(
-            blueprint.appearance,
-            blueprint.compile_for_pictures,
-            blueprint.changing_shapes(),
-            buffers.body_rows,
-            context,
-        )
 
     @property
     def engine(self) -> Engine:
@@ -125,7 +131,9 @@ class Simulation:
     def make_state(self, more: Mapping[str, Tensor], provenance: Provenance) -> State:
         """Put the scene's parts and `more` into one table, for snapshots and recordings."""
         table = Table(self.parts() | dict(more), self.num_envs, self.device)
-        return State(table, self.contents, provenance, self._corrector, self.context)
+        return State(
+            table, self.contents, provenance, self._corrector, self.context, self._new_pictures
+        )
 
     def step_alone(self, substeps: int) -> None:
         """Step outside any task, so that an env that fails becomes NaN and raises."""
@@ -172,7 +180,7 @@ class Simulation:
             if not len(envs):
                 raise ValueError("a picture needs at least one env, but env_ids is empty")
             self.stepper.make_current(POSES)
-            return self.renderer.capture(self.buffers.bodies, envs)
+            return self.renderer.capture(envs)
 
     def check(self) -> None:
         """Wait for the device, and raise for the bad input or the overflow that it has met."""
@@ -235,7 +243,8 @@ class Simulation:
             parts |= {f"{key}/{name}": views[robot][key].matrix for name, robot in robots.items()}
         for name, root in {**robots, **contents.actors}.items():
             parts[f"bodies/{name}"] = views[root]["state"].matrix
-        for name, part in (each for kind in self.sensors for each in kind.state().items()):
-            if parts.setdefault(f"readings/{name}", part) is not part:
-                raise ValueError(f"two kinds of sensor name their state {name!r}")
-        return parts
+        for kind in self.sensors:
+            for name, part in kind.state().items():
+                if parts.setdefault(kind.prefix + name, part) is not part:
+                    raise ValueError(f"two kinds of sensor name their state {name!r}")
+        return parts | {PICTURES + name: part for name, part in self.renderer.state.items()}

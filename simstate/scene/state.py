@@ -13,6 +13,7 @@ from simstate.buffers.view import View
 from simstate.scene.migrations.corrector import Corrector
 from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.sensors.base import PICTURES
 from simstate.structs.contents import Contents
 from simstate.structs.names import list_briefly
 
@@ -33,7 +34,9 @@ class State:
         provenance: Provenance,
         corrector: Corrector,
         context: WriteContext,
+        new_pictures: Mapping[str, Tensor],
     ) -> None:
+        self._new_pictures = new_pictures  # a new env's row of each part that only pictures show
         self.table = table
         self.provenance = provenance
         self.corrector = corrector
@@ -79,8 +82,10 @@ class State:
             self.provenance.check_engine(saved, what)
             self.corrector.check_model(self.provenance, saved, what)
             snapshot = self.corrector.snapshot(snapshot, self.provenance, what)
-        data = snapshot.data
         layout = self.table.layout
+        if snapshot.data.layout != layout:
+            snapshot = Snapshot(self._with_own_pictures(snapshot.data))
+        data = snapshot.data
         changed = [] if data.layout == layout else layout.differences(data.layout)
         parameters = _forms(self._handles) ^ _forms(data.parameters)
         if changed := changed + sorted({f"parameters/{name}" for name, *_ in parameters}):
@@ -89,6 +94,14 @@ class State:
                 f"it differs in {list_briefly(changed)}"
             )
         return snapshot
+
+    def _with_own_pictures(self, data: SnapshotData) -> SnapshotData:
+        """Drop the cameras, lights and colours that this scene lacks, and add its others as new."""
+        saved = data.parts()
+        parts = {name: part for name, part in saved.items() if not name.startswith(PICTURES)}
+        for name, row in self._new_pictures.items():
+            parts[name] = saved.get(name, row.expand(len(data.rows), -1).cpu().numpy())
+        return SnapshotData.from_parts(parts, data.parameter_arrays(), data.provenance)
 
     @cached_property
     def _draft(self) -> tuple[Tensor, View]:

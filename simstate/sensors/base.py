@@ -16,7 +16,11 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.engines.protocol import Buffers, Engine, Queries
 from simstate.engines.surface import Surface
+from simstate.rendering.renderer import Renderer
 from simstate.structs.contents import WORLD, Bodies, Contents, body_names
+
+# What the name starts with of state that only pictures show, which no check of the physics covers.
+PICTURES = "pictures/"
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Host:
     Attributes:
         engine: Returns the engine. Call it at each use, since closing the scene frees the engine.
         terrain: The terrain's surface, if there is one.
+        renderer: The scene's model for pictures, and what they depend on.
     """
 
     model: mujoco.MjModel
@@ -63,6 +68,7 @@ class Host:
     engine: Callable[[], Engine]
     buffers: Buffers
     terrain: Surface | None
+    renderer: Renderer
 
 
 class SensorKind:
@@ -76,8 +82,10 @@ class SensorKind:
         copies_engine: Whether `step` copies the engine's results. Such kinds step first, since a
             read of a link in another kind's `step` overwrites those results.
         refresh_collides: Whether `refresh` runs the collisions, and so may overflow a capacity.
+        prefix: What stored files put before the names of its `state`.
     """
 
+    prefix = "readings/"
     copies_engine = False
     refresh_collides = False
 
@@ -87,6 +95,10 @@ class SensorKind:
 
     def declare(self, draft: Draft) -> None:
         """Tell the model and the engine what the sensors need. It runs at every compile."""
+
+    def least_bytes(self) -> dict[str, int]:
+        """Name the bytes of each env that are so many that a build must know of them beforehand."""
+        return {}
 
     def bind(self, host: Host) -> None:
         """Allocate the sensors' memory, and give each handle its views."""
@@ -115,7 +127,7 @@ class SensorKind:
     def state(self) -> dict[str, Tensor]:
         """Name the `(num_envs, ...)` tensors that resets, snapshots and recordings must cover.
 
-        Stored files hold these names, after "readings/".
+        Stored files hold these names, after `prefix`.
         """
         return {}
 

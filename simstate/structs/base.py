@@ -34,6 +34,8 @@ class Views(dict[str, View]):
     def compute(self, key: str, *arguments: Any) -> Any:
         """Call one of `computed`, holding the scene's lock because it may run the engine."""
         with self.context.lock:
+            if key not in self.computed:
+                self.__missing__(key)
             return self.computed[key](*arguments)
 
     def _check_built(self) -> None:

@@ -203,6 +203,29 @@ class Solid(Pushable):
         """
         return self._views["softness"].read()
 
+    @property
+    def color(self) -> Tensor:
+        """The RGBA from 0 to 1, `(num_envs, 4)`. Until it is set, it is its first geom's."""
+        return self._views.compute("color")
+
+    @property
+    def segmentation_id(self) -> int:
+        """The number that it has in a camera's `segmentation`: 1 more than its row in the scene."""
+        return self._views.compute("segmentation_id")
+
+    def set_color(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
+        """Give all the body's geoms one colour in the selected envs, which tints any texture.
+
+        Args:
+            value: Red, green, blue and optional alpha from 0 to 1, for all envs or for each. An
+                alpha of 0 hides the body from all pictures, and any other is opaque.
+        """
+        view = self._views["color"]
+        rgba = as_tensor(value, None, torch.float32, what=view.name)
+        if rgba.shape[-1:] == (3,):
+            rgba = torch.cat([rgba, torch.ones_like(rgba[..., :1])], dim=-1)
+        view.write(rgba, mask, env_ids)
+
     def set_mass(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
         """Set the mass in the selected envs, and change the inertia in proportion.
 

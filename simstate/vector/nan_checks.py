@@ -20,7 +20,7 @@ from simstate.compute.launch import MODULE, Launcher, in_both_precisions
 from simstate.structs.contents import Contents
 from simstate.vector.fault_reports import REWARD, Causes, of_column
 from simstate.vector.faults import FAILED, Fault, Faults, report
-from simstate.vector.results import copy_rows
+from simstate.vector.results import WIDE, copy_rows
 
 wp.set_module_options(MODULE)
 
@@ -173,8 +173,14 @@ class NanChecks:
         self._launch = Launcher(_check_first_observation, faults.flags.device, self.arguments)
 
     def columns(self, observation: Any) -> Tensor | None:
-        """Lay the float tensors of an observation side by side, as `(num_envs, width)`."""
-        tensors = dict(_float_tensors(observation, "observation"))
+        """Lay the float tensors of an observation side by side, as `(num_envs, width)`.
+
+        A wide one, such as a depth picture, counts as its largest entry, which is NaN if any is.
+        """
+        tensors = {
+            path: x.flatten(1).amax(dim=1) if x[0].numel() > WIDE else x
+            for path, x in _float_tensors(observation, "observation")
+        }
         self._causes.shapes = {path: x.shape[1:] for path, x in tensors.items()}
         blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in tensors.values()]
         return torch.cat(blocks, dim=1) if blocks[1:] else next(iter(blocks), None)
@@ -182,7 +188,8 @@ class NanChecks:
     def first_observation(self, observation: Any, mask: Tensor) -> Any:
         """Check the envs in `mask`, which have just been reset, and then do as `copy_rows`."""
         columns = self.columns(observation)
-        if isinstance(observation, Tensor) and columns is not None:  # one launch does both
+        is_whole = isinstance(observation, Tensor) and observation[0].numel() <= WIDE
+        if is_whole and columns is not None:  # one launch does both
             copy = observation.new_empty(observation.shape)
             self._launch(self._dim, mask, columns, copy.view(columns.shape))
             return copy

@@ -13,6 +13,7 @@ from simstate.vector.task import Outcome
 Info = dict[str, Any]
 # Observation, reward, terminated, truncated, info.
 Transition = tuple[Any, Tensor, Tensor, Tensor, Info]
+WIDE = 2048  # elements in one env's row of a tensor, beyond which it is handled as a picture is
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -56,9 +57,11 @@ def copy_rows(tree: Any, blank: Tensor) -> Any:
     """Copy what `check_rows` gave, with zeros for the envs in the mask `blank`."""
 
     def copy(tensor: Tensor) -> Tensor:
-        zero = as_tensor(0, blank.device, tensor.dtype)
-        rows = (-1, *[1] * (tensor.ndim - 1))
-        return torch.where(blank.view(rows), zero, tensor, out=tensor.new_empty(tensor.shape))
+        result = tensor.new_empty(tensor.shape)
+        source, out = map(_in_words, (tensor, result)) if _is_picture(tensor) else (tensor, result)
+        zero = as_tensor(0, blank.device, out.dtype)
+        torch.where(blank.view(-1, *[1] * (out.ndim - 1)), zero, source, out=out)
+        return result
 
     return map_tensors(copy, tree)
 
@@ -94,6 +97,16 @@ def without_masks(info: Info) -> Info:
     """Undo `with_masks`."""
     entries = ((key, value) for key, value in info.items() if not key.startswith("_"))
     return {key: without_masks(x) if isinstance(x, dict) else x for key, x in entries}
+
+
+def _is_picture(tensor: Tensor) -> bool:
+    """Tell whether a tensor's rows are wide, and can be moved eight bytes at a time."""
+    is_aligned = tensor.is_contiguous() and not (tensor.storage_offset() or tensor[0].nbytes % 8)
+    return tensor[0].numel() > WIDE and is_aligned
+
+
+def _in_words(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).view(torch.int64)
 
 
 def _check_keys(info: Mapping[Any, Any]) -> None:

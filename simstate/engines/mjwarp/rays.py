@@ -15,8 +15,8 @@ import warp as wp
 from torch import Tensor
 
 from simstate.compute.launch import MODULE, Launcher
-from simstate.compute.streams import warp_scope
 from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.meshes import Meshes
 from simstate.engines.protocol import Buffers
 from simstate.engines.shapes import GEOM_FIELDS, Shapes
 from simstate.engines.surface import (
@@ -34,7 +34,6 @@ from simstate.geometry.fused import vector_at
 wp.set_module_options(MODULE)
 
 _GEOM = mujoco.mjtGeom
-_MESHES = (_GEOM.mjGEOM_MESH.value, _GEOM.mjGEOM_SDF.value)
 # The columns of a geom's whole numbers, and of the floats that follow its pose.
 # The last three are the columns of its size and its variant among the per-env quantities or -1, and
 # the variant that it belongs to.
@@ -43,7 +42,8 @@ _SIZE, _BOUND = 7, 10
 
 
 @wp.func
-def _transform(pose: wp.array[float]) -> wp.transform:
+def transform_of(pose: wp.array[float]) -> wp.transform:
+    """Read a position and a wxyz quaternion of any length."""
     quat = wp.normalize(wp.quat(pose[4], pose[5], pose[6], pose[3]))
     return wp.transform(vector_at(pose, 0), quat)
 
@@ -70,9 +70,9 @@ def _hit_geoms(
         if kinds[geom, _VARIED] >= wp.int64(0):  # noqa: SIM102  (a kernel's `and` reads both sides)
             if physics[int(kinds[geom, _VARIED])] != float(kinds[geom, _VARIANT]):
                 continue
-        pose = _transform(shape)
+        pose = transform_of(shape)
         if kinds[geom, _ROW] >= wp.int64(0):
-            pose = _transform(bodies[int(kinds[geom, _ROW])]) * pose
+            pose = transform_of(bodies[int(kinds[geom, _ROW])]) * pose
         offset = pose.p - start
         closest = wp.clamp(wp.dot(offset, direction), 0.0, nearest) * direction
         if not wp.length(offset - closest) <= bound:
@@ -155,7 +155,7 @@ def _cast(
     physics_in: wp.array2d[float],
 ) -> None:
     env, ray = wp.tid()
-    pose = _transform(poses_in[env])
+    pose = transform_of(poses_in[env])
     direction = wp.quat_rotate(pose.q, vector_at(directions_in[ray], 0))
     distance = wp.float32(reach)
     if wp.length(pose.p) + wp.length(direction) < FARTHEST:
@@ -186,7 +186,7 @@ def _scan(
     physics_in: wp.array2d[float],
 ) -> None:
     env, point = wp.tid()
-    pose = _transform(poses_in[env])
+    pose = transform_of(poses_in[env])
     nose = wp.quat_rotate(pose.q, wp.vec3(1.0, 0.0, 0.0))
     ahead = wp.vec2(1.0, 0.0)
     if nose[0] != 0.0 or nose[1] != 0.0:
@@ -231,7 +231,7 @@ class Targets:
     ) -> None:
         self._device = device = buffers.bodies.device
         self._num_envs = len(buffers.bodies)
-        self._meshes: dict[tuple[int, int], wp.Mesh] = {}
+        self._meshes = meshes = Meshes(model, device)
         kinds = []
         shapes = []
         for geom in geoms:
@@ -239,7 +239,7 @@ class Targets:
             is_plane = kind == _GEOM.mjGEOM_PLANE
             row = buffers.body_rows[model.geom_bodyid[geom]]
             for columns, form in _forms(model, geom, buffers.shapes):
-                kinds.append((kind, row, self._mesh_id(model, kind, form["geom_dataid"]), *columns))
+                kinds.append((kind, row, meshes.id_of(kind, form["geom_dataid"]), *columns))
                 size = form["geom_size"] * (not (is_plane and endless_planes))
                 bound = np.inf if is_plane else 1.001 * form["geom_rbound"]
                 shapes.append((*form["geom_pos"], *form["geom_quat"], *size, bound))
@@ -276,18 +276,6 @@ class Targets:
         launch = Launcher(kernel, self._device, (pattern, *more, *self._fixed))
         return partial(launch, (self._num_envs, len(pattern)))
 
-    def _mesh_id(self, model: mujoco.MjModel, kind: int, data: int) -> int:
-        """Return the id of the Warp mesh that has a geom's triangles, or 0 for a primitive."""
-        key = kind, data
-        if kind not in (*_MESHES, _GEOM.mjGEOM_HFIELD.value):
-            return 0
-        if key not in self._meshes:
-            points, faces = (_of_mesh if kind in _MESHES else _of_height_field)(model, data)
-            with warp_scope(self._device):
-                arrays = wp.array(points, dtype=wp.vec3), wp.array(faces.ravel(), dtype=int)
-                self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah")
-        return int(self._meshes[key].id)
-
 
 def _forms(
     model: mujoco.MjModel, geom: int, shapes: Shapes
@@ -302,20 +290,3 @@ def _forms(
     for index in np.flatnonzero(variants.present[:, slot]):
         fields = {name: values[index, slot] for name, values in variants.fields.items()}
         yield (-1, shapes.column(body), int(index)), fields
-
-
-def _of_mesh(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:
-    points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-    return points, model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-
-
-def _of_height_field(model: mujoco.MjModel, field: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the points and triangles of a height field, with a skirt down to its base."""
-    half_x, half_y, height, base = model.hfield_size[field]
-    z = np.pad(height * model.hfield(field).data, 1, constant_values=-base)
-    x = np.pad(np.linspace(-half_x, half_x, z.shape[1] - 2), 1, mode="edge")
-    y = np.pad(np.linspace(-half_y, half_y, z.shape[0] - 2), 1, mode="edge")
-    ids = np.arange(z.size).reshape(z.shape)
-    sides = (ids[:-1, 1:], ids[1:, :-1])
-    faces = [np.stack([ids[:-1, :-1], side, ids[1:, 1:]], axis=-1) for side in sides]
-    return np.stack([*np.meshgrid(x, y), z], axis=-1).reshape(-1, 3), np.array(faces)

@@ -1,65 +1,209 @@
-"""MuJoCo Warp's ray tracer, which needs no display and no OpenGL. It has data of its own."""
+"""Draws one camera in many envs, with no display and no OpenGL. It serves both engines.
 
-import mujoco
-import mujoco_warp as mjw
-import numpy as np
+A pixel is a function of its own env's geoms alone. No tree spans the envs or remembers an earlier
+picture: each tile of pixels lists the geoms whose boxes reach into it, and its rays try those.
+"""
+
+from functools import cache
+from typing import Any
+
 import torch
+import warp as wp
+from torch import Tensor
 
-from simstate.compute.streams import warp_scope
-from simstate.engines.mjwarp.dispatch import Dispatcher
+from simstate.compute.launch import MODULE, Launcher
+from simstate.engines.looks import DEPTH, RGB, SEGMENTATION, Lens, Looks
+from simstate.engines.mjwarp.rays import transform_of
+from simstate.engines.mjwarp.scenery import FARTHEST, Placed, Placement, Scenery, Tables
+from simstate.engines.mjwarp.shading import SKY, Hit, make_meet, make_shade
 
-_GEOM = mujoco.mjtGeom
-_PRIMITIVES = ("PLANE", "SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX")
+wp.set_module_options(MODULE)
+
+# A tile's pixels. One CUDA warp draws it, two rows at a time.
+_WIDTH, _HEIGHT = 16, 8
+_THREADS = 32
+_PER_WORD = 32  # geoms in a word of a tile's list
+_TIE = 1.0 + 1e-5  # of surfaces that coincide, the later geom shows, as in MuJoCo's own pictures
+
+
+@wp.func_native("""
+#ifdef __CUDA_ARCH__
+return __ffs(bits) - 1;
+#else
+return __builtin_ctz(bits);
+#endif
+""")
+def _lowest_bit(bits: int) -> int:  # type: ignore[empty-body]
+    """Return the place of the lowest bit that is set."""
+
+
+@wp.func
+def _ray_at(intrinsics: wp.vec4, column: int, row: int) -> wp.vec3:
+    """Return the ray through a pixel in the camera's axes, scaled so that its distance is depth."""
+    x = (float(column) - intrinsics[2]) / intrinsics[0]
+    return wp.vec3(x, (float(row) - intrinsics[3]) / intrinsics[1], 1.0)
+
+
+@wp.func
+def _reaches(offset: wp.vec3, edges: wp.mat33, inwards: wp.vec3) -> bool:
+    """Tell whether a box has any point on the inner side of a plane through the camera."""
+    extent = wp.abs(edges @ inwards)
+    return wp.dot(offset, inwards) + extent[0] + extent[1] + extent[2] >= 0.0
+
+
+@wp.kernel
+def _list_geoms(
+    channels_in: wp.array[int],
+    poses_in: wp.array2d[float],
+    intrinsics: wp.vec4,
+    placed_in: wp.array2d[Placed],
+    lists_out: wp.array4d[int],
+) -> None:
+    """Set a bit for each geom whose box may show in a tile, which is taken a pixel wider."""
+    env, down, across, word = wp.tid()
+    if channels_in[env] == 0:
+        return
+    camera = transform_of(poses_in[env])
+    axes = wp.quat_to_matrix(camera.q)
+    low = _ray_at(intrinsics, across * _WIDTH - 1, down * _HEIGHT - 1)
+    high = _ray_at(intrinsics, (across + 1) * _WIDTH, (down + 1) * _HEIGHT)
+    bits = wp.int32(0)
+    first = word * _PER_WORD
+    last = wp.where(wp.length(camera.p) < FARTHEST, placed_in.shape[1], 0)
+    for index in range(first, wp.min(first + _PER_WORD, last)):
+        placed = placed_in[env, index]
+        offset = (placed.middle - camera.p) @ axes
+        edges = wp.diag(placed.half) @ wp.transpose(placed.axes) @ axes
+        if (
+            placed.is_shown != 0
+            and _reaches(offset, edges, wp.vec3(1.0, 0.0, -low[0]))
+            and _reaches(offset, edges, wp.vec3(-1.0, 0.0, high[0]))
+            and _reaches(offset, edges, wp.vec3(0.0, 1.0, -low[1]))
+            and _reaches(offset, edges, wp.vec3(0.0, -1.0, high[1]))
+            and _reaches(offset, edges, wp.vec3(0.0, 0.0, 1.0))
+        ):
+            bits = bits | (1 << (index - first))
+    lists_out[env, down, across, word] = bits
+
+
+@cache
+def _make_trace(has_assets: bool, has_shadows: bool) -> Any:
+    """Make the kernel that draws the channels whose bits an env has in `channels_in`."""
+    meet = make_meet(has_assets)
+    shade = make_shade(has_assets, has_shadows)
+
+    @wp.kernel(module="unique", module_options={**MODULE, "fast_math": True, "max_unroll": 3})
+    def trace(
+        channels_in: wp.array[int],
+        poses_in: wp.array2d[float],
+        lights_in: wp.array3d[float],
+        clear: float,
+        intrinsics: wp.vec4,
+        near: float,
+        far: float,
+        tables: Tables,
+        placed_in: wp.array2d[Placed],
+        lists_in: wp.array4d[int],
+        rgb_out: wp.array4d[wp.uint8],
+        depth_out: wp.array3d[float],
+        segmentation_out: wp.array3d[int],
+    ) -> None:
+        env, down, across, thread = wp.tid()
+        channels = channels_in[env]
+        column = across * _WIDTH + thread % _WIDTH
+        if channels == 0 or column >= depth_out.shape[2]:
+            return
+        camera = transform_of(poses_in[env])
+        axes = wp.quat_to_matrix(camera.q)
+        geoms = placed_in[env]
+        end = wp.min((down + 1) * _HEIGHT, depth_out.shape[1])
+        for row in range(down * _HEIGHT + thread // _WIDTH, end, _THREADS // _WIDTH):
+            ray = axes @ _ray_at(intrinsics, column, row)
+            start = camera.p + near * ray
+            hit = Hit()
+            hit.geom = -1
+            hit.distance = far - near
+            for word in range(lists_in.shape[3]):
+                bits = wp.int32(lists_in[env, down, across, word])
+                while bits != 0:
+                    index = word * _PER_WORD + _lowest_bit(bits)
+                    bits = bits ^ (1 << (index % _PER_WORD))
+                    other = meet(tables, index, geoms[index], start, ray, _TIE * hit.distance)
+                    if other.distance >= 0.0:
+                        hit = other
+
+            depth = wp.float32(0.0)
+            segmentation = wp.int32(0)
+            color = wp.vec3(SKY)
+            if hit.geom >= 0:
+                depth = near + hit.distance
+                segmentation = tables.geoms[hit.geom].segmentation
+                if channels & RGB != 0:
+                    point = start + hit.distance * ray
+                    backwards = -axes @ wp.vec3(0.0, 0.0, 1.0)
+                    color = shade(
+                        tables, geoms, lights_in[env], hit, point, -wp.normalize(ray), backwards,
+                        depth / intrinsics[1],
+                    )  # fmt: skip
+                    color = wp.min(color, wp.vec3(1.0))
+                    if depth > clear and tables.geoms[hit.geom].is_ground != 0:
+                        color = wp.lerp(SKY, color, (clear / depth) * (clear / depth))
+            if channels & RGB != 0:
+                for i in range(3):
+                    rgb_out[env, row, column, i] = wp.uint8(255.0 * color[i] + 0.5)
+            if channels & DEPTH != 0:
+                depth_out[env, row, column] = depth
+            if channels & SEGMENTATION != 0:
+                segmentation_out[env, row, column] = segmentation
+
+    return trace
 
 
 class RayTracer:
-    """A renderer of the geoms of `model` through its first camera. `size` is width and height."""
+    """The pictures that one lens takes of a scenery in `count` envs.
 
-    def __init__(self, model: mujoco.MjModel, size: tuple[int, int], device: torch.device) -> None:
-        self._size = size
-        self._device = device
-        self._dispatcher = Dispatcher(device)
-        with warp_scope(device):
-            self._model = mjw.put_model(model)
-            self._data = mjw.make_data(model, nconmax=1, njmax=1)
-            self._context = mjw.create_render_context(
-                model,
-                cam_res=size,
-                render_rgb=True,
-                render_depth=True,
-                render_seg=True,
-                use_shadows=True,
-            )
-            self._data.light_xpos.assign(model.light_pos[None])
-            self._data.light_xdir.assign(model.light_dir[None])
-        # The kernel is compiled for these types. With all primitives, most scenes share one.
-        types = {getattr(_GEOM, f"mjGEOM_{name}").value for name in _PRIMITIVES}
-        self._context.geom_ray_types = tuple(sorted(types.union(self._context.geom_ray_types)))
+    Attributes:
+        placement: Where the geoms are, which the caller updates before it draws.
+        pictures: The live picture of each channel, by its bit. RGB is uint8 of shape
+            `(count, height, width, 3)`, and the others are float32 and int32 without the last axis.
+    """
 
-    def draw(
-        self, geoms: np.ndarray, sizes: np.ndarray, eye: np.ndarray, axes: np.ndarray
-    ) -> list[np.ndarray]:
-        """Return uint8 colours `(height, width, 3)`, depths, and geom ids with -1 for the sky.
+    def __init__(
+        self, scenery: Scenery, lens: Lens, count: int, has_shadows: bool, has_markers: bool = False
+    ) -> None:
+        device = scenery.device
+        width, height = lens.size
 
-        `geoms` and `sizes` have a pose and a size for each geom. `eye` is the camera's position,
-        and the columns of `axes` point to the camera's right, up and back.
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros((count, *shape), dtype=dtype, device=device)
+
+        self.placement = Placement(scenery, count, has_markers)
+        self.pictures = {
+            RGB: zeros(torch.uint8, height, width, 3),
+            DEPTH: zeros(torch.float32, height, width),
+            SEGMENTATION: zeros(torch.int32, height, width),
+        }
+        self._scenery = scenery  # which owns the memory that the launches read
+        self._tiles = (count, -(-height // _HEIGHT), -(-width // _WIDTH))
+        self._words = -(-self.placement.placed.shape[1] // _PER_WORD)
+        intrinsics = [*lens.focal, *lens.center]
+        lists = (
+            self.placement.placed.__ctype__(),
+            zeros(torch.int32, *self._tiles[1:], self._words),
+        )
+        self._list = Launcher(_list_geoms, device, (intrinsics, *lists))
+        fixed = (intrinsics, lens.near, lens.far, scenery.tables.__ctype__(), *lists)
+        kernel = _make_trace(scenery.has_assets, has_shadows)
+        self._trace = Launcher(kernel, device, (*fixed, *self.pictures.values()), block=128)
+
+    def draw(self, channels: Tensor, poses: Tensor, looks: Looks, clear: float = FARTHEST) -> None:
+        """Draw into `pictures`, and leave what is not asked for as it is.
+
+        Args:
+            channels: The bits of the channels to draw in each env, as int32 of shape `(count,)`.
+            poses: The camera's pose in each env, `(count, 7)`, with x right, y down and z forward.
+            looks: The envs' lights.
+            clear: The depth in metres beyond which the ground fades into the sky.
         """
-        model = self._model
-        data = self._data
-        context = self._context
-        with warp_scope(self._device):
-            model.geom_size.assign(sizes[None])
-            data.geom_xpos.assign(geoms[None, :, :3])
-            data.geom_xquat.assign(geoms[None, :, 3:])
-            data.cam_xpos.assign(eye[None, None])
-            data.cam_xmat.assign(axes[None, None])
-            self._dispatcher.run(self._trace, model, data)
-            outputs = [
-                x.numpy()[0] for x in (context.rgb_data, context.depth_data, context.seg_data)
-            ]
-        bgra, depths, hits = (x.reshape(*self._size[::-1], -1).copy() for x in outputs)
-        return [bgra.view(np.uint8)[..., 2::-1], depths[..., 0], hits[..., 0]]
-
-    def _trace(self, model: mjw.Model, data: mjw.Data) -> None:
-        mjw.refit_bvh(model, data, self._context)
-        mjw.render(model, data, self._context)
+        self._list((*self._tiles, self._words), channels, poses)
+        self._trace((*self._tiles, _THREADS), channels, poses, looks.lights, clear)

@@ -33,5 +33,6 @@ class Building:
             raise TypeError(f"the first argument is a name, a str; got {name!r}")
         if not name or "/" in name or not name.isprintable():
             raise ValueError(f"a name must be printable, not empty, and have no '/', got {name!r}")
-        if name in self._contents or name in self._sensors:
+        lights = self.blueprint.appearance.lights.handles
+        if name in self._contents or name in self._sensors or name in lights:
             raise ValueError(f"the name {name!r} is already used in this scene; choose another")
