@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from simstate.assets.arguments import resolve_color
+from simstate.assets.looks import UNSET_RGBA
 from simstate.compute.options import positive_number
 from simstate.engines.protocol import Buffers
 from simstate.engines.surface import terrain_geoms
@@ -14,7 +15,6 @@ from simstate.rendering.lights import Lights
 from simstate.rendering.viewpoint import Viewpoint
 from simstate.structs.fields import Field
 
-_UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
 _FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
 _SHOWN_GROUPS = (0, 1, 2)
 _TERRAIN_SQUARE = 0.5  # m
@@ -88,9 +88,9 @@ class Appearance:
         is_terrain = np.isin(np.arange(model.ngeom), terrain_geoms(model))
         is_plane = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
         is_floor = is_plane & (model.geom_matid < 0)
-        unset = np.vstack([model.mat_rgba, _UNSET_RGBA])[model.geom_matid]
+        unset = np.vstack([model.mat_rgba, UNSET_RGBA])[model.geom_matid]
         unset[is_floor | is_terrain] = _FLOOR_RGBA
-        is_unset = (model.geom_rgba == _UNSET_RGBA).all(axis=1, keepdims=True)
+        is_unset = (model.geom_rgba == UNSET_RGBA).all(axis=1, keepdims=True)
         return roles | {
             "row": rows,
             "segmentation": np.isin(bodies, [model.body(x).id for x in solids]) * (rows + 1),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from simstate.buffers.checked import CheckedView, Rule
 from simstate.buffers.context import WriteContext
-from simstate.engines.looks import (
+from simstate.engines.optics import (
     AMBIENT,
     DIRECTIONAL,
     HEADLIGHT,
@@ -104,7 +104,7 @@ class Lights:
         return self.handles[name]
 
     def bind(self, context: WriteContext, num_envs: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Give each handle its views, and return `Looks.lights` and the parts that can change."""
+        """Give each handle its views, and return `Sights.lights` and the parts that can change."""
         kinds = {row[0] for row in self._rows}
         rows = [*self._rows, *_FILL * (AMBIENT not in kinds), *[_SUN] * (kinds <= {AMBIENT})]
         lights = torch.tensor(rows, dtype=torch.float32, device=context.device)

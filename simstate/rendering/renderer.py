@@ -16,7 +16,7 @@ from simstate.buffers.checked import CheckedView, Rule
 from simstate.buffers.context import WriteContext
 from simstate.buffers.view import View
 from simstate.compute.tensors import CPU
-from simstate.engines.looks import RGB, Looks
+from simstate.engines.optics import RGB, Sights
 from simstate.engines.protocol import Buffers
 from simstate.engines.surface import terrain_geoms
 from simstate.geometry.pose import Pose
@@ -40,15 +40,15 @@ class FramePoses:
     """A copy on the host of all that pictures of `n` envs show.
 
     Attributes:
-        looks: The envs, with a row for each marker after those of the bodies.
+        sights: The envs, with a row for each marker after those of the bodies.
         camera_body: The pose of the body that the camera moves with, of shape `(n, 7)`, if any.
     """
 
-    looks: Looks
+    sights: Sights
     camera_body: Tensor | None
 
     def __len__(self) -> int:
-        return len(self.looks.bodies)
+        return len(self.sights.bodies)
 
 
 class Renderer:
@@ -64,7 +64,7 @@ class Renderer:
         context: The scene's device and lock.
 
     Attributes:
-        looks: Live views of all that the pictures of every env depend on.
+        sights: Live views of all that the pictures of every env depend on.
         state: Those of its tensors that only pictures have, and that can change.
     """
 
@@ -85,7 +85,7 @@ class Renderer:
         num_envs = len(buffers.bodies)
         lights, self.state = appearance.lights.bind(context, num_envs)
         colors = lights.new_full((num_envs, len(appearance.painted), 4), _UNPAINTED)
-        self.looks = Looks(buffers.bodies[..., :7], buffers.physics.matrix, colors, lights)
+        self.sights = Sights(buffers.bodies[..., :7], buffers.physics.matrix, colors, lights)
         for solid, body in contents.solids.items():
             self._bind_color(solid.name, body, contents.bindings[solid])
 
@@ -95,14 +95,14 @@ class Renderer:
 
     def capture(self, envs: Tensor) -> FramePoses:
         """Copy to the host what pictures show of the envs at the positions `envs`."""
-        looks = self.looks.map(lambda each: each[envs].cpu())
-        rows = [looks.bodies]
+        sights = self.sights.map(lambda each: each[envs].cpu())
+        rows = [sights.bodies]
         for marker in self.appearance.markers:
             points = marker.field.value[envs, None].cpu()
             rows.append(Pose(torch.nn.functional.pad(points, (0, 3 - points.shape[2]))).raw_pose)
         body = self.appearance.camera.body
         camera_body = None if body is None else body.pose.raw_pose[envs].cpu()
-        return FramePoses(looks._replace(bodies=torch.cat(rows, dim=1)), camera_body)
+        return FramePoses(sights._replace(bodies=torch.cat(rows, dim=1)), camera_body)
 
     def draw(self, poses: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
         """Draw the env at `index` in `poses`, as uint8 RGB of shape `(height, width, 3)`.
@@ -113,13 +113,13 @@ class Renderer:
         device = self._context.device
         with self._context.lock, torch.inference_mode(False), CPU:
             tracer = self._tracer((scale * size[0], scale * size[1]))
-            looks = poses.looks.map(lambda each: each[index, None].to(device))
-            tracer.placement.update(looks)
+            sights = poses.sights.map(lambda each: each[index, None].to(device))
+            tracer.placement.update(sights)
             body = None if poses.camera_body is None else Pose.from_raw(poses.camera_body[index])
             pose, distance = self._view(tracer, body)
             clear = max((4 if terrain_geoms(self._model) else 1.5) * distance, 1.5)
             channels = torch.tensor([RGB], dtype=torch.int32, device=device)
-            tracer.draw(channels, pose.raw_pose[None].to(device), looks, clear)
+            tracer.draw(channels, pose.raw_pose[None].to(device), sights, clear)
             picture = Image.fromarray(tracer.pictures[RGB][0].cpu().numpy())
             return np.array(picture.reduce(scale))
 
@@ -143,7 +143,7 @@ class Renderer:
     def _bind_color(self, name: str, body: str, views: Views) -> None:
         views.lacking["color"] = f"call builder.enable('color', {name!r}) in the build"
         if body in self.appearance.painted:
-            rows = self.looks.colors[:, self.appearance.painted.index(body)]
+            rows = self.sights.colors[:, self.appearance.painted.index(body)]
             rule = Rule(0, "from 0 to 1", 1)
             views["color"] = CheckedView(self._context, f"{name}.color", rows, range(4), rule, ())
             own = self._roles["rgba"][self._shown]

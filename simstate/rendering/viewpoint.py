@@ -10,7 +10,7 @@ import torch
 from simstate.assets.arguments import as_numbers
 from simstate.compute.options import positive_number, whole_number
 from simstate.compute.tensors import as_tensor, device_of
-from simstate.engines.looks import Lens
+from simstate.engines.optics import Lens
 from simstate.geometry import rotations
 from simstate.geometry.pose import Pose
 from simstate.structs.frames import Frame

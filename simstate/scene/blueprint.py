@@ -41,6 +41,7 @@ from simstate.terrain import Terrain, geoms
 
 _TerrainForm = Callable[[mujoco.MjSpec, Terrain, dict[str, Any]], None]
 _ActorForm = Callable[[ActorModel, mujoco.MjSpec], None]
+_RobotForm = Callable[[Robot, mujoco.MjSpec], None]
 
 
 class Blueprint:
@@ -166,7 +167,7 @@ class Blueprint:
 
     def compile_for_pictures(self) -> mujoco.MjModel:
         """Compile a second model, which has the shapes that show, and the markers."""
-        spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to)
+        spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to, Robot.add_drawn_to)
         return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
 
     def _add_rotors(
@@ -206,13 +207,16 @@ class Blueprint:
             self.option.add_file(owner, ELLIPTIC_CONES)
 
     def _assemble(
-        self, add_terrain: _TerrainForm, add_actor: _ActorForm = ActorModel.add_to
+        self,
+        add_terrain: _TerrainForm,
+        add_actor: _ActorForm = ActorModel.add_to,
+        add_robot: _RobotForm = Robot.add_to,
     ) -> mujoco.MjSpec:
         spec = mujoco.MjSpec()
         self.option.write_to(spec.option)
         for part in self._parts:
             if isinstance(part, str):
-                self.robots[part].add_to(spec)
+                add_robot(self.robots[part], spec)
             elif isinstance(part, ActorModel):
                 add_actor(part, spec)
             else:

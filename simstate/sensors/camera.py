@@ -17,7 +17,7 @@ from simstate.buffers.quaternions import QuaternionView
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.unfused import Access, unfused
-from simstate.engines.looks import DEPTH, RGB, SEGMENTATION, Lens
+from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens
 from simstate.geometry.pose import Pose, in_wxyz
 from simstate.rendering.viewpoint import looking_at
 from simstate.sensors.base import PICTURES, Host, SensorKind
@@ -171,9 +171,9 @@ class _Film:
         device = host.context.device
         self.read_in_hooks = 0
         self._camera = camera
-        self._looks = looks = host.renderer.looks
+        self._sights = sights = host.renderer.sights
         self.tracer = RayTracer(host.renderer.scenery, setup.lens, host.num_envs, setup.has_shadows)
-        width = 7 + sum(each[0].numel() for each in looks)
+        width = 7 + sum(each[0].numel() for each in sights)
         seen = torch.zeros((host.num_envs, width), dtype=torch.int32, device=device)
         stale = seen.new_full((host.num_envs,), _ALL_CHANNELS)
         self._to_draw = torch.zeros_like(stale)
@@ -183,9 +183,9 @@ class _Film:
     def draw(self, channels: int) -> None:
         """Bring some channels up to date. The links' poses must be."""
         poses = self._camera.pose.raw_pose
-        self._find_stale(torch.cat([poses, *(x.flatten(1) for x in self._looks)], 1), channels)
-        self.tracer.placement.update(self._looks)
-        self.tracer.draw(self._to_draw, poses, self._looks)
+        self._find_stale(torch.cat([poses, *(x.flatten(1) for x in self._sights)], 1), channels)
+        self.tracer.placement.update(self._sights)
+        self.tracer.draw(self._to_draw, poses, self._sights)
 
 
 class Cameras(SensorKind):

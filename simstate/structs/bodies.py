@@ -214,7 +214,7 @@ class Solid(Pushable):
         return self._views.compute("segmentation_id")
 
     def set_color(self, value: Any, *, mask: Any = None, env_ids: Any = None) -> None:
-        """Give all the body's geoms one colour in the selected envs, which tints any texture.
+        """Give all the body's geoms one colour in the selected envs, in place of any texture.
 
         Args:
             value: Red, green, blue and optional alpha from 0 to 1, for all envs or for each. An

@@ -179,7 +179,8 @@ def test_a_mesh_has_its_own_texture(tmp_path, kind, holder):
 
 
 def test_a_picture_shows_a_texture_the_right_way_up(tmp_path):
-    builder = builder_of(write_files(tmp_path, TEXTURED["glb"]), scale=[4, 1, 1])
+    files = {"a.urdf": urdf(mesh("block.glb", "4 1 1")), **TEXTURED["glb"]}
+    builder = builder_of(write_files(tmp_path, files))
     builder.set_camera([0, -1.125, 0], fov=28)  # its front fills the picture
     picture = builder.build(1, engine="mujoco").render(size=(16, 16))
     assert np.array_equal(picture[4::8, 4::8] > 60, QUADRANTS > 0)

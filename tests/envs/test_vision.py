@@ -8,8 +8,8 @@ import robots
 import simstate as ss
 from helpers import MODES, TABLETOP, assert_same_bits, make, play, random_actions
 from promise import assert_no_env_differs, check_the_promise, trajectory
-from simstate.engines.looks import DEPTH, RGB
 from simstate.engines.mjwarp.raytracer import RayTracer
+from simstate.engines.optics import DEPTH, RGB
 from simstate_envs import PickCube
 from simstate_envs.vision import CHANNELS
 

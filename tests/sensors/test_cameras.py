@@ -296,7 +296,7 @@ def test_snapshots_cover_pictures_and_fit_scenes_with_others(tmp_path):
     assert_same_bits(bare.state, ball.state)
 
 
-def test_a_files_texture_shows(device):
+def test_a_files_texture_shows_until_a_colour_is_set(device):
     spec = mujoco.MjSpec.from_string(
         """<mujoco><asset>
         <texture name="t" type="2d" builtin="checker" rgb1="1 0 0" rgb2="0 0 1"
@@ -306,10 +306,12 @@ def test_a_files_texture_shows(device):
         </mujoco>"""
     )
     builder = ss.SceneBuilder()
-    builder.add_articulation("board", spec)
+    board = builder.add_articulation("board", spec)
+    builder.enable("color", board)
     camera = builder.add_camera("down", (2, 2), position=[0, 0, 2])
-    builder.build(1, device=device)
-    assert camera.rgb[0].argmax(dim=2).tolist() == [[0, 2], [2, 0]]
+    builder.build(2, device=device)
+    board.root_link.set_color(GREEN, env_ids=[1])
+    assert camera.rgb.argmax(dim=3).tolist() == [[[0, 2], [2, 0]], [[1, 1], [1, 1]]]
 
 
 def test_pictures_that_cannot_fit_are_refused_with_their_size(device):

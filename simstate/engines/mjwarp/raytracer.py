@@ -12,10 +12,10 @@ import warp as wp
 from torch import Tensor
 
 from simstate.compute.launch import MODULE, Launcher
-from simstate.engines.looks import DEPTH, RGB, SEGMENTATION, Lens, Looks
 from simstate.engines.mjwarp.rays import transform_of
 from simstate.engines.mjwarp.scenery import FARTHEST, Placed, Placement, Scenery, Tables
 from simstate.engines.mjwarp.shading import SKY, Hit, make_meet, make_shade
+from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens, Sights
 
 wp.set_module_options(MODULE)
 
@@ -196,14 +196,16 @@ class RayTracer:
         kernel = _make_trace(scenery.has_assets, has_shadows)
         self._trace = Launcher(kernel, device, (*fixed, *self.pictures.values()), block=128)
 
-    def draw(self, channels: Tensor, poses: Tensor, looks: Looks, clear: float = FARTHEST) -> None:
+    def draw(
+        self, channels: Tensor, poses: Tensor, sights: Sights, clear: float = FARTHEST
+    ) -> None:
         """Draw into `pictures`, and leave what is not asked for as it is.
 
         Args:
             channels: The bits of the channels to draw in each env, as int32 of shape `(count,)`.
             poses: The camera's pose in each env, `(count, 7)`, with x right, y down and z forward.
-            looks: The envs' lights.
+            sights: The envs' lights.
             clear: The depth in metres beyond which the ground fades into the sky.
         """
         self._list((*self._tiles, self._words), channels, poses)
-        self._trace((*self._tiles, _THREADS), channels, poses, looks.lights, clear)
+        self._trace((*self._tiles, _THREADS), channels, poses, sights.lights, clear)

@@ -10,10 +10,10 @@ import warp as wp
 
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import warp_scope
-from simstate.engines.looks import Looks
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.meshes import Meshes
 from simstate.engines.mjwarp.rays import transform_of
+from simstate.engines.optics import Sights
 from simstate.geometry.fused import vector_at
 
 wp.set_module_options(MODULE)
@@ -30,11 +30,11 @@ _CYLINDER = mujoco.mjtGeom.mjGEOM_CYLINDER.value
 class Geom:
     """What is the same about a geom in all envs. An index is -1 where there is nothing."""
 
-    row: int  # its body's, in `Looks.bodies`
-    size_column: int  # in `Looks.physics`
+    row: int  # its body's, in `Sights.bodies`
+    size_column: int  # in `Sights.physics`
     variant_column: int
     variant: int  # the one that it belongs to
-    color_row: int  # in `Looks.colors`
+    color_row: int  # in `Sights.colors`
     segmentation: int
     is_ground: int  # whether it fades into the haze
     square: float  # the metres of a square of its chequered pattern, or 0
@@ -80,6 +80,7 @@ class Placed:
     middle: wp.vec3  # of its bounding box, which has the same axes
     half: wp.vec3
     color: wp.vec3
+    is_painted: int  # whether that colour takes the place of any texture too
     is_shown: int
 
 
@@ -124,6 +125,7 @@ def _place(
         is_shown = is_shown and color[3] != 0.0
         if color[3] > 0.0:
             placed.color = vector_at(color, 0)
+            placed.is_painted = 1
     if geom.variant_column >= 0:
         is_shown = is_shown and physics_in[env, geom.variant_column] == float(geom.variant)
     placed.is_shown = int(is_shown)
@@ -191,9 +193,9 @@ class Placement:
         fixed = (scenery.tables.__ctype__(), self.placed.__ctype__())
         self._launch = Launcher(_place, scenery.device, fixed)
 
-    def update(self, looks: Looks) -> None:
-        """Put the geoms where `looks` has their bodies."""
-        self._launch(self._dim, looks.bodies, looks.physics, looks.colors)
+    def update(self, sights: Sights) -> None:
+        """Put the geoms where `sights` has their bodies."""
+        self._launch(self._dim, sights.bodies, sights.physics, sights.colors)
 
     def to_host(self) -> np.ndarray:
         """Return `placed` as an array of records, which waits for the device."""

@@ -9,7 +9,9 @@ from typing import Any
 import mujoco
 import warp as wp
 
-from simstate.engines.looks import (
+from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.scenery import FARTHEST, HEIGHT_FIELD, PLANE, Placed, Tables
+from simstate.engines.optics import (
     AMBIENT,
     HEADLIGHT,
     LIGHT_COLOR,
@@ -17,8 +19,6 @@ from simstate.engines.looks import (
     LIGHT_VECTOR,
     POINT,
 )
-from simstate.engines.mjwarp import private
-from simstate.engines.mjwarp.scenery import FARTHEST, HEIGHT_FIELD, PLANE, Placed, Tables
 from simstate.geometry.fused import vector_at
 
 SKY = wp.vec3(218.0 / 255.0, 228.0 / 255.0, 240.0 / 255.0)
@@ -135,7 +135,7 @@ def make_shade(has_assets: bool, has_shadows: bool) -> Any:
         if wp.static(has_assets):
             if geom.mesh >= 0:
                 normal = _smooth_normal(tables, geom.mesh, placed.axes, hit)
-            if geom.texture >= 0:
+            if geom.texture >= 0 and placed.is_painted == 0:
                 texel = _sample_texture(
                     tables.types, tables.mesh_faceadr, hit.geom, placed.size, geom.repeat,
                     geom.is_uniform != 0, tables.textures[geom.texture], placed.pos, placed.axes,

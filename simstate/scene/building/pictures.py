@@ -8,7 +8,7 @@ import numpy as np
 
 from simstate.assets.arguments import Placement, resolve_placement
 from simstate.compute.options import flag, positive_number
-from simstate.engines.looks import Lens
+from simstate.engines.optics import Lens
 from simstate.rendering import viewpoint
 from simstate.rendering.appearance import make_marker
 from simstate.rendering.lights import Light

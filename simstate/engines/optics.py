@@ -14,7 +14,7 @@ LIGHT_KIND, LIGHT_VECTOR, LIGHT_COLOR = 0, 1, 4
 RGB, DEPTH, SEGMENTATION = 1, 2, 4
 
 
-class Looks(NamedTuple):
+class Sights(NamedTuple):
     """All that the pictures of `n` envs depend on, besides the model and the camera.
 
     Attributes:
@@ -30,9 +30,9 @@ class Looks(NamedTuple):
     colors: Tensor
     lights: Tensor
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Looks":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Sights":
         """Apply a function to each of the tensors."""
-        return Looks(*map(function, self))
+        return Sights(*map(function, self))
 
 
 @dataclass(frozen=True)
