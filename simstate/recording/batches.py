@@ -105,7 +105,8 @@ def rerun_together(
                 leaves[slot][name][time] = row
 
     def prepare(time: int, slots: Iterable[int]) -> Any:
-        return prepare_step(env, provenance, {k: (padded[k], firsts[k] + time) for k in slots})
+        following = {slot: (padded[slot], firsts[slot] + time) for slot in slots}
+        return prepare_step(env, provenance, following, is_first=time == 0)
 
     try:
         keep(prepare(0, range(env.num_envs)), 0, list(range(len(lengths))))

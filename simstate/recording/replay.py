@@ -12,10 +12,11 @@ from simstate.recording import chunks
 from simstate.recording.folder import Manifest
 from simstate.recording.hashes import hashed_observations
 from simstate.recording.migrations import chained_observation_hash
-from simstate.recording.step_buffer import PICTURES, RESULTS, StepBuffer
+from simstate.recording.step_buffer import RESULTS, StepBuffer
 from simstate.scene.migrations.corrections import NEW_FAULTS
 from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.sensors.base import PICTURES
 from simstate.storage.files import Arrays, under
 from simstate.structs.names import list_briefly
 from simstate.vector.env import TaskVectorEnv
@@ -56,7 +57,7 @@ def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterat
     env.runner.observers.append(buffer)
     try:
         for i in range(first, len(trajectory["steps/starts"])):
-            prepare_step(env, manifest.provenance, {0: (trajectory, i)})
+            prepare_step(env, manifest.provenance, {0: (trajectory, i)}, is_first=i == first)
             if i == first:
                 yield ReplayStep(step_number(trajectory, i) - 1, [])
             recorded = chunks.row(trajectory, "steps", i)
@@ -126,13 +127,19 @@ def step_number(trajectory: Arrays, i: int) -> int:
 
 
 def prepare_step(
-    env: TaskVectorEnv, provenance: Provenance, steps: Mapping[int, tuple[Arrays, int]]
+    env: TaskVectorEnv,
+    provenance: Provenance,
+    steps: Mapping[int, tuple[Arrays, int]],
+    is_first: bool,
 ) -> Any:
     """Set the parameters before a step, and restore the envs for which it has a stored start.
+
+    The cameras, colours and lights that a start lacks are as the episode's reset makes them.
 
     Args:
         steps: By an env's position, its trajectory and the index of its next step. They must
             agree on the parameters.
+        is_first: Whether every env begins its trajectory here.
 
     Returns:
         The observation if it restored any env, and else `None`.
@@ -145,11 +152,24 @@ def prepare_step(
         for env_id, (trajectory, i) in steps.items()
         if (index := trajectory["steps/starts"][i]) >= 0
     }
-    # Fitting comes first, since it says best what is wrong with a scene that has changed.
-    snapshot = _as_snapshot(env, provenance, list(starts.values()), parameters) if starts else None
-    for name, value in parameters.items():
-        env.scene.parameters[name].set(value)
-    return None if snapshot is None else env.restore(snapshot, env_ids=list(starts))
+    if not starts:
+        _set_parameters(env, parameters)
+        return None
+    env_ids = list(starts)
+    parts = {
+        name: np.concatenate([x[name] for x in starts.values()]) for name in starts[env_ids[0]]
+    }
+    snapshot = _as_snapshot(env, provenance, parts, parameters)  # raises if the scene has changed
+    _set_parameters(env, parameters)
+    names = env.runner.state.table.tensors
+    if lacking := [name for name in names if name.startswith(PICTURES) and name not in parts]:
+        if is_first:
+            env.restore(snapshot)
+            env.reset(options={"episode": env.episode})
+        present = env.snapshot()[env_ids].data.parts()
+        parts |= {name: present[name] for name in lacking}
+        snapshot = _as_snapshot(env, provenance, parts, parameters)
+    return env.restore(snapshot, env_ids=env_ids)
 
 
 def repeat_step(
@@ -187,13 +207,17 @@ def differences(now: Arrays, recorded: Arrays) -> list[str]:
     return found + [f"{x} ({now[x][0]}, recorded as {recorded[x][0]})" for x in results]
 
 
+def _set_parameters(env: TaskVectorEnv, parameters: Arrays) -> None:
+    for name, value in parameters.items():
+        env.scene.parameters[name].set(value)
+
+
 def _as_snapshot(
-    env: TaskVectorEnv, provenance: Provenance, starts: list[Arrays], parameters: Arrays
+    env: TaskVectorEnv, provenance: Provenance, parts: Arrays, parameters: Arrays
 ) -> Snapshot:
     """Return some rows of `starts` as a snapshot that fits the env."""
     declared = env.scene.parameters.items()  # a recording leaves out those that are empty
     empty = {name: each.value.cpu().numpy() for name, each in declared if 0 in each.shape}
-    parts = {name: np.concatenate([start[name] for start in starts]) for name in starts[0]}
     snapshot = Snapshot(SnapshotData.from_parts(parts, parameters | empty, provenance))
     return env.runner.state.fit(snapshot, _WHAT)
 

@@ -8,6 +8,7 @@ from typing import Any
 from gymnasium.vector.utils import create_empty_array
 
 from simstate.recording.batches import MismatchError, Rerun, rerun_together, sharing_parameters
+from simstate.recording.pictures import built_pictures, without_rebuilt_pictures
 from simstate.recording.reader import Key, Reader
 from simstate.recording.remake import remake_env
 from simstate.recording.replay import likely_causes
@@ -57,8 +58,10 @@ class Replayer:
     def rerun(self, keys: Sequence[Key]) -> Iterator[Rerun]:
         """Yield some trajectories in their order, and raise at a batch in which one differs."""
         size = self.env.num_envs
+        pictures = (self._reader.manifest.setup.pictures, built_pictures(self.env))
         for first in range(0, len(keys), size):
-            for group in sharing_parameters(self._reader.read(keys[first : first + size])):
+            read = self._reader.read(keys[first : first + size])
+            for group in sharing_parameters(without_rebuilt_pictures(x, *pictures) for x in read):
                 try:
                     yield from rerun_together(self.env, self._reader.manifest.provenance, group)
                 except MismatchError as error:
@@ -93,6 +96,7 @@ class Replayer:
 
     def _differs(self, trajectory: Arrays, options: Mapping[str, Any]) -> bool:
         """Return whether an env can be made with these options, and fails to repeat the steps."""
+        trajectory = without_rebuilt_pictures(trajectory, self._reader.manifest.setup.pictures, {})
         try:
             with closing(self._make_env(options, 1)) as env:
                 rerun_together(env, self._reader.manifest.provenance, [trajectory])

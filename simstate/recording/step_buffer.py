@@ -10,11 +10,11 @@ from torch import Tensor
 
 from simstate.buffers.table import Layout, Table
 from simstate.recording.hashes import ObservationHasher, hash_rows, hashed_observations
+from simstate.sensors.base import PICTURES
 from simstate.storage.files import Arrays
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Transition
 
-PICTURES = "pictures/"
 RESULTS = {
     "reward": torch.float32,
     "terminated": torch.bool,

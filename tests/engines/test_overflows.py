@@ -120,6 +120,8 @@ def test_mujoco_warp_episodes_replay_from_before_and_after_growing(tmp_path, cap
     for episode, end in ((0, "1 steps, terminated, fault NJMAX"), (1, "3 steps, unfinished")):
         assert main(["replay", str(tmp_path / "run"), "--env=1", f"--episode={episode}"]) == 0
         assert re.search(f"{end}\nmatched", capsys.readouterr().out)
+    ended, later = (x for x in ss.Recording(tmp_path / "run").episodes if x.env_id == 1)
+    assert later.observations()[-1].any() and not ended.observations()[-1].any()
 
 
 def test_an_episode_that_a_full_pool_ended_replays_up_to_that_step(tmp_path, capsys):

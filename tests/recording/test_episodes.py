@@ -4,6 +4,8 @@ import json
 from math import nan
 from unittest.mock import Mock
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import simstate as ss
@@ -105,6 +107,25 @@ def test_an_episode_whose_early_steps_were_dropped_starts_at_its_first_state(tmp
     assert episode.first_step in (10, 20) and episode.first_step + episode.length == 35
     assert_equal(episode.actions, met["actions"][episode.first_step :])
     assert_equal(episode.observations(), met["observations"][episode.first_step :])
+
+
+class Pushed(Sketch):
+    action_space = gym.spaces.Discrete(3)
+
+    def act(self, action):
+        super().act((action - 1.0)[:, None].expand(-1, 2))
+
+
+ss.register("tests/Pushed-v0", Pushed)
+
+
+def test_discrete_actions_stay_integers(tmp_path):
+    env = ss.Recorder(make("tests/Pushed-v0", 1, device="cpu"), tmp_path)
+    seen = [env.reset(seed=0)[0][0], *(env.step([action])[0][0] for action in (0, 1, 2))]
+    env.close()
+    (episode,) = ss.Recording(tmp_path).episodes
+    assert_equal(episode.actions, np.array([0, 1, 2]))
+    assert_equal(episode.observations(), np.stack(seen))
 
 
 def test_a_recording_without_steps_has_no_episodes(tmp_path):
