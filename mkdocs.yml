@@ -29,6 +29,7 @@ nav:
       - docs/verify.md
       - docs/snapshots.md
       - docs/pictures.md
+      - docs/cameras.md
       - docs/datasets.md
       - docs/performance.md
   - API reference:
