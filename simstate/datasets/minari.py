@@ -1,7 +1,9 @@
 """Writes a Minari data set, through Minari's own HDF5 storage."""
 
+import errno
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.metadata import version
@@ -18,9 +20,11 @@ from minari.dataset.minari_storage import MinariStorage
 
 from simstate.datasets.source import Source, truncations
 from simstate.recording.batches import Rerun
+from simstate.rl.groups import as_groups
 
 # These say how a batch runs. Minari makes a single env, on whichever machine reads the data.
 _OF_THE_RUN = ("autoreset_mode", "stagger", "device", "backend", "graph", "output", "num_envs")
+_SPARE_BYTES = 64 * 2**20  # for what HDF5 has yet to write
 
 
 def write(folder: Path, source: Source, episodes: Iterable[Rerun]) -> None:
@@ -32,6 +36,7 @@ def write(folder: Path, source: Source, episodes: Iterable[Rerun]) -> None:
     origins = []
 
     def as_buffer(episode: Rerun) -> EpisodeBuffer:
+        _check_room(folder, episode)
         origins.append({"env_id": episode.env_id, "episode": episode.number})
         return _buffer(episode, env.single_action_space)
 
@@ -71,6 +76,13 @@ def _env_spec(source: Source) -> EnvSpec:
         if name not in _OF_THE_RUN
     }
     return replace(gym.spec(str(made.id)), kwargs=options)
+
+
+def _check_room(folder: Path, episode: Rerun) -> None:
+    """Raise before the disk is full, because HDF5 would then crash the process."""
+    arrays = (*as_groups(episode.observations).values(), episode.steps["action"])
+    if shutil.disk_usage(folder).free < _SPARE_BYTES + 2 * sum(x.nbytes for x in arrays):
+        raise OSError(errno.ENOSPC, "The disk is nearly full")
 
 
 def _check_keys(space: gym.Space[Any]) -> None:

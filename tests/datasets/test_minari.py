@@ -1,5 +1,7 @@
 """An exported data set, as Minari itself reads it."""
 
+from unittest.mock import Mock
+
 import minari
 import numpy as np
 import pytest
@@ -34,6 +36,14 @@ def test_minari_loads_what_the_policy_would_have_seen(tmp_path, monkeypatch, dev
     env = dataset.recover_environment(device=device)
     assert env.observation_space == dataset.observation_space
     assert_equal(env.reset(seed=3)[0]["front_rgb"], dataset[0].observations["front_rgb"][0])
+
+
+def test_an_export_stops_before_the_disk_is_full(tmp_path, monkeypatch, capsys):
+    watch(tmp_path / "run", steps=1)
+    monkeypatch.setattr("shutil.disk_usage", Mock(side_effect=[Mock(free=2**30), Mock(free=2**20)]))
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--format=minari"]) == 1
+    assert "nearly full. No part of it was written" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [tmp_path / "run"]
 
 
 @pytest.mark.parametrize("key", ["a/b", 3])
