@@ -128,6 +128,27 @@ def test_every_shape_and_more_geoms_than_a_word_agree_with_mj_ray(device):
     assert len(np.unique(names)) > 50
 
 
+def test_rays_along_a_primitives_axes_hit_it_and_one_inside_sees_out(device):
+    shapes = [ss.shapes.Box([0.1, 0.2, 0.3]), ss.shapes.Sphere(0.1)]
+    shapes += [ss.shapes.Cylinder(0.1, 0.3), ss.shapes.Capsule(0.1, 0.3)]
+    builder = ss.SceneBuilder()
+    thing = builder.add_variants("thing", shapes)
+    camera = builder.add_camera("ray", (1, 1), position=[1, 0, 0])
+    builder.build(4, device=device)
+    thing.set_variant(torch.arange(4))
+    for position, target, depths in [
+        ([0, 0, 1], [0, 0, 0], [0.7, 0.9, 0.7, 0.6]),
+        ([0.06, 0, -1], [0.06, 0, 0], [0.7, 0.92, 0.7, 0.62]),
+        ([0, 0.15, 1], [0, 0.15, 0], [0.7, 0, 0, 0]),
+        ([1, 0, 0], [0, 0, 0], [0.9] * 4),
+        ([1, 0, 0.36], [0, 0, 0.36], [0, 0, 0, 0.92]),
+        ([0, 0, 0], [0, 0, 1], [0] * 4),
+        ([0, 0, 0.05], [1, 1, 0], [0] * 4),
+    ]:
+        camera.look_at(position, target)
+        assert_close(camera.depth.flatten(), depths)
+
+
 @pytest.mark.filterwarnings("ignore:.* was mended")
 def test_a_pandas_visual_meshes_agree_with_mj_ray_from_its_own_wrist(device):
     builder = ss.SceneBuilder()

@@ -14,7 +14,7 @@ from torch import Tensor
 from simstate.compute.launch import MODULE, Launcher
 from simstate.engines.mjwarp.rays import transform_of
 from simstate.engines.mjwarp.scenery import FARTHEST, Placed, Placement, Scenery, Tables
-from simstate.engines.mjwarp.shading import SKY, Hit, make_meet, make_shade
+from simstate.engines.mjwarp.shading import Hit, make_meet, make_shade
 from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens, Sights
 
 wp.set_module_options(MODULE)
@@ -22,6 +22,9 @@ wp.set_module_options(MODULE)
 # A tile's pixels. One CUDA warp draws it, two rows at a time.
 _WIDTH, _HEIGHT = 16, 8
 _THREADS = 32
+_BLOCK = 128
+# The blocks that must fit on one of a GPU's multiprocessors, without assets and with them.
+_BLOCKS = (6, 4)
 _PER_WORD = 32  # geoms in a word of a tile's list
 _TIE = 1.0 + 1e-5  # of surfaces that coincide, the later geom shows, as in MuJoCo's own pictures
 
@@ -49,6 +52,20 @@ def _reaches(offset: wp.vec3, edges: wp.mat33, inwards: wp.vec3) -> bool:
     """Tell whether a box has any point on the inner side of a plane through the camera."""
     extent = wp.abs(edges @ inwards)
     return wp.dot(offset, inwards) + extent[0] + extent[1] + extent[2] >= 0.0
+
+
+@wp.func
+def _either(hit: Hit, otherwise: Hit) -> Hit:
+    if hit.distance >= 0.0:
+        return hit
+    return otherwise
+
+
+@wp.func
+def _id_of(tables: Tables, hit: Hit) -> int:
+    if hit.geom < 0:
+        return 0
+    return tables.geoms[hit.geom].segmentation
 
 
 @wp.kernel
@@ -90,9 +107,32 @@ def _list_geoms(
 def _make_trace(has_assets: bool, has_shadows: bool) -> Any:
     """Make the kernel that draws the channels whose bits an env has in `channels_in`."""
     meet = make_meet(has_assets)
-    shade = make_shade(has_assets, has_shadows)
+    color_of = make_shade(has_assets, has_shadows)
 
-    @wp.kernel(module="unique", module_options={**MODULE, "fast_math": True, "max_unroll": 3})
+    @wp.func
+    def first_hit(
+        tables: Tables,
+        geoms: wp.array[Placed],
+        listed: wp.array[int],
+        start: wp.vec3,
+        ray: wp.vec3,
+        reach: float,
+    ) -> Hit:
+        hit = Hit()
+        hit.geom = -1
+        hit.distance = reach
+        for word in range(listed.shape[0]):
+            bits = wp.int32(listed[word])
+            while bits != 0:
+                index = word * _PER_WORD + _lowest_bit(bits)
+                bits = bits ^ (1 << (index % _PER_WORD))
+                other = meet(tables, index, geoms[index], start, ray, _TIE * hit.distance)
+                hit = _either(other, hit)
+        return hit
+
+    options = {**MODULE, "fast_math": True, "max_unroll": 3}
+
+    @wp.kernel(module="unique", module_options=options, launch_bounds=(_BLOCK, _BLOCKS[has_assets]))
     def trace(
         channels_in: wp.array[int],
         poses_in: wp.array2d[float],
@@ -115,46 +155,25 @@ def _make_trace(has_assets: bool, has_shadows: bool) -> Any:
             return
         camera = transform_of(poses_in[env])
         axes = wp.quat_to_matrix(camera.q)
+        backwards = -axes @ wp.vec3(0.0, 0.0, 1.0)
         geoms = placed_in[env]
         end = wp.min((down + 1) * _HEIGHT, depth_out.shape[1])
         for row in range(down * _HEIGHT + thread // _WIDTH, end, _THREADS // _WIDTH):
             ray = axes @ _ray_at(intrinsics, column, row)
             start = camera.p + near * ray
-            hit = Hit()
-            hit.geom = -1
-            hit.distance = far - near
-            for word in range(lists_in.shape[3]):
-                bits = wp.int32(lists_in[env, down, across, word])
-                while bits != 0:
-                    index = word * _PER_WORD + _lowest_bit(bits)
-                    bits = bits ^ (1 << (index % _PER_WORD))
-                    other = meet(tables, index, geoms[index], start, ray, _TIE * hit.distance)
-                    if other.distance >= 0.0:
-                        hit = other
-
-            depth = wp.float32(0.0)
-            segmentation = wp.int32(0)
-            color = wp.vec3(SKY)
-            if hit.geom >= 0:
-                depth = near + hit.distance
-                segmentation = tables.geoms[hit.geom].segmentation
-                if channels & RGB != 0:
-                    point = start + hit.distance * ray
-                    backwards = -axes @ wp.vec3(0.0, 0.0, 1.0)
-                    color = shade(
-                        tables, geoms, lights_in[env], hit, point, -wp.normalize(ray), backwards,
-                        depth / intrinsics[1],
-                    )  # fmt: skip
-                    color = wp.min(color, wp.vec3(1.0))
-                    if depth > clear and tables.geoms[hit.geom].is_ground != 0:
-                        color = wp.lerp(SKY, color, (clear / depth) * (clear / depth))
+            hit = first_hit(tables, geoms, lists_in[env, down, across], start, ray, far - near)
+            depth = wp.where(hit.geom < 0, 0.0, near + hit.distance)
             if channels & RGB != 0:
+                color = color_of(
+                    tables, geoms, lights_in[env], hit, start, ray, backwards,
+                    depth / intrinsics[1], wp.min(clear / depth, 1.0),
+                )  # fmt: skip
                 for i in range(3):
                     rgb_out[env, row, column, i] = wp.uint8(255.0 * color[i] + 0.5)
             if channels & DEPTH != 0:
                 depth_out[env, row, column] = depth
             if channels & SEGMENTATION != 0:
-                segmentation_out[env, row, column] = segmentation
+                segmentation_out[env, row, column] = _id_of(tables, hit)
 
     return trace
 
@@ -194,7 +213,7 @@ class RayTracer:
         self._list = Launcher(_list_geoms, device, (intrinsics, *lists))
         fixed = (intrinsics, lens.near, lens.far, scenery.tables.__ctype__(), *lists)
         kernel = _make_trace(scenery.has_assets, has_shadows)
-        self._trace = Launcher(kernel, device, (*fixed, *self.pictures.values()), block=128)
+        self._trace = Launcher(kernel, device, (*fixed, *self.pictures.values()), block=_BLOCK)
 
     def draw(
         self, channels: Tensor, poses: Tensor, sights: Sights, clear: float = FARTHEST

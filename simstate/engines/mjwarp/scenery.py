@@ -11,6 +11,7 @@ import warp as wp
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import warp_scope
 from simstate.engines.mjwarp import private
+from simstate.engines.mjwarp.entries import CAPSULE, CYLINDER, HEIGHT_FIELD, PLANE, SPHERE
 from simstate.engines.mjwarp.meshes import Meshes
 from simstate.engines.mjwarp.rays import transform_of
 from simstate.engines.optics import Sights
@@ -19,11 +20,6 @@ from simstate.geometry.fused import vector_at
 wp.set_module_options(MODULE)
 
 FARTHEST = 1e6  # m; what lies beyond, or is not finite, is not drawn
-PLANE = mujoco.mjtGeom.mjGEOM_PLANE.value
-HEIGHT_FIELD = mujoco.mjtGeom.mjGEOM_HFIELD.value
-_SPHERE = mujoco.mjtGeom.mjGEOM_SPHERE.value
-_CAPSULE = mujoco.mjtGeom.mjGEOM_CAPSULE.value
-_CYLINDER = mujoco.mjtGeom.mjGEOM_CYLINDER.value
 
 
 @wp.struct
@@ -87,11 +83,11 @@ class Placed:
 @wp.func
 def _bounds_of(kind: int, size: wp.vec3) -> wp.vec3:
     """Return the half sizes of the box around a primitive."""
-    if kind == _SPHERE:
+    if kind == SPHERE:
         return wp.vec3(size[0])
-    if kind == _CAPSULE:
+    if kind == CAPSULE:
         return wp.vec3(size[0], size[0], size[0] + size[1])
-    if kind == _CYLINDER:
+    if kind == CYLINDER:
         return wp.vec3(size[0], size[0], size[1])
     return size
 

@@ -1,6 +1,6 @@
 """Where a ray meets a geom, and the colour that it has there.
 
-The intersections and the mapping of textures are MuJoCo Warp's own functions.
+The hits on meshes and the mapping of textures are MuJoCo Warp's own functions.
 """
 
 from functools import cache
@@ -10,7 +10,8 @@ import mujoco
 import warp as wp
 
 from simstate.engines.mjwarp import private
-from simstate.engines.mjwarp.scenery import FARTHEST, HEIGHT_FIELD, PLANE, Placed, Tables
+from simstate.engines.mjwarp.entries import HEIGHT_FIELD, PLANE, enter
+from simstate.engines.mjwarp.scenery import FARTHEST, Placed, Tables
 from simstate.engines.optics import (
     AMBIENT,
     HEADLIGHT,
@@ -21,7 +22,7 @@ from simstate.engines.optics import (
 )
 from simstate.geometry.fused import vector_at
 
-SKY = wp.vec3(218.0 / 255.0, 228.0 / 255.0, 240.0 / 255.0)
+_SKY = wp.vec3(218.0 / 255.0, 228.0 / 255.0, 240.0 / 255.0)
 _DARK_SQUARES = 0.88  # their share of the light
 _IN_SHADOW = 0.3  # the share of a light that reaches its shadow
 _GLINT = 0.27  # the share of a light that a wholly specular surface reflects
@@ -37,7 +38,7 @@ class Hit:
 
     geom: int
     distance: float
-    normal: wp.vec3
+    normal: wp.vec3  # of any length for a primitive
     face: int  # the triangle, with the weights of its first two corners
     weights: wp.vec2
 
@@ -64,11 +65,9 @@ def make_meet(has_assets: bool) -> Any:
                 hit.face = face
                 hit.weights = wp.vec2(u, v)
                 return hit
-        distance, normal = private.ray_to_primitive(
-            placed.pos, placed.axes, placed.size, start, ray, kind
-        )
-        hit.distance = wp.where(distance < reach and wp.dot(normal, ray) <= 0.0, distance, -1.0)
-        hit.normal = normal
+        found = enter(kind, placed.size, (start - placed.pos) @ placed.axes, ray @ placed.axes)
+        hit.normal = placed.axes @ wp.vec3(found[0], found[1], found[2])
+        hit.distance = wp.where(found[3] < reach, found[3], -1.0)
         return hit
 
     return meet
@@ -97,9 +96,26 @@ def _chequer(point: wp.vec3, square: float, footprint: float) -> float:
     return wp.lerp(1.0, _DARK_SQUARES, wp.lerp(0.5, is_dark, contrast))
 
 
+@wp.func
+def _reflected(
+    color: wp.vec3,
+    gloss: float,
+    shininess: float,
+    normal: wp.vec3,
+    to_light: wp.vec3,
+    to_eye: wp.vec3,
+) -> wp.vec3:
+    """Return the share of a light that goes to the eye, by Lambert's law and Blinn's highlight."""
+    facing = wp.dot(normal, to_light)
+    if facing <= 0.0 or gloss * shininess == 0.0:
+        return wp.max(facing, 0.0) * color
+    aim = wp.max(wp.dot(normal, wp.normalize(to_light + to_eye)), 0.0)
+    return facing * color + wp.vec3(gloss * wp.pow(aim, _SHINIEST * shininess))
+
+
 @cache
 def make_shade(has_assets: bool, has_shadows: bool) -> Any:
-    """Make the function that gives a hit's colour, from 0 upwards."""
+    """Make the function that gives the colour that a ray sees, from 0 to 1."""
     meet = make_meet(has_assets)
 
     @wp.func
@@ -117,21 +133,55 @@ def make_shade(has_assets: bool, has_shadows: bool) -> Any:
         return False
 
     @wp.func
+    def reaching(
+        tables: Tables,
+        geoms: wp.array[Placed],
+        light: wp.array[float],
+        point: wp.vec3,
+        normal: wp.vec3,
+        backwards: wp.vec3,
+    ) -> tuple[wp.vec3, wp.vec3]:
+        """Return the colour of a light at a point, and the unit vector towards that light."""
+        kind = int(light[LIGHT_KIND])
+        color = vector_at(light, LIGHT_COLOR)
+        if kind == AMBIENT:
+            return color, normal
+        if kind == HEADLIGHT:
+            return color, backwards
+        vector = vector_at(light, LIGHT_VECTOR)
+        way = wp.where(kind == POINT, vector - point, -vector)
+        to_light = wp.normalize(way)
+        if wp.static(has_shadows):  # noqa: SIM102  (the compiler leaves this block out)
+            if wp.dot(normal, way) > 0.0:
+                reach = wp.where(kind == POINT, wp.length(way), FARTHEST)
+                if is_blocked(tables, geoms, point + _LIFT * normal, to_light, reach):
+                    return _IN_SHADOW * color, to_light
+        return color, to_light
+
+    @wp.func
     def shade(
         tables: Tables,
         geoms: wp.array[Placed],
         lights: wp.array2d[float],
         hit: Hit,
-        point: wp.vec3,
-        to_eye: wp.vec3,
+        start: wp.vec3,
+        ray: wp.vec3,
         backwards: wp.vec3,
         pixel: float,
+        clearness: float,
     ) -> wp.vec3:
-        """`to_eye` and the camera's axis `backwards` are unit vectors. `pixel` is one's metres."""
+        """Light a hit. `backwards` is the camera's axis, and `pixel` the metres that one covers.
+
+        `clearness` falls from 1 as the ground there fades into the sky.
+        """
+        if hit.geom < 0:
+            return _SKY
+        point = start + hit.distance * ray
+        to_eye = -wp.normalize(ray)
         geom = tables.geoms[hit.geom]
         placed = geoms[hit.geom]
         color = wp.vec3(placed.color)
-        normal = wp.vec3(hit.normal)
+        normal = wp.normalize(hit.normal)
         if wp.static(has_assets):
             if geom.mesh >= 0:
                 normal = _smooth_normal(tables, geom.mesh, placed.axes, hit)
@@ -148,29 +198,15 @@ def make_shade(has_assets: bool, has_shadows: bool) -> Any:
             place = wp.where(tables.types[hit.geom] == PLANE, on_plane, point)
             color *= _chequer(place, geom.square, pixel / wp.max(wp.dot(normal, to_eye), 1e-6))
 
-        diffuse = wp.vec3(geom.emission)
-        glint = wp.vec3()
+        lit = geom.emission * color
+        specular = wp.where(geom.square > 0.0, 0.0, _GLINT * geom.specular)
         for i in range(lights.shape[0]):
-            kind = int(lights[i, LIGHT_KIND])
-            light = vector_at(lights[i], LIGHT_COLOR)
-            if kind == AMBIENT:
-                diffuse += light
-            elif kind == HEADLIGHT:
-                diffuse += light * wp.max(wp.dot(normal, backwards), 0.0)
-            else:
-                vector = vector_at(lights[i], LIGHT_VECTOR)
-                way = wp.where(kind == POINT, vector - point, -vector)
-                to_light = wp.normalize(way)
-                facing = wp.dot(normal, to_light)
-                if facing > 0.0:
-                    if wp.static(has_shadows):
-                        reach = wp.where(kind == POINT, wp.length(way), FARTHEST)
-                        if is_blocked(tables, geoms, point + _LIFT * normal, to_light, reach):
-                            light *= _IN_SHADOW
-                    diffuse += light * facing
-                    if geom.square == 0.0 and geom.shininess > 0.0:
-                        aim = wp.max(wp.dot(normal, wp.normalize(to_light + to_eye)), 0.0)
-                        glint += light * wp.pow(aim, _SHINIEST * geom.shininess)
-        return wp.cw_mul(color, diffuse) + _GLINT * geom.specular * glint
+            light, to_light = reaching(tables, geoms, lights[i], point, normal, backwards)
+            gloss = wp.where(int(lights[i, LIGHT_KIND]) > HEADLIGHT, specular, 0.0)
+            lit += wp.cw_mul(
+                light, _reflected(color, gloss, geom.shininess, normal, to_light, to_eye)
+            )
+        kept = wp.where(geom.is_ground != 0, clearness * clearness, 1.0)
+        return wp.lerp(_SKY, wp.min(lit, wp.vec3(1.0)), kept)
 
     return shade
