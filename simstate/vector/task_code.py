@@ -10,7 +10,7 @@ from typing import NamedTuple
 _LIBRARIES = {
     *sys.stdlib_module_names,
     *("simstate", "torch", "warp", "mujoco", "mujoco_warp", "numpy", "gymnasium", "trimesh"),
-    *("bs4", "charset_normalizer"),
+    *("bs4", "charset_normalizer", "pyarrow", "h5py", "av"),
 }
 
 
