@@ -54,7 +54,7 @@ class Episode:
     def success(self) -> bool | None:
         """The `info["success"]` of its last step, or `None` if the task gives none.
 
-        A recording of simstate 0.2 or earlier does not hold it, so there it takes a replay.
+        A recording of format version 1 or 2 does not hold it, so there it takes a replay.
         """
         return self._contents.success(self._row)
 
