@@ -57,7 +57,7 @@ class PushCube(ss.Task):
     def __init__(self, control_mode: str | None = None, **vision: Any) -> None:
         self.control_mode = control_mode
         self.vision = Vision(**vision)
-        self.critic_groups = self.vision.critic_groups
+        self.critic_groups = self.critic_groups or self.vision.critic_groups
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()

@@ -59,7 +59,7 @@ class Tabletop(ss.Task):
         self.control_mode = control_mode
         self.reward_mode = reward_mode
         self.vision = Vision(**vision)
-        self.critic_groups = self.vision.critic_groups
+        self.critic_groups = self.critic_groups or self.vision.critic_groups
 
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()

@@ -17,6 +17,7 @@ CHANNELS = {
 }
 FRONT = {"position": (0.4, 0.0, 0.34), "target": (-0.02, 0.0, 0.08)}
 WRIST = {"position": (0.07, 0.0, -0.08), "target": (0.0, 0.0, 0.05), "fov": 75.0}  # on the hand
+_REPLACES = {"pose": ("position", "target"), "intrinsics": ("fov",)}
 Observation = torch.Tensor | dict[str, torch.Tensor]
 
 
@@ -57,18 +58,23 @@ class Vision:
         if not CHANNELS[self.obs_mode]:
             return []
         own = {"front": front, "wrist": {**WRIST, "attach": hand}}
-        chosen: Any = [self.cameras] if isinstance(self.cameras, str) else self.cameras
+        chosen: Any = self.cameras.split(",") if isinstance(self.cameras, str) else self.cameras
         if not isinstance(chosen, Mapping):
             chosen = {name: {} for name in chosen}
-        if not chosen or not all(name in own or chosen[name] for name in chosen):
+        if not chosen or not all(
+            isinstance(x, Mapping) and (x or k in own) for k, x in chosen.items()
+        ):
             raise ValueError(
                 "cameras must name 'front' or 'wrist', or be a dict that gives other names the "
                 f"keywords of add_camera; got {self.cameras!r}"
             )
-        return [
-            builder.add_camera(name, **{"size": self.camera_size, **own.get(name, {}), **keywords})
-            for name, keywords in chosen.items()
-        ]
+        cameras = []
+        for name, keywords in chosen.items():
+            replaced = [key for given in keywords for key in _REPLACES.get(given, ())]
+            defaults = {k: x for k, x in own.get(name, {}).items() if k not in replaced}
+            options: dict[str, Any] = {"size": self.camera_size, **defaults, **keywords}
+            cameras.append(builder.add_camera(name, **options))
+        return cameras
 
     def observe(
         self, cameras: list[ss.Camera], known: list[torch.Tensor], state: list[torch.Tensor]

@@ -6,7 +6,6 @@ import numpy as np
 
 from simstate.console.video import VideoClip
 from simstate.recording.folder import Manifest
-from simstate.recording.pictures import built_pictures, without_rebuilt_pictures
 from simstate.recording.reader import Reader, key_of
 from simstate.recording.remake import find_recorded_task, remake_env
 from simstate.recording.replay import first_start, likely_causes, play_back, replay
@@ -48,12 +47,10 @@ def replay_episode(
     if playback or device:
         how["device"] = device
     alone = remake_env(manifest, find_recorded_task(manifest, task), 1, how | changes)
-    pictures = (manifest.setup.pictures, built_pictures(alone))
     matched = True
     count = len(chosen["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
         (trajectory,) = recording.read([key_of(chosen, i)])
-        trajectory = without_rebuilt_pictures(trajectory, *pictures)
         clip = VideoClip(alone, video if i == count - 1 else None)
         label = f"env {chosen['env'][i]}, episode {episode}"
         if count > 1:

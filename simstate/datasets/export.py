@@ -68,7 +68,7 @@ def export_recording(
     summary = Summary(Counter())
     rows = _choose(contents, successful, summary)
     with closing(contents.replayer(options, rows)) as replayer:
-        source = Source(replayer.env, Path(out).resolve().name, instruction)
+        source = Source(replayer.env, Path(out).resolve(), instruction)
         episodes = _replay(contents, replayer, rows, successful, summary)
         with new_folder(out, "exporting") as draft, closing(episodes):
             writer.write(draft, source, episodes)

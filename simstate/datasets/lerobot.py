@@ -77,6 +77,11 @@ class _Writer:
             "simstate/episode": episode.number,
         }
         for key, values in features.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise ValueError(
+                    f"{key} is not finite in episode {episode.number} of env {episode.env_id}, "
+                    "so LeRobot could not normalise it; clamp it in the task"
+                )
             own = statistics_of(values)
             about |= {f"stats/{key}/{name}": x.tolist() for name, x in own.items()}
             earlier = self._statistics.get(key)

@@ -31,6 +31,7 @@ def write(folder: Path, source: Source, episodes: Iterable[Rerun]) -> None:
     """Write episodes into an empty folder, one at a time. Pictures keep their exact bits."""
     env = source.env
     _check_keys(env.single_observation_space)
+    dataset_id = _dataset_id(source.path)
     spaces = (env.single_observation_space, env.single_action_space)
     storage = MinariStorage.new(folder / "data", *spaces, _env_spec(source), jpeg_encoding=False)
     origins = []
@@ -42,15 +43,27 @@ def write(folder: Path, source: Source, episodes: Iterable[Rerun]) -> None:
 
     storage.update_episodes(map(as_buffer, episodes))
     storage.update_episode_metadata(origins)
-    has_version = re.search(r"-v\d+$", source.name)
     storage.update_metadata(  # last, since Minari opens nothing that lacks these
         {
-            "dataset_id": re.sub(r"[^-\w]", "_", source.name) + ("" if has_version else "-v0"),
+            "dataset_id": dataset_id,
             "minari_version": minari.__version__,
             "description": source.task_in_words,
             "requirements": [f"simstate>={version('simstate')}"],
         }
     )
+
+
+def _dataset_id(path: Path) -> str:
+    """Return a data set's id. Among Minari's own that is its path, and a bad one hides them all."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    if not path.is_relative_to(root):
+        version = "" if re.search(r"-v\d+$", path.name) else "-v0"
+        return re.sub(r"[^-\w]", "_", path.name) + version
+    if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", name := path.relative_to(root).as_posix()):
+        raise ValueError(
+            f"in {root}, Minari needs a name such as pick-v0 or me/pick-v0, got {name}"
+        )
+    return name
 
 
 def _buffer(episode: Rerun, action_space: gym.Space[Any]) -> EpisodeBuffer:

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -15,12 +16,12 @@ class Source:
 
     Attributes:
         env: The batch that replays its episodes.
-        name: The name that its folder will have.
+        path: The absolute path that its folder will have.
         instruction: The task in the user's words, if any.
     """
 
     env: TaskVectorEnv
-    name: str
+    path: Path
     instruction: str | None
 
     @property

@@ -1,6 +1,7 @@
 """What a ray tracer is told about each env, in a form that needs no engine to be loaded."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,3 +53,12 @@ class Lens:
     center: tuple[float, float]
     near: float
     far: float
+
+
+def built_as(name: str, numbers: Iterable[float], mount: str = "") -> str:
+    """Return the name in stored files of a camera or a light, with a hash of how it was built.
+
+    So one that a scene builds in another way takes nothing from a file of the first.
+    """
+    rounded = [round(float(each), 4) + 0.0 for each in numbers]  # no -0
+    return f"{name}/{zlib.crc32(f'{rounded} {mount}'.encode()):08x}"

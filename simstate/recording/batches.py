@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector.utils import create_empty_array
 
 from simstate.recording import chunks
+from simstate.recording.folder import Manifest
 from simstate.recording.replay import (
     differences,
     first_start,
@@ -18,7 +19,6 @@ from simstate.recording.replay import (
     step_number,
 )
 from simstate.recording.step_buffer import NO_SUCCESS, StepBuffer
-from simstate.scene.provenance import Provenance
 from simstate.storage.files import Arrays, under
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import named_leaves
@@ -41,12 +41,14 @@ class Rerun:
         number: The number of its episode.
         steps: The recorded columns of `steps`, with the rerun's "success".
         observations: An array with a row more than there are steps, or a dict of such.
+        is_as_seen: Whether those are the observations of the recorded run.
     """
 
     env_id: int
     number: int
     steps: Arrays
     observations: Any
+    is_as_seen: bool
 
     @property
     def success(self) -> bool | None:
@@ -84,7 +86,7 @@ def sharing_parameters(trajectories: Iterable[Arrays]) -> Iterator[list[Arrays]]
 
 
 def rerun_together(
-    env: TaskVectorEnv, provenance: Provenance, trajectories: Sequence[Arrays]
+    env: TaskVectorEnv, manifest: Manifest, trajectories: Sequence[Arrays]
 ) -> list[Rerun]:
     """Rerun up to `num_envs` trajectories that share their parameters, and check every step.
 
@@ -95,6 +97,7 @@ def rerun_together(
     steps = [replayable_steps(each) for each in padded]
     lengths = [len(each["action"]) for each in steps[: len(trajectories)]]
     successes = np.zeros((max(lengths), env.num_envs), np.int8)
+    is_as_seen = [True] * len(lengths)
     kept = [create_empty_array(env.single_observation_space, n + 1) for n in lengths]
     leaves = [named_leaves({"": each}) for each in kept]
 
@@ -106,7 +109,7 @@ def rerun_together(
 
     def prepare(time: int, slots: Iterable[int]) -> Any:
         following = {slot: (padded[slot], firsts[slot] + time) for slot in slots}
-        return prepare_step(env, provenance, following, is_first=time == 0)
+        return prepare_step(env, manifest.provenance, following, is_first=time == 0)
 
     try:
         keep(prepare(0, range(env.num_envs)), 0, list(range(len(lengths))))
@@ -122,9 +125,10 @@ def rerun_together(
             if time:
                 prepare(time, live)
             actions = np.stack([x["action"][min(time, len(x["action"]) - 1)] for x in steps])
-            (observation, *_, info), now = repeat_step(env, buffer, actions)
-            del now["observation_hash"]  # other observations are what a rerun is for
+            (observation, *_, info), now = repeat_step(env, buffer, manifest, actions)
+            hashes = now.pop("observation_hash")  # other observations are what a rerun is for
             for slot in live:
+                is_as_seen[slot] &= hashes[slot] == steps[slot]["observation_hash"][time]
                 _check_step(padded[slot], firsts[slot] + time, now, slot)
             successes[time] = now["success"]
             # Where the same step resets an env, its observation is already of the next episode.
@@ -142,7 +146,9 @@ def rerun_together(
             for array in leaves[slot].values():
                 array[-1] = 0
         env_id, number = (int(trajectory[f"runs/{name}"][0]) for name in ("env", "episode"))
-        reruns.append(Rerun(env_id, number, steps[slot] | {"success": success}, kept[slot]))
+        columns = steps[slot] | {"success": success}
+        as_seen = is_as_seen[slot] or overflowed(trajectory, -1)
+        reruns.append(Rerun(env_id, number, columns, kept[slot], as_seen))
     return reruns
 
 

@@ -1,5 +1,6 @@
 """The table of a recording's episodes, and the ways to read or replay one of its rows."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -37,6 +38,9 @@ class Contents:
         self._successes: dict[int, bool | None] = {}  # by row, as replays have found them
         self._latest: tuple[object, Replayer] | None = None  # with the options that it has
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
     def keys(self, rows: Sequence[int]) -> list[Key]:
         """Return the keys by which the reader knows some rows."""
         return [key_of(self.table, row) for row in rows]
@@ -67,7 +71,7 @@ class Contents:
     def observations(self, row: int, options: dict[str, Any]) -> Any:
         """Replay an episode alone, in the env of the last call if that had the same options."""
         try:
-            encoded = encode(options)
+            encoded: object = (os.getpid(), encode(options))  # a fork cannot step its parent's env
         except TypeError:
             encoded = object()  # which equals no other
         if self._latest is None or self._latest[0] != encoded:

@@ -10,9 +10,9 @@ from simstate.buffers.table import Layout
 from simstate.recording.hashes import hash_rows
 
 
-def chained_observation_hash(tensors: Mapping[str, Tensor]) -> int:
-    """Hash env 0's observations as those versions did: like a state, with a word for each byte."""
-    arrays = {name: tensor[:1].cpu().numpy() for name, tensor in tensors.items()}
+def chained_observation_hashes(tensors: Mapping[str, Tensor]) -> np.ndarray:
+    """Hash each env's observations as those versions did: like a state, a word for each byte."""
+    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     rows = torch.from_numpy(Layout.of(arrays).join(arrays))
     columns = torch.from_numpy(np.arange(rows.shape[1], dtype=np.int32))
-    return int(hash_rows(rows, columns))
+    return hash_rows(rows, columns).numpy()

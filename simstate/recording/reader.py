@@ -1,11 +1,12 @@
 """Reads the trajectories of a recording, around any chunks that are lost."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,6 @@ class Reader:
         self.path = Path(path)
         self.manifest = read_manifest(self.path)
         self.losses: list[str] = []
-        self._read_chunk = lru_cache(_CACHED_CHUNKS)(partial(read_chunk, self.path, self.manifest))
         found = [self._open(i) for i in range(count_chunks(self.path, self.manifest))]
         self._chunks = {i: each for i, each in enumerate(found) if isinstance(each, _Chunk)}
         groups = groupby(range(len(found)), self._chunks.__contains__)
@@ -53,6 +53,13 @@ class Reader:
             more = f", and the {len(gap) - 1} after it cannot be read either" if gap[1:] else ""
             self.losses.append(f"{found[gap[0]]}{more}. {self._describe_gap(gap)}")
             warnings.warn(self.losses[-1], stacklevel=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_read_chunk"}
+
+    @cached_property
+    def _read_chunk(self) -> Callable[[int], Any]:
+        return lru_cache(_CACHED_CHUNKS)(partial(read_chunk, self.path, self.manifest))
 
     def trajectories(self) -> Arrays:
         """Return the columns of `runs`, with a row for each trajectory, ordered by env and time.

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from simstate.recording import chunks
 from simstate.recording.folder import Manifest
 from simstate.recording.hashes import hashed_observations
-from simstate.recording.migrations import chained_observation_hash
+from simstate.recording.migrations import chained_observation_hashes
 from simstate.recording.step_buffer import RESULTS, StepBuffer
 from simstate.scene.migrations.corrections import NEW_FAULTS
 from simstate.scene.provenance import Provenance
@@ -62,10 +62,7 @@ def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterat
                 yield ReplayStep(step_number(trajectory, i) - 1, [])
             recorded = chunks.row(trajectory, "steps", i)
             may_overflow = bool(recorded["fault"] & GROWING)
-            transition, now = repeat_step(env, buffer, recorded["action"], may_overflow)
-            if manifest.chains_observations:
-                tensors = hashed_observations(transition)
-                now["observation_hash"][0] = chained_observation_hash(tensors)
+            _, now = repeat_step(env, buffer, manifest, recorded["action"], may_overflow)
             yield ReplayStep(
                 step_number(trajectory, i),
                 differences(now, recorded),
@@ -165,7 +162,7 @@ def prepare_step(
     if lacking := [name for name in names if name.startswith(PICTURES) and name not in parts]:
         if is_first:
             env.restore(snapshot)
-            env.reset(options={"episode": env.episode})
+            _reset_pictures(env, lacking)
         present = env.snapshot()[env_ids].data.parts()
         parts |= {name: present[name] for name in lacking}
         snapshot = _as_snapshot(env, provenance, parts, parameters)
@@ -173,7 +170,11 @@ def prepare_step(
 
 
 def repeat_step(
-    env: TaskVectorEnv, buffer: StepBuffer, actions: np.ndarray, may_overflow: bool = False
+    env: TaskVectorEnv,
+    buffer: StepBuffer,
+    manifest: Manifest,
+    actions: np.ndarray,
+    may_overflow: bool = False,
 ) -> tuple[Transition, Arrays]:
     """Take a step that `buffer` sees, and return its results and its columns of `steps`.
 
@@ -189,8 +190,11 @@ def repeat_step(
     engine.grow()
     if engine.overflows.capacities != room and not may_overflow:
         env.restore(before)
-        return repeat_step(env, buffer, actions)
-    return transition, {name: x[0] for name, x in chunks.outcomes(block).items()}
+        return repeat_step(env, buffer, manifest, actions)
+    now = {name: x[0] for name, x in chunks.outcomes(block).items()}
+    if manifest.chains_observations:
+        now["observation_hash"] = chained_observation_hashes(hashed_observations(transition))
+    return transition, now
 
 
 def differences(now: Arrays, recorded: Arrays) -> list[str]:
@@ -205,6 +209,22 @@ def differences(now: Arrays, recorded: Arrays) -> list[str]:
         found.append("the observation")
     results = (name for name in RESULTS if name in changed)
     return found + [f"{x} ({now[x][0]}, recorded as {recorded[x][0]})" for x in results]
+
+
+def _reset_pictures(env: TaskVectorEnv, names: list[str]) -> None:
+    """Have each env's reset write the parts `names` once more.
+
+    Persistent fields are as the first reset left them, so raise if a repeat gives other parts.
+    """
+    found = []
+    for _ in range(2):
+        env.reset(options={"episode": env.episode})
+        found.append(torch.cat([env.runner.state.table.tensors[name] for name in names], dim=1))
+    if not torch.equal(*found):
+        raise ValueError(
+            "the recording lacks some of the task's cameras, colours or lights, and reset() sets "
+            "them from a persistent field that it also changes; record with them in the scene"
+        )
 
 
 def _set_parameters(env: TaskVectorEnv, parameters: Arrays) -> None:

@@ -1,14 +1,15 @@
 """Reruns a recording's episodes under other options, and refuses those that change the episodes."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import gymnasium as gym
 from gymnasium.vector.utils import create_empty_array
 
 from simstate.recording.batches import MismatchError, Rerun, rerun_together, sharing_parameters
-from simstate.recording.pictures import built_pictures, without_rebuilt_pictures
 from simstate.recording.reader import Key, Reader
 from simstate.recording.remake import remake_env
 from simstate.recording.replay import likely_causes
@@ -58,14 +59,16 @@ class Replayer:
     def rerun(self, keys: Sequence[Key]) -> Iterator[Rerun]:
         """Yield some trajectories in their order, and raise at a batch in which one differs."""
         size = self.env.num_envs
-        pictures = (self._reader.manifest.setup.pictures, built_pictures(self.env))
         for first in range(0, len(keys), size):
             read = self._reader.read(keys[first : first + size])
-            for group in sharing_parameters(without_rebuilt_pictures(x, *pictures) for x in read):
+            for group in sharing_parameters(read):
                 try:
-                    yield from rerun_together(self.env, self._reader.manifest.provenance, group)
+                    reruns = rerun_together(self.env, self._reader.manifest, group)
                 except MismatchError as error:
                     raise ValueError(self._explain(error)) from None
+                if not all(each.is_as_seen for each in reruns):
+                    self._warn_of_other_observations()
+                yield from reruns
 
     def close(self) -> None:
         """Free the batch."""
@@ -73,6 +76,18 @@ class Replayer:
 
     def _make_env(self, options: Mapping[str, Any], num_envs: int) -> TaskVectorEnv:
         return remake_env(self._reader.manifest, self._task_id, num_envs, options)
+
+    def _warn_of_other_observations(self) -> None:
+        """Say so if they differ for another reason than the user's options."""
+        setup = self._reader.manifest.setup
+        lost = set(setup.unrecorded) - gym.spec(self._task_id).kwargs.keys() - self._options.keys()
+        if lost or self._options.keys() <= {"device"}:
+            causes = "; ".join(setup.differences(self.env)) or "the task or its files have changed"
+            warnings.warn(
+                f"{self._reader.path} replays with other observations than its policy saw. "
+                f"Likely causes: {causes}",
+                stacklevel=1,
+            )
 
     def _explain(self, error: MismatchError) -> str:
         """Name the options that keep a trajectory from repeating, or else the other causes."""
@@ -96,10 +111,9 @@ class Replayer:
 
     def _differs(self, trajectory: Arrays, options: Mapping[str, Any]) -> bool:
         """Return whether an env can be made with these options, and fails to repeat the steps."""
-        trajectory = without_rebuilt_pictures(trajectory, self._reader.manifest.setup.pictures, {})
         try:
             with closing(self._make_env(options, 1)) as env:
-                rerun_together(env, self._reader.manifest.provenance, [trajectory])
+                rerun_together(env, self._reader.manifest, [trajectory])
         except (ValueError, TypeError, OSError) as error:  # it may need one of the other options
             return isinstance(error, MismatchError)
         return False

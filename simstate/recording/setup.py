@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from simstate.recording.pictures import built_pictures
 from simstate.storage.encoding import decode, encode
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.task import Task
@@ -37,7 +36,6 @@ class Setup:
         num_envs: The size of the whole batch.
         guarantee: The name of the scene's `Guarantee`.
         conditions: What `conditions_of` returned for the run.
-        pictures: What `built_pictures` did.
     """
 
     options: dict[str, Any]
@@ -46,7 +44,6 @@ class Setup:
     num_envs: int
     guarantee: str
     conditions: dict[str, str]
-    pictures: dict[str, str] = field(default_factory=dict)
 
     def env_options(self) -> dict[str, Any]:
         """Return the options as the env takes them."""
@@ -93,7 +90,7 @@ def setup_of(env: TaskVectorEnv) -> Setup:
         )
     guarantee = env.scene.guarantee.name
     batch = (env.device.type, env.num_envs, guarantee)
-    return Setup(encoded, unrecorded, *batch, conditions_of(env), built_pictures(env))
+    return Setup(encoded, unrecorded, *batch, conditions_of(env))
 
 
 def conditions_of(env: TaskVectorEnv, more_packages: Sequence[str] = ()) -> dict[str, str]:

@@ -15,6 +15,7 @@ from simstate.engines.optics import (
     LIGHT_COLOR,
     LIGHT_VECTOR,
     POINT,
+    built_as,
 )
 from simstate.rendering.viewpoint import resolve_vector
 from simstate.structs.base import Bindings, Struct
@@ -109,6 +110,7 @@ class Lights:
         rows = [*self._rows, *_FILL * (AMBIENT not in kinds), *[_SUN] * (kinds <= {AMBIENT})]
         lights = torch.tensor(rows, dtype=torch.float32, device=context.device)
         lights = lights.repeat(num_envs, 1, 1) if self._rows else lights.expand(num_envs, -1, -1)
+        parts = {}
         for i, (name, light) in enumerate(self.handles.items()):
             views = self._bindings[light]
             rules = {"color": (LIGHT_COLOR, Rule(0, "finite and not negative"))}
@@ -118,5 +120,5 @@ class Lights:
                 columns = range(start, start + 3)
                 views[key] = CheckedView(context, f"{name}.{key}", lights[:, i], columns, rule, ())
             views.lacking |= {x: f"add_light was not given its {x}=" for x in _VECTORS.values()}
-        parts = {f"light/{x}": lights[:, i, LIGHT_VECTOR:] for i, x in enumerate(self.handles)}
+            parts[built_as(f"light/{name}", rows[i])] = lights[:, i, LIGHT_VECTOR:]
         return lights, parts

@@ -134,6 +134,8 @@ class Stepper:
         """Let go of the engine, and of all that holds its arrays."""
         self._engine = None
         self._check_overflows = None
+        for kind in self._sensors:
+            kind.close()
 
     def _count_substep(self) -> None:
         for kind in self._counting:

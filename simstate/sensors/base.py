@@ -124,6 +124,9 @@ class SensorKind:
         By then `state` is back at the values that `bind` gave it, which is all that most need.
         """
 
+    def close(self) -> None:
+        """Let go of any large memory. Nothing is read after this."""
+
     def state(self) -> dict[str, Tensor]:
         """Name the `(num_envs, ...)` tensors that resets, snapshots and recordings must cover.
 

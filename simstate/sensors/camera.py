@@ -17,7 +17,7 @@ from simstate.buffers.quaternions import QuaternionView
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.unfused import Access, unfused
-from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens
+from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens, built_as
 from simstate.geometry.pose import Pose, in_wxyz
 from simstate.rendering.viewpoint import looking_at
 from simstate.sensors.base import PICTURES, Host, SensorKind
@@ -220,7 +220,7 @@ class Cameras(SensorKind):
             camera = self.handles[name]
             p, q = setup.placement or _files_placement(host.model, name)
             poses = tensor([*p, *q]).repeat(host.num_envs, 1)
-            self._poses[f"camera/{name}"] = poses
+            self._poses[built_as(f"camera/{name}", [*p, *q], repr(setup.mount))] = poses
             self._films.append(_Film(camera, setup, host))
             views = self._contents.bindings[camera]
             views["pose"] = QuaternionView(context, f"{name}.pose", poses, [3])
@@ -230,6 +230,10 @@ class Cameras(SensorKind):
     def refresh(self) -> None:
         for film in (each for each in self._films if each.read_in_hooks):
             film.draw(film.read_in_hooks)
+
+    def close(self) -> None:
+        for film in self._films:
+            vars(film).clear()  # a handle outlives its scene, and holds its film
 
     def state(self) -> dict[str, Tensor]:
         return self._poses

@@ -15,6 +15,8 @@ def check_new_folder(path: PathLike) -> None:
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists; give a new or empty folder")
+    if path.exists() and (path.is_mount() or path.samefile(".")):
+        raise FileExistsError(f"{path} is in use, and cannot be replaced; name a new folder in it")
 
 
 @contextmanager
@@ -38,6 +40,8 @@ def new_folder(path: PathLike, activity: str) -> Iterator[Path]:
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         message = f"cannot write {path}: {error}. No part of it was written"

@@ -218,7 +218,8 @@ class Solid(Pushable):
 
         Args:
             value: Red, green, blue and optional alpha from 0 to 1, for all envs or for each. An
-                alpha of 0 hides the body from all pictures, and any other is opaque.
+                alpha of 0 hides the body from all pictures, and any other is opaque. A geom that
+                was built with an alpha of 0 never shows.
         """
         view = self._views["color"]
         rgba = as_tensor(value, None, torch.float32, what=view.name)

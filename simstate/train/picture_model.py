@@ -152,6 +152,8 @@ def _dtype_of(tensor: Tensor) -> str:
 def _picture_shape(name: str, group: Tensor) -> tuple[int, ...]:
     """Return the shape of a group in one env, or raise if the CNN cannot take it."""
     shape = tuple(group.shape[1:])
+    if "." in name:
+        raise ValueError(f"torch takes no '.' in a network's name, so rename the picture {name!r}")
     if not is_picture(group):
         raise ValueError(
             f"the group {name!r} has the shape {shape}, which is no picture's. A picture is "

@@ -18,7 +18,7 @@ from simstate.cli.main import main
 from simstate.datasets.export import FORMATS
 from simstate.recording import replayer
 from simstate.storage.folders import new_folder
-from sketched import assert_equal, watch
+from sketched import Sketch, assert_equal, watch
 
 
 @pytest.fixture
@@ -154,3 +154,30 @@ def test_the_example_clones_a_script(tmp_path, capfd):
     example = ROOT / "examples" / "clone_behaviour.py"
     in_new_process(program, example, *small, python=python_for("cpu"), check=True)
     assert re.search(r"4 new episodes: the script 100.0%, the clone \d", capfd.readouterr().out)
+
+
+def test_an_empty_folder_keeps_its_mode_and_the_current_one_is_refused(
+    export, tmp_path, monkeypatch
+):
+    watch(tmp_path / "run", steps=2)
+    (tmp_path / "out").mkdir(mode=0o700)
+    monkeypatch.chdir(tmp_path / "out")
+    assert "name a new folder in it" in export(status=1)
+    monkeypatch.chdir(tmp_path)
+    export()
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_among_minaris_own_data_sets_the_path_is_the_id(export, tmp_path, monkeypatch):
+    watch(tmp_path / "run", steps=2)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    assert "such as pick-v0" in export(status=1) and names(tmp_path) == ["run"]
+    paths = [str(tmp_path / name) for name in ("run", "me/pick-v0")]
+    assert main(["export", *paths, "--format=minari"]) == 0
+    assert minari.load_dataset("me/pick-v0").id == "me/pick-v0"
+
+
+def test_lerobot_gets_no_statistics_that_are_not_finite(export, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sketch, "observe", lambda task: task.puck.pose.p + float("inf"))
+    watch(tmp_path / "run", steps=2)
+    assert "observation.state is not finite" in export("--format=lerobot", status=1)

@@ -10,7 +10,7 @@ from helpers import MODES, TABLETOP, assert_same_bits, make, play, random_action
 from promise import assert_no_env_differs, check_the_promise, trajectory
 from simstate.engines.mjwarp.raytracer import RayTracer
 from simstate.engines.optics import DEPTH, RGB
-from simstate_envs import PickCube
+from simstate_envs import PickCube, PushCube, StackCube
 from simstate_envs.vision import CHANNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* was mended")
@@ -150,6 +150,20 @@ def test_a_single_env_and_a_camera_of_ones_own():
     env = gym.make(PICK, device="cpu", obs_mode="depth", cameras=side)
     obs, _ = env.reset(seed=0)
     assert env.observation_space.contains(obs) and obs["side_depth"].shape == (10, 20, 1)
+
+
+def test_a_calibration_replaces_the_defaults_of_a_shipped_camera():
+    matrix, pose = [[9.0, 0, 4], [0, 8, 3], [0, 0, 1]], [0.0, 0, 1, 0, 1, 0, 0]
+    cameras = {"wrist": {"intrinsics": matrix}, "front": {"pose": pose}}
+    cameras = make(PICK, 1, device="cpu", obs_mode="rgb", cameras=cameras, **SMALL).scene.cameras
+    assert cameras["wrist"].intrinsics.tolist() == [matrix]
+    assert cameras["front"].pose.raw_pose.tolist() == [pose]
+
+
+@pytest.mark.parametrize("task", [PickCube, PushCube, StackCube])
+def test_a_subclass_keeps_its_own_critic_groups(task):
+    own = type("Own", (task,), {"critic_groups": ("a",)})
+    assert own().critic_groups == own(obs_mode="rgb").critic_groups == ("a",)
 
 
 def test_bad_options_are_named():

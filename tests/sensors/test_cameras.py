@@ -1,15 +1,18 @@
 """A camera's pixels are where geometry and MuJoCo's own rays put them, and follow every write."""
 
 import math
+import weakref
 
 import mujoco
 import numpy as np
 import pytest
 import torch
+import trimesh
 
 import robots
 import simstate as ss
-from helpers import assert_close, assert_same_bits
+from helpers import ROOT, assert_close, assert_same_bits
+from simstate.sensors.camera import Cameras
 from simstate.terrain import Blocks, Slope, Terrain
 
 RED, GREEN = (1, 0, 0), (0, 1, 0)
@@ -305,8 +308,10 @@ def test_snapshots_cover_pictures_and_fit_scenes_with_others(tmp_path):
     scene.snapshot().save(tmp_path / "dressed")
     twin, _, seen = ball_scene(2, dressed)
     new = seen.rgb
-    twin.restore(ss.Snapshot.load(tmp_path / "dressed"))
-    assert_same_bits(seen.rgb, camera.rgb)
+    for path in (tmp_path / "dressed", ROOT / "tests/stored/snapshot-v2-pictures.safetensors"):
+        twin.reset()
+        twin.restore(ss.Snapshot.load(path))
+        assert_same_bits(seen.rgb, camera.rgb)
 
     builder = ss.SceneBuilder()
     bare = builder.add_sphere("ball", 0.1)
@@ -315,6 +320,43 @@ def test_snapshots_cover_pictures_and_fit_scenes_with_others(tmp_path):
     assert_same_bits(seen.rgb, new)
     blind.restore(scene.snapshot())
     assert_same_bits(bare.state, ball.state)
+
+
+def test_a_snapshot_moves_no_camera_or_light_that_was_built_in_another_way():
+    def build(light, **place):
+        builder = ss.SceneBuilder()
+        builder.add_sphere("ball", 0.1, pose=ss.Pose([0, 1, 0]))
+        builder.add_light("light", **{light: [0, 0, -1]})
+        camera = builder.add_camera("eye", (9, 9), **{"position": [0, -1, 0], **place})
+        return builder.build(1, device="cpu"), camera
+
+    first, camera = build("direction")
+    camera.look_at([1, 0, 0], [0, 0, 0])
+    for scene, camera in (build("position", attach="ball"), build("position", position=[0, -2, 0])):
+        before = camera.rgb, camera.pose.raw_pose
+        scene.restore(first.snapshot())
+        assert_same_bits((camera.rgb, camera.pose.raw_pose), before)
+
+
+def test_a_mesh_that_is_inside_out_shows_its_near_side():
+    box = trimesh.creation.box([0.2] * 3)
+    spec = mujoco.MjSpec()
+    spec.add_mesh(name="m", uservert=box.vertices.ravel(), userface=box.faces[:, ::-1].ravel())
+    spec.worldbody.add_body().add_geom(type=mujoco.mjtGeom.mjGEOM_MESH, meshname="m")
+    builder = ss.SceneBuilder()
+    builder.add_articulation("box", spec)
+    camera = builder.add_camera("eye", (1, 1), position=[1, 0.01, 0], target=[0, 0.01, 0])
+    builder.build(1, device="cpu")
+    assert_close(camera.depth, 0.9)
+
+
+def test_closing_frees_the_pictures():
+    scene, _, camera = ball_scene()
+    picture = weakref.ref(scene.simulation.sensors.of(Cameras)._films[0].tracer.pictures[1])
+    scene.close()
+    assert picture() is None
+    with pytest.raises(RuntimeError, match="closed"):
+        camera.points()
 
 
 def test_a_files_texture_shows_until_a_colour_is_set(device):

@@ -28,14 +28,17 @@ class Meshes:
         if kind not in (*_MESHES, _GEOM.mjGEOM_HFIELD.value):
             return 0
         if key not in self._meshes:
-            points, faces = (_of_mesh if kind in _MESHES else _of_height_field)(self._model, data)
+            points, faces = (triangles_of if kind in _MESHES else _of_height_field)(
+                self._model, data
+            )
             with warp_scope(self._device):
                 arrays = wp.array(points, dtype=wp.vec3), wp.array(faces.ravel(), dtype=int)
                 self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah")
         return int(self._meshes[key].id)
 
 
-def _of_mesh(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:
+def triangles_of(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points and triangles of a mesh."""
     points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
     return points, model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
 

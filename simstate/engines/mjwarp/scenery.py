@@ -12,7 +12,7 @@ from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import warp_scope
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.entries import CAPSULE, CYLINDER, HEIGHT_FIELD, PLANE, SPHERE
-from simstate.engines.mjwarp.meshes import Meshes
+from simstate.engines.mjwarp.meshes import Meshes, triangles_of
 from simstate.engines.mjwarp.rays import transform_of
 from simstate.engines.optics import Sights
 from simstate.geometry.fused import vector_at
@@ -41,6 +41,7 @@ class Geom:
     middle: wp.vec3  # of its bounding box, in its own frame
     half: wp.vec3
     mesh: int  # the model's id of its mesh
+    is_two_sided: int
     texture: int
     repeat: wp.vec2
     is_uniform: int
@@ -159,6 +160,7 @@ class Scenery:
             geoms[name] = values
         geoms = geoms[shown]
         self._meshes = meshes = Meshes(model, device)
+        geoms["is_two_sided"] = [_has_no_outside(model, i) for i in shown]
         ids = [meshes.id_of(int(model.geom_type[i]), int(model.geom_dataid[i])) for i in shown]
         is_textured = geoms["texture"] >= 0
         used, geoms["texture"][is_textured] = np.unique(
@@ -197,6 +199,14 @@ class Placement:
         """Return `placed` as an array of records, which waits for the device."""
         with warp_scope(self._device):
             return self.placed.numpy()
+
+
+def _has_no_outside(model: mujoco.MjModel, geom: int) -> bool:
+    """Tell whether a geom's triangles face either way, or inwards as in a mirrored mesh."""
+    if model.geom_dataid[geom] < 0 or model.geom_type[geom] == HEIGHT_FIELD:
+        return bool(model.geom_type[geom] == HEIGHT_FIELD)
+    points, faces = triangles_of(model, model.geom_dataid[geom])
+    return bool(np.linalg.det(points[faces]).sum() <= 0)
 
 
 def _fields_of(model: mujoco.MjModel) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ import mujoco
 import warp as wp
 
 from simstate.engines.mjwarp import private
-from simstate.engines.mjwarp.entries import HEIGHT_FIELD, PLANE, enter
+from simstate.engines.mjwarp.entries import PLANE, enter
 from simstate.engines.mjwarp.scenery import FARTHEST, Placed, Tables
 from simstate.engines.optics import (
     AMBIENT,
@@ -58,7 +58,7 @@ def make_meet(has_assets: bool) -> Any:
             if tables.warp_meshes[index] != wp.uint64(0):
                 distance, normal, u, v, face, _ = private.ray_to_mesh(
                     tables.warp_meshes, index, placed.pos, placed.axes, start, ray, reach,
-                    kind != HEIGHT_FIELD,  # whose triangles face either way
+                    tables.geoms[index].is_two_sided == 0,
                 )  # fmt: skip
                 hit.distance = distance
                 hit.normal = wp.where(wp.dot(normal, ray) > 0.0, -normal, normal)

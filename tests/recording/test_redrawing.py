@@ -1,5 +1,9 @@
 """Recordings of scenes with cameras, and pictures that are drawn from a recording afterwards."""
 
+import multiprocessing
+import pickle
+import warnings
+
 import minari
 import pytest
 
@@ -86,3 +90,52 @@ def test_an_arm_recorded_from_states_is_exported_from_any_camera(tmp_path, devic
         assert_equal(episode.observations, expected["observations"])
         assert episode.observations["side_rgb"].std() > 10
     assert dataset.recover_environment(device=device).observation_space == dataset.observation_space
+
+
+def test_other_observations_than_the_policy_saw_give_a_warning(tmp_path, monkeypatch):
+    watch(tmp_path, FILMED, steps=3, device="cpu")
+    with warnings.catch_warnings(action="error"):
+        seen = ss.Recording(tmp_path).episodes[0].observations()
+        ss.Recording(tmp_path).episodes[0].observations(films=False)
+    monkeypatch.setattr(Filmed, "observe", lambda task: task.camera.rgb // 2)
+    with pytest.warns(UserWarning, match="other observations than its policy saw"):
+        assert_equal(ss.Recording(tmp_path).episodes[0].observations(), seen // 2)
+
+
+def test_an_option_that_was_not_recorded_is_named_when_it_shows(tmp_path):
+    run = {"num_envs": 1, "steps": 1, "device": "cpu", "obs_mode": "rgb"}
+    with pytest.warns(UserWarning, match="cannot hold the option cameras"):
+        watch(tmp_path, "simstate/PickCube-v0", cameras={"top": {"pose": ss.Pose()}}, **run)
+    with pytest.warns(UserWarning, match="the option cameras could not be recorded"):
+        ss.Recording(tmp_path).episodes[0].observations(camera_size=(8, 8))
+
+
+class Levelled(Filmed):
+    def build(self, builder):
+        super().build(builder)
+        self.level = builder.add_field("level", persistent=True)
+
+    def reset(self):
+        super().reset()
+        self.level.set(self.level.value + 0.1)
+        if self.films:
+            self.puck.set_color(self.level.value[:, None].expand(-1, 3))
+
+
+def test_pictures_that_a_reset_cannot_make_again_are_refused(tmp_path):
+    ss.register("tests/Levelled-v0", Levelled)
+    watch(tmp_path, "tests/Levelled-v0", steps=2, films=False, device="cpu")
+    with pytest.raises(ValueError, match="from a persistent field that it also changes"):
+        ss.Recording(tmp_path).episodes[0].observations(films=True)
+
+
+def test_an_episode_replays_in_a_worker_after_it_has_in_the_parent(tmp_path):
+    watch(tmp_path, FILMED, steps=3, device="cpu")
+    episode = ss.Recording(tmp_path).episodes[0]
+    seen = episode.observations()
+    assert_equal(pickle.loads(pickle.dumps(episode)).observations(), seen)
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=lambda: assert_equal(episode.observations(), seen), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
