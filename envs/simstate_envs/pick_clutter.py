@@ -97,8 +97,10 @@ class PickClutter(Tabletop):
         shape = variant == torch.arange(len(SHAPES), device=self.device)
         goal = self.goal.value
         target = [pose, shape.float(), goal, pose[:, :3] - hand, goal - pose[:, :3]]
-        wanted = self.target.value[:, None] == torch.arange(len(PLACES), device=self.device)
         objects = [*target, *(x[:, :3] - hand for x in poses)]
+        if not self.cameras:
+            return self.observe_arm_and(objects)
+        wanted = self.target.value[:, None] == torch.arange(len(PLACES), device=self.device)
         return self.observe_arm_and(objects, orders=[goal, wanted.float()])
 
     def add_object(self, builder: ss.SceneBuilder, i: int, **options: Any) -> ss.Actor:

@@ -20,7 +20,7 @@ from simstate.assets.repairs import Repairs
 from simstate.assets.textures import Patch, add_texture, fill_texture, pack, read_image
 
 UNSET_RGBA = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default
-_LAST_SHOWN_GROUP = 2
+LAST_SHOWN_GROUP = 2  # of the geoms in pictures
 _RGB = mujoco.mjtTextureRole.mjTEXROLE_RGB
 _RGBA = mujoco.mjtTextureRole.mjTEXROLE_RGBA
 
@@ -93,7 +93,7 @@ def paint(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, path: Path, problems: list[
 
     A geom that has a material keeps it, and takes only the file's texture coordinates.
     """
-    if path.suffix.lower() == ".stl" or geom.group > _LAST_SHOWN_GROUP or geom.rgba[3] == 0:
+    if path.suffix.lower() == ".stl" or geom.group > LAST_SHOWN_GROUP or geom.rgba[3] == 0:
         return
     if geom.material and not spec.material(geom.material).textures[_RGB]:
         return

@@ -89,8 +89,7 @@ def setup_of(env: TaskVectorEnv) -> Setup:
             stacklevel=3,
         )
     guarantee = env.scene.guarantee.name
-    batch = (env.device.type, env.num_envs, guarantee)
-    return Setup(encoded, unrecorded, *batch, conditions_of(env))
+    return Setup(encoded, unrecorded, env.device.type, env.num_envs, guarantee, conditions_of(env))
 
 
 def conditions_of(env: TaskVectorEnv, more_packages: Sequence[str] = ()) -> dict[str, str]:

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from simstate.assets.arguments import resolve_color
-from simstate.assets.looks import UNSET_RGBA
+from simstate.assets.looks import LAST_SHOWN_GROUP, UNSET_RGBA
 from simstate.compute.options import positive_number
 from simstate.engines.protocol import Buffers
 from simstate.engines.surface import terrain_geoms
@@ -16,7 +16,6 @@ from simstate.rendering.viewpoint import Viewpoint
 from simstate.structs.fields import Field
 
 _FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
-_SHOWN_GROUPS = (0, 1, 2)
 _TERRAIN_SQUARE = 0.5  # m
 _SQUARE_SIZES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, for a floor's pattern
 
@@ -110,4 +109,5 @@ class Appearance:
 
 def shown_geoms(model: mujoco.MjModel, roles: Mapping[str, np.ndarray]) -> np.ndarray:
     """Return the ids of the geoms that pictures show, which no wholly transparent one is among."""
-    return np.flatnonzero(np.isin(model.geom_group, _SHOWN_GROUPS) & (roles["rgba"][:, 3] != 0))
+    in_group = np.isin(model.geom_group, range(LAST_SHOWN_GROUP + 1))
+    return np.flatnonzero(in_group & (roles["rgba"][:, 3] != 0))

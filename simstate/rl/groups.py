@@ -1,9 +1,7 @@
-"""Decides which groups of an observation are pictures, and which an actor and its critic see."""
+"""Decides which groups of an observation an actor sees, and which its critic."""
 
 from collections.abc import Sequence
 from typing import Any
-
-from torch import Tensor
 
 from simstate.vector.results import named_leaves
 from simstate.vector.task import Task
@@ -14,11 +12,6 @@ _PRIVILEGED = "critic"
 def as_groups(observation: Any) -> dict[str, Any]:
     """Return an observation's tensors by name. A lone tensor is the group "policy"."""
     return named_leaves(observation) if isinstance(observation, dict) else {"policy": observation}
-
-
-def is_picture(group: Tensor) -> bool:
-    """Tell whether a group has the shape `(num_envs, H, W, C)`, with `C` below `H` and `W`."""
-    return group.ndim == 4 and group.shape[3] < min(group.shape[1:3])
 
 
 def assign_groups(task: Task, observation: Any) -> dict[str, list[str]]:

@@ -14,7 +14,8 @@ from torch import Tensor
 from simstate.random.counters import as_counter
 from simstate.rl.batch import Batch, Env, Step
 from simstate.rl.capture import capture_batch
-from simstate.rl.groups import as_groups, is_picture
+from simstate.rl.groups import as_groups
+from simstate.vector.spaces import is_picture_shape
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ class RslRlEnv(VecEnv):
         """Convert an observation to rsl-rl's groups."""
 
         def convert(x: Tensor) -> Tensor:
-            if is_picture(x):
+            if is_picture_shape(x.shape[1:]):
                 return x
             return (x if x.ndim == _CNN_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from simstate.random.counters import resolve_seed
 from simstate.rl.batch import Batch, Env, Step
-from simstate.rl.groups import is_picture
 from simstate.vector.results import map_tensors, named_leaves
-from simstate.vector.spaces import infer_space
+from simstate.vector.spaces import infer_space, is_picture_shape
 
 
 class Sb3Env(VecEnv):
@@ -163,7 +162,7 @@ class Sb3Env(VecEnv):
         """
 
         def convert(rows: Tensor) -> Tensor:
-            if is_picture(rows) and rows.dtype == torch.uint8:
+            if is_picture_shape(rows.shape[1:]) and rows.dtype == torch.uint8:
                 return rows
             return (rows[:, None] if rows.ndim == 1 else rows).to(torch.float32)
 

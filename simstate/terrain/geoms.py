@@ -42,7 +42,7 @@ def add_stand_in(spec: mujoco.MjSpec, _: Terrain, attributes: dict[str, Any]) ->
 
 
 def add_scenery(spec: mujoco.MjSpec, terrain: Terrain, attributes: dict[str, Any]) -> None:
-    """Add a terrain for pictures, with all its boxes as one mesh: MuJoCo Warp lists every pair."""
+    """Add a terrain for pictures, with all its boxes as one mesh: each env places every geom."""
     attributes = attributes | {"contype": 0, "conaffinity": 0}
     _add_field_and_surroundings(spec, terrain, attributes)
     if not len(boxes := _boxes(terrain)):

@@ -12,8 +12,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from simstate.compute.options import positive_number, whole_number
-from simstate.rl.groups import is_picture
 from simstate.train.encoder import SMALLEST, Encoder
+from simstate.vector.spaces import is_picture_shape
 
 _ESTIMATOR_WIDTH = 256
 
@@ -154,7 +154,7 @@ def _picture_shape(name: str, group: Tensor) -> tuple[int, ...]:
     shape = tuple(group.shape[1:])
     if "." in name:
         raise ValueError(f"torch takes no '.' in a network's name, so rename the picture {name!r}")
-    if not is_picture(group):
+    if not is_picture_shape(shape):
         raise ValueError(
             f"the group {name!r} has the shape {shape}, which is no picture's. A picture is "
             "(height, width, channels), with the last the smallest; permute or flatten the group"

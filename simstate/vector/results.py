@@ -58,7 +58,7 @@ def copy_rows(tree: Any, blank: Tensor) -> Any:
 
     def copy(tensor: Tensor) -> Tensor:
         result = tensor.new_empty(tensor.shape)
-        source, out = map(_in_words, (tensor, result)) if _is_picture(tensor) else (tensor, result)
+        source, out = map(_in_words, (tensor, result)) if _fills_words(tensor) else (tensor, result)
         zero = as_tensor(0, blank.device, out.dtype)
         torch.where(blank.view(-1, *[1] * (out.ndim - 1)), zero, source, out=out)
         return result
@@ -99,7 +99,7 @@ def without_masks(info: Info) -> Info:
     return {key: without_masks(x) if isinstance(x, dict) else x for key, x in entries}
 
 
-def _is_picture(tensor: Tensor) -> bool:
+def _fills_words(tensor: Tensor) -> bool:
     """Tell whether a tensor's rows are wide, and can be moved eight bytes at a time."""
     is_aligned = tensor.is_contiguous() and not (tensor.storage_offset() or tensor[0].nbytes % 8)
     return tensor[0].numel() > WIDE and is_aligned

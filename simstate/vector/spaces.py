@@ -1,5 +1,6 @@
 """Infers the observation space, and checks actions against the action space."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -25,6 +26,11 @@ def infer_space(observation: Any) -> gym.Space[Any]:
     if row.dtype.kind == "b":
         return spaces.Box(0, 1, row.shape, row.dtype)
     return spaces.Box(np.iinfo(row.dtype).min, np.iinfo(row.dtype).max, row.shape, row.dtype)
+
+
+def is_picture_shape(shape: Sequence[int]) -> bool:
+    """Tell whether one env's row has the shape `(H, W, C)`, with `C` below `H` and `W`."""
+    return len(shape) == 3 and shape[2] < min(shape[:2])
 
 
 def action_space_of(task: Task) -> gym.Space[Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from simstate.compute.options import positive_number
 from simstate.compute.streams import is_capturing
 from simstate.vector.results import Info, Transition
+from simstate.vector.spaces import is_picture_shape
 from simstate.wrappers.base import TensorWrapper
 
 _FIRST_COUNT = 1e-4  # the weight of the first mean and variance, as in Gymnasium
@@ -64,12 +65,12 @@ def _held(statistics: Any) -> list[Any]:
 
 
 def _is_picture(space: Any) -> bool:
-    """Tell whether a space is of pictures, whose height and width exceed their channels."""
-    if len(space.shape or ()) != 3:
+    """Tell whether a space is of pictures, and not of a small history of points."""
+    if not is_picture_shape(space.shape or ()):
         return False
     *sides, channels = space.shape
     may_be_points = channels > 1 and np.issubdtype(space.dtype, np.floating)
-    return channels < min(sides) and not (may_be_points and min(sides) < _SMALLEST_FLOAT_PICTURE)
+    return not (may_be_points and min(sides) < _SMALLEST_FLOAT_PICTURE)
 
 
 class NormalizeObservation(TensorWrapper):

@@ -114,21 +114,13 @@ def test_rough_ground_is_timed_beside_flat_ground_and_the_peers_own_settings(
 
 
 @pytest.mark.cuda
-def test_the_arms_part_measures_every_pair_and_robot(tmp_path):
-    command = [python_for("cuda"), ROOT / "scripts" / "benchmark.py", *SMALL, "--parts", "arms"]
+@pytest.mark.parametrize(("part", "rows"), [("arms", 11), ("cameras", 3)])
+def test_a_part_passes_its_own_checks_and_measures_every_row(tmp_path, part, rows):
+    command = [python_for("cuda"), ROOT / "scripts" / "benchmark.py", *SMALL, "--parts", part]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "runs" / "benchmark" / "cuda.json").read_text())
-    assert len(rows_of(report, "arms")) == 11
-
-
-@pytest.mark.cuda
-def test_the_cameras_part_agrees_with_the_engines_renderer(tmp_path):
-    command = [python_for("cuda"), ROOT / "scripts" / "benchmark.py", *SMALL, "--parts", "cameras"]
-    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads((tmp_path / "runs" / "benchmark" / "cuda.json").read_text())
-    assert len(rows_of(report, "cameras")) == 3
+    assert len(rows_of(report, part)) == rows
 
 
 def test_a_failed_part_keeps_its_results_and_stops_no_other(

@@ -11,10 +11,11 @@ import warp as wp
 from simstate.compute.launch import MODULE, Launcher
 from simstate.compute.streams import warp_scope
 from simstate.engines.mjwarp import private
-from simstate.engines.mjwarp.entries import CAPSULE, CYLINDER, HEIGHT_FIELD, PLANE, SPHERE
+from simstate.engines.mjwarp.entries import HEIGHT_FIELD, PLANE
 from simstate.engines.mjwarp.meshes import Meshes, triangles_of
 from simstate.engines.mjwarp.rays import transform_of
 from simstate.engines.optics import Sights
+from simstate.engines.primitives import half_extents
 from simstate.geometry.fused import vector_at
 
 wp.set_module_options(MODULE)
@@ -81,18 +82,6 @@ class Placed:
     is_shown: int
 
 
-@wp.func
-def _bounds_of(kind: int, size: wp.vec3) -> wp.vec3:
-    """Return the half sizes of the box around a primitive."""
-    if kind == SPHERE:
-        return wp.vec3(size[0])
-    if kind == CAPSULE:
-        return wp.vec3(size[0], size[0], size[0] + size[1])
-    if kind == CYLINDER:
-        return wp.vec3(size[0], size[0], size[1])
-    return size
-
-
 @wp.kernel
 def _place(
     bodies_in: wp.array3d[float],
@@ -114,7 +103,7 @@ def _place(
     placed.half = geom.half
     if geom.size_column >= 0:
         placed.size = vector_at(physics_in[env], geom.size_column)
-        placed.half = _bounds_of(tables.types[index], placed.size)
+        placed.half = half_extents(tables.types[index], placed.size)
     placed.color = wp.vec3(geom.rgba[0], geom.rgba[1], geom.rgba[2])
     is_shown = wp.length(placed.middle) < FARTHEST
     if geom.color_row >= 0:
