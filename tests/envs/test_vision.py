@@ -38,8 +38,8 @@ class Dressed(PickCube):
 
 
 @pytest.mark.parametrize(("task", "mode"), list(zip(ARMS, VISUAL, strict=True)))
-def test_a_visual_mode_has_its_spaces_and_the_physics_of_the_state_mode(task, mode):
-    options = {"device": "cpu", "episode_length": 3}
+def test_a_visual_mode_has_its_spaces_and_the_physics_of_the_state_mode(task, mode, device):
+    options = {"device": device, "episode_length": 3}
     env = make(task, 2, obs_mode=mode, cameras=["front", "wrist"], **SMALL, **options)
     plain = make(task, 2, **options)
     pictures = {f"{x}_{channel}" for x in ("front", "wrist") for channel in CHANNELS[mode]}
@@ -50,7 +50,7 @@ def test_a_visual_mode_has_its_spaces_and_the_physics_of_the_state_mode(task, mo
         play(env, actions), play(plain, actions), strict=True
     ):
         assert_same_bits((obs["critic"], *rest[:3]), (state, *others[:3]))
-        assert env.observation_space.contains({key: x.numpy() for key, x in obs.items()})
+        assert env.observation_space.contains({key: x.cpu().numpy() for key, x in obs.items()})
     for key in pictures:
         assert obs[key].shape == (2, 48, 64, 3 if key.endswith("rgb") else 1)
         assert not torch.equal(*obs[key])
@@ -131,6 +131,17 @@ def test_any_envs_pixels_replay_alone(physics):
     count, length = (1024, 6) if physics["device"] == "cuda" else (3, 3)
     options = {"obs_mode": "rgbd", "cameras": ["front", "wrist"], **SMALL, **physics}
     check_the_promise(Dressed, count, length + 2, (count - 1,), episode_length=length, **options)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("task", ARMS)
+def test_every_arm_tasks_pixels_replay_alone_at_their_full_size(task):
+    options = {"obs_mode": "rgbd", "episode_length": 2, "device": "cuda"}
+    batch = trajectory(task, 1024, 4, **options)
+    assert batch.shape[2] > 4 * 128 * 128 and (batch[0] != batch[1]).any()
+    for first, count in ((1023, 1), (500, 100)):
+        part = trajectory(task, count, 4, env_offset=first, **options)
+        assert_no_env_differs(part, batch[first : first + count])
 
 
 @pytest.mark.cuda

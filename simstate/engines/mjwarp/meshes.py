@@ -15,11 +15,18 @@ class Meshes:
     """The Warp meshes of a model, each made on first use. They last as long as this object.
 
     Their trees are built on the host, which gives the same one every time.
+
+    MuJoCo turns a mesh into its axes of inertia, where the long triangles of a machined part lie
+    askew and get large boxes. `for_pictures` turns it back, and gives each triangle a leaf of its
+    own, which is faster. A ray sensor's last bits would change with that, and recordings hold them.
     """
 
-    def __init__(self, model: mujoco.MjModel, device: torch.device) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, device: torch.device, for_pictures: bool = False
+    ) -> None:
         self._model = model
         self._device = device
+        self._for_pictures = for_pictures
         self._meshes: dict[tuple[int, int], wp.Mesh] = {}
 
     def id_of(self, kind: int, data: int) -> int:
@@ -31,10 +38,19 @@ class Meshes:
             points, faces = (triangles_of if kind in _MESHES else _of_height_field)(
                 self._model, data
             )
+            points = points @ self.axes_of(kind, data)
             with warp_scope(self._device):
                 arrays = wp.array(points, dtype=wp.vec3), wp.array(faces.ravel(), dtype=int)
-                self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah")
+                leaf = 1 if self._for_pictures else None
+                self._meshes[key] = wp.Mesh(*arrays, bvh_constructor="sah", bvh_leaf_size=leaf)
         return int(self._meshes[key].id)
+
+    def axes_of(self, kind: int, data: int) -> np.ndarray:
+        """Return the axes of that Warp mesh in its geom's frame, as the columns of a matrix."""
+        turn = np.eye(3)
+        if self._for_pictures and kind in _MESHES:
+            mujoco.mju_quat2Mat(turn.ravel(), self._model.mesh_quat[data])
+        return turn.T
 
 
 def triangles_of(model: mujoco.MjModel, mesh: int) -> tuple[np.ndarray, np.ndarray]:

@@ -19,12 +19,11 @@ from simstate.engines.optics import DEPTH, RGB, SEGMENTATION, Lens, Sights
 
 wp.set_module_options(MODULE)
 
-# A tile's pixels. One CUDA warp draws it, two rows at a time.
-_WIDTH, _HEIGHT = 16, 8
+# A tile's pixels. One CUDA warp draws it, four rows at a time, so that its rays lie close together.
+_WIDTH, _HEIGHT = 8, 16
 _THREADS = 32
-_BLOCK = 128
-# The blocks that must fit on one of a GPU's multiprocessors, without assets and with them.
-_BLOCKS = (6, 4)
+_BLOCK = 64  # few tiles, since a block lasts as long as its slowest
+_BLOCKS = 12  # that must fit on one of a GPU's multiprocessors
 _PER_WORD = 32  # geoms in a word of a tile's list
 _TIE = 1.0 + 1e-5  # of surfaces that coincide, the later geom shows, as in MuJoCo's own pictures
 
@@ -132,7 +131,7 @@ def _make_trace(has_assets: bool, has_shadows: bool) -> Any:
 
     options = {**MODULE, "fast_math": True, "max_unroll": 3}
 
-    @wp.kernel(module="unique", module_options=options, launch_bounds=(_BLOCK, _BLOCKS[has_assets]))
+    @wp.kernel(module="unique", module_options=options, launch_bounds=(_BLOCK, _BLOCKS))
     def trace(
         channels_in: wp.array[int],
         poses_in: wp.array2d[float],

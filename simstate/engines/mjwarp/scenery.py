@@ -42,6 +42,7 @@ class Geom:
     middle: wp.vec3  # of its bounding box, in its own frame
     half: wp.vec3
     mesh: int  # the model's id of its mesh
+    tree_axes: wp.mat33  # those of its Warp mesh, in its own frame
     is_two_sided: int
     texture: int
     repeat: wp.vec2
@@ -74,6 +75,7 @@ class Placed:
 
     pos: wp.vec3
     axes: wp.mat33
+    tree_axes: wp.mat33
     size: wp.vec3
     middle: wp.vec3  # of its bounding box, which has the same axes
     half: wp.vec3
@@ -98,6 +100,7 @@ def _place(
     placed = Placed()
     placed.pos = pose.p
     placed.axes = wp.quat_to_matrix(pose.q)
+    placed.tree_axes = placed.axes @ geom.tree_axes
     placed.middle = wp.transform_point(pose, geom.middle)
     placed.size = geom.size
     placed.half = geom.half
@@ -148,9 +151,11 @@ class Scenery:
         for name, values in {**roles, **_fields_of(model)}.items():
             geoms[name] = values
         geoms = geoms[shown]
-        self._meshes = meshes = Meshes(model, device)
+        self._meshes = meshes = Meshes(model, device, for_pictures=True)
         geoms["is_two_sided"] = [_has_no_outside(model, i) for i in shown]
-        ids = [meshes.id_of(int(model.geom_type[i]), int(model.geom_dataid[i])) for i in shown]
+        keys = [(int(model.geom_type[i]), int(model.geom_dataid[i])) for i in shown]
+        geoms["tree_axes"] = np.reshape([meshes.axes_of(*key) for key in keys], (-1, 3, 3))
+        ids = [meshes.id_of(*key) for key in keys]
         is_textured = geoms["texture"] >= 0
         used, geoms["texture"][is_textured] = np.unique(
             geoms["texture"][is_textured], return_inverse=True

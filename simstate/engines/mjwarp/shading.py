@@ -57,7 +57,7 @@ def make_meet(has_assets: bool) -> Any:
         if wp.static(has_assets):  # noqa: SIM102  (the compiler leaves this block out)
             if tables.warp_meshes[index] != wp.uint64(0):
                 distance, normal, u, v, face, _ = private.ray_to_mesh(
-                    tables.warp_meshes, index, placed.pos, placed.axes, start, ray, reach,
+                    tables.warp_meshes, index, placed.pos, placed.tree_axes, start, ray, reach,
                     tables.geoms[index].is_two_sided == 0,
                 )  # fmt: skip
                 hit.distance = distance
