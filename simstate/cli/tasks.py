@@ -18,10 +18,10 @@ from simstate.random.generator import Random
 from simstate.rendering.video import check_video_path
 from simstate.scene.scene import Scene
 from simstate.storage.text import format_table
+from simstate.vector.actions import random_actions
 from simstate.vector.discovery import find_task, registered_tasks
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import map_tensors
-from simstate.vector.spaces import random_actions
 from simstate.verification.checks import verify
 
 

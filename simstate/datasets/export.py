@@ -105,7 +105,7 @@ def _replay(
                 summary.left_out[_FAILED] += 1
             else:
                 summary.episodes += 1
-                summary.steps += len(episode.steps["action"])
+                summary.steps += episode.length
                 yield episode
             progress.update()
     if not summary.episodes:

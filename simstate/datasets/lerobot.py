@@ -14,6 +14,7 @@ from pyarrow import parquet
 from simstate.datasets import lerobot_files as files
 from simstate.datasets.lerobot_features import (
     STATE,
+    action_names,
     features_of,
     is_video,
     merge_statistics,
@@ -55,7 +56,7 @@ class _Writer:
     def add(self, episode: Rerun, file_set: files.FileSet) -> None:
         """Append an episode to the files."""
         features = features_of(episode, self._actor_groups)
-        frames = np.arange(len(episode.steps["action"]), dtype=np.int64)
+        frames = np.arange(episode.length, dtype=np.int64)
         features |= {
             "timestamp": (frames / float(self.fps)).astype(np.float32),
             "frame_index": frames,
@@ -67,6 +68,8 @@ class _Writer:
             self._features = {key: self._describe(values) for key, values in features.items()}
             if STATE in features:
                 self._features[STATE]["names"] = state_names(episode, self._actor_groups)
+            if isinstance(episode.actions, dict):
+                self._features["action"]["names"] = action_names(episode)
         about = {
             "episode_index": self._episodes,
             "tasks": [self._task],

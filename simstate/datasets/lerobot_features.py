@@ -9,6 +9,7 @@ from simstate.datasets.source import truncations
 from simstate.recording.batches import Rerun
 from simstate.rl.groups import as_groups
 from simstate.storage.files import Arrays
+from simstate.vector.results import named_leaves
 
 STATE = "observation.state"
 _PERCENTILES = (1, 10, 50, 90, 99)
@@ -26,7 +27,7 @@ def features_of(episode: Rerun, actor_groups: Sequence[str]) -> Arrays:
     LeRobot's policies take all that starts with "observation", so other groups get another name.
     """
     steps = episode.steps
-    length = len(steps["action"])
+    length = episode.length
     groups = {name: x[:length] for name, x in as_groups(episode.observations).items() if x.size}
     features = {}
     if vectors := [groups.pop(name) for name in _in_state(groups, actor_groups)]:
@@ -43,14 +44,25 @@ def features_of(episode: Rerun, actor_groups: Sequence[str]) -> Arrays:
                 f"the group {name!r} would be LeRobot's {key}, as another is; rename it"
             )
         features[key] = values
-    if steps["action"].size:
-        features["action"] = steps["action"].reshape(length, -1)
+    if isinstance(actions := episode.actions, dict):  # LeRobot's policies give one vector
+        columns = [x.reshape(length, -1) for x in named_leaves(actions).values()]
+        features["action"] = np.hstack(columns).astype(np.float32)
+    elif actions.size:
+        features["action"] = actions.reshape(length, -1)
     features["next.reward"] = steps["reward"]
     features["next.done"] = steps["terminated"] | truncations(episode)
     features["next.truncated"] = truncations(episode)
     if episode.success is not None:
         features["next.success"] = steps["success"] == 1
+    for name, values in named_leaves(episode.agents).items():
+        features[f"next.agents.{name.replace('/', '.')}"] = values
     return features
+
+
+def action_names(episode: Rerun) -> list[str]:
+    """Return a name for each entry of a flattened `Dict` action, which says what key it is of."""
+    leaves = named_leaves(episode.actions).items()
+    return [f"{name}.{i}" for name, values in leaves for i in range(values[0].size)]
 
 
 def state_names(episode: Rerun, actor_groups: Sequence[str]) -> list[str]:

@@ -21,6 +21,7 @@ from minari.dataset.minari_storage import MinariStorage
 from simstate.datasets.source import Source, truncations
 from simstate.recording.batches import Rerun
 from simstate.rl.groups import as_groups
+from simstate.vector.agents import AGENTS
 
 # These say how a batch runs. Minari makes a single env, on whichever machine reads the data.
 _OF_THE_RUN = ("autoreset_mode", "stagger", "device", "backend", "graph", "output", "num_envs")
@@ -69,15 +70,26 @@ def _dataset_id(path: Path) -> str:
 def _buffer(episode: Rerun, action_space: gym.Space[Any]) -> EpisodeBuffer:
     """Return an episode as Minari takes it, whose infos start with one for the reset."""
     steps = episode.steps
-    success = np.append(False, steps["success"] == 1)
+    infos: dict[str, Any] = {}
+    if episode.success is not None:
+        infos["success"] = np.append(False, steps["success"] == 1)
+    for agent, results in episode.agents.items():
+        infos.setdefault(AGENTS, {})[agent] = {k: np.insert(x, 0, 0) for k, x in results.items()}
     return EpisodeBuffer(
         observations=episode.observations,
-        actions=steps["action"].astype(action_space.dtype),
+        actions=_in_space(episode.actions, action_space),
         rewards=steps["reward"],
         terminations=steps["terminated"],
         truncations=truncations(episode),
-        infos={} if episode.success is None else {"success": success},
+        infos=infos,
     )
+
+
+def _in_space(actions: Any, space: gym.Space[Any]) -> Any:
+    """Return actions with the dtypes of their space."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _in_space(actions[key], inner) for key, inner in space.items()}
+    return actions.astype(space.dtype)
 
 
 def _env_spec(source: Source) -> EnvSpec:
@@ -93,7 +105,7 @@ def _env_spec(source: Source) -> EnvSpec:
 
 def _check_room(folder: Path, episode: Rerun) -> None:
     """Raise before the disk is full, because HDF5 would then crash the process."""
-    arrays = (*as_groups(episode.observations).values(), episode.steps["action"])
+    arrays = (*as_groups(episode.observations).values(), *as_groups(episode.actions).values())
     if shutil.disk_usage(folder).free < _SPARE_BYTES + 2 * sum(x.nbytes for x in arrays):
         raise OSError(errno.ENOSPC, "The disk is nearly full")
 

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import create_empty_array
 from simstate.recording import chunks
 from simstate.recording.folder import Manifest
 from simstate.recording.replay import (
+    check_actions,
     differences,
     first_start,
     overflowed,
@@ -20,6 +21,8 @@ from simstate.recording.replay import (
 )
 from simstate.recording.step_buffer import NO_SUCCESS, StepBuffer
 from simstate.storage.files import Arrays, under
+from simstate.vector.actions import ACTION
+from simstate.vector.agents import AGENTS
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import named_leaves
 
@@ -49,6 +52,21 @@ class Rerun:
     steps: Arrays
     observations: Any
     is_as_seen: bool
+
+    @property
+    def length(self) -> int:
+        """The number of its steps."""
+        return len(self.steps["reward"])
+
+    @property
+    def actions(self) -> Any:
+        """An array with a row for each step, or a dict of such."""
+        return chunks.tree_of(ACTION, self.steps)
+
+    @property
+    def agents(self) -> dict[str, Arrays]:
+        """Each agent's own results at every step, if the task has several."""
+        return chunks.tree_of(AGENTS, self.steps)
 
     @property
     def success(self) -> bool | None:
@@ -95,7 +113,7 @@ def rerun_together(
     padded = [*trajectories, *[trajectories[-1]] * (env.num_envs - len(trajectories))]
     firsts = [first_start(each) for each in padded]
     steps = [replayable_steps(each) for each in padded]
-    lengths = [len(each["action"]) for each in steps[: len(trajectories)]]
+    lengths = [len(each["reward"]) for each in steps[: len(trajectories)]]
     successes = np.zeros((max(lengths), env.num_envs), np.int8)
     is_as_seen = [True] * len(lengths)
     kept = [create_empty_array(env.single_observation_space, n + 1) for n in lengths]
@@ -113,7 +131,7 @@ def rerun_together(
 
     try:
         keep(prepare(0, range(env.num_envs)), 0, list(range(len(lengths))))
-        _check_actions(env, steps[0]["action"])
+        check_actions(env, steps[0])
     except ValueError as error:
         raise MismatchError(str(error), padded[0]) from error
 
@@ -124,7 +142,10 @@ def rerun_together(
             live = [slot for slot, length in enumerate(lengths) if time < length]
             if time:
                 prepare(time, live)
-            actions = np.stack([x["action"][min(time, len(x["action"]) - 1)] for x in steps])
+            actions = {
+                name: np.stack([x[name][min(time, len(x[name]) - 1)] for x in steps])
+                for name in env.runner.episodes.actions.parts
+            }
             (observation, *_, info), now = repeat_step(env, buffer, manifest, actions)
             hashes = now.pop("observation_hash")  # other observations are what a rerun is for
             for slot in live:
@@ -150,13 +171,6 @@ def rerun_together(
         as_seen = is_as_seen[slot] or overflowed(trajectory, -1)
         reruns.append(Rerun(env_id, number, columns, kept[slot], as_seen))
     return reruns
-
-
-def _check_actions(env: TaskVectorEnv, recorded: np.ndarray) -> None:
-    """Raise unless the env takes actions of the recorded shape."""
-    shape = tuple(env.runner.episodes.actions.shape[1:])
-    if recorded.size and recorded.shape[1:] != shape:
-        raise ValueError(f"an action has the shape {shape}, and had {recorded.shape[1:]}")
 
 
 def _check_step(trajectory: Arrays, i: int, now: Arrays, slot: int) -> None:

@@ -4,7 +4,9 @@ A chunk is a dict of arrays named `table/column`. It has four tables:
 
 - `runs` has a row for each run: consecutive steps of one env, within one trajectory.
 - `steps` has the steps of all the runs, in their order. Its columns `starts` and `parameters` are
-  rows of those tables. `starts` is -1 for a step that goes on from the one before.
+  rows of those tables. `starts` is -1 for a step that goes on from the one before. A
+  `Dict` action has a column for each tensor, as `action/arm`, and each agent has its own results,
+  as `agents/left/reward`.
 - `starts` has the whole state before a step.
 - `parameters` has the values of the scene's parameters before a step.
 
@@ -15,13 +17,19 @@ the time at which it began, which is stored as `runs/take`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from simstate.recording.step_buffer import RESULTS, Rows, StepBlock
 from simstate.storage.files import Arrays, under, with_prefix
+from simstate.vector.actions import ACTION
+from simstate.vector.agents import AGENTS
+from simstate.vector.results import nested
+
+T = TypeVar("T")
 
 _SIDE_TABLES = ("starts", "parameters")  # which `steps` points into
 _EPISODE_KEY = ("env/seed", "env/global_id", "env/episode")
@@ -48,7 +56,7 @@ class ChunkBuilder:
         block.wait()
         layout = block.before.layout
         rows = block.before.words.numpy()
-        before = layout.split(rows, (*_EPISODE_KEY, "env/step", "env/awaits_reset", "action"))
+        before = layout.split(rows, (*_EPISODE_KEY, "env/step", "env/awaits_reset"))
         after = outcomes(block)
         live = ~before["env/awaits_reset"]
         hashes = block.hashes
@@ -69,13 +77,13 @@ class ChunkBuilder:
         runs |= {name: after[name][tails] for name in RESULTS if name != "reward"}
         runs["reward"] = np.add.reduceat(after["reward"][time, env].astype(np.float64), first)
 
-        columns = after | {"action": before.get("action", np.zeros((*live.shape, 0), np.float32))}
+        actions = layout.split(rows, columns_of(ACTION, layout.spans))
+        columns = after | (actions or {ACTION: np.zeros((*live.shape, 0), np.float32)})
         steps = {name: column[time, env] for name, column in columns.items()}
 
         has_start = has_start[time, env]
         steps["starts"] = np.where(has_start, has_start.cumsum() - 1, -1).astype(np.int32)
-        starts = layout.split(rows[time[has_start], env[has_start]])
-        starts.pop("action", None)
+        starts = layout.split(rows[time[has_start], env[has_start]], layout.spans.keys() - actions)
         parameters, index = _parameter_changes(block.parameters)
         steps["parameters"] = index[time]
 
@@ -106,9 +114,19 @@ class ChunkBuilder:
 def outcomes(block: StepBlock) -> Arrays:
     """Return the columns of `steps` that say what each step led to, as `(steps, envs, ...)`."""
     after = block.after.split()
-    results = {name: after.pop(name) for name in RESULTS}
+    results = {name: after.pop(name) for name in (*RESULTS, *columns_of(AGENTS, after))}
     hashes = {"state_hash": block.hashes.state, "observation_hash": block.hashes.observation}
     return results | with_prefix("state/", after) | hashes
+
+
+def columns_of(folder: str, columns: Mapping[str, T]) -> dict[str, T]:
+    """Return the column that is named `folder`, or those within it, under their whole names."""
+    return {name: x for name, x in columns.items() if name.partition("/")[0] == folder}
+
+
+def tree_of(folder: str, steps: Arrays) -> Any:
+    """Return the column `folder` of `steps`, or else the columns within it as nested dicts."""
+    return nested(columns_of(folder, steps)).get(folder, {})
 
 
 def _parameter_changes(parameters: Rows) -> tuple[Arrays, np.ndarray]:

@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from simstate.recording.chunks import tree_of
 from simstate.recording.contents import Contents
 from simstate.storage.files import PathLike
+from simstate.vector.actions import ACTION
+from simstate.vector.agents import AGENTS
 from simstate.vector.faults import Fault
 
 
@@ -41,9 +44,20 @@ class Episode:
         return f"<Episode {self.number} of env {self.env_id}, {self.length} steps>"
 
     @property
-    def actions(self) -> np.ndarray:
-        """The actions that reached the env, of shape `(length, *single_action_space.shape)`."""
-        return self._contents.steps(self._row)["action"]
+    def actions(self) -> Any:
+        """The actions that reached the env, of shape `(length, *single_action_space.shape)`.
+
+        For a `Dict` space they are a dict of such.
+        """
+        return tree_of(ACTION, self._contents.steps(self._row))
+
+    @property
+    def agents(self) -> dict[str, dict[str, np.ndarray]]:
+        """Each agent's "reward", "terminated", "truncated" and "active", of shape `(length,)`.
+
+        It is empty unless the task has several agents.
+        """
+        return tree_of(AGENTS, self._contents.steps(self._row))
 
     @property
     def rewards(self) -> np.ndarray:

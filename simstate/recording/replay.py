@@ -19,6 +19,8 @@ from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.sensors.base import PICTURES
 from simstate.storage.files import Arrays, under
 from simstate.structs.names import list_briefly
+from simstate.vector.actions import ACTION
+from simstate.vector.agents import AGENTS
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import GROWING, NOT_FINITE
 from simstate.vector.results import Transition
@@ -59,10 +61,11 @@ def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterat
         for i in range(first, len(trajectory["steps/starts"])):
             prepare_step(env, manifest.provenance, {0: (trajectory, i)}, is_first=i == first)
             if i == first:
+                check_actions(env, under("steps/", trajectory))
                 yield ReplayStep(step_number(trajectory, i) - 1, [])
             recorded = chunks.row(trajectory, "steps", i)
             may_overflow = bool(recorded["fault"] & GROWING)
-            _, now = repeat_step(env, buffer, manifest, recorded["action"], may_overflow)
+            _, now = repeat_step(env, buffer, manifest, recorded, may_overflow)
             yield ReplayStep(
                 step_number(trajectory, i),
                 differences(now, recorded),
@@ -169,28 +172,42 @@ def prepare_step(
     return env.restore(snapshot, env_ids=env_ids)
 
 
+def check_actions(env: TaskVectorEnv, steps: Arrays) -> None:
+    """Raise unless the env takes actions with the keys and shapes of those in `steps`."""
+    parts = env.runner.episodes.actions.parts
+    recorded = chunks.columns_of(ACTION, steps)
+    if parts.keys() != recorded.keys():
+        raise ValueError(f"an action has the parts {sorted(parts)}, and had {sorted(recorded)}")
+    for name, column in recorded.items():
+        if column.size and column.shape[1:] != (shape := tuple(parts[name].shape[1:])):
+            raise ValueError(f"an {name} has the shape {shape}, and had {column.shape[1:]}")
+
+
 def repeat_step(
     env: TaskVectorEnv,
     buffer: StepBuffer,
     manifest: Manifest,
-    actions: np.ndarray,
+    recorded: Arrays,
     may_overflow: bool = False,
 ) -> tuple[Transition, Arrays]:
     """Take a step that `buffer` sees, and return its results and its columns of `steps`.
 
-    If it overflows, it is taken again with more room, unless it `may_overflow`.
+    `recorded` has the action's columns of `steps`, with a row for each env. If the step overflows,
+    it is taken again with more room, unless it `may_overflow`.
     """
     engine = env.scene.simulation.engine
     before = env.snapshot()
     room = engine.overflows.capacities
-    transition = env.step(actions.reshape(env.runner.episodes.actions.shape))
+    parts = env.runner.episodes.actions.parts  # an empty action has lost its shape
+    actions = {name: recorded[name].reshape(part.shape) for name, part in parts.items()}
+    transition = env.step(chunks.tree_of(ACTION, actions))
     block = buffer.read(buffer.time - 1, buffer.time)
     buffer.discard(buffer.time)
     block.wait()
     engine.grow()
     if engine.overflows.capacities != room and not may_overflow:
         env.restore(before)
-        return repeat_step(env, buffer, manifest, actions)
+        return repeat_step(env, buffer, manifest, recorded)
     now = {name: x[0] for name, x in chunks.outcomes(block).items()}
     if manifest.chains_observations:
         now["observation_hash"] = chained_observation_hashes(hashed_observations(transition))
@@ -207,7 +224,7 @@ def differences(now: Arrays, recorded: Arrays) -> list[str]:
         found.append(f"the state ({list_briefly(parts)})" if parts else "the state")
     if "observation_hash" in changed:
         found.append("the observation")
-    results = (name for name in RESULTS if name in changed)
+    results = (name for name in (*RESULTS, *chunks.columns_of(AGENTS, now)) if name in changed)
     return found + [f"{x} ({now[x][0]}, recorded as {recorded[x][0]})" for x in results]
 
 

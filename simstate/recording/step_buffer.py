@@ -12,8 +12,9 @@ from simstate.buffers.table import Layout, Table
 from simstate.recording.hashes import ObservationHasher, hash_rows, hashed_observations
 from simstate.sensors.base import PICTURES
 from simstate.storage.files import Arrays
+from simstate.vector.agents import AGENT_RESULTS, AGENTS
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.results import Transition
+from simstate.vector.results import Transition, named_leaves, without_masks
 
 RESULTS = {
     "reward": torch.float32,
@@ -31,7 +32,7 @@ class Sample(NamedTuple):
     """The copies of one step, as int32 rows of a `Table`, and a hash of its observations."""
 
     before: Tensor  # the state and the action
-    after: Tensor  # the state and `RESULTS`
+    after: Tensor  # the state, `RESULTS`, and those of any agents
     parameters: Tensor  # one row, which all envs share
     observation_hash: Tensor
 
@@ -63,7 +64,7 @@ class StepBlock:
     """Consecutive steps of the recorded envs, which may still be on their way to the host."""
 
     before: Rows  # the state and the action
-    after: Rows  # `RESULTS`, and the state if it was asked for
+    after: Rows  # the results, and the state if it was asked for
     parameters: Rows  # one row a step, which all envs share
     stacked_hashes: Tensor
     arrival: torch.cuda.Event | None
@@ -110,12 +111,14 @@ class StepBuffer:
         self._device = device = env.device
         self._envs = torch.tensor(envs, device=device)
         self._hash_observations = ObservationHasher(self._envs)
+        of_agents = {AGENTS: dict.fromkeys(env.task.possible_agents, AGENT_RESULTS)}
+        self._agent_results = named_leaves(of_agents)
         self._results = {  # a table needs tensors that stay in place
             name: torch.zeros(env.num_envs, dtype=dtype, device=device)
-            for name, dtype in RESULTS.items()
+            for name, dtype in (RESULTS | self._agent_results).items()
         }
         self._results["success"].fill_(NO_SUCCESS)
-        self._before = Table(state | {"action": env.runner.episodes.actions}, env.num_envs, device)
+        self._before = Table(state | env.runner.episodes.actions.parts, env.num_envs, device)
         self._after = Table(state | self._results, env.num_envs, device)
         self._parameters = Table(env.runner.state.parameters, 1, device)
         # The time of the first sample, and the samples. As one pair, Ctrl-C cannot part them.
@@ -129,7 +132,7 @@ class StepBuffer:
         physics = set(hashed or state) - {_UNHASHED, *pictures}
         tables = (self._before, self._after)
         self._hashed_columns = [_columns(x, names) for names in (physics, pictures) for x in tables]
-        kept = {*RESULTS, *(state if states else ())}
+        kept = {*self._results, *(state if states else ())}
         self._kept_columns = _columns(self._after, kept)
         self._kept_layout = self._after.layout.only(kept)
 
@@ -150,6 +153,8 @@ class StepBuffer:
         results["fault"] = info["fault"]
         if isinstance(success := info.get("success"), Tensor) and success.numel() == len(reward):
             results["success"] = success.reshape(-1).bool()
+        if self._agent_results:
+            results |= named_leaves({AGENTS: without_masks(info[AGENTS])})
         for name, result in results.items():
             self._results[name].copy_(result)
         rows, parameters = before

@@ -154,6 +154,10 @@ def _recording_to_3(metadata: dict[str, Any]) -> None:
         metadata |= {"holds_success": False, "chains_observations": True}
 
 
+def _recording_to_4(metadata: dict[str, Any]) -> None:
+    """Change nothing. Version 4 only adds columns, for `Dict` actions and for agents."""
+
+
 def _checkpoint_to_2(metadata: dict[str, Any]) -> None:
     for rank in metadata["ranks"]:
         _snapshot_to_2(rank["about"])
@@ -186,5 +190,5 @@ def _drop_own_on_fault(options: dict[str, Any]) -> None:
 
 
 SNAPSHOT = Format("snapshot", (_snapshot_to_2,))
-RECORDING = Format("recording", (_recording_to_2, _recording_to_3))
+RECORDING = Format("recording", (_recording_to_2, _recording_to_3, _recording_to_4))
 CHECKPOINT = Format("checkpoint", (_checkpoint_to_2, _checkpoint_to_3))

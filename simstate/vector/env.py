@@ -21,7 +21,8 @@ from simstate.random.counters import Counters
 from simstate.random.generator import TaskRandom
 from simstate.rendering.frames import FrameLists, Frames
 from simstate.scene.snapshot import Snapshot
-from simstate.vector import spaces
+from simstate.vector.actions import ActionBuffer, action_space_of
+from simstate.vector.agents import Agents, agents_of
 from simstate.vector.arguments import (
     RENDER_MODES,
     Default,
@@ -123,7 +124,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             builder = run_build_hook(task, num_envs, self.device)
             length = resolve_length(episode_length, task, stagger)
             self._length = vars(task)["episode_length"] = length
-            self.single_action_space = copy.deepcopy(spaces.action_space_of(task))
+            self.single_action_space = space = copy.deepcopy(action_space_of(task))
+            names = agents_of(task, space)
+            agents = Agents(names, task, space, builder) if names else None
             self.scene = builder.build(
                 num_envs,
                 device=self.device,
@@ -139,10 +142,11 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._counters = counters = Counters(0, num_envs, env_offset, self.device)
             rng = TaskRandom(counters, backend)
             limit = TimeLimit(rng, counters, length, stagger)
-            attach(task, Attachment(self.scene, rng, counters, limit.is_reached))
+            is_active = None if agents is None else agents.is_active
+            attach(task, Attachment(self.scene, rng, counters, limit.is_reached, is_active))
             freeze(task)
-            actions = spaces.make_action_buffer(self.single_action_space, num_envs, self.device)
-            episodes = Episodes(task, simulation, counters, mode, limit, actions, reporter)
+            actions = ActionBuffer(space, (num_envs,), self.device)
+            episodes = Episodes(task, simulation, counters, mode, limit, actions, agents, reporter)
             # It is for the rest of simstate, and not for users.
             self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph, compiles)
         if self.render_mode is not None:
@@ -215,17 +219,18 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         """Advance every env by one step, without waiting for the device.
 
         Args:
-            actions: A tensor or an array, of shape `(num_envs, *single_action_space.shape)`.
+            actions: A tensor or an array, of shape `(num_envs, *single_action_space.shape)`. For
+                a `Dict` space, a dict of such.
 
         Returns:
             The observation, `(num_envs, ...)` or a dict of such; the float32 reward and the bools
                 `terminated` and `truncated`, each `(num_envs,)`; and the info. All are new tensors.
+                If the task has several agents, `info["agents"]` has the results of each.
         """
         runner = self.runner
         with self._context.lock:
             self._check_started("step")
-            buffer = runner.episodes.actions
-            transition = runner.step(spaces.check_actions(actions, buffer.shape, buffer.dtype))
+            transition = runner.step(runner.episodes.actions.check(actions))
             if self._frame_lists is not None:
                 self._frame_lists.add(self._frames(), self.episode_step == 0)
             if not runner.is_in_rollout:

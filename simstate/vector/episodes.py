@@ -13,6 +13,8 @@ from torch import Tensor
 from simstate.buffers.defaults import Defaults
 from simstate.random.counters import COUNTER_LIMIT, Counters, resolve_seed, signed
 from simstate.scene.simulation import Simulation
+from simstate.vector.actions import ActionBuffer
+from simstate.vector.agents import AGENTS, Agents
 from simstate.vector.arguments import ResetRequest
 from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.faults import Faults
@@ -20,6 +22,7 @@ from simstate.vector.nan_checks import NanChecks
 from simstate.vector.results import (
     Info,
     Transition,
+    as_outcome,
     check_rows,
     copy_rows,
     map_tensors,
@@ -34,16 +37,22 @@ from simstate.vector.termination import Termination, TimeLimit
 class _Hooks:
     """The hooks that can be compiled, as functions of no arguments whose results are checked."""
 
-    def __init__(self, task: Task, actions: Tensor) -> None:
+    def __init__(self, task: Task, actions: ActionBuffer, agents: Agents | None) -> None:
         self._task = task
         self._actions = actions
+        self._agents = agents
         self._observe = task.observe  # its own, before the env takes over that name
 
     def act(self) -> None:
-        self._task.act(self._actions)
+        self._task.act(map_tensors(lambda x: x, self._actions.value))  # in dicts of its own
 
-    def evaluate(self) -> tuple[Tensor, Tensor, Tensor, Info]:
-        return read_outcome(self._task.evaluate(), self._task.scene)
+    def evaluate(self) -> tuple[Tensor, Tensor, Tensor, Info, dict[str, Tensor]]:
+        """Return each env's reward, terminated, truncated and info, and its agents' results."""
+        outcome = as_outcome(self._task.evaluate())
+        of_agents: dict[str, Tensor] = {}
+        if self._agents is not None:
+            outcome, of_agents = self._agents.combine(outcome)
+        return *read_outcome(outcome, self._task.scene), of_agents
 
     def observe(self) -> Any:
         return check_rows("the observation", self._observe(), self._task.scene)
@@ -55,6 +64,7 @@ class Episodes:
     Attributes:
         counters: Each env's seed, global id, episode and step.
         actions: The buffer from which a step takes its actions.
+        agents: The task's agents, or `None` if it names none.
         awaits_reset: A mask of the envs whose next step only resets them.
     """
 
@@ -65,11 +75,13 @@ class Episodes:
         counters: Counters,
         mode: AutoresetMode,
         limit: TimeLimit,
-        actions: Tensor,
+        actions: ActionBuffer,
+        agents: Agents | None,
         reporter: FaultReporter,
     ) -> None:
         self.counters = counters
         self.actions = actions
+        self.agents = agents
         self._task = task
         self._scene = task.scene
         self._simulation = simulation
@@ -77,11 +89,12 @@ class Episodes:
         self._stepper = simulation.stepper
         self._mode = mode
         self._limit = limit
-        self._hooks = _Hooks(task, actions)
+        self._hooks = _Hooks(task, actions, agents)
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self.awaits_reset = ~self._all
         awaits_reset = self.awaits_reset if mode is AutoresetMode.NEXT_STEP else None
-        self.faults = faults = Faults(simulation, actions, counters, awaits_reset, reporter.reports)
+        faults = Faults(simulation, actions.parts, counters, awaits_reset, reporter.reports)
+        self.faults = faults
         self.nan_checks = NanChecks(simulation.contents, faults, reporter.causes)
         self._stepper.check_reads_with(faults.check)
         timing = mode is AutoresetMode.SAME_STEP, awaits_reset
@@ -165,6 +178,8 @@ class Episodes:
 
         One mask may stand under several keys. So may any tensor if the results `will_be_copied`.
         """
+        if self.agents is not None:
+            self.agents.idle_those_who_left(self.actions)
         self.faults.check()
         live = self.faults.live
         with self._hook("act", live):
@@ -175,7 +190,7 @@ class Episodes:
             self._stepper.step(self._task.substeps, self.faults.failed, hook_follows=True)
         self.faults.check(counter=self.counters.step)
         with self._hook("evaluate", live):
-            *outcome, info = self._hooks.evaluate()
+            *outcome, info, of_agents = self._hooks.evaluate()
         if self._mode is AutoresetMode.NEXT_STEP:
             self._autoreset(self.awaits_reset)
         observation = self._read_observation()  # first, since a NaN in it ends the episode
@@ -183,6 +198,8 @@ class Episodes:
         reward, terminated, truncated, fault, resets, others = results
         observation = copy_rows(observation, self.faults.failed)
         info = copy_rows(info, self.faults.void) | {"fault": fault}
+        if self.agents is not None:
+            info[AGENTS] = self.agents.report(of_agents, self.faults.void, terminated)
         if self._has_end_hook:
             self._end((terminated | truncated) & ~self.faults.void)
         final = {}

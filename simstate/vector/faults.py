@@ -5,7 +5,7 @@ NaN reaches a persistent field. The physics gets it as NaN, which makes no conta
 bodies may all overlap, and would flood the pool that its neighbours need.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntFlag
 from functools import partial
 
@@ -60,7 +60,7 @@ _TASK = int(Fault.TASK)
 _LIMITS = {
     ("bodies/", "qpos/", "qvel/", "unclamped/"): (bits_of(mujoco.mjMAXVAL), Fault.STATE),
     ("clamped/", "physics/force", "physics/torque"): (bits_of(torch.inf), Fault.STATE),
-    ("action",): (bits_of(torch.inf), Fault.ACTION),
+    ("action", "action/"): (bits_of(torch.inf), Fault.ACTION),
 }
 
 
@@ -137,7 +137,7 @@ class Faults:
     def __init__(
         self,
         simulation: Simulation,
-        actions: Tensor,
+        actions: Mapping[str, Tensor],
         counters: Counters,
         awaits_reset: Tensor | None,
         reports: Tensor,
@@ -150,8 +150,7 @@ class Faults:
         ctrl = simulation.buffers.ctrl
         for i, is_unclamped in enumerate(simulation.huge_controls):
             parts[f"{'unclamped' if is_unclamped else 'clamped'}/{i}"] = ctrl[:, i]
-        if actions.is_floating_point():
-            parts["action"] = actions
+        parts |= {name: part for name, part in actions.items() if part.is_floating_point()}
         table = Table(parts, num_envs, device)
         self.flags = torch.zeros_like(overflows.recent)
         self.masks = masks = torch.zeros((3, num_envs), dtype=torch.bool, device=device)

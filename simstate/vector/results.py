@@ -38,6 +38,18 @@ def named_leaves(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
+def nested(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `named_leaves`, for a tree whose keys have no "/"."""
+    tree: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        *folders, key = name.split("/")
+        branch = tree
+        for folder in folders:
+            branch = branch.setdefault(folder, {})
+        branch[key] = leaf
+    return tree
+
+
 def check_rows(what: str, tree: Any, scene: Scene) -> Any:
     """Check a tensor with one row per env, or a dict of them, and make its floats float32."""
     if isinstance(tree, Mapping):
@@ -66,10 +78,15 @@ def copy_rows(tree: Any, blank: Tensor) -> Any:
     return map_tensors(copy, tree)
 
 
-def read_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
-    """Check and return reward, terminated, truncated and info. They may be the task's own."""
+def as_outcome(outcome: Any) -> Outcome:
+    """Return what `evaluate` returned, and raise unless it is an `Outcome`."""
     if not isinstance(outcome, Outcome):
         raise TypeError(f"evaluate() must return a simstate.Outcome, got {type(outcome).__name__}")
+    return outcome
+
+
+def read_outcome(outcome: Outcome, scene: Scene) -> tuple[Tensor, Tensor, Tensor, Info]:
+    """Check and return reward, terminated, truncated and info. They may be the task's own."""
     info = {} if outcome.info is None else outcome.info
     if not isinstance(info, Mapping):
         raise TypeError(f"Outcome.info must be a dict of tensors, got {type(info).__name__}")
@@ -77,11 +94,28 @@ def read_outcome(outcome: Any, scene: Scene) -> tuple[Tensor, Tensor, Tensor, In
         raise ValueError("Outcome.info cannot have the key 'fault', which the env adds; rename it")
     _check_keys(info)
     return (
-        _per_env("reward", outcome.reward, torch.float32, scene),
-        _per_env("terminated", outcome.terminated, torch.bool, scene),
-        _per_env("truncated", outcome.truncated, torch.bool, scene),
+        per_env("reward", outcome.reward, torch.float32, scene),
+        per_env("terminated", outcome.terminated, torch.bool, scene),
+        per_env("truncated", outcome.truncated, torch.bool, scene),
         check_rows("Outcome.info", info, scene),
     )
+
+
+def per_env(name: str, value: Any, dtype: torch.dtype, scene: Scene) -> Tensor:
+    """Check the value of the outcome's field `name`, and return it with one entry for each env."""
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"Outcome.{name} cannot be a dict, unless it is one with a key for each of the task's "
+            "possible_agents"
+        )
+    tensor = as_tensor(value, scene.device, what=f"Outcome.{name}")
+    if dtype == torch.bool and tensor.dtype != torch.bool:
+        raise TypeError(f"Outcome.{name} must have dtype bool, got {tensor.dtype}")
+    if tensor.shape not in ((), (scene.num_envs,)):
+        raise ValueError(
+            f"Outcome.{name} must have shape ({scene.num_envs},), got {tuple(tensor.shape)}"
+        )
+    return tensor.to(dtype).expand(scene.num_envs)
 
 
 def with_masks(info: Info, valid: Tensor) -> Info:
@@ -118,14 +152,3 @@ def _check_keys(info: Mapping[Any, Any]) -> None:
             )
         if isinstance(value, Mapping):
             _check_keys(value)
-
-
-def _per_env(name: str, value: Any, dtype: torch.dtype, scene: Scene) -> Tensor:
-    tensor = as_tensor(value, scene.device, what=f"Outcome.{name}")
-    if dtype == torch.bool and tensor.dtype != torch.bool:
-        raise TypeError(f"Outcome.{name} must have dtype bool, got {tensor.dtype}")
-    if tensor.shape not in ((), (scene.num_envs,)):
-        raise ValueError(
-            f"Outcome.{name} must have shape ({scene.num_envs},), got {tuple(tensor.shape)}"
-        )
-    return tensor.to(dtype).expand(scene.num_envs)

@@ -188,14 +188,14 @@ class Runner:
         """Start episodes as asked, and return every env's observation."""
         return self._run(lambda: self.episodes.reset(request), None)
 
-    def step(self, actions: torch.Tensor) -> Transition:
-        """Take a step that the observers see. The caller then polls for faults."""
+    def step(self, actions: Any) -> Transition:
+        """Take a step that the observers see. The caller checks `actions`, and polls for faults."""
         if self._trace is None and is_capturing(self._device):
             raise RuntimeError(
                 "step() was called inside a CUDA graph of your own, whose replays would report no "
                 "fault and reach no Recorder; capture that code with env.capture(function)"
             )
-        self.episodes.actions.copy_(actions)
+        self.episodes.actions.write(actions)
         if not self.observers:
             return self.step_unobserved()
         before = [(observer, observer.before_step()) for observer in self.observers]

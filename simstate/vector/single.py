@@ -5,7 +5,6 @@ from typing import Any
 import gymnasium as gym
 
 from simstate.scene.snapshot import Snapshot
-from simstate.vector import spaces
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Info, map_tensors
 
@@ -61,13 +60,13 @@ class TaskEnv(gym.Env[Any, Any]):
         """Advance the env by one step.
 
         Args:
-            action: One action, of the shape of `action_space`.
+            action: One action, of the shape of `action_space`, or a dict for a `Dict` space.
 
         Returns:
             The observation, the reward, `terminated`, `truncated` and the info.
         """
-        buffer = self._batch.runner.episodes.actions
-        actions = spaces.check_actions(action, buffer.shape[1:], buffer.dtype)[None]
+        checked = self._batch.runner.episodes.actions.check(action, without_axes=1)
+        actions = map_tensors(lambda tensor: tensor[None], checked)
         observation, reward, terminated, truncated, info = self._batch.step(actions)
         flags = bool(terminated), bool(truncated)
         return _first_row(observation), float(reward), *flags, _plain_info(info)

@@ -25,6 +25,9 @@ Observation = Tensor | Mapping[str, Any]
 class Outcome:
     """The result of a step, which `Task.evaluate` returns.
 
+    In a task with `possible_agents`, each of the first three is either shared by all agents, or a
+    dict with such a value for each.
+
     Attributes:
         reward: The rewards, of shape `(num_envs,)`, or one number for all.
         terminated: Whether each episode has reached its end, as bools of shape `(num_envs,)` or one
@@ -33,20 +36,21 @@ class Outcome:
         info: Tensors that lead with `num_envs`, or dicts of them, with the same keys at every step.
     """
 
-    reward: Tensor | float = 0.0
-    terminated: Tensor | bool = False
-    truncated: Tensor | bool = False
+    reward: Tensor | float | Mapping[str, Tensor | float] = 0.0
+    terminated: Tensor | bool | Mapping[str, Tensor | bool] = False
+    truncated: Tensor | bool | Mapping[str, Tensor | bool] = False
     info: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """What an env gives its task once the scene is built. `timed_out` computes that property."""
+    """What an env gives its task once the scene is built. Its functions serve their namesakes."""
 
     scene: Scene
     rng: Random
     counters: Counters
     timed_out: Callable[[], Tensor]
+    is_active: Callable[[str], Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,9 @@ class Task:
     episode_length: int | None = None
     """The number of env steps after which an episode is truncated. The hooks see any override."""
     action_space: gym.Space[Any]
-    """The action space of one env: a Box, Discrete, MultiDiscrete or MultiBinary."""
+    """One env's action space: a Box, Discrete, MultiDiscrete, MultiBinary, or a Dict of them."""
+    possible_agents: Sequence[str] = ()
+    """The names of its agents, if it has several. They are the keys of `action_space`."""
     actor_groups: Sequence[str] | None = None
     """The keys of the observation that a policy sees. By default they are all but "critic"."""
     critic_groups: Sequence[str] | None = None
@@ -114,11 +120,12 @@ class Task:
     def reset(self) -> None:
         """Start an episode. It runs on all rows, and writes land only in the envs being reset."""
 
-    def act(self, action: Tensor) -> None:
+    def act(self, action: Any) -> None:
         """Apply the step's actions, usually by writing controls.
 
         Args:
-            action: The actions, not clipped, of shape `(num_envs, *action_space.shape)`.
+            action: The actions, not clipped, of shape `(num_envs, *action_space.shape)`. For a
+                `Dict` space they are a dict of such tensors.
         """
         raise _missing(self, "act(self, action)")
 
@@ -179,6 +186,23 @@ class Task:
         With `stagger`, that of a first episode is shorter than `episode_length`.
         """
         return _attachment(self, "timed_out").timed_out()
+
+    def is_active(self, agent: str) -> Tensor:
+        """Tell where an agent is still in the episode, which it leaves by ending before others do.
+
+        Args:
+            agent: One of `possible_agents`.
+
+        Returns:
+            Bools of shape `(num_envs,)`.
+        """
+        is_active = _attachment(self, "is_active").is_active
+        if is_active is None or agent not in self.possible_agents:
+            raise ValueError(
+                f"{type(self).__name__} has no agent {agent!r}; its possible_agents are "
+                f"{tuple(self.possible_agents)}"
+            )
+        return is_active(agent)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_if_frozen(name)

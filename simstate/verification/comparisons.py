@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import deterministic
 
+from simstate.compute.tensors import tensors_in
 from simstate.engines.guarantee import Guarantee
 from simstate.storage.files import under
 from simstate.vector.env import TaskVectorEnv
@@ -118,11 +119,13 @@ class Comparisons:
         positions = torch.arange(count, device=env.device)
         is_odd = positions % 2 == 1
 
-        def policy(step: int) -> torch.Tensor:
+        def policy(step: int) -> Any:
             due = is_odd & ((positions + step) % 7 == 1)
             env.reset(seed=step, options={"reset_mask": due, "episode": 1})
             action = trial.action(env, step)
-            action[is_odd] = trial.action(env, step, other=True)[is_odd]
+            others = tensors_in(trial.action(env, step, other=True))
+            for tensor, other in zip(tensors_in(action), others, strict=True):
+                tensor[is_odd] = other[is_odd]
             return action
 
         return self._compare(trial.run(env, policy), range(0, count, 2))

@@ -10,15 +10,15 @@ from torch import Tensor
 from simstate.buffers.table import Table
 from simstate.random.generator import Random
 from simstate.structs.names import list_briefly
+from simstate.vector.actions import random_actions
 from simstate.vector.discovery import make_quiet
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.registration import EntryPoint
 from simstate.vector.results import Transition, map_tensors, named_leaves
-from simstate.vector.spaces import random_actions
 
 Quantities = dict[str, np.ndarray]  # each has a row per env; causes come before their effects
 Trace = dict[int, Quantities]  # by the number of steps since the seeded reset
-Policy = Callable[[int], Tensor]  # gives the actions for the step of a number
+Policy = Callable[[int], Any]  # gives the actions for the step of a number
 _RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 
 
@@ -41,7 +41,7 @@ class Trial:
         options = self.options | offset | changes
         return make_quiet(self.entry_point, num_envs or self.num_envs, options)
 
-    def action(self, env: TaskVectorEnv, step: int, other: bool = False) -> Tensor:
+    def action(self, env: TaskVectorEnv, step: int, other: bool = False) -> Any:
         """Draw actions that follow from the seed, each env's global id, the step and `other`."""
         offset = env.runner.episodes.counters.env_offset
         rng = Random(self.seed, env.num_envs, device=env.device, env_offset=offset)

@@ -49,6 +49,17 @@ def test_a_recording_lists_replays_and_plays_back(capsys, tmp_path, version):
     assert "4 frames" in capsys.readouterr().out
 
 
+def test_a_recording_of_several_agents_with_dict_actions_replays(capsys):
+    path = STORED / "recording-v4-relay"
+    assert (
+        main(["replay", str(path), "--task=relay:stored/Relay-v0", "--env=1", "--episode=1"]) == 0
+    )
+    assert "matched: all" in capsys.readouterr().out
+    episode = ss.Recording(path).episodes[0]
+    cyd = episode.agents["cyd"]
+    assert_same_bits(cyd["reward"], episode.actions["cyd"]["stride"][:, 0] * cyd["active"])
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_recordings_pictures_are_checked_by_its_own_hash(capsys, monkeypatch, version):
     command = ["replay", str(STORED / f"recording-v{version}-target"), "--env=1", "--episode=0"]
