@@ -104,15 +104,23 @@ class Provenance:
         task = self.task_id or self.task_class
         return "a scene without a task" if task is None else f"the task {task}"
 
-    def check_task(self, saved: Provenance, what: str) -> None:
-        """Raise if `saved` is of another task. Ids decide where both have one."""
+    def has_task_of(self, saved: Provenance) -> bool:
+        """Tell whether `saved` is of the same task. Ids decide where both have one."""
         key = attrgetter("task_id" if self.task_id and saved.task_id else "task_class")
-        if key(saved) != key(self):
+        return key(saved) == key(self)
+
+    def changes_since(self, saved: Provenance) -> list[str]:
+        """Name the digests that differ, of those that both have. A later release may hash more."""
+        return [name for name, x in self.model.items() if saved.model.get(name, x) != x]
+
+    def check_task(self, saved: Provenance, what: str) -> None:
+        """Raise if `saved` is of another task."""
+        if not self.has_task_of(saved):
             raise ValueError(f"{what} is of {saved.owner}, but this is {self.owner}")
 
     def check_model(self, saved: Provenance, what: str) -> None:
-        """Raise if a digest that both have differs. A later release may hash more."""
-        if changed := [name for name, x in self.model.items() if saved.model.get(name, x) != x]:
+        """Raise if `saved` is of another model."""
+        if changed := self.changes_since(saved):
             raise ValueError(
                 f"the model has changed since {what} was made: "
                 f"it differs in {list_briefly(changed)}"

@@ -152,7 +152,9 @@ class Scene:
             self.simulation.refuse_in_hook("snapshot")
             return self.simulation.state.snapshot()
 
-    def restore(self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None) -> None:
+    def restore(
+        self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None, only: str | None = None
+    ) -> None:
         """Write a snapshot's rows into the selected envs, or all, as a setter would.
 
         The parameters are restored too if there is no selection.
@@ -161,10 +163,13 @@ class Scene:
             snapshot: One row for all the selected envs, or a row for each.
             mask: A bool for each env, of shape `(num_envs,)`.
             env_ids: The positions of some envs, in place of `mask`.
+            only: "motion" takes the poses, velocities, joints and controls alone, by name, from a
+                snapshot of any model, engine or task. Per-env physics, fields and parameters stay,
+                and the time and the sensors' memory start as after a reset.
         """
         with self._context.lock:
             self.simulation.refuse_in_hook("restore")
-            self.simulation.state.restore(snapshot, mask, env_ids)
+            self.simulation.state.restore(snapshot, mask, env_ids, only=only)
             self._stepper.update_shared_buffers()
 
     def render(self, env_ids: Any = 0, *, size: tuple[int, int] | None = None) -> np.ndarray:

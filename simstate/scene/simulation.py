@@ -18,14 +18,16 @@ from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
-from simstate.engines.controls import ControlMemory, may_be_huge
+from simstate.engines.controls import ControlMemory, may_be_huge, remembers_controls
 from simstate.engines.protocol import Engine, Settings
 from simstate.rendering.renderer import FramePoses, Renderer
 from simstate.scene.blueprint import Blueprint
 from simstate.scene.guard import Guard
 from simstate.scene.handles import Binder, allocate
+from simstate.scene.labels import Labels
 from simstate.scene.migrations.corrections import CORRECTIONS
 from simstate.scene.migrations.corrector import Corrector
+from simstate.scene.motion import MOTION, Receiver
 from simstate.scene.provenance import Provenance, model_digests
 from simstate.scene.state import State
 from simstate.scene.stepper import CLOSED, Stepper
@@ -39,6 +41,7 @@ class _OverEngine:
     control_memory: ControlMemory
     defaults: Defaults
     guard: Guard
+    receiver: Receiver
     state: State | None = None
 
 
@@ -131,9 +134,8 @@ class Simulation:
     def make_state(self, more: Mapping[str, Tensor], provenance: Provenance) -> State:
         """Put the scene's parts and `more` into one table, for snapshots and recordings."""
         table = Table(self.parts() | dict(more), self.num_envs, self.device)
-        return State(
-            table, self.contents, provenance, self._corrector, self.context, self._new_pictures
-        )
+        receiver = self._open.receiver
+        return State(table, receiver, provenance, self._corrector, self.context, self._new_pictures)
 
     def step_alone(self, substeps: int) -> None:
         """Step outside any task, so that an env that fails becomes NaN and raises."""
@@ -226,7 +228,13 @@ class Simulation:
         motion += [buffers.qpos, buffers.qvel]
         motion += [reading for kind in self.sensors for reading in kind.readings()]
         guard = Guard(engine.overflows, motion, buffers.ctrl, self.huge_controls)
-        return _OverEngine(control_memory, Defaults(self.context, renewed), guard)
+        receiver = Receiver(
+            self.contents,
+            Labels.of(model, self.contents),
+            {name: x[0].clone() for name, x in self.parts().items() if name.startswith(MOTION)},
+            control_memory.restart if remembers_controls(model) else None,
+        )
+        return _OverEngine(control_memory, Defaults(self.context, renewed), guard, receiver)
 
     def _buffer_parts(self) -> dict[str, Tensor]:
         """Name all of the state but the engine's own. Link rows follow from it."""

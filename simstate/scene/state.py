@@ -10,11 +10,12 @@ from torch import Tensor
 from simstate.buffers.context import WriteContext
 from simstate.buffers.table import Table
 from simstate.buffers.view import View
+from simstate.compute.options import one_of
 from simstate.scene.migrations.corrector import Corrector
+from simstate.scene.motion import Motion, Receiver
 from simstate.scene.provenance import Provenance
-from simstate.scene.snapshot import Snapshot, SnapshotData
+from simstate.scene.snapshot import ROWS_HINT, Snapshot, SnapshotData
 from simstate.sensors.base import PICTURES
-from simstate.structs.contents import Contents
 from simstate.structs.names import list_briefly
 
 
@@ -30,12 +31,15 @@ class State:
     def __init__(
         self,
         table: Table,
-        contents: Contents,
+        receiver: Receiver,
         provenance: Provenance,
         corrector: Corrector,
         context: WriteContext,
         new_pictures: Mapping[str, Tensor],
     ) -> None:
+        contents = receiver.contents
+        self._labels = receiver.labels
+        self._motion = Motion(table, provenance, receiver, context)
         self._new_pictures = new_pictures  # a new env's row of each part that only pictures show
         self.table = table
         self.provenance = provenance
@@ -51,14 +55,29 @@ class State:
     def snapshot(self) -> Snapshot:
         """Copy the state, without waiting for the device."""
         values = {name: parameter.value for name, parameter in self._handles.items()}
-        return Snapshot(SnapshotData(self.table.read(), self.table.layout, values, self.provenance))
+        rows = self.table.read()
+        data = SnapshotData(rows, self.table.layout, values, self.provenance, self._labels)
+        return Snapshot(data)
 
-    def restore(self, snapshot: Any, mask: Any, env_ids: Any, keep: tuple[str, ...] = ()) -> None:
+    def restore(
+        self,
+        snapshot: Any,
+        mask: Any,
+        env_ids: Any,
+        keep: tuple[str, ...] = (),
+        only: str | None = None,
+    ) -> None:
         """Write a snapshot into the selected envs, but for the parts in `keep`.
 
         All is checked before anything is written. Every env shares the parameters, so they follow
-        only if there is no selection.
+        only if there is no selection. With `only="motion"` the snapshot may be of another scene.
+        An env then keeps its seed, global id and episode, and its step starts again at 0.
         """
+        if only is not None:
+            one_of("only", only, ["motion"])
+            data = self.corrector.motion(_checked(snapshot).data)
+            self._motion.view_for(data, keep).write(data.rows, mask, env_ids)
+            return
         data = self.fit(snapshot).data
         rows, view = self._draft
         self.table.read(out=rows)
@@ -72,12 +91,7 @@ class State:
 
     def fit(self, snapshot: Any, what: str = "the snapshot") -> Snapshot:
         """Raise unless a snapshot is of this scene, and migrate one of an older release."""
-        if not isinstance(snapshot, Snapshot):
-            raise TypeError(
-                f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
-                "Snapshot.load reads a file"
-            )
-        if (saved := snapshot.data.provenance) != self.provenance:
+        if (saved := _checked(snapshot).data.provenance) != self.provenance:
             self.provenance.check_task(saved, what)
             self.provenance.check_engine(saved, what)
             self.corrector.check_model(self.provenance, saved, what)
@@ -109,8 +123,17 @@ class State:
         with torch.inference_mode(False):
             rows = self.table.read()
         view = View(self._context, "restore", rows)
-        view.shape_hint = ". A snapshot has a row per env: pick some, as in snapshot[env_ids]"
+        view.shape_hint = ROWS_HINT
         return rows, view
+
+
+def _checked(snapshot: Any) -> Snapshot:
+    if not isinstance(snapshot, Snapshot):
+        raise TypeError(
+            f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
+            "Snapshot.load reads a file"
+        )
+    return snapshot
 
 
 def _forms(values: Mapping[str, Any]) -> set[tuple[Any, ...]]:

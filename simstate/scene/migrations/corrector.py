@@ -90,6 +90,27 @@ class Corrector:
             self._add_former_attributes(parts, parameters, len(snapshot), what)
         return Snapshot(SnapshotData.from_parts(parts, parameters, provenance))
 
+    def motion(self, data: SnapshotData) -> SnapshotData:
+        """Return a file's state with its roots' rows under the names that this scene has for them.
+
+        The file may be of another model. What it lacks is left for the restore to report.
+        """
+        saved = data.provenance
+        if "floating" in saved.corrections:
+            return data
+        robots = [
+            robot
+            for name, robot in self._blueprint.robots.items()
+            if robot.imported.original_spec is not None
+            and {f"bodies/{name}", _former_root(robot)} <= data.layout.spans.keys()
+        ]
+        if not robots:
+            return data
+        parts = data.parts()
+        for robot in robots:
+            _move_root(parts, robot, self._version_of(saved))
+        return SnapshotData.from_parts(parts, {}, saved)
+
     def parts(self, saved: Provenance, parts: Arrays) -> Arrays:
         """Return a file's states with each value where the scene's model has it."""
         if not _missing_corrections(saved):
@@ -218,15 +239,25 @@ def _fit_engine_parts(
 
 def _fit_floating_robots(parts: Arrays, earlier: _ModelVersion, current: _ModelVersion) -> None:
     """Move in place the rows of the robots that had a fixed base in the file, and now float."""
-    for name, robot in current.blueprint.robots.items():
+    for robot in current.blueprint.robots.values():
         if robot.imported.original_spec is not None:
-            parts |= _kinematic_rows(robot, earlier, parts.pop(f"bodies/{name}"))
-            parts[f"bodies/{name}"] = parts.pop(f"bodies/{name}/{robot.imported.base.roots[0]}")
+            _move_root(parts, robot, earlier)
     model = current.model
     bodies = [earlier.model.body(model.body(i).name).id for i in range(model.nbody)]
     for name in parts.keys() & {f"physics/{quantity}" for quantity in _BODY_QUANTITIES}:
         rows = parts[name].reshape(len(parts[name]), earlier.model.nbody, -1)
         parts[name] = rows[:, bodies].reshape(len(rows), -1)
+
+
+def _move_root(parts: Arrays, robot: Robot, earlier: _ModelVersion) -> None:
+    """Give a robot that now floats the row of its free body, in place of its fixed base's."""
+    parts |= _kinematic_rows(robot, earlier, parts.pop(f"bodies/{robot.name}"))
+    parts[f"bodies/{robot.name}"] = parts.pop(_former_root(robot))
+
+
+def _former_root(robot: Robot) -> str:
+    """Return the part that a floating robot's root had while it counted as an actor of its file."""
+    return f"bodies/{robot.name}/{robot.imported.base.roots[0]}"
 
 
 def _kinematic_rows(
