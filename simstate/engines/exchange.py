@@ -29,11 +29,11 @@ KINDS = 5
 FREE, MOCAP, BALL, SCALAR, CTRL = range(KINDS)
 # The items are sorted by kind. This has where each kind's start, and where the last ends.
 _Starts: TypeAlias = wp.types.vector(KINDS + 1, int)  # type: ignore[valid-type]
-# The fields of an `_Item`, as kernels index them.
+# The fields of an `Item`, as kernels index them.
 KIND, BUFFER_POS, BUFFER_VEL, ENGINE_POS, ENGINE_VEL, WIDTH = range(6)
 
 
-class _Item(NamedTuple):
+class Item(NamedTuple):
     """One joint, mocap body or control, and where it lies in the buffers and in the engine.
 
     Attributes:
@@ -95,9 +95,9 @@ class Exchange:
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, engine: EngineArrays) -> None:
         self.baseline = {"qpos": engine.qpos.clone(), "qvel": engine.qvel.clone()}
         self.handed = {x: getattr(engine, x) for x in ("qpos", "qvel", "mocap_pos", "mocap_quat")}
-        joints = _joint_items(model, buffers.body_rows)
+        joints = joint_items(model, buffers.body_rows)
         mocaps = _mocap_items(model, buffers.body_rows)
-        controls = [_Item(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
+        controls = [Item(CTRL, i, 0, i, 0, 0) for i in range(model.nu)]
         scene = (buffers.bodies, buffers.qpos, buffers.qvel)
         state = (*self.baseline.values(), engine.qpos, engine.qvel)
         inputs = (engine.ctrl, engine.mocap_pos, engine.mocap_quat)
@@ -122,7 +122,18 @@ class Exchange:
             buffers.bodies[:, item.buffer_pos, 3:7] = engine.mocap_quat[:, item.engine_pos]
 
 
-def _bind_items(kernel: Any, items: list[_Item], *arrays: Tensor) -> Callable[..., None]:
+def joint_pusher(
+    joints: list[Item], buffers: Buffers, baseline: Sequence[Tensor], out: Sequence[Tensor]
+) -> Callable[[], None]:
+    """Make a launch that fills `out` with the `qpos` and `qvel` that the engine would get."""
+    scene = (buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl)
+    unused = out[0].new_empty(0, 0, 0)  # no item is a control or a mocap body
+    push = KERNELS[0][out[0].element_size()]
+    arrays = (*scene, *baseline, *out, unused.flatten(1), unused, unused)
+    return partial(_bind_items(push, joints, *arrays), None)
+
+
+def _bind_items(kernel: Any, items: list[Item], *arrays: Tensor) -> Callable[..., None]:
     """Bind a kernel that has one thread for each env and item."""
     if arrays[0].is_cuda:
         items = [part for item in items for part in _by_column(item)]
@@ -130,7 +141,7 @@ def _bind_items(kernel: Any, items: list[_Item], *arrays: Tensor) -> Callable[..
     return _bind(kernel, (len(arrays[0]) * len(items),), sorted(items), starts, *arrays)
 
 
-def _by_column(item: _Item) -> list[_Item]:
+def _by_column(item: Item) -> list[Item]:
     """Split a body's item into one for each column, so that a GPU has more threads."""
     return [item._replace(buffer_vel=i, width=1) for i in range(item.width)] or [item]
 
@@ -146,24 +157,25 @@ def _bind(
     return partial(Launcher(kernel, device, fixed=(rows, *rest)), dim)
 
 
-def _joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[_Item]:
-    items: list[_Item] = []
+def joint_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[Item]:
+    """List the model's joints in its order. `body_rows` is that of `Buffers`."""
+    items: list[Item] = []
     free = 0  # the joint buffers leave out free joints
     for joint in range(model.njnt):
         pos = int(model.jnt_qposadr[joint])
         vel = int(model.jnt_dofadr[joint])
         if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
-            items.append(_Item(FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel, 13))
+            items.append(Item(FREE, body_rows[model.jnt_bodyid[joint]], 0, pos, vel, 13))
             free += 1
         else:
             kind = BALL if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_BALL else SCALAR
-            items.append(_Item(kind, pos - 7 * free, vel - 6 * free, pos, vel, 0))
+            items.append(Item(kind, pos - 7 * free, vel - 6 * free, pos, vel, 0))
     return items
 
 
-def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[_Item]:
+def _mocap_items(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[Item]:
     pairs = zip(body_rows, model.body_mocapid.tolist(), strict=True)
-    return [_Item(MOCAP, row, 0, mocap, 0, 7) for row, mocap in pairs if mocap >= 0]
+    return [Item(MOCAP, row, 0, mocap, 0, 7) for row, mocap in pairs if mocap >= 0]
 
 
 def _links(model: mujoco.MjModel, body_rows: tuple[int, ...]) -> list[tuple[int, int, int]]:

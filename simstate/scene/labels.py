@@ -12,6 +12,7 @@ import mujoco
 
 from simstate.engines.actuation import servo_kind
 from simstate.structs.contents import Contents
+from simstate.structs.names import list_briefly
 
 _Runs = tuple[tuple[str, int], ...]
 
@@ -70,6 +71,10 @@ class Labels:
         runs = next((runs for name, runs in self.parts if name == part), ())
         edges = pairwise(accumulate((width for _, width in runs), initial=0))
         return {label: range(*edge) for (label, _), edge in zip(runs, edges, strict=True)}
+
+    def describe(self, part: str) -> str:
+        """List the labels of a part for an error message."""
+        return list_briefly(list(self.spans(part)), most=12)
 
 
 def _word(member: Any) -> str:

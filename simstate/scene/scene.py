@@ -123,6 +123,36 @@ class Scene:
         """
         self.simulation.quantities["gravity"].write(value, mask, env_ids)
 
+    def get_mujoco_state(self) -> tuple[Tensor, Tensor]:
+        """Read the free bodies and the joints in MuJoCo's own order and frames.
+
+        The actors and articulations lie side by side in the order of adding, each as in its file.
+        A free body has its position and wxyz quaternion, and then its linear velocity in world
+        axes and its angular velocity in its own. Kinematic actors and fixed bases have no entries.
+
+        Returns:
+            Copies of `qpos` and `qvel` in SI units, as float32 of shapes `(num_envs, nq)` and
+                `(num_envs, nv)`.
+        """
+        with self._context.lock:
+            return self.simulation.coordinates.read()
+
+    def set_mujoco_state(
+        self, qpos: Any, qvel: Any, *, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        """Write the free bodies and the joints of the selected envs, or all, as MuJoCo has them.
+
+        The order and frames are those of `get_mujoco_state`. The C engine keeps float64 values.
+
+        Args:
+            qpos: Positions in metres and radians, of shape `(nq,)` or `(num_envs, nq)`.
+            qvel: Velocities in m/s and rad/s, of shape `(nv,)` or `(num_envs, nv)`.
+            mask: A bool for each env, of shape `(num_envs,)`.
+            env_ids: The positions of some envs, in place of `mask`.
+        """
+        with self._context.lock:
+            self.simulation.coordinates.write(qpos, qvel, mask, env_ids, self._context.scope)
+
     def step(self, substeps: int = 1) -> None:
         """Advance every env by `substeps` timesteps.
 

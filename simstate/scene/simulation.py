@@ -19,6 +19,7 @@ from simstate.compute.streams import is_capturing
 from simstate.compute.tensors import CPU
 from simstate.engines.choice import make_engine
 from simstate.engines.controls import ControlMemory, may_be_huge, remembers_controls
+from simstate.engines.generalized import GeneralizedCoordinates
 from simstate.engines.protocol import Engine, Settings
 from simstate.rendering.renderer import FramePoses, Renderer
 from simstate.scene.blueprint import Blueprint
@@ -42,6 +43,7 @@ class _OverEngine:
     defaults: Defaults
     guard: Guard
     receiver: Receiver
+    coordinates: GeneralizedCoordinates
     state: State | None = None
 
 
@@ -119,6 +121,11 @@ class Simulation:
     def renewed(self) -> list[Tensor]:
         """Live views of all that every reset puts back."""
         return list(self._open.defaults.tensors)
+
+    @property
+    def coordinates(self) -> GeneralizedCoordinates:
+        """The roots and joints as MuJoCo's `qpos` and `qvel`."""
+        return self._open.coordinates
 
     @property
     def state(self) -> State:
@@ -228,13 +235,17 @@ class Simulation:
         motion += [buffers.qpos, buffers.qvel]
         motion += [reading for kind in self.sensors for reading in kind.readings()]
         guard = Guard(engine.overflows, motion, buffers.ctrl, self.huge_controls)
+        labels = Labels.of(model, self.contents)
         receiver = Receiver(
             self.contents,
-            Labels.of(model, self.contents),
+            labels,
             {name: x[0].clone() for name, x in self.parts().items() if name.startswith(MOTION)},
             control_memory.restart if remembers_controls(model) else None,
         )
-        return _OverEngine(control_memory, Defaults(self.context, renewed), guard, receiver)
+        order = {name: labels.describe(f"engine/{name}") for name in ("qpos", "qvel")}
+        coordinates = GeneralizedCoordinates(model, buffers, engine.carried, self.context, order)
+        defaults = Defaults(self.context, renewed)
+        return _OverEngine(control_memory, defaults, guard, receiver, coordinates)
 
     def _buffer_parts(self) -> dict[str, Tensor]:
         """Name all of the state but the engine's own. Link rows follow from it."""
