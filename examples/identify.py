@@ -14,18 +14,18 @@ MODEL = """<mujoco><option timestep="0.005" integrator="implicitfast"/><worldbod
       <geom size="0.04" pos="0 0 -0.25" mass="0.3"/></body></body>
   </worldbody><actuator><motor site="tow" gear="1 0 0 0 0 0"/></actuator></mujoco>"""
 TRUTH, GUESS = (2.4, 0.35, 0.02), (1.0, 0.7, 0.05)  # mass in kg, friction, damping in N m s/rad
-CANDIDATES, ELITES, ROUNDS, SUBSTEPS = 128, 16, 20, 10
+CANDIDATES, ELITES, ROUNDS, SUBSTEPS = 128, 16, 15, 10
 
 # The log: a start, the towing force, and the positions that followed.
 model = mujoco.MjModel.from_xml_string(MODEL.format(*TRUTH))
 data = mujoco.MjData(model)
 data.qpos[7], data.qvel[0] = 1.0, 1.5
 start = data.qpos.copy(), data.qvel.copy()
-forces, logged = 10 + 8 * np.sin(np.linspace(0, 9, 20))[:, None], []
+forces, log = 10 + 8 * np.sin(np.linspace(0, 9, 20))[:, None], []
 for force in forces:
     data.ctrl = force
     mujoco.mj_step(model, data, SUBSTEPS)
-    logged.append(data.qpos.copy())
+    log.append(data.qpos.copy())
 
 # Each env tries other physics on the same forces.
 builder = ss.SceneBuilder()
@@ -34,7 +34,7 @@ sled = robot.links_map["sled"]
 builder.enable(["mass", "friction"], sled)
 builder.enable("damping", robot)
 scene = builder.build(CANDIDATES)
-logged = torch.tensor(np.array(logged), dtype=torch.float32, device=scene.device)
+logged = torch.tensor(np.array(log), dtype=torch.float32, device=scene.device)
 
 # The cross-entropy method, on the logarithms of the three values.
 rng = ss.Random(0, CANDIDATES, device=scene.device)
@@ -48,7 +48,7 @@ for i in range(ROUNDS):
     sled.set_mass(mass)
     sled.set_friction(friction)
     robot.set_damping(damping[:, None])
-    error = 0
+    error = torch.zeros_like(mass)
     for force, qpos in zip(forces, logged, strict=True):
         robot.set_ctrl(force)
         scene.step(SUBSTEPS)
