@@ -22,7 +22,10 @@ from simstate.engines.protocol import Buffers, ContactQuery, Settings
 from simstate.engines.rotors import ROTORS
 
 # What a step carries over, besides the fields that each push rewrites.
-_CARRIED = ("time", "act", "history", "qacc_warmstart", "eq_active", "userdata", "plugin_state")
+_CARRIED = (
+    *("time", "act", "history", "plastic", "qacc_warmstart"),
+    *("eq_active", "userdata", "plugin_state"),
+)
 _OVERFLOW_WARNINGS = [
     mujoco.mjtWarning.mjWARN_CONTACTFULL.value,
     mujoco.mjtWarning.mjWARN_CNSTRFULL.value,

@@ -214,6 +214,33 @@ def test_a_control_of_another_kind_is_not_taken_and_warns_once(recwarn):
     assert recwarn[0].filename == __file__
 
 
+def spring():
+    joint = '<joint name="j" type="slide" axis="1 0 0" stiffness="50" springyield="0.1"/>'
+    model = stored_corrections.mjcf(f'<body>{joint}<geom size="0.1" mass="1"/></body>')
+    builder = ss.SceneBuilder()
+    robot = builder.add_articulation("spring", model)
+    return builder.build(1, **C), robot
+
+
+@pytest.mark.parametrize("only", [None, "motion"])
+def test_a_plastic_spring_is_restored_as_far_as_it_had_yielded(only):
+    scene, robot = spring()
+    robot.set_qvel([2])
+    scene.step(20)
+    snapshot = scene.snapshot()
+    scene.step(40)
+    expected = robot.qpos
+    assert snapshot.data.parts()["engine/plastic"].all()
+    scene.restore(snapshot, only=only)
+    scene.step(40)
+    assert_same_bits(robot.qpos, expected)
+
+    older = STORED / "snapshot-v2-plastic.safetensors"  # which holds none
+    scene.restore(ss.Snapshot.load(older), only=only)
+    assert_same_bits(robot.qpos, load_file(older)["state/qpos/spring"])
+    assert not everything(scene)["engine/plastic"].any()
+
+
 def test_a_base_that_its_file_pins_to_the_world_stays():
     scenes = []
     for x in (0, 1):

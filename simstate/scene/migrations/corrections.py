@@ -113,6 +113,11 @@ def _is_on(sensor: mujoco.MjsSensor, body: str) -> bool:
     return (mujoco.mjtObj.mjOBJ_BODY, body) in ends
 
 
+def _lacks_plastic_springs(blueprint: Blueprint, parts: Arrays) -> bool:
+    has_some = any(robot.imported.model.nplastic for robot in blueprint.robots.values())
+    return has_some and "engine/qpos" in parts and "engine/plastic" not in parts
+
+
 def _has_moved_mimics(blueprint: Blueprint, _: Arrays) -> bool:
     return any(layout.has_moved_mimics for layout in blueprint.contents.layouts.values())
 
@@ -125,6 +130,10 @@ def _has_long_quaternion(_: Blueprint, parts: Arrays) -> bool:
 
 # Files store these names. They are undone in this order, so a new one goes first.
 CORRECTIONS = {
+    "plastic springs": Correction(
+        "the C engine's stored states now hold how far each plastic spring has yielded",
+        may_differ=_lacks_plastic_springs,
+    ),
     "firm fingers": Correction(
         "the mimics, limits and contacts of a scene whose servos drive fingers are now firm",
         undo=_each_robot(lambda robot: replace(robot, grips=False)),

@@ -220,11 +220,13 @@ def _roots(blueprint: Blueprint) -> list[tuple[str, ...]]:
 def _fit_engine_parts(
     parts: Arrays, earlier: _ModelVersion, current: _ModelVersion, engine: str
 ) -> None:
-    """Resize in place the parts of the C engine's state whose size a correction has changed."""
+    """Add or resize in place the parts of the C engine's state that a correction has changed."""
     if "engine/qpos" not in parts:
         return
     count = len(parts["engine/qpos"])
     model = current.model
+    if model.nplastic:
+        parts.setdefault("engine/plastic", np.tile(mujoco.MjData(model).plastic, (count, 1)))
     # A held joint is a new equality. The C engine stores which are active, which never changes.
     if earlier.model.neq != model.neq and engine == "mujoco":
         parts["engine/eq_active"] = np.tile(model.eq_active0.astype(np.float64), (count, 1))
