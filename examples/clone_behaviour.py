@@ -68,17 +68,6 @@ def clone(dataset: minari.MinariDataset, updates: int, device: str) -> Callable[
     return policy
 
 
-@torch.no_grad()
-def success_rate(env: Any, policy: Callable[[Tensor], Tensor]) -> float:
-    """Return the share of envs whose first episode succeeds, from starts that were not recorded."""
-    observation, _ = env.reset(seed=1)
-    succeeded = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
-    for _ in trange(env.episode_length, desc="testing", unit="step"):
-        observation, *_, info = env.step(policy(observation))
-        succeeded |= info["success"] & (env.episode == 0)
-    return succeeded.float().mean().item()
-
-
 def main() -> None:
     """Record, export, clone and test."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -97,10 +86,13 @@ def main() -> None:
     policy = clone(minari.MinariDataset(exported / "data"), args.updates, args.device)
 
     env = make_env(args.num_envs, args.device)
-    script = success_rate(env, lambda _: scripted_action(env))
-    copy = success_rate(env, policy)
+    count = args.num_envs
+    # The script reads the env itself, so each call must have a row for each env.
+    script = ss.evaluate(env, lambda _: scripted_action(env), count, seed=1, policy_batch=count)
+    copy = ss.evaluate(env, policy, count, seed=1)
     env.close()
-    print(f"success in {args.num_envs} new episodes: the script {script:.1%}, the clone {copy:.1%}")
+    rates = f"the script {script.means['success']:.1%}, the clone {copy.means['success']:.1%}"
+    print(f"success in {count} new episodes: {rates}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from simstate.structs.links import Links
 
 if TYPE_CHECKING:
     from simstate import control, shapes
+    from simstate.evaluation.evaluate import evaluate
     from simstate.recording.recorder import Recorder
     from simstate.recording.recording import Recording
     from simstate.rendering.lights import Light
@@ -66,6 +67,7 @@ __all__ = [
     "Snapshot",
     "Task",
     "control",
+    "evaluate",
     "philox4x32",
     "register",
     "seed_everything",
@@ -92,6 +94,7 @@ _ON_FIRST_USE = {
     "Site": "simstate.sensors.site",
     "Snapshot": "simstate.scene.snapshot",
     "Task": "simstate.vector.task",
+    "evaluate": "simstate.evaluation.evaluate",
     "register": "simstate.vector.registration",
     "verify": "simstate.verification.checks",
 }

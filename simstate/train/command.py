@@ -87,7 +87,7 @@ def _validate_modes(flags: Namespace, ranks: Ranks) -> None:
         raise ValueError("--overwrite starts a new run; leave it out of --resume and --play")
     if ranks.is_launched and (flags.check or flags.play):
         raise ValueError("--check and --play run without torchrun; compare two runs' curve.csv")
-    for name, least in (("play_seed", 0), ("video_steps", 0), ("video_envs", 1)):
+    for name, least in (("episodes", 1), ("play_seed", 0), ("video_steps", 0), ("video_envs", 1)):
         if (value := getattr(flags, name)) is not None:
             if not flags.play:
                 raise ValueError(f"{flag_of(name)} needs --play")

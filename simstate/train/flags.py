@@ -53,6 +53,7 @@ def make_parser(defaults: Settings) -> ArgumentParser:
     mode("--play", action="store_true", help="evaluate and film DIR's policy on new episodes")
 
     add = parser.add_argument_group("options of --play").add_argument
+    add("--episodes", type=int, metavar="E", help="to score; default: --num-envs")
     add("--play-seed", type=int, metavar="S", help=f"default: the run's + {PLAY_SEED_OFFSET:,}")
     add("--video-steps", type=int, metavar="K", help=f"0 for no video; default: {VIDEO_STEPS}")
     add("--video-envs", type=int, metavar="N", help="film the first N envs; default: 1")

@@ -29,6 +29,7 @@ from learning import (
     script,
     start_script,
 )
+from simstate.train import load_policy
 
 CPU = [*SMALL, "--device=cpu"]
 WITH_REAL_PYTHON = f"""
@@ -194,6 +195,19 @@ def test_the_curve_and_the_scores_are_the_episodes_own(tmp_path):
     scores = json.loads((tmp_path / "evaluation.json").read_text())["policy"]
     assert (scores["return"], scores["success"]) == pytest.approx((19 / 3, 2 / 3))
     assert not (tmp_path / "play.mp4").exists()
+
+
+def test_the_scores_are_those_of_evaluate_whatever_the_batch(tmp_path):
+    assert run_script(*CPU, "--iterations=1", "--out", tmp_path) == 0
+    play = ["--play", "--out", tmp_path, "--device=cpu", "--video-steps=0", "--play-seed=5"]
+    policy = load_policy(tmp_path, "cpu")
+    report = ss.evaluate(CARTPOLE, policy, episodes=20, seed=5, device="cpu", progress=False)
+    assert len(report.episodes["return"].unique()) > 3
+    for num_envs in (3, 20):
+        assert run_script(*play, "--episodes=20", f"--num-envs={num_envs}") == 0
+        scores = json.loads((tmp_path / "evaluation.json").read_text())
+        assert scores["episodes"] == 20 and scores["policy"] == report.means
+        assert tuple(scores["intervals"]["policy"]["return"]) == report.intervals["return"]
 
 
 def test_a_task_without_a_time_limit_trains_and_plays(tmp_path, monkeypatch):

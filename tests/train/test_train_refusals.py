@@ -107,6 +107,7 @@ def test_a_bad_option_costs_no_run(flag, message, folder, refused):
         (["--resume", "--iterations=1"], "the run has done 2"),
         (["--play", "--play-seed=0"], "is the seed of the training"),
         (["--play", "--seed=4"], "use --play-seed"),
+        (["--play", "--episodes=0"], "--episodes must be at least 1"),
         (["--play", "--video-envs=0"], "--video-envs must be at least 1"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Scores a policy on numbered episodes, with the same numbers in a batch of any size."""
