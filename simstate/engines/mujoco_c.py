@@ -4,7 +4,8 @@ import copy
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import mujoco
 import numpy as np
@@ -85,6 +86,9 @@ class MujocoEngine:
         self.overflows = Overflows(_share(np.zeros(num_envs, np.int32)), {"memory": 1})
         self._state_bits = self.batch.state.view(np.int64)
         self._motion_columns = _motion_columns(model)
+        self._flags_of_a_refresh = model.opt.disableflags
+        if (model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC.value).all():
+            self._flags_of_a_refresh |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT.value
 
         self._physics = PhysicsExchange(model, declared.physics, buffers.physics)
         self._physics.bind(self._per_env)
@@ -185,10 +189,21 @@ class MujocoEngine:
             stale = (self._state_bits != self._refreshed_bits).any(axis=1)
         if stale.any():
             valid = self._valid_envs()
-            self.batch.forward(stale & valid, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            with self._without_needless_collisions():
+                self.batch.forward(stale & valid, stage=mujoco.mjtStage.mjSTAGE_VEL)
             if not valid.all():
                 self._fill_with_nan(~valid, ("xpos", "xquat", "cvel", "cdof", "M", "sensordata"))
             self._refreshed_bits = self._state_bits.copy()
+
+    @contextmanager
+    def _without_needless_collisions(self) -> Iterator[None]:
+        """Turn contacts and constraints off for a refresh, unless it fills a sensor."""
+        flags = self.batch.expand("opt.disableflags")
+        try:
+            flags[:] = self._flags_of_a_refresh
+            yield
+        finally:
+            flags[:] = self.batch.model.opt.disableflags
 
     def _valid_envs(self) -> np.ndarray:
         """Return a mask of the envs that MuJoCo can take. Its collisions can crash on the rest."""
