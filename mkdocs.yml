@@ -16,7 +16,9 @@ nav:
       - docs/other-simulators.md
       - docs/tasks.md
       - docs/training.md
+      - docs/evaluation.md
       - docs/libraries.md
+      - docs/agents.md
       - docs/robots.md
       - docs/arms.md
       - docs/shapes.md
@@ -28,6 +30,7 @@ nav:
       - docs/debugging.md
       - docs/verify.md
       - docs/snapshots.md
+      - docs/planning.md
       - docs/pictures.md
       - docs/cameras.md
       - docs/datasets.md

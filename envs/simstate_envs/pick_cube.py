@@ -45,7 +45,8 @@ class PickCube(ss.Task):
     straining the servos. Holding the cube still at the goal earns 10, and ends the episode.
 
     `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
-    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures.
+    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures. A reset takes the
+    options "cube_pose" and "goal", in the world frame.
 
     The observation is the joints' positions and velocities (9 each), the targets (8), the
     gripper's pose (7), the cube's pose (7), the goal (3), the offsets from gripper to cube and from
@@ -57,6 +58,7 @@ class PickCube(ss.Task):
     substeps = 4
     episode_length = 200
     action_space = gym.spaces.Box(-1, 1, (8,))
+    reset_options = push_cube.RESET_OPTIONS
     nconmax = 24
     njmax = 192
     control_mode: str | None = None
@@ -99,10 +101,11 @@ class PickCube(ss.Task):
         self.arm.set_qpos(qpos, joints=self.joints)
         self.arm.set_ctrl(qpos, actuators=self.joints)
         p = rng.uniform("cube", low=[-0.07, -0.1, HALF_SIZE], high=[0.07, 0.1, HALF_SIZE])
-        cube.set_pose(ss.Pose(p, rng.yaw("cube_yaw")))
+        cube.set_pose(self.reset_option("cube_pose", ss.Pose(p, rng.yaw("cube_yaw"))))
         cube.set_mass(rng.uniform("mass", *MASS))
         cube.set_friction(rng.uniform("friction", *FRICTION))
-        self.goal.set(rng.uniform("goal", low=[-0.07, -0.1, 0.1], high=[0.07, 0.1, 0.25]))
+        goal = rng.uniform("goal", low=[-0.07, -0.1, 0.1], high=[0.07, 0.1, 0.25])
+        self.goal.set(self.reset_option("goal", goal))
 
     def act(self, action: torch.Tensor) -> None:
         if self.controller is not None:

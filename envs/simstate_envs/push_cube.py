@@ -20,6 +20,7 @@ GOAL_RADIUS = 0.025  # m
 MAX_SPEED = 0.05  # m/s at the goal; without this limit, a policy swats the cube through it
 BEHIND = 0.035  # m from the cube's centre to where the tip pushes
 SUCCESS_BONUS = 10.0
+RESET_OPTIONS = {"cube_pose": ss.Pose, "goal": gym.spaces.Box(-torch.inf, torch.inf, (3,))}
 
 
 def remoteness(distance: torch.Tensor) -> torch.Tensor:
@@ -38,7 +39,8 @@ class PushCube(ss.Task):
     Bringing the cube to rest at the goal earns 10, and ends the episode.
 
     `control_mode` takes one of ManiSkill's names, such as "pd_ee_delta_pose", for other actions.
-    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures.
+    `obs_mode`, `camera_size` and `cameras` are those of `Vision`, for pictures. A reset takes the
+    options "cube_pose" and "goal", in the world frame.
 
     The observation is the joints' positions, velocities and targets (7 each), the tip's position
     (3), the cube's pose (7) and the goal (3). It is in the world frame and SI units, with a wxyz
@@ -49,6 +51,7 @@ class PushCube(ss.Task):
     substeps = 4
     episode_length = 200
     action_space = gym.spaces.Box(-1, 1, (7,))
+    reset_options = RESET_OPTIONS
     nconmax = 16
     njmax = 128
     control_mode: str | None = None
@@ -82,8 +85,10 @@ class PushCube(ss.Task):
         self.arm.set_qpos(qpos)
         self.arm.set_ctrl(qpos)
         p = self.rng.uniform("cube", low=[-0.05, -0.1, HALF_SIZE], high=[0.03, 0.1, HALF_SIZE])
-        self.cube.set_pose(ss.Pose(p, self.rng.yaw("cube_yaw")))
-        self.goal.set(p + self.rng.uniform("goal", low=[0.08, -0.06, 0], high=[0.14, 0.06, 0]))
+        cube = self.reset_option("cube_pose", ss.Pose(p, self.rng.yaw("cube_yaw")))
+        self.cube.set_pose(cube)
+        way = self.rng.uniform("goal", low=[0.08, -0.06, 0], high=[0.14, 0.06, 0])
+        self.goal.set(self.reset_option("goal", cube.p + way))
 
     def act(self, action: torch.Tensor) -> None:
         if self.controller is not None:

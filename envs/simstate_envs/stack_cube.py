@@ -11,6 +11,7 @@ HALF_SIZE = 0.02  # m
 APART = (0.08, 0.2)  # m between the cubes at the start
 MAX_SPEED = 0.02  # m/s of a cube that rests
 MAX_SPIN = 0.5  # rad/s
+RESET_OPTIONS = {"cube_pose": ss.Pose, "base_pose": ss.Pose}
 
 
 class StackCube(Tabletop):
@@ -21,8 +22,10 @@ class StackCube(Tabletop):
 
     After the arm, the observation has the red and the green cube's poses (7 each), the offsets from
     the gripper to the red cube and from that to its goal (3 each), and whether it is grasped (1).
+    A reset takes their poses as the options "cube_pose" and "base_pose".
     """
 
+    reset_options = RESET_OPTIONS
     nconmax = 32
     njmax = 192
 
@@ -42,8 +45,10 @@ class StackCube(Tabletop):
         middle = rng.uniform("middle", low=[-0.03, -0.08, HALF_SIZE], high=[0.06, 0.08, HALF_SIZE])
         apart = rng.uniform("apart", low=[APART[0], 0, 0], high=[APART[1], 0, 0])
         offset = ss.Pose(q=rng.yaw("direction")).rotate(0.5 * apart)
-        self.cube.set_pose(ss.Pose(middle + offset, rng.yaw("cube_yaw")))
-        self.base.set_pose(ss.Pose(middle - offset, rng.yaw("base_yaw")))
+        cube = ss.Pose(middle + offset, rng.yaw("cube_yaw"))
+        base = ss.Pose(middle - offset, rng.yaw("base_yaw"))
+        self.cube.set_pose(self.reset_option("cube_pose", cube))
+        self.base.set_pose(self.reset_option("base_pose", base))
 
     def evaluate(self) -> ss.Outcome:
         to_goal = self.to_goal()

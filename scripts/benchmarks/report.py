@@ -117,6 +117,9 @@ def _targets(options: Options) -> list[Target]:
     on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
     on_gpu += _rough_ground(options.tasks) + _arms(options.tasks) + _cameras(options.tasks)
     found = on_gpu if options.on_gpu else _cpu_steps()
+    if "simstate/PushCube-v0" in options.tasks:
+        bare = ("its captured physics", 0.92) if options.on_gpu else ("`mujoco.rollout`", 0.8)
+        found.append(Target("plan PushCube", "a rollout of PushCube", *bare, _SHARE))
     for task in options.tasks:
         found += _start_and_scaling(task, 10 if options.on_gpu else 5)
     return found

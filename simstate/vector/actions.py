@@ -43,15 +43,17 @@ class ActionBuffer:
     def __init__(
         self, space: gym.Space[Any], leading: tuple[int, ...], device: torch.device
     ) -> None:
+        self._leading = leading
         self.value = nearest_actions(space, 0.5, leading, device)  # zeros are no quaternion
         self.parts: dict[str, Tensor] = named_leaves({ACTION: self.value})
 
-    def check(self, actions: Any, without_axes: int = 0) -> Any:
+    def check(self, actions: Any, leading: tuple[int, ...] | None = None) -> Any:
         """Return actions as tensors, and raise if their keys, shapes or dtypes do not fit.
 
-        `without_axes` is the number of the buffer's first axes that the actions lack.
+        `leading` are the actions' axes before those of one action, if they are not the buffer's.
         """
-        return _check(actions, self.value, without_axes, "the action")
+        leading = self._leading if leading is None else leading
+        return _check(actions, self.value, leading, len(self._leading), "the action")
 
     def write(self, actions: Any) -> None:
         """Copy in actions that fit, such as `check` returns."""
@@ -106,7 +108,8 @@ def _check_space(space: Any, what: str) -> None:
             raise ValueError(f"{what}[{key!r}] has no entries; leave it out")
 
 
-def _check(actions: Any, buffer: Any, without_axes: int, what: str) -> Any:
+def _check(actions: Any, buffer: Any, leading: tuple[int, ...], axes: int, what: str) -> Any:
+    """Check actions against a buffer whose first `axes` stand for `leading`."""
     if isinstance(buffer, dict):
         if not isinstance(actions, Mapping):
             raise TypeError(
@@ -114,10 +117,12 @@ def _check(actions: Any, buffer: Any, without_axes: int, what: str) -> Any:
             )
         if actions.keys() != buffer.keys():
             raise ValueError(f"{what} must have the keys {list(buffer)}, got {list(actions)}")
-        return {k: _check(actions[k], x, without_axes, f"{what}[{k!r}]") for k, x in buffer.items()}
+        return {
+            k: _check(actions[k], x, leading, axes, f"{what}[{k!r}]") for k, x in buffer.items()
+        }
     tensor = as_tensor(actions, what=what)
-    if tensor.shape != (shape := buffer.shape[without_axes:]):
-        raise ValueError(f"{what} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    if tensor.shape != (shape := (*leading, *buffer.shape[axes:])):
+        raise ValueError(f"{what} must have shape {shape}, got {tuple(tensor.shape)}")
     if tensor.is_floating_point() and not buffer.is_floating_point():
         raise TypeError(f"the space of {what} is discrete, so give integers; got {tensor.dtype}")
     return tensor

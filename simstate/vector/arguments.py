@@ -18,7 +18,6 @@ from simstate.random.counters import as_counter, resolve_seed, signed
 from simstate.vector.task import Task
 
 RENDER_MODES = ["rgb_array", "rgb_array_list"]
-_OPTIONS = ("reset_mask", "episode")  # of a reset
 
 
 class Default(Enum):
@@ -82,13 +81,10 @@ class ResetRequest:
 def parse_reset(
     seed: Any, options: Any, num_envs: int, env_offset: int, device: torch.device
 ) -> ResetRequest:
-    """Check the arguments of `reset`, and turn them into tensors."""
+    """Check the arguments of `reset` but for the task's own options, and turn them into tensors."""
     options = {} if options is None else options
     if not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, got {type(options).__name__}")
-    for key in options:
-        if key not in _OPTIONS:
-            raise ValueError(f"reset has no option {key!r}; its options are {_OPTIONS}")
     mask = torch.ones(num_envs, dtype=torch.bool, device=device)
     if options.get("reset_mask") is not None:
         mask = mask & as_mask(options["reset_mask"], (num_envs,), device, "reset_mask")

@@ -36,6 +36,8 @@ from simstate.vector.arguments import (
 from simstate.vector.attributes import freeze
 from simstate.vector.episodes import Episodes
 from simstate.vector.fault_reports import FaultReporter
+from simstate.vector.planning import Planner, RolloutResult
+from simstate.vector.reset_options import ResetOptions
 from simstate.vector.results import Info, Transition
 from simstate.vector.rollout import Rollout
 from simstate.vector.runner import Runner, TaskSpec, hook_settings
@@ -143,10 +145,14 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             rng = TaskRandom(counters, backend)
             limit = TimeLimit(rng, counters, length, stagger)
             is_active = None if agents is None else agents.is_active
-            attach(task, Attachment(self.scene, rng, counters, limit.is_reached, is_active))
+            chosen = ResetOptions(task, self._context)
+            asks = (limit.is_reached, chosen.read, is_active)
+            attach(task, Attachment(self.scene, rng, counters, *asks))
             freeze(task)
             actions = ActionBuffer(space, (num_envs,), self.device)
-            episodes = Episodes(task, simulation, counters, mode, limit, actions, agents, reporter)
+            episodes = Episodes(
+                task, simulation, counters, mode, limit, actions, agents, chosen, reporter
+            )
             # It is for the rest of simstate, and not for users.
             self.runner = Runner(task_spec, task, simulation, episodes, reporter, graph, compiles)
         if self.render_mode is not None:
@@ -160,6 +166,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self._started = False
+        self._planner: Planner | None = None
         self._rollouts = weakref.WeakSet[Rollout[Any]]()
         super().reset(seed=cast(int, task.rng.seed))  # so `np_random_seed` reads it back too
 
@@ -195,7 +202,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             seed: One seed, or a list of `num_envs`. With a list, env `i` is global id 0 of
                 `seed[i]`, as a single env would be.
             options: "reset_mask", a bool mask of shape `(num_envs,)`, confines the reset to some
-                envs. "episode", one number or one per env, names the episode to start.
+                envs. "episode", one number or one per env, names the episode to start. Each of the
+                task's `reset_options` takes one value, or one per env, for this reset alone.
 
         Returns:
             Every env's observation, `(num_envs, ...)` or a dict of such, and an empty info.
@@ -205,9 +213,11 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self.runner.check_usable("reset")
             offset = self._counters.env_offset
             request = parse_reset(seed, options, self.num_envs, offset, self.device)
+            chosen = self.runner.episodes.reset_options.check(options or {}, request.mask)
             if not self._started and not request.mask.all():
                 raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
-            observation = self.runner.reset(request)
+            with self.runner.episodes.reset_options.given(chosen):
+                observation = self.runner.reset(request)
             if isinstance(seed, int):
                 super().reset(seed=seed)
             self._started = True
@@ -269,7 +279,13 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             return self.runner.state.snapshot()
 
     def restore(
-        self, snapshot: Snapshot, *, mask: Any = None, env_ids: Any = None, rng: str = "snapshot"
+        self,
+        snapshot: Snapshot,
+        *,
+        mask: Any = None,
+        env_ids: Any = None,
+        rng: str = "snapshot",
+        only: str | None = None,
     ) -> Any:
         """Write a snapshot's rows into the selected envs, or all, as a setter would.
 
@@ -281,18 +297,56 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             env_ids: The positions of some envs, in place of `mask`.
             rng: "snapshot" adopts its seeds and global ids, so that the future repeats. "own" keeps
                 the envs', so that clones branch.
+            only: "motion" takes poses, velocities, joints and controls alone, by name, from a
+                snapshot of any model. The envs keep their physics, fields and seeds, and their
+                step count starts again.
 
         Returns:
             Every env's observation, of shape `(num_envs, ...)` or a dict of such.
         """
         with self._context.lock:
             self.runner.check_usable("restore")
-            keep = _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
+            keep = self._parts_to_keep("restore", rng, only)
             if not self._started and not self._simulation.select("restore", mask, env_ids).all():
                 raise gym.error.ResetNeeded("call reset() before restoring only some of the envs")
-            self.runner.state.restore(snapshot, mask, env_ids, keep)
+            self.runner.state.restore(snapshot, mask, env_ids, keep, only)
             self._started = True
             return self.runner.resume()
+
+    def rollout(
+        self,
+        snapshot: Snapshot,
+        actions: Any,
+        *,
+        observe: bool = False,
+        rng: str = "snapshot",
+        only: str | None = None,
+    ) -> RolloutResult:
+        """Play a sequence of actions in each env, from a snapshot, and score it.
+
+        No env resets: the steps after an episode's end do not count. Afterwards the env is as it
+        was, and a `Recorder` or a wrapper has seen nothing. On a GPU the steps are one CUDA graph
+        from a horizon's second use on, and the call does not wait for the device.
+
+        Args:
+            snapshot: The start: one row for all the envs, or a row for each.
+            actions: A tensor or an array of shape `(horizon, num_envs, *action_space.shape)`, or a
+                dict of them for a `Dict` space.
+            observe: Whether to compute the observations, which a planner seldom needs.
+            rng: As for `restore`. With "snapshot", every sequence meets the draws that the
+                snapshot's own env would.
+            only: As for `restore`. With "motion", the snapshot may be of another model or task.
+
+        Returns:
+            The rewards of every step, which steps count, and more, all as new tensors.
+        """
+        with self._context.lock:
+            runner = self.runner
+            runner.check_usable("rollout")
+            keep = self._parts_to_keep("rollout", rng, only)
+            self._planner = self._planner or Planner(runner, self.single_action_space)
+            restore = partial(runner.state.restore, snapshot, None, None, keep, only)
+            return self._planner.rollout(restore, actions, flag("observe", observe))
 
     def render(self) -> Sequence[Any] | None:  # type: ignore[override]
         """Draw each env. The pictures of a large batch are drawn as they are asked for.
@@ -331,9 +385,20 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self.runner.close()
             for rollout in self._rollouts:
                 rollout.release()
+            if self._planner is not None:
+                self._planner.close()
+                self._planner = None
 
     def _frames(self) -> Frames:
         return Frames(self._simulation.renderer, self._simulation.poses_to_draw(slice(None)))
+
+    def _parts_to_keep(self, method: str, rng: str, only: str | None) -> tuple[str, ...]:
+        """Check the options of a restore, and return the parts of the state that it leaves."""
+        if only is not None and one_of("only", only, ["motion"]) and not self._started:
+            raise gym.error.ResetNeeded(
+                f"call reset() before {method}(only='motion'), which leaves all the fields unset"
+            )
+        return _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
 
     def _check_started(self, method: str) -> None:
         self.runner.check_usable(method)

@@ -19,6 +19,7 @@ from simstate.vector.arguments import ResetRequest
 from simstate.vector.fault_reports import FaultReporter
 from simstate.vector.faults import Faults
 from simstate.vector.nan_checks import NanChecks
+from simstate.vector.reset_options import ResetOptions
 from simstate.vector.results import (
     Info,
     Transition,
@@ -31,7 +32,7 @@ from simstate.vector.results import (
 )
 from simstate.vector.task import Task
 from simstate.vector.task_code import TaskCode
-from simstate.vector.termination import Termination, TimeLimit
+from simstate.vector.termination import StepResults, Termination, TimeLimit
 
 
 class _Hooks:
@@ -65,6 +66,7 @@ class Episodes:
         counters: Each env's seed, global id, episode and step.
         actions: The buffer from which a step takes its actions.
         agents: The task's agents, or `None` if it names none.
+        reset_options: The task's own options of a reset.
         awaits_reset: A mask of the envs whose next step only resets them.
     """
 
@@ -77,11 +79,13 @@ class Episodes:
         limit: TimeLimit,
         actions: ActionBuffer,
         agents: Agents | None,
+        reset_options: ResetOptions,
         reporter: FaultReporter,
     ) -> None:
         self.counters = counters
         self.actions = actions
         self.agents = agents
+        self.reset_options = reset_options
         self._task = task
         self._scene = task.scene
         self._simulation = simulation
@@ -178,6 +182,24 @@ class Episodes:
 
         One mask may stand under several keys. So may any tensor if the results `will_be_copied`.
         """
+        observation, results, info = self.advance(observes=True, resets=True)
+        reward, terminated, truncated, _, resets, others = results
+        final = {}
+        if self._mode is AutoresetMode.SAME_STEP:
+            final = {"final_obs": observation, "_final_obs": resets}
+            final_info = info if will_be_copied else map_tensors(torch.clone, info)
+            final |= with_masks({"final_info": final_info}, resets)
+            self._autoreset(resets)
+            observation = self.observe(started=resets)
+        return observation, reward, terminated, truncated, with_masks(info, others) | final
+
+    def advance(self, observes: bool, resets: bool) -> tuple[Any, StepResults, Info]:
+        """Take a step as far as `end_episode`, and return its observation, results and info.
+
+        Args:
+            observes: Whether to run `observe`. If not, the observation is `None`.
+            resets: Whether to reset the envs that await it.
+        """
         if self.agents is not None:
             self.agents.idle_those_who_left(self.actions)
         self.faults.check()
@@ -191,25 +213,23 @@ class Episodes:
         self.faults.check(counter=self.counters.step)
         with self._hook("evaluate", live):
             *outcome, info, of_agents = self._hooks.evaluate()
-        if self._mode is AutoresetMode.NEXT_STEP:
+        if resets and self._mode is AutoresetMode.NEXT_STEP:
             self._autoreset(self.awaits_reset)
-        observation = self._read_observation()  # first, since a NaN in it ends the episode
+        # It comes first, since a NaN in it ends the episode.
+        observation = self._read_observation() if observes else None
         results = self._termination(observation, *outcome)
-        reward, terminated, truncated, fault, resets, others = results
-        observation = copy_rows(observation, self.faults.failed)
-        info = copy_rows(info, self.faults.void) | {"fault": fault}
+        if observes:
+            observation = copy_rows(observation, self.faults.failed)
+        info = copy_rows(info, self.faults.void) | {"fault": results.fault}
         if self.agents is not None:
-            info[AGENTS] = self.agents.report(of_agents, self.faults.void, terminated)
+            info[AGENTS] = self.agents.report(of_agents, self.faults.void, results.terminated)
         if self._has_end_hook:
-            self._end((terminated | truncated) & ~self.faults.void)
-        final = {}
-        if self._mode is AutoresetMode.SAME_STEP:
-            final = {"final_obs": observation, "_final_obs": resets}
-            final_info = info if will_be_copied else map_tensors(torch.clone, info)
-            final |= with_masks({"final_info": final_info}, resets)
-            self._autoreset(resets)
-            observation = self.observe(started=resets)
-        return observation, reward, terminated, truncated, with_masks(info, others) | final
+            self._end((results.terminated | results.truncated) & ~self.faults.void)
+        return observation, results, info
+
+    def has_ended(self) -> Tensor:
+        """Return a mask of the envs that await their reset, or have reached their time limit."""
+        return self.awaits_reset | self._limit.is_reached()
 
     def observe(self, started: Tensor | None = None) -> Any:
         """Return a copy of the observation. A NaN in it is a fault of the envs in `started`."""
@@ -218,10 +238,14 @@ class Episodes:
             return copy_rows(observation, self.faults.failed)
         return self.nan_checks.first_observation(observation, started)
 
-    def resume(self) -> Any:
-        """Return the observation after `parts` were written from outside."""
+    def follow_state(self) -> None:
+        """Bring what follows from `parts` up to date, after they were written from outside."""
         self.faults.follow_flags()
         self._limit.follow_seeds()
+
+    def resume(self) -> Any:
+        """Return the observation after `parts` were written from outside."""
+        self.follow_state()
         if self._mode is not AutoresetMode.NEXT_STEP:
             self.awaits_reset.zero_()
         return self.observe()

@@ -186,7 +186,7 @@ class Runner:
 
     def reset(self, request: ResetRequest) -> Any:
         """Start episodes as asked, and return every env's observation."""
-        return self._run(lambda: self.episodes.reset(request), None)
+        return self.run(lambda: self.episodes.reset(request))
 
     def step(self, actions: Any) -> Transition:
         """Take a step that the observers see. The caller checks `actions`, and polls for faults."""
@@ -210,9 +210,9 @@ class Runner:
     def step_unobserved(self) -> Transition:
         """Take a step with the actions of the last one, which no observer sees."""
         if self._trace is not None:  # one graph cannot launch another, so its work is repeated
-            return self._run(self.episodes.step, None)
+            return self.run(self.episodes.step)
         self._follow_growth()
-        return self._run(self.episodes.step, self._step)
+        return self.run(self.episodes.step, self._step)
 
     def resume(self) -> Any:
         """Return the observation after a restore.
@@ -221,11 +221,22 @@ class Runner:
         stream, and the tenth of those slows the process's physics down.
         """
         self._follow_growth()
-        observation = self._run(self.episodes.resume, self._resume)
+        observation = self.run(self.episodes.resume, self._resume)
         if self.has_graph and self._has_resumed and self._resume is None:
             self._resume = self._capture(self.episodes.resume)
         self._has_resumed = True
         return observation
+
+    def run(self, work: Callable[[], T], replay: Replay[T] | None = None) -> T:
+        """Do `work`, which runs hooks, or else `replay` its graph."""
+        self.attributes.check_values()
+        if replay is not None:
+            result = replay()
+        else:
+            with hook_settings(self._device), self.attributes.over_hooks():
+                result = work()
+        self.simulation.stepper.update_shared_buffers()
+        return result
 
     @contextmanager
     def rollout(self, trace: RolloutTrace | None = None) -> Iterator[None]:
@@ -269,13 +280,3 @@ class Runner:
     def _capture(self, work: Callable[[], T]) -> Replay[T]:
         with torch.inference_mode(False), hook_settings(self._device):
             return Replay(CudaGraph(self._device, work))
-
-    def _run(self, work: Callable[[], T], replay: Replay[T] | None) -> T:
-        self.attributes.check_values()
-        if replay is not None:
-            result = replay()
-        else:
-            with hook_settings(self._device), self.attributes.over_hooks():
-                result = work()
-        self.simulation.stepper.update_shared_buffers()
-        return result

@@ -46,7 +46,7 @@ class TaskEnv(gym.Env[Any, Any]):
 
         Args:
             seed: The seed of this and all later episodes.
-            options: "episode" names the episode to start.
+            options: "episode" names the episode to start. The task may take more, such as a goal.
 
         Returns:
             The observation, as an array or a dict of them in `observation_space`, and no info.
@@ -65,7 +65,7 @@ class TaskEnv(gym.Env[Any, Any]):
         Returns:
             The observation, the reward, `terminated`, `truncated` and the info.
         """
-        checked = self._batch.runner.episodes.actions.check(action, without_axes=1)
+        checked = self._batch.runner.episodes.actions.check(action, leading=())
         actions = map_tensors(lambda tensor: tensor[None], checked)
         observation, reward, terminated, truncated, info = self._batch.step(actions)
         flags = bool(terminated), bool(truncated)
@@ -75,13 +75,13 @@ class TaskEnv(gym.Env[Any, Any]):
         """Copy all that the env's future depends on."""
         return self._batch.snapshot()
 
-    def restore(self, snapshot: Snapshot, *, rng: str = "snapshot") -> Any:
+    def restore(self, snapshot: Snapshot, *, rng: str = "snapshot", only: str | None = None) -> Any:
         """Go back to a snapshot of one row, as `TaskVectorEnv.restore` does.
 
         Returns:
             The observation, as an array or a dict of them in `observation_space`.
         """
-        return _first_row(self._batch.restore(snapshot, rng=rng))
+        return _first_row(self._batch.restore(snapshot, rng=rng, only=only))
 
     def render(self) -> Any:
         """Draw the env, if it has a `render_mode`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, cast
 
 import gymnasium as gym
@@ -50,6 +51,7 @@ class Attachment:
     rng: Random
     counters: Counters
     timed_out: Callable[[], Tensor]
+    reset_option: Callable[[str, Any], Any]
     is_active: Callable[[str], Tensor] | None
 
 
@@ -104,6 +106,8 @@ class Task:
     """The keys of the observation that a policy sees. By default they are all but "critic"."""
     critic_groups: Sequence[str] | None = None
     """The keys of the observation that a value function sees. By default they are all."""
+    reset_options: Mapping[str, Any] = MappingProxyType({})
+    """The options that `env.reset` may give to `reset`: each a Box, a Discrete or `Pose`."""
     nconmax: int | None = None
     """Each env's room for contacts, in MuJoCo Warp."""
     njmax: int | None = None
@@ -153,6 +157,18 @@ class Task:
             A tensor of shape `(num_envs, ...)`, or a dict of them.
         """
         raise _missing(self, "observe(self)")
+
+    def reset_option(self, name: str, default: Any) -> Any:
+        """Return the value that `env.reset` was given for one of `reset_options`, within `reset`.
+
+        Args:
+            name: The option's name.
+            default: What to return if it was not given, as in every autoreset. It is usually drawn.
+
+        Returns:
+            A `Pose` or a float32 or int64 tensor with one row for each env, or else `default`.
+        """
+        return _attachment(self, "reset_option").reset_option(name, default)
 
     @property
     def dt(self) -> float:

@@ -134,9 +134,12 @@ class Termination:
     def __call__(
         self, observation: Any, reward: Tensor, terminated: Tensor, truncated: Tensor
     ) -> StepResults:
-        """Conclude a step in new tensors, and bring the faults' masks up to date."""
+        """Conclude a step in new tensors, and bring the faults' masks up to date.
+
+        The `observation` is checked for NaN, unless it is `None`.
+        """
         dtypes = (torch.float32, torch.bool, torch.bool, torch.int32, torch.bool, torch.bool)
         results = StepResults(*(reward.new_empty(reward.shape, dtype=dtype) for dtype in dtypes))
-        columns = self._nan_checks.columns(observation)
+        columns = None if observation is None else self._nan_checks.columns(observation)
         self._launch(self._dim, columns, reward, terminated, truncated, *results)
         return results

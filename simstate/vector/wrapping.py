@@ -1,5 +1,6 @@
 """Fits the tensors of a vector env to Gymnasium's wrappers, which are written for NumPy."""
 
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 from gymnasium.wrappers import vector
+from torch import Tensor
 
 from simstate.vector.results import Info, map_tensors
 
@@ -45,6 +47,12 @@ class NumpyOutput(TaskWrapper, gym.Env[Any, Any]):  # type: ignore[misc, overrid
 
     def restore(self, *arguments: Any, **options: Any) -> Any:
         return _as_numpy(super().restore(*arguments, **options))
+
+    def rollout(self, *arguments: Any, **options: Any) -> Any:
+        """Play sequences of actions as the wrapped env does, and give arrays in the result."""
+        result = self.env.rollout(*arguments, **options)  # type: ignore[attr-defined]
+        tensors = {k: x for k, x in vars(result).items() if isinstance(x, Tensor | dict)}
+        return replace(result, **_as_numpy(tensors))
 
 
 _PASS_FLAGS_ON = (TaskWrapper, VectorActionWrapper, VectorObservationWrapper, VectorRewardWrapper)

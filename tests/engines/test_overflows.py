@@ -110,6 +110,18 @@ def test_mujoco_warp_grows_whatever_on_fault_says(device, on_fault, recwarn):
     assert not [x for x in recwarn if x.category is RuntimeWarning]
 
 
+def test_mujoco_warp_scores_an_overflow_as_a_fault_and_the_next_rollout_has_room(device):
+    env = make(Pile, 2, device=device, njmax=1, **WARP)
+    env.reset(seed=0)
+    start, landing = env.snapshot(), torch.tensor([[0.0, 1], [0, 0]])
+    for _ in range(2):  # so that there is a graph from before the growth
+        env.rollout(start, 0 * landing)
+    with pytest.warns(RuntimeWarning, match="pass njmax="):
+        returns = [env.rollout(start, landing).returns.tolist() for _ in range(4)]
+    assert returns == [[2, -np.inf], [2, 2], [2, 2], [2, 2]]
+    assert not step(env, 0, 1)[4]["fault"].any()
+
+
 def test_mujoco_warp_episodes_replay_from_before_and_after_growing(tmp_path, capsys, device):
     env = make("tests/Pile-v0", 2, device=device, on_fault="ignore", njmax=1, **WARP)
     env = ss.Recorder(env, tmp_path / "run")

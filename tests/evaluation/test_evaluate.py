@@ -298,8 +298,24 @@ def test_options_have_a_row_for_each_episode_or_one_for_all():
     expected = torch.stack([each[number][i] for i, number in enumerate(numbers)])
     assert_same_bits(returns(numbers, num_envs=3), expected)
     assert_same_bits(returns(numbers[3:4], 1, env_offset=3), expected[3:4])
-    with pytest.raises(ValueError, match="'episode' needs a row for each of the 7 episodes"):
+    with pytest.raises(ValueError, match=r"'episode' must be one number or have shape \(7,\)"):
         returns(numbers[:3], num_envs=3)  # which reset itself would take
+
+
+def test_each_episode_starts_with_its_own_goal(device):
+    def returns(goal, **more):
+        options = {"goal": goal, "cube_pose": ss.Pose([0, 0, 0.025])}
+        more |= {"options": options, "episode_length": 2, "device": device, "progress": False}
+        report = ss.evaluate("simstate/PushCube-v0", lambda x: 0 * x[:, :7], 3, **more)
+        return report.episodes["return"]
+
+    goals = torch.tensor([[x, 0, 0.025] for x in (0.3, 0.1, 0.2)])
+    each = returns(goals, num_envs=2)
+    assert each.argsort().tolist() == [0, 2, 1]
+    assert_same_bits(each, torch.stack([returns(goal)[i] for i, goal in enumerate(goals)]))
+    goals[2, 0] = torch.nan
+    with pytest.raises(ValueError, match="'goal' must be finite.* episode 2 has"):
+        returns(goals, num_envs=1)
 
 
 def failing_in_step_2(observation):

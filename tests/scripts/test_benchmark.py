@@ -68,7 +68,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     peer.chmod(0o755)
     command = [python_for(device), ROOT / "scripts" / "benchmark.py", f"--device={device}", *SMALL]
     command += ["--tasks", ANT, "--sizes", "1", "4", "--start-repeats=1", f"--mjlab-python={peer}"]
-    command += ["--parts", "speed", "debugging", "checks", "training", "memory"]
+    command += ["--parts", "speed", "debugging", "checks", "training", "memory", "planning"]
     done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     path = tmp_path / "runs" / "benchmark" / f"{device}.json"
@@ -79,6 +79,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     on_gpu = device == "cuda"
     counts = {"set_state": 6, "start": 1, "scaling": 3, "debugging": 4, "training": 8, "checks": 2}
     counts |= {"launches": 2 * on_gpu, "steps": 2 + on_gpu, "joints": 6 + 6 * on_gpu}
+    counts["planning"] = 1 + 2 * on_gpu
     assert {part: len(rows_of(report, part)) for part in counts} == counts
     staggered, *_, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2
