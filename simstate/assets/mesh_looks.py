@@ -17,6 +17,8 @@ from simstate.assets.textures import Patch, decoding, is_image, pixels_of
 
 # What an MTL file may put before a texture's name, such as "-bm 0.5 -clamp on".
 _MTL_OPTIONS = re.compile(r"^(-[a-z]+(\s+([-+.\d]+|on|off)(?=\s))+\s+)+")
+# A colour with a comment after it, which trimesh would drop. A texture's name may hold a "#".
+_COMMENTED_COLOR = re.compile(r"^(\s*Kd\s[^#\r\n]*)#[^\r\n]*", re.MULTILINE | re.IGNORECASE)
 
 
 def read_patches(path: Path, count: int, problems: list[str]) -> list[Patch]:
@@ -141,7 +143,7 @@ class _NamedFiles(dict[str, bytes]):
             path = self._find(name)
             if path.suffix.lower() == ".mtl":
                 self._folders.insert(0, path.parent)
-                return files.read_text(path).encode()
+                return _COMMENTED_COLOR.sub(r"\1", files.read_text(path)).encode()
             content = files.read_bytes(path)
             if is_image(path):
                 with decoding(path):

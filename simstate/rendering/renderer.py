@@ -146,11 +146,22 @@ class Renderer:
             rows = self.sights.colors[:, self.appearance.painted.index(body)]
             rule = Rule(0, "from 0 to 1", 1)
             views["color"] = CheckedView(self._context, f"{name}.color", rows, range(4), rule, ())
-            own = self._roles["rgba"][self._shown]
-            own = own[self._model.geom_bodyid[self._shown] == self._model.body(body).id]
-            built = rows.new_tensor(own[0] if len(own) else np.zeros(4))
-            views.computed["color"] = partial(_color_or, built, views["color"])
+            views.computed["color"] = partial(_color_or, self._built_color(body), views["color"])
             self.state[f"color/{name}"] = rows
+
+    def _built_color(self, body: str) -> Callable[[], Tensor]:
+        """Make a function that gives the colour of a body's first geom, in each env's variant."""
+        roles, physics = self._roles, self.sights.physics
+        geoms = self._shown[self._model.geom_bodyid[self._shown] == self._model.body(body).id]
+        variants = self.appearance.variants.get(body)
+        colors = np.zeros((1 if variants is None else variants.max() + 1, 4))
+        for geom in geoms[::-1]:
+            colors[roles["variant"][geom]] = roles["rgba"][geom]
+        table = physics.new_tensor(colors)
+        if variants is None or not len(geoms):
+            return lambda: table[0]
+        column = int(roles["variant_column"][geoms[0]])
+        return lambda: table[physics[:, column].long()]
 
     def _tracer(self, size: Size) -> "RayTracer":
         """Return a ray tracer for this size. Only the last one is kept."""
@@ -223,7 +234,7 @@ class Renderer:
         return np.stack([(centres - radii).min(axis=0), (centres + radii).max(axis=0)])
 
 
-def _color_or(built: Tensor, view: View) -> Tensor:
+def _color_or(built: Callable[[], Tensor], view: View) -> Tensor:
     """Return each env's colour, which is `built` where none was set."""
     colors = view.read()
-    return torch.where(colors == _UNPAINTED, built, colors)
+    return torch.where(colors == _UNPAINTED, built(), colors)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from simstate.geometry.pose import Pose
 from simstate.storage.files import Arrays
 
 
@@ -34,6 +35,8 @@ def encode(value: Any, arrays: Arrays | None = None, name: str = "") -> Any:
         return {"dict": [[encode(k), encode(x, arrays, f"{name}/{k}")] for k, x in value.items()]}
     if isinstance(value, os.PathLike):
         return {"path": Path(value).as_posix()}
+    if isinstance(value, Pose):
+        return {"pose": encode(value.raw_pose, arrays, name)}
     if isinstance(value, torch.Tensor):
         return {"tensor": encode(value.detach().cpu().numpy(), arrays, name)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -55,6 +58,7 @@ def decode(value: Any, arrays: Arrays | None = None) -> Any:
         "tuple": tuple,
         "dict": dict,
         "path": Path,
+        "pose": Pose.from_raw,
         "tensor": torch.from_numpy,
         "array": lambda array: np.array(array[2], array[0]).reshape(array[1]),
         "stored": (arrays or {}).__getitem__,

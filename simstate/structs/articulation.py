@@ -42,6 +42,7 @@ class Articulation(Root, Pushable, JointPhysics):
         self.sites_map: Mapping[str, Site] = Names(owner, "site", layout.sites)
         self.sensors_map: Mapping[str, Sensor] = Names(owner, "sensor", layout.sensors)
         self._layout = layout
+        self._bindings = bindings
 
     # Names and constants, which need no build.
 
@@ -101,6 +102,20 @@ class Articulation(Root, Pushable, JointPhysics):
         """Return the links that `links=` would select, as a list that also reads them at once."""
         found = [self.links_map[name] for name in self._layout.columns["links"].find(links)]
         return Links(found, self._views)
+
+    def set_color(
+        self, value: Any, *, links: Selection = None, mask: Any = None, env_ids: Any = None
+    ) -> None:
+        """Give some links, or all, one colour in the selected envs, as `Link.set_color` does.
+
+        Args:
+            value: Red, green, blue and optional alpha from 0 to 1, for all envs or for each.
+        """
+        found = self.find_links(links)
+        for link in found:
+            self._bindings[link]["color"]  # raises if it was not enabled, before any is written
+        for link in found:
+            link.set_color(value, mask=mask, env_ids=env_ids)
 
     # State.
 

@@ -224,7 +224,7 @@ def test_a_large_texture_of_16_bits_is_shrunk(tmp_path):
 
 
 def test_a_mesh_of_many_materials_is_one_geom_with_them_all(tmp_path):
-    library = f"{MTL}newmtl b\nmap_Kd other.png\nnewmtl c\nKd 1 0 1\nnewmtl d\nKd 0 1 1\n"
+    library = f"{MTL}newmtl b\nmap_Kd other.png\nnewmtl c\nKd 1 0 1 # pink\nnewmtl d\nKd 0 1 1\n"
     other = QUADRANTS[::-1] // 2
     files = {
         "block.obj": obj("ccddaabbaaee", UV + np.array([3, -2]) + (UV > 0.5)),  # they repeat

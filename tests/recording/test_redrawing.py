@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import warnings
+from types import MappingProxyType
 
 import minari
 import pytest
@@ -102,10 +103,19 @@ def test_other_observations_than_the_policy_saw_give_a_warning(tmp_path, monkeyp
         assert_equal(ss.Recording(tmp_path).episodes[0].observations(), seen // 2)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_recording_holds_a_cameras_pose(tmp_path):
+    cameras = {"top": {"pose": ss.Pose([0, 0, 1], [0, 1, 0, 0]), "size": (1, 1)}}
+    run = {"num_envs": 1, "steps": 1, "device": "cpu", "obs_mode": "depth"}
+    watch(tmp_path, "simstate/PushCube-v0", cameras=cameras, **run)
+    depths = ss.Recording(tmp_path).episodes[0].observations()["top_depth"]
+    assert depths.shape == (2, 1, 1, 1) and ((depths > 0.9) & (depths < 1.001)).all()
+
+
 def test_an_option_that_was_not_recorded_is_named_when_it_shows(tmp_path):
     run = {"num_envs": 1, "steps": 1, "device": "cpu", "obs_mode": "rgb"}
     with pytest.warns(UserWarning, match="cannot hold the option cameras"):
-        watch(tmp_path, "simstate/PickCube-v0", cameras={"top": {"pose": ss.Pose()}}, **run)
+        watch(tmp_path, "simstate/PickCube-v0", cameras=MappingProxyType({"wrist": {}}), **run)
     with pytest.warns(UserWarning, match="the option cameras could not be recorded"):
         ss.Recording(tmp_path).episodes[0].observations(camera_size=(8, 8))
 

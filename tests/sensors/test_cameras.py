@@ -11,7 +11,7 @@ import trimesh
 
 import robots
 import simstate as ss
-from helpers import ROOT, assert_close, assert_same_bits
+from helpers import MODELS, ROOT, assert_close, assert_same_bits
 from simstate.sensors.camera import Cameras
 from simstate.terrain import Blocks, Slope, Terrain
 
@@ -248,6 +248,33 @@ def test_sizes_variants_and_colours_show_in_their_env_alone(setup):
     assert_same_bits(camera.rgb[0], before[0])
     scene.reset()
     assert_same_bits(camera.rgb, before)
+
+
+def test_an_actors_colour_is_that_of_its_variant_until_it_is_set(device):
+    builder = ss.SceneBuilder()
+    shapes = [ss.shapes.Box(0.1, color=RED), ss.shapes.Sphere(0.2, color=GREEN)]
+    thing = builder.add_variants("thing", shapes)
+    builder.enable("color", thing)
+    builder.build(3, device=device)
+    thing.set_variant([0, 1, 1])
+    thing.set_color([0, 0, 1], env_ids=[2])
+    assert_close(thing.color, [[*RED, 1], [*GREEN, 1], [0, 0, 1, 1]])
+
+
+def test_an_articulation_paints_its_links_or_none_of_them(device):
+    builder = ss.SceneBuilder()
+    crane = builder.add_articulation("crane", MODELS / "crane.xml")
+    other = builder.add_articulation("other", MODELS / "crane.xml")
+    builder.enable("color", [crane, other.root_link])
+    builder.build(2, device=device)
+    crane.set_color([RED, GREEN])
+    crane.set_color([0, 0, 1], links="hook", env_ids=[1])
+    for name, link in crane.links_map.items():
+        assert_close(link.color[:, :3], [RED, [0, 0, 1] if name == "hook" else GREEN])
+    before = other.root_link.color
+    with pytest.raises(TypeError, match=r"builder.enable\('color', 'other/"):
+        other.set_color(RED)
+    assert_same_bits(other.root_link.color, before)
 
 
 def test_lights_follow_lamberts_law_and_cast_shadows(device):
