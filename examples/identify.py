@@ -28,7 +28,8 @@ for force in forces:
     log.append(data.qpos.copy())
 
 # Each env tries other physics on the same forces.
-builder = ss.SceneBuilder()
+builder = ss.SceneBuilder(timestep=model.opt.timestep)
+builder.option.integrator = model.opt.integrator
 robot = builder.add_articulation("robot", mujoco.MjSpec.from_string(MODEL.format(*GUESS)))
 sled = robot.links_map["sled"]
 builder.enable(["mass", "friction"], sled)
@@ -38,8 +39,8 @@ logged = torch.tensor(np.array(log), dtype=torch.float32, device=scene.device)
 
 # The cross-entropy method, on the logarithms of the three values.
 rng = ss.Random(0, CANDIDATES, device=scene.device)
-mean = torch.tensor(GUESS, device=scene.device).log()
-spread = torch.eye(3, device=scene.device)  # the covariance is spread.T @ spread
+mean = logged.new_tensor(GUESS).log()
+spread = torch.eye(3).to(mean)  # the covariance is spread.T @ spread
 for i in range(ROUNDS):
     candidates = mean + rng.normal(f"round {i}", shape=len(spread)) @ spread
     mass, friction, damping = candidates.exp().T

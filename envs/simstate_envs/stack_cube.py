@@ -45,6 +45,9 @@ class StackCube(Tabletop):
         middle = rng.uniform("middle", low=[-0.03, -0.08, HALF_SIZE], high=[0.06, 0.08, HALF_SIZE])
         apart = rng.uniform("apart", low=[APART[0], 0, 0], high=[APART[1], 0, 0])
         offset = ss.Pose(q=rng.yaw("direction")).rotate(0.5 * apart)
+        for name, sign in (("cube_pose", -1), ("base_pose", 1)):  # the other is drawn beside it
+            if (chosen := self.reset_option(name, None)) is not None:
+                middle[:, :2] = (chosen.p + sign * offset)[:, :2]
         cube = ss.Pose(middle + offset, rng.yaw("cube_yaw"))
         base = ss.Pose(middle - offset, rng.yaw("base_yaw"))
         self.cube.set_pose(self.reset_option("cube_pose", cube))

@@ -58,8 +58,10 @@ class Drive:
     def add_memory(self, what: str, shape: tuple[int, ...] = (), dtype: type = float) -> Field:
         """Add a field of the controller's own, which is zero at the start of each episode."""
         name = f"{self.robot.name} {self.actuators[0]} {what}".replace("/", " ")
-        if name in self._builder.blueprint.contents.fields:  # a task may switch between controllers
-            return self._builder.blueprint.contents.fields[name]
+        contents = self._builder.blueprint.contents
+        contents.control_fields.add(name)
+        if name in contents.fields:  # a task may switch between controllers
+            return contents.fields[name]
         return self._builder.add_field(name, shape, dtype=dtype)
 
     def read(self) -> Tensor:

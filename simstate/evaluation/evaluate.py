@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import gymnasium as gym
 import torch
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
@@ -52,7 +53,7 @@ def evaluate(
 
     Args:
         task: A task's registered id or `module:Id`. Or a vector env that gives tensors, with any
-            wrappers, which is reset and left open.
+            wrappers, which afterwards is back in the state that it had.
         policy: A function from observations, of shape `(policy_batch, ...)` or a dict of such, to
             as many actions; or a model of rsl-rl, as from `load_policy`. If it has memory, it needs
             a method `reset()`. It may draw from the global generators of torch, NumPy and Python.
@@ -88,7 +89,11 @@ def evaluate(
             size = min(num_envs or NUM_ENVS, episodes)
             env = stack.enter_context(closing(_make(task, size, policy, policy_batch, env_options)))
         else:
-            env = _given(task, num_envs, env_options)
+            env = _given(task, num_envs, policy_batch, env_options)
+            with suppress(ResetNeeded):  # so that its seeds, episodes and curriculum go on
+                stack.callback(
+                    getattr(env, "restore", env.unwrapped.restore), env.unwrapped.snapshot()
+                )
         clip = None if video is None else VideoClip(env.unwrapped, str(video))
         report = evaluate_env(env, policy, episodes, seed, options, policy_batch, progress, clip)
         if clip is not None:
@@ -156,7 +161,9 @@ def _make(
     return env if "output" in options else env.unwrapped
 
 
-def _given(env: Any, num_envs: int | None, options: Mapping[str, Any]) -> Any:
+def _given(
+    env: Any, num_envs: int | None, policy_batch: int | None, options: Mapping[str, Any]
+) -> Any:
     """Return a user's env, or raise if it is none or other arguments contradict it."""
     if not (isinstance(env, VectorEnv) and isinstance(env.unwrapped, TaskVectorEnv)):
         raise TypeError(
@@ -167,6 +174,12 @@ def _given(env: Any, num_envs: int | None, options: Mapping[str, Any]) -> Any:
         raise TypeError(
             f"evaluate cannot change {', '.join(names)} of an env that is already made; pass that "
             "to gym.make_vec, or give evaluate the task's id"
+        )
+    offset = env.unwrapped.runner.episodes.counters.env_offset
+    if policy_batch == env.num_envs and offset % env.num_envs:
+        raise ValueError(
+            f"the policy's row i would not be env i, because rows follow the global ids, and "
+            f"env_offset={offset} is no multiple of policy_batch={policy_batch}; change either"
         )
     return env
 

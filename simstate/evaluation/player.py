@@ -17,7 +17,7 @@ from simstate.rl.batch import Statistics, Totals
 from simstate.structs.names import list_briefly
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import GROWING
-from simstate.vector.results import Transition, without_masks
+from simstate.vector.results import Info, Transition, without_masks
 
 MOST_STEPS = 10_000  # of an episode that has no time limit
 _GPU_PERIOD = 32  # steps between two looks at whether all episodes have ended, which wait
@@ -124,7 +124,7 @@ class Player:
             if transition is None:
                 continue
             _, reward, terminated, truncated, extras = transition
-            info = without_masks(extras.get("final_info", extras))
+            info = _entries_of(extras.get("final_info", extras))
             done = terminated | truncated
             for name, values in totals.add(reward, terminated, done, info).items():
                 kept[name] = torch.where(running, values, kept.get(name, values))
@@ -188,3 +188,9 @@ class Player:
         """Wait for the device, and act on the bad input and the faults that it has met."""
         self._core.scene.check()
         self._core.runner.reporter.poll()
+
+
+def _entries_of(info: Info) -> Info:
+    """Drop the masks, and the sums of a `RecordEpisodeStatistics`, which are zero until the end."""
+    entries = without_masks(info).items()
+    return {k: x for k, x in entries if not (isinstance(x, dict) and x.keys() == {"r", "l", "t"})}

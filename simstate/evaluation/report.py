@@ -68,7 +68,8 @@ class Evaluation:
         if len(returns) > 1:
             remarks.append(
                 f"The lowest return is {returns.min():.5g}. To play that episode alone, pass "
-                f"episodes=1, env_offset={self.env_offset + int(returns.argmin())}."
+                f"episodes=1, seed={self.seed}, "
+                f"env_offset={self.env_offset + int(returns.argmin())}."
             )
         return "\n".join([*lines, "", *remarks] if remarks else lines)
 

@@ -2,6 +2,7 @@
 
 An env gets the snapshot's roots, joints and controls, and what the snapshot's engine carried of
 them. All else that the physics leaves behind is as in a new env, so nothing of its past remains.
+With the episode it also gets the task's fields, the sensors' memory, the counters and the seeds.
 """
 
 import math
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from simstate.buffers.context import WriteContext
-from simstate.buffers.table import Layout, Table
+from simstate.buffers.table import Layout, Part, Table
 from simstate.buffers.transfer import Recipe, Transfer
 from simstate.buffers.view import View
 from simstate.scene.labels import Labels
@@ -30,6 +31,10 @@ from simstate.structs.names import list_briefly
 MOTION = ("bodies/", "qpos/", "qvel/", "ctrl/", "engine/", "readings/")
 # An env's parts that it sets to zero, so that neither a time limit nor an old end cuts a plan off.
 _OF_THE_EPISODE = ("env/step", "env/awaits_reset", "env/fault")
+# What the episode adds to the motion. Contacts have no names, so those need the same sensors.
+_EPISODE = ("fields/", "readings/", "env/", "engine/time")
+_CONTACTS = "readings/contact"
+ONLY = ("motion", "episode")
 _ACTIVATIONS = "engine/act"
 # The digests that must agree for a snapshot without labels to count as having the scene's.
 _STRUCTURE = (
@@ -64,11 +69,13 @@ class Motion:
         self._provenance = provenance
         self._receiver = receiver
         self._context = context
-        self._views: dict[tuple[Layout, Labels, tuple[str, ...]], View] = {}
+        self._views: dict[tuple[Any, ...], View] = {}
 
-    def view_for(self, data: SnapshotData, keep: tuple[str, ...]) -> View:
+    def view_for(self, data: SnapshotData, keep: tuple[str, ...], only: str) -> View:
         """Return the view that takes a snapshot's rows, or raise if they lack part of the scene."""
-        key = (data.layout, self._labels_of(data), keep)
+        more = _EPISODE if only == "episode" else ()
+        has_contacts = data.provenance.model.get("contacts") == self._provenance.model["contacts"]
+        key = (data.layout, self._labels_of(data), keep, more, has_contacts)
         if (view := self._views.get(key)) is None:
             with torch.inference_mode(False):
                 view = self._views[key] = self._plan(*key)
@@ -82,15 +89,33 @@ class Motion:
         is_alike = all(data.provenance.model.get(name) == own[name] for name in _STRUCTURE)
         return self._receiver.labels if is_alike else Labels()
 
-    def _plan(self, layout: Layout, labels: Labels, keep: tuple[str, ...]) -> View:
+    def _plan(
+        self,
+        layout: Layout,
+        labels: Labels,
+        keep: tuple[str, ...],
+        more: tuple[str, ...],
+        has_contacts: bool,
+    ) -> View:
+        """Make the view. The parts that start as one of `more` are taken whole, by their names."""
         receiver = self._receiver
         table = self._table
         taken = _Matcher(receiver, layout, labels).match()
+        theirs = {part.name: part for part in layout.parts}
+        controls = {f"fields/{name}": name for name in receiver.contents.control_fields}
         recipes = {}
         for part in table.layout.parts:
             if part.name in keep:
                 continue
-            if part.name in _OF_THE_EPISODE:
+            is_wanted = part.name in controls or part.name.startswith(more)
+            if part.name.startswith(_CONTACTS) and not has_contacts:
+                is_wanted = False
+            if is_wanted and _fits(part, theirs.get(part.name), must=part.name not in controls):
+                recipes[part.name] = Recipe(None, {i: i for i in range(math.prod(part.shape))})
+            elif part.name in controls:
+                default = receiver.contents.defaults[controls[part.name]].numpy()
+                recipes[part.name] = Recipe(default, {})
+            elif part.name in _OF_THE_EPISODE:
                 recipes[part.name] = Recipe(np.zeros(part.shape), taken.get(part.name, {}))
             elif part.name.startswith(MOTION):
                 default = receiver.new_env[part.name].cpu().numpy()
@@ -100,6 +125,21 @@ class Motion:
             activations = taken.get(_ACTIVATIONS, {}) if _ACTIVATIONS in recipes else {}
             write = _with_restart(write, receiver.restart_controls, table, layout, activations)
         return _Rows(self._context, table.num_envs, layout.width, write)
+
+
+def _fits(own: Part, theirs: Part | None, must: bool) -> bool:
+    """Tell whether a snapshot's part can stand for the scene's. Raise for a field that `must`."""
+    if theirs is None:
+        return False
+    is_alike = own.dtype == theirs.dtype or own.dtype.kind == theirs.dtype.kind == "f"
+    fits = is_alike and own.shape == theirs.shape
+    if must and not fits and own.name.startswith("fields/"):
+        raise ValueError(
+            f"the snapshot's field {own.name.removeprefix('fields/')!r} is {theirs.dtype} of shape "
+            f"{theirs.shape}, and this scene's is {own.dtype} of shape {own.shape}; rename one, or "
+            "take only='motion'"
+        )
+    return fits
 
 
 def _with_restart(

@@ -195,7 +195,8 @@ class Scene:
             env_ids: The positions of some envs, in place of `mask`.
             only: "motion" takes the poses, velocities, joints and controls alone, by name, from a
                 snapshot of any model, engine or task. Per-env physics, fields and parameters stay,
-                and the time and the sensors' memory start as after a reset.
+                and the time and the sensors' memory start anew. "episode" takes those two and the
+                fields as well.
         """
         with self._context.lock:
             self.simulation.refuse_in_hook("restore")

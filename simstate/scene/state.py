@@ -12,7 +12,7 @@ from simstate.buffers.table import Table
 from simstate.buffers.view import View
 from simstate.compute.options import one_of
 from simstate.scene.migrations.corrector import Corrector
-from simstate.scene.motion import Motion, Receiver
+from simstate.scene.motion import ONLY, Motion, Receiver
 from simstate.scene.provenance import Provenance
 from simstate.scene.snapshot import ROWS_HINT, Snapshot, SnapshotData
 from simstate.sensors.base import PICTURES
@@ -70,15 +70,18 @@ class State:
         """Write a snapshot into the selected envs, but for the parts in `keep`.
 
         All is checked before anything is written. Every env shares the parameters, so they follow
-        only if there is no selection. With `only="motion"` the snapshot may be of another scene.
-        An env then keeps its seed, global id and episode, and its step starts again at 0.
+        only if there is no selection. With `only`, the snapshot may be of another scene.
         """
         if only is not None:
-            one_of("only", only, ["motion"])
-            data = self.corrector.motion(_checked(snapshot).data)
-            self._motion.view_for(data, keep).write(data.rows, mask, env_ids)
+            one_of("only", only, ONLY)
+            data = self.corrector.motion(as_snapshot(snapshot).data)
+            self._motion.view_for(data, keep, only).write(data.rows, mask, env_ids)
             return
-        data = self.fit(snapshot).data
+        try:
+            data = self.fit(snapshot).data
+        except ValueError as error:
+            error.add_note('To take the state from another model, pass only="motion" or "episode".')
+            raise
         rows, view = self._draft
         self.table.read(out=rows)
         view.write(data.rows, mask, env_ids)
@@ -91,7 +94,7 @@ class State:
 
     def fit(self, snapshot: Any, what: str = "the snapshot") -> Snapshot:
         """Raise unless a snapshot is of this scene, and migrate one of an older release."""
-        if (saved := _checked(snapshot).data.provenance) != self.provenance:
+        if (saved := as_snapshot(snapshot).data.provenance) != self.provenance:
             self.provenance.check_task(saved, what)
             self.provenance.check_engine(saved, what)
             self.corrector.check_model(self.provenance, saved, what)
@@ -127,10 +130,11 @@ class State:
         return rows, view
 
 
-def _checked(snapshot: Any) -> Snapshot:
+def as_snapshot(snapshot: Any, method: str = "restore") -> Snapshot:
+    """Return the first argument of `method`, and raise unless it is a `Snapshot`."""
     if not isinstance(snapshot, Snapshot):
         raise TypeError(
-            f"restore takes a simstate.Snapshot, got {type(snapshot).__name__}; "
+            f"{method} takes a simstate.Snapshot, got {type(snapshot).__name__}; "
             "Snapshot.load reads a file"
         )
     return snapshot

@@ -20,6 +20,8 @@ class Contents:
     """A scene's handles other than its sensors, in the order of adding, which is also the model's.
 
     Attributes:
+        control_fields: The names of the fields that belong to the controls, such as a controller's
+            last target. A restore of the motion takes those too.
         bindings: The views of every handle, sensors included, which the build fills in.
         layouts: The parts of each articulation, under its name.
         defaults: The first value of each field and parameter, on the CPU.
@@ -31,6 +33,7 @@ class Contents:
         self.actors: dict[str, Actor] = {}
         self.articulations: dict[str, Articulation] = {}
         self.fields: dict[str, Field] = {}
+        self.control_fields: set[str] = set()
         self.parameters: dict[str, Parameter] = {}
         self.bindings = Bindings()
         self.layouts: dict[str, ArticulationLayout] = {}

@@ -59,6 +59,7 @@ class Agents:
         self.names = names
         self._task = task
         self._active = builder.add_field("active_agents", len(names), dtype=bool, default=True)
+        builder.blueprint.contents.control_fields.add(self._active.name)
         self._idle = nearest_actions(space, 0, (), task.device)
 
     def is_active(self, name: str) -> Tensor:

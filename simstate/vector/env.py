@@ -20,7 +20,9 @@ from simstate.engines.guarantee import Guarantee
 from simstate.random.counters import Counters
 from simstate.random.generator import TaskRandom
 from simstate.rendering.frames import FrameLists, Frames
+from simstate.scene.motion import ONLY
 from simstate.scene.snapshot import Snapshot
+from simstate.scene.state import as_snapshot
 from simstate.vector.actions import ActionBuffer, action_space_of
 from simstate.vector.agents import Agents, agents_of
 from simstate.vector.arguments import (
@@ -299,7 +301,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 the envs', so that clones branch.
             only: "motion" takes poses, velocities, joints and controls alone, by name, from a
                 snapshot of any model. The envs keep their physics, fields and seeds, and their
-                step count starts again.
+                step count starts again. "episode" also takes the fields of the same names, the
+                sensors' memory, the counters and the seeds, and still leaves the physics.
 
         Returns:
             Every env's observation, of shape `(num_envs, ...)` or a dict of such.
@@ -335,7 +338,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             observe: Whether to compute the observations, which a planner seldom needs.
             rng: As for `restore`. With "snapshot", every sequence meets the draws that the
                 snapshot's own env would.
-            only: As for `restore`. With "motion", the snapshot may be of another model or task.
+            only: As for `restore`. With it, the snapshot may be of another model or task.
 
         Returns:
             The rewards of every step, which steps count, and more, all as new tensors.
@@ -345,7 +348,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             runner.check_usable("rollout")
             keep = self._parts_to_keep("rollout", rng, only)
             self._planner = self._planner or Planner(runner, self.single_action_space)
-            restore = partial(runner.state.restore, snapshot, None, None, keep, only)
+            start = as_snapshot(snapshot, "rollout")
+            restore = partial(runner.state.restore, start, None, None, keep, only)
             return self._planner.rollout(restore, actions, flag("observe", observe))
 
     def render(self) -> Sequence[Any] | None:  # type: ignore[override]
@@ -394,9 +398,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
 
     def _parts_to_keep(self, method: str, rng: str, only: str | None) -> tuple[str, ...]:
         """Check the options of a restore, and return the parts of the state that it leaves."""
-        if only is not None and one_of("only", only, ["motion"]) and not self._started:
+        if only is not None and one_of("only", only, ONLY) and not self._started:
             raise gym.error.ResetNeeded(
-                f"call reset() before {method}(only='motion'), which leaves all the fields unset"
+                f"call reset() before {method}(only={only!r}), which takes only part of the state"
             )
         return _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
 

@@ -18,6 +18,7 @@ from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.tensors import as_tensor
 from simstate.scene.snapshot import Snapshot
 from simstate.vector.actions import ActionBuffer
+from simstate.vector.agents import AGENTS
 from simstate.vector.faults import Fault
 from simstate.vector.results import Info, map_tensors, named_leaves
 from simstate.vector.rollout import Rollout
@@ -158,7 +159,7 @@ class Planner:
         episodes = self._runner.episodes
         episodes.follow_state()
         rows = self._runner.state.table.read()
-        ended = episodes.has_ended()
+        ended = episodes.has_ended() & ~episodes.faults.failed  # which the first step scores
         episodes.faults.flags.masked_fill_(ended, _RETIRED)
         terminated = torch.zeros_like(ended)
         returns = torch.zeros_like(ended, dtype=torch.float32)
@@ -172,8 +173,8 @@ class Planner:
             )
             steps.append({"rewards": step.reward, "info": info, "observations": observation})
         results = _stack(steps)
-        if episodes.agents is not None:  # to which a retired env looks like one that has failed
-            results["info"] = map_tensors(partial(_where_valid, valid), results["info"])
+        if episodes.agents is not None:
+            results["info"] = _score_agents(results["info"], valid)
         results |= {"valid": valid, "returns": returns, "terminated": terminated}
         parameters = self._runner.simulation.contents.parameters
         return results, rows, {name: each.value for name, each in parameters.items()}
@@ -200,5 +201,9 @@ def _stack(trees: list[Any]) -> Any:
     return None if trees[0] is None else torch.stack(trees)
 
 
-def _where_valid(valid: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.masked_fill(~valid.view(*valid.shape, *[1] * (tensor.ndim - 2)), 0)
+def _score_agents(info: Info, valid: Tensor) -> Info:
+    """Clear the agents' results where a step does not count, and give a fault its reward."""
+    agents = map_tensors(lambda each: each.masked_fill(~valid, 0), info[AGENTS])
+    for results in agents.values():
+        results["reward"].masked_fill_(info["fault"] != 0, -torch.inf)
+    return info | {AGENTS: agents}

@@ -13,8 +13,8 @@ from torch import nn
 
 import relay
 import simstate as ss
-from helpers import MODES, assert_same_bits, bits, shrink_pictures
-from simstate.wrappers import NormalizeObservation
+from helpers import MODES, assert_same_bits, bits, play, random_actions, shrink_pictures
+from simstate.wrappers import NormalizeObservation, RecordEpisodeStatistics
 from simstate_envs import Cartpole
 
 ANT, CARTPOLE, COUNTER = "simstate/Ant-v0", "simstate/Cartpole-v0", "tests/Counter-v0"
@@ -487,3 +487,21 @@ def test_an_env_that_is_given_keeps_its_options():
         evaluate(env, luck, num_envs=3, episode_length=2)
     with pytest.raises(ValueError, match="stagger=True"):
         evaluate(env, luck)
+
+
+def test_a_given_env_goes_on_afterwards_as_if_nothing_had_happened(device):
+    env, twin = (gym.make_vec("tests/Yard-v0", 3, device=device) for _ in range(2))
+    env = RecordEpisodeStatistics(env)
+    actions = random_actions(twin, 12)
+    for each in (env, twin):
+        each.reset(seed=123)
+        play(each, actions[:3])
+    report = ss.evaluate(env, lambda x: 0 * x["state"][:, :4], 7, policy_batch=4, progress=False)
+    assert not [name for name in report.episodes if name.startswith("episode")]
+    assert_same_bits([x[:4] for x in play(env, actions)], [x[:4] for x in play(twin, actions)])
+
+
+def test_rows_that_would_not_be_the_envs_own_are_refused():
+    env = gym.make_vec(COUNTER, 4, device="cpu", env_offset=2)
+    with pytest.raises(ValueError, match="env_offset=2 is no multiple of policy_batch=4"):
+        ss.evaluate(env, luck, 4, policy_batch=4)

@@ -61,7 +61,8 @@ def test_a_report_prints_as_a_table():
         "success  100%  43.9% to 100%",
         "fault    0%    0% to 56.1%",
         "",
-        "The lowest return is 1. To play that episode alone, pass episodes=1, env_offset=11.",
+        "The lowest return is 1. To play that episode alone, pass episodes=1, seed=3, "
+        "env_offset=11.",
     ]
 
 

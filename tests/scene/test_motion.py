@@ -296,7 +296,7 @@ def test_bad_arguments_are_refused_and_nothing_changes():
     lacking = r"lacks Articulation\('crane'\).* Actor\('box'\).* actors are: arm"
     for error, message, rows, options in [
         (ValueError, lacking, arm([])[0].snapshot(), {}),
-        (ValueError, "only must be one of 'motion', got 'pose'", snapshot, {"only": "pose"}),
+        (ValueError, "only must be one of .* got 'pose'", snapshot, {"only": "pose"}),
         (ValueError, "A snapshot has a row per env", snapshot[:2], {}),
         (IndexError, "env_ids holds 3", snapshot[0], {"env_ids": [0, 3]}),
         (TypeError, "takes a simstate.Snapshot, got str", "file", {}),

@@ -9,6 +9,7 @@ import simstate as ss
 from helpers import (
     MODES,
     Yard,
+    assert_close,
     assert_same_bits,
     deterministic,
     leaves,
@@ -19,6 +20,7 @@ from helpers import (
 )
 from relay import draw_actions
 from simstate.vector.results import map_tensors, without_masks
+from simstate_envs import Humanoid
 
 PUSH = "simstate/PushCube-v0"
 CALLS = 3  # on a GPU: one that runs, one that captures and one that replays
@@ -150,7 +152,9 @@ def test_a_faulted_sequence_is_the_worst_however_it_is_scored(bad, fault, device
     actions[2:, 1:, 0] = bad  # by then the last has ended, so it goes unnoticed
     with pytest.warns(RuntimeWarning, match=r"in env 1 \(episode 0\), which"):
         results = [env.rollout(env.snapshot(), actions) for _ in range(CALLS)]
+        later = env.rollout(results[0].snapshot, speeds(2, 0, 0, 0))
         env.close()
+    assert later.returns.isneginf().tolist() == later.terminated.tolist() == [False, True, False]
     for result in results:
         assert result.valid.sum(dim=0).tolist() == [6, 3, 2]
         assert result.info["fault"].sum(dim=0).tolist() == [0, fault, 0]
@@ -200,6 +204,70 @@ def test_the_motion_alone_meets_each_envs_own_physics_at_every_call(device):
     assert not planner.task.ends.value.any()
     obs = planner.restore(plant.snapshot(), only="motion", env_ids=[1])
     assert obs[:, 0].tolist() == pytest.approx([0, 0.5, 0], abs=1e-5)
+
+
+def test_an_agents_own_reward_shows_a_fault_too():
+    env = make("stored/Relay-v0", 2, device="cpu", on_fault="ignore")
+    env.reset(seed=0)
+    actions = torch.utils._pytree.tree_map(lambda *x: torch.stack(x), *draw_actions(env, 2))
+    next(x for x in leaves(actions) if x.is_floating_point())[0, 1] = np.nan
+    for results in env.rollout(env.snapshot(), actions).info["agents"].values():
+        assert results["reward"].sum(dim=0).isneginf().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("mode", ["pd_ee_target_delta_pose", "pd_joint_target_delta_pos"])
+def test_the_motion_holds_a_controllers_last_target(mode, device):
+    plant, planner = (make(PUSH, n, device=device, control_mode=mode) for n in (1, 2))
+    for seed, each in enumerate((plant, planner)):
+        each.reset(seed=seed)
+    actions = random_actions(plant, 10)
+    play(plant, actions[:5])
+    planner.restore(plant.snapshot(), only="motion")
+    for action in actions[5:]:
+        plant.step(action)
+        planner.step(action.expand(2, -1))
+    assert_same_bits(planner.scene.qpos, plant.scene.qpos.expand(2, -1))
+
+
+def test_the_episode_holds_all_but_the_physics(device):
+    class Other(Humanoid):
+        def reset(self):
+            super().reset()
+            self.scene.set_gravity(self.gravities)
+
+        def build(self, builder):
+            super().build(builder)
+            builder.enable("gravity")
+            self.gravities = torch.tensor([[0, 0, -9.81], [0, 0, -5]], device=self.device)
+
+    options = {"device": device, "episode_length": 16}
+    plant, planner = make(Humanoid, 1, **options), make(Other, 2, **options)
+    plant.reset(seed=3)
+    planner.reset(seed=[3, 3])  # for the plant's masses
+    actions = 0.2 * random_actions(plant, 20)
+    play(plant, actions[:10])
+    planner.task.command.set(0 * planner.task.command.value)
+    both = actions[10:].expand(-1, 2, -1)
+    result = planner.rollout(plant.snapshot(), both, only="episode", observe=True)
+    expected = plant.rollout(plant.snapshot(), actions[10:], observe=True)
+    assert result.valid.sum(dim=0).tolist() == [6, 6]
+    assert_close(result.rewards[:, :1], expected.rewards, atol=0.02)  # but for the delays' memory
+    assert (result.rewards[:6, 1] - expected.rewards[:6, 0]).abs().max() > 0.02
+    first = planner.restore(plant.snapshot(), only="episode")
+    assert_same_bits(first["proprioception"][1], plant.task.observe()["proprioception"][0])
+
+
+def test_a_field_of_another_shape_is_named():
+    class Wider(Slider):
+        def build(self, builder):
+            self.ball = builder.add_sphere("ball", 0.1)
+            self.ends = builder.add_field("ends", 2, dtype=int)
+
+    plant, planner = make(Slider, 1, device="cpu"), make(Wider, 1, device="cpu")
+    for each in (plant, planner):
+        each.reset(seed=0)
+    with pytest.raises(ValueError, match=r"field 'ends' is int64 of shape \(\), and this"):
+        planner.restore(plant.snapshot(), only="episode")
 
 
 def test_clones_share_the_snapshots_draws_or_have_their_own(device):
@@ -254,7 +322,7 @@ def test_numpy_goes_in_and_comes_out():
         ({"actions": 1.0}, ValueError, r"got \(\)"),
         ({"actions": {"a": torch.zeros(2, 3, 3)}}, TypeError, "action"),
         ({"snapshot": slice(2)}, ValueError, "A snapshot has a row per env"),
-        ({"snapshot": "start.safetensors"}, TypeError, "Snapshot.load"),
+        ({"snapshot": "start.safetensors"}, TypeError, "rollout takes a simstate.Snapshot"),
         ({"only": "poses"}, ValueError, "only must be"),
         ({"rng": "new"}, ValueError, "rng must be"),
         ({"observe": "no"}, TypeError, "observe"),

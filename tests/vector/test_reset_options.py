@@ -132,6 +132,14 @@ def test_a_shipped_task_starts_where_it_is_told(task, poses):
     assert set(options | goals) == set(env.unwrapped.task.reset_options)
 
 
+@pytest.mark.parametrize("name", ["cube_pose", "base_pose"])
+def test_the_other_cube_is_drawn_beside_a_chosen_one(name):
+    env = make("simstate/StackCube-v0", 50, device="cpu")
+    env.reset(seed=0, options={name: ss.Pose([0.02, 0.05, 0.02])})
+    apart = (env.task.cube.pose.p - env.task.base.pose.p).norm(dim=1)
+    assert 0.08 <= apart.min() < 0.1 < apart.max() <= 0.2
+
+
 def test_a_chosen_start_repeats_alone_and_from_a_recording(tmp_path, device):
     env = ss.Recorder(make(PUSH, 3, device=device, episode_length=4), tmp_path / "run")
     actions = random_actions(env, 4)
