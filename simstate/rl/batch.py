@@ -1,19 +1,18 @@
 """What every adapter needs of an env: time-outs, final observations and episode statistics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from simstate.compute.tensors import as_tensor
+from simstate.rl.actions import for_each_agent, for_learner
 from simstate.rl.groups import assign_groups
 from simstate.scene.snapshot import Snapshot
+from simstate.vector.agents import AGENTS
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import Info, named_leaves, without_masks
 
@@ -54,11 +53,12 @@ class Batch:
         env: A simstate vector env that gives tensors. It is reset at once.
         seed: The seed of that reset.
         adapter: The name of the adapter that owns the batch, for errors.
+        by_agent: Whether each of the task's agents, if it has any, keeps an action of its own.
 
     Attributes:
         env: The env with all its wrappers.
         core: The env without them.
-        action_space: The action space of one env, with discrete actions that count from zero.
+        action_space: The action space of one env, as `for_learner` or `for_each_agent` has it.
         observation: The latest observation.
         totals: The running sums of each env's episode.
         listener: A function that is called with the `done` and `episode` of each `Step`, or `None`.
@@ -70,7 +70,7 @@ class Batch:
     totals: "Totals"
     _fresh: Tensor
 
-    def __init__(self, env: Env, seed: int | None, adapter: str) -> None:
+    def __init__(self, env: Env, seed: int | None, adapter: str, by_agent: bool = False) -> None:
         core = getattr(env, "unwrapped", None)
         how = "gym.make_vec(id, num_envs, autoreset_mode='SameStep')"
         if not isinstance(core, TaskVectorEnv):
@@ -82,7 +82,9 @@ class Batch:
             )
         self.env = env
         self.core = core
-        self.action_space, self._action_start = _zero_based(env.single_action_space, core.device)
+        self._agents = core.task.possible_agents
+        convert = for_each_agent if by_agent and self._agents else for_learner
+        self.action_space, self._to_env = convert(env.single_action_space, core.device)
         self.listener: Callable[[Tensor, Statistics], None] | None = None
         self.is_in_rollout = False
         self.restart(seed)
@@ -110,7 +112,7 @@ class Batch:
                 "an adapter needs the env's own tensors; leave out ArrayConversion and output="
             )
         self.observation = observation
-        self.totals = Totals(self.core.num_envs, device)
+        self.totals = Totals(self.core.num_envs, device, self._agents)
         # The envs that have just been reset, and that `reset` has not yet handed out.
         self._fresh = torch.ones(self.core.num_envs, dtype=torch.bool, device=device)
 
@@ -129,14 +131,13 @@ class Batch:
         return self.observation
 
     def step(self, actions: Any) -> Step:
-        """Step every env, with discrete actions that count from zero as in `action_space`."""
+        """Step every env, with actions of `action_space`."""
         if not self.is_in_rollout:
             self.core.runner.refuse_in_rollout(
                 "an RL library's adapter, which keeps its state in Python,",
                 "step the env itself, or use the capture method of an RslRlEnv",
             )
-        if self._action_start is not None:
-            actions = as_tensor(actions, self.core.device) + self._action_start
+        actions = self._to_env(actions)
         before = self.observation
         self.observation, reward, terminated, truncated, extras = self.env.step(actions)
         self._fresh = extras["_final_obs"]
@@ -172,7 +173,7 @@ class Batch:
         self.core.restore(before)
         self.core.runner.reporter.forget()
         info = without_masks(extras["final_info"])
-        totals = Totals(len(reward), reward.device)
+        totals = Totals(len(reward), reward.device, self._agents)
         return info, totals.add(reward, terminated, terminated, info)
 
     def restore(self, snapshot: Snapshot, sums: Statistics) -> None:
@@ -188,25 +189,15 @@ def _last_good(failed: Tensor, before: Any, final: Any) -> Any:
     return torch.where(failed.view(-1, *[1] * (final.ndim - 1)), before, final)
 
 
-def _zero_based(space: Any, device: torch.device) -> tuple[Any, Tensor | None]:
-    """Return an action space that counts from zero, and the `start` to add back, if any.
-
-    No RL library knows of a discrete space's `start`.
-    """
-    if not np.any(start := getattr(space, "start", 0)):
-        return space, None
-    is_single = isinstance(space, spaces.Discrete)
-    space = spaces.Discrete(space.n) if is_single else spaces.MultiDiscrete(space.nvec)
-    return space, as_tensor(start, device)
-
-
 class Totals:
     """The running sums of each env's current episode, which never wait for the device.
 
-    No tensor is changed in place, so callers may keep them, in any grad mode.
+    No tensor is changed in place, so callers may keep them, in any grad mode. Each of `agents`,
+    the task's, has a return of its own.
     """
 
-    def __init__(self, num_envs: int, device: torch.device) -> None:
+    def __init__(self, num_envs: int, device: torch.device, agents: Sequence[str] = ()) -> None:
+        self._agents = agents
         self.sums = {"length": torch.zeros(num_envs, dtype=torch.int64, device=device)}
 
     def add(self, reward: Tensor, terminated: Tensor, done: Tensor, info: Info) -> Statistics:
@@ -215,20 +206,22 @@ class Totals:
         Of the entries of `info` that have one number per env, floats are averaged over the episode,
         and the others are as at this step. The sums of the envs in `done` then start anew.
         """
+        own = {f"{AGENTS}/{name}/return": info[AGENTS][name]["reward"] for name in self._agents}
+        info = {key: x for key, x in info.items() if not (own and key == AGENTS)}
         entries = {name: x for name, x in named_leaves(info).items() if x.ndim == 1}
         fault = entries.pop("fault") != 0
-        entries = prefix_taken_names(entries, "info/", taken=set(_STANDARD))
+        entries = prefix_taken_names(entries, "info/", taken={*_STANDARD, *own})
         floats = {name: x for name, x in entries.items() if x.is_floating_point()}
 
-        sums = {
-            name: self.sums.get(name, 0) + x for name, x in {"return": reward, **floats}.items()
-        }
+        terms = {"return": reward, **own, **floats}
+        sums = {name: self.sums.get(name, 0) + x for name, x in terms.items()}
         length = self.sums["length"] + 1
         sums["length"] = length
         self.sums = sums
         self.clear(done)
         standard = dict(zip(_STANDARD, (sums["return"], length, terminated, fault), strict=True))
-        return standard | entries | {name: sums[name] / length for name in floats}
+        means = {name: sums[name] / length for name in floats}
+        return standard | {name: sums[name] for name in own} | entries | means
 
     def clear(self, mask: Tensor) -> None:
         """Set the sums of the envs in `mask` to zero."""

@@ -24,8 +24,9 @@ _NO_LIMIT = 2**31 - 1
 
 
 def check_action_space(space: Any) -> None:
-    """Raise unless `space` is a `Box` of floats, the only kind of action that rsl-rl takes."""
-    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+    """Raise unless `space` is a `Box` of floats, which rsl-rl needs, or a `Dict` to make one of."""
+    is_floats = isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"
+    if not (is_floats or isinstance(space, gym.spaces.Dict)):
         raise TypeError(f"rsl-rl needs a Box of floats as the action space, got {space}")
 
 
@@ -36,8 +37,8 @@ class RslRlEnv(VecEnv):
     group for each key.
 
     Args:
-        env: A vector env with `autoreset_mode="SameStep"`, whose actions are a `Box` of floats. It
-            is reset at once.
+        env: A vector env with `autoreset_mode="SameStep"`, whose actions are a `Box` of floats or a
+            `Dict`. It is reset at once.
         seed: The seed of that reset.
 
     Attributes:
@@ -55,7 +56,7 @@ class RslRlEnv(VecEnv):
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
         self.batch = Batch(env, seed, "RslRlEnv")
         check_action_space(env.single_action_space)
-        self._action_shape = env.single_action_space.shape or ()
+        self._action_shape = self.batch.action_space.shape or ()
         self.env = env
         core = self.batch.core
         self.num_envs = core.num_envs

@@ -32,7 +32,7 @@ class Sb3Env(VecEnv):
     Attributes:
         num_envs: The number of envs.
         observation_space: The observation space of one env.
-        action_space: The action space of one env, with discrete actions that count from zero.
+        action_space: The action space of one env. Choices count from zero, and a `Dict` is flat.
     """
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:

@@ -30,8 +30,7 @@ class SkrlEnv(Wrapper):
 
     def __init__(self, env: Env, *, seed: int | None = None) -> None:
         self._batch = Batch(env, config.torch.key if seed is None else seed, "SkrlEnv")
-        if isinstance(env.single_action_space, gym.spaces.MultiBinary):
-            raise TypeError("skrl has no MultiBinary actions; use a MultiDiscrete of twos")
+        refuse_multi_binary(env.single_action_space)
         super().__init__(env)
         self._unconnected = set(range(self.num_envs))
         self._has_state = set(self._batch.groups["critic"]) != set(self._batch.groups["actor"])
@@ -48,7 +47,7 @@ class SkrlEnv(Wrapper):
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """The action space of one env, with discrete actions that count from zero."""
+        """The action space of one env. Choices count from zero, and a `Dict` is flat."""
         return self._batch.action_space
 
     def connect(self, agent: Any, envs: slice = slice(None)) -> None:
@@ -68,7 +67,7 @@ class SkrlEnv(Wrapper):
             return
         if hasattr(agent.cfg, "time_limit_bootstrap"):
             agent.cfg.time_limit_bootstrap = True
-        agent.record_transition = partial(_record_transition, agent, envs)
+        agent.record_transition = partial(record_transition, agent, envs)
 
     def reset(self) -> tuple[Tensor, dict[str, Any]]:
         """Reset every env, except that one that has just been reset keeps that episode.
@@ -127,13 +126,23 @@ class SkrlEnv(Wrapper):
         self._batch.env.close()
 
     def _flatten(self, observation: Any, network: str = "actor") -> Tensor:
-        seen = select_groups(observation, self._batch.groups[network])
-        rows = map_tensors(lambda x: x.reshape(self.num_envs, -1).to(torch.float32), seen)
-        return flatten_tensorized_space(rows)
+        return flatten(select_groups(observation, self._batch.groups[network]))
 
     def _space_of(self, network: str) -> gym.Space[Any]:
         seen = select_groups(self._batch.observation, self._batch.groups[network])
         return _part_of(self._batch.env.single_observation_space, seen)
+
+
+def refuse_multi_binary(space: gym.Space[Any]) -> None:
+    """Raise for the one kind of action space that skrl lacks."""
+    if isinstance(space, gym.spaces.MultiBinary):
+        raise TypeError("skrl has no MultiBinary actions; use a MultiDiscrete of twos")
+
+
+def flatten(observation: Any) -> Tensor:
+    """Lay an observation out as skrl does, as float32 of shape `(num_envs, n)`."""
+    rows = map_tensors(lambda x: x.reshape(len(x), -1).to(torch.float32), observation)
+    return flatten_tensorized_space(rows)
 
 
 def _part_of(space: Any, observation: Any) -> gym.Space[Any]:
@@ -144,12 +153,12 @@ def _part_of(space: Any, observation: Any) -> gym.Space[Any]:
     return gym.spaces.Dict([(key, _part_of(space[key], observation[key])) for key in kept])
 
 
-def _record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any) -> None:
+def record_transition(agent: Any, envs: slice, *, infos: Any, **transition: Any) -> None:
     """Call the agent's own `record_transition`, with the final observations as the next ones."""
     if "statistics" in infos:  # or else the agent has moved on to another kind of env
-        transition["next_observations"] = infos["final_obs"][envs]
+        transition["next_observations"] = map_tensors(lambda x: x[envs], infos["final_obs"])
         if "final_state" in infos:
-            transition["next_states"] = infos["final_state"][envs]
+            transition["next_states"] = map_tensors(lambda x: x[envs], infos["final_state"])
         if agent.write_interval > 0:
             _track(agent, infos["statistics"], infos["_final_obs"], envs)
     type(agent).record_transition(agent, infos=infos, **transition)

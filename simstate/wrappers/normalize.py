@@ -11,6 +11,7 @@ from torch import Tensor
 
 from simstate.compute.options import positive_number
 from simstate.compute.streams import is_capturing
+from simstate.vector.agents import AGENTS
 from simstate.vector.results import Info, Transition
 from simstate.vector.spaces import is_picture_shape
 from simstate.wrappers.base import TensorWrapper
@@ -150,6 +151,8 @@ class NormalizeObservation(TensorWrapper):
 class NormalizeReward(TensorWrapper):
     """A wrapper that divides rewards by the standard deviation of the discounted returns so far.
 
+    If the task has several agents, their own rewards in the info are divided by the same number.
+
     Args:
         env: A simstate vector env that gives tensors.
         gamma: The discount, from 0 to 1.
@@ -198,8 +201,20 @@ class NormalizeReward(TensorWrapper):
         else:
             self._live = _replace(self._live, ~done)
         self.accumulated_reward = _replace(self.accumulated_reward, returns)
-        reward = reward / (self.return_rms.var + self.epsilon).sqrt()
-        return observation, reward, terminated, truncated, info
+        scale = (self.return_rms.var + self.epsilon).sqrt()
+        if self._core.task.possible_agents:
+            info = self._scale_agents(info, scale)
+        return observation, reward / scale, terminated, truncated, info
+
+    def _scale_agents(self, info: Info, scale: Tensor) -> Info:
+        """Return the info with each agent's reward divided by `scale`."""
+        agents = dict(info[AGENTS])
+        for name in self._core.task.possible_agents:
+            agents[name] = agents[name] | {"reward": agents[name]["reward"] / scale}
+        info = info | {AGENTS: agents}
+        if "final_info" in info:
+            info["final_info"] = self._scale_agents(info["final_info"], scale)
+        return info
 
     def _forget_episodes(self, mask: Tensor, awaits_reset: Tensor) -> None:
         self.accumulated_reward = self.accumulated_reward.masked_fill(mask, 0)
