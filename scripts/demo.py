@@ -21,11 +21,15 @@ def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
     Each env's actions are drawn for its global id. `first_id` is that of the batch's first env.
     """
     rng = ss.Random(SEED, env.num_envs, device=env.device, env_offset=first_id)
-    actions = rng.uniform("action", -1, 1, shape=(STEPS, *env.single_action_space.shape))
+    space = env.single_action_space
+    is_dict = isinstance(space, gym.spaces.Dict)
+    boxes = space.items() if is_dict else [("action", space)]
+    draws = {name: rng.uniform(name, -1, 1, shape=(STEPS, *box.shape)) for name, box in boxes}
     env.reset(seed=SEED)
     rows = []
-    for action in actions.unbind(dim=1):
-        observation = env.step(action)[0]
+    for step in range(STEPS):
+        action = {name: draw[:, step] for name, draw in draws.items()}
+        observation = env.step(action if is_dict else action["action"])[0]
         groups = observation.values() if isinstance(observation, dict) else [observation]
         rows.append(torch.cat([group[watched - first_id] for group in groups]))
     return torch.stack(rows).cpu()

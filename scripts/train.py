@@ -52,6 +52,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "simstate/StackCube-v0": {"iterations": 400, **TABLETOP},
     "simstate/PegInsertion-v0": {"iterations": 1000, **TABLETOP},
     "simstate/PickClutter-v0": {"iterations": 300, **TABLETOP},
+    "simstate/Handover-v0": {"iterations": 400, **TABLETOP, "gamma": 0.9, "entropy": 0.01},
 }
 VISUAL = {"num_envs": 1024, "iterations": 1000, "mini_batches": 8}  # unless obs_mode is "state"
 

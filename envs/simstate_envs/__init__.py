@@ -3,6 +3,7 @@
 from simstate import register
 from simstate_envs.ant import Ant
 from simstate_envs.cartpole import Cartpole
+from simstate_envs.handover import Handover
 from simstate_envs.humanoid import Humanoid
 from simstate_envs.peg_insertion import PegInsertion
 from simstate_envs.pick_clutter import PickClutter
@@ -16,6 +17,7 @@ from simstate_envs.stack_cube import StackCube
 __all__ = [
     "Ant",
     "Cartpole",
+    "Handover",
     "Humanoid",
     "PegInsertion",
     "PickClutter",
@@ -29,6 +31,7 @@ __all__ = [
 
 register("simstate/Ant-v0", Ant)
 register("simstate/Cartpole-v0", Cartpole)
+register("simstate/Handover-v0", Handover)
 register("simstate/Humanoid-v0", Humanoid)
 register("simstate/PegInsertion-v0", PegInsertion)
 register("simstate/PickClutter-v0", PickClutter)

@@ -1,4 +1,4 @@
-"""Scripted solutions of StackCube, PegInsertion and PickClutter.
+"""Scripted solutions of StackCube, PegInsertion, PickClutter and Handover.
 
 Each is a function of the present state alone, so it needs no reset, and tries again after a slip.
 """
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import simstate as ss
-from simstate_envs import peg_insertion, pick_clutter, stack_cube
+from simstate_envs import handover, peg_insertion, pick_clutter, stack_cube
+from simstate_envs.handover import Handover
 from simstate_envs.peg_insertion import PegInsertion
 from simstate_envs.pick_clutter import PickClutter
 from simstate_envs.stack_cube import StackCube
@@ -32,20 +33,24 @@ def scripted_action(env: Any) -> Any:
     """Return the actions with which a script solves an env's task, of shape `(num_envs, 7)`.
 
     Args:
-        env: An env of one of the three tasks, with `control_mode="pd_ee_delta_pose"`. For a single
-            env the action is a NumPy array of shape `(7,)`.
+        env: An env of StackCube, PegInsertion or PickClutter, with
+            `control_mode="pd_ee_delta_pose"`. For a single env the action is a NumPy array of shape
+            `(7,)`. It may also be of Handover, whose actions are a dict with four entries an agent.
     """
     task = env.unwrapped.task
+    is_batch = isinstance(env, gym.vector.VectorEnv)
+    if isinstance(task, Handover):
+        return {name: x if is_batch else x[0].cpu().numpy() for name, x in _pass(task).items()}
     scripts = {StackCube: _stack, PegInsertion: _insert, PickClutter: _pick}
     if not (found := [script for kind, script in scripts.items() if isinstance(task, kind)]):
-        known = ", ".join(kind.__name__ for kind in scripts)
+        known = ", ".join(kind.__name__ for kind in (*scripts, Handover))
         raise TypeError(f"there is no script for {type(task).__name__}; there are for {known}")
     if task.control_mode != CONTROL_MODE:
         raise ValueError(
             f"the script needs control_mode={CONTROL_MODE!r}, not {task.control_mode!r}"
         )
     actions = found[0](task)  # type: ignore[operator]
-    return actions if isinstance(env, gym.vector.VectorEnv) else actions[0].cpu().numpy()
+    return actions if is_batch else actions[0].cpu().numpy()
 
 
 def _stack(task: StackCube) -> Tensor:
@@ -124,6 +129,39 @@ def _pick(task: PickClutter) -> Tensor:
     rises = (task.episode_step % PATIENCE >= PATIENCE - 4)[:, None]
     grasp = torch.where(rises, grasp.new_tensor([0, 0, 1, 0, 0, 0, HALF_OPEN]), grasp)
     return torch.where(is_held[:, None], carry, grasp)
+
+
+def _pass(task: Handover) -> dict[str, Tensor]:
+    cube = task.cube.pose.p
+    held, taken = task.giver.grasps(), task.taker.grasps()
+    to_meeting = task.meeting - cube
+    offered = held & (to_meeting.norm(dim=1) < 0.02)
+    to_meeting[:, :2] *= to_meeting[:, 2:] < 0.06  # lift first, to clear the stand
+
+    reach, closes = _slide_onto(cube - task.giver.hand.pose.p, forward=1)
+    shift = torch.where(held[:, None], to_meeting, reach) * ~taken[:, None]
+    giver = _level_action(shift, (closes | held) & ~taken, forward=1)
+
+    hand = task.taker.hand.pose.p
+    reach, closes = _slide_onto(cube - hand, forward=-1)
+    is_free = ~task.giver.grip.touched.any(dim=1, keepdim=True)
+    shift = torch.where(offered[:, None], reach, task.waiting - hand)
+    shift = torch.where(taken[:, None], (task.goal.value - cube) * is_free, shift)
+    return {"giver": giver, "taker": _level_action(shift, closes | taken, forward=-1)}
+
+
+def _slide_onto(offset: Tensor, forward: int) -> tuple[Tensor, Tensor]:
+    """Line a level gripper up before a cube, and advance. Return the shift, and when to close."""
+    shift = offset.clone()
+    shift[:, 0] -= forward * (5 * (offset[:, 1:].norm(dim=1) - 0.006)).clamp(0, 0.06)
+    return shift, offset.norm(dim=1) < 0.01
+
+
+def _level_action(shift: Tensor, closes: Tensor, forward: int) -> Tensor:
+    """Return the action for a shift in the world, of an arm whose base faces `forward` along x."""
+    step = shift * shift.new_tensor([forward, forward, 1]) * (GAIN / handover.MAX_STEP)
+    step = step / step.abs().amax(dim=1, keepdim=True).clamp(min=1)
+    return torch.cat([step, 1 - 2 * closes[:, None].float()], dim=1)
 
 
 def _grasp(task: Tabletop, point: Tensor, yaw: Tensor) -> Tensor:

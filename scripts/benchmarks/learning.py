@@ -30,6 +30,7 @@ SCORES = {
     "simstate/StackCube-v0": ["success"],
     "simstate/PegInsertion-v0": ["success"],
     "simstate/PickClutter-v0": ["success"],
+    "simstate/Handover-v0": ["success"],
 }
 # The tasks that the baseline trains too, each with its number of seeds.
 COMPARED = {"simstate/Ant-v0": 3, "simstate/PickCube-v0": 3, "simstate/Quadruped-v0": 1}

@@ -48,11 +48,20 @@ def short_name(task: str) -> str:
     return task.rpartition("/")[2].removesuffix("-v0")
 
 
-def random_actions(env: Any, steps: int) -> torch.Tensor:
-    """Return fixed random actions from -1 to 1, of shape `(steps, num_envs, *action_shape)`."""
+def random_actions(env: Any, steps: int) -> Any:
+    """Return fixed random actions from -1 to 1, of shape `(steps, num_envs, *action_shape)`.
+
+    For a `Dict` of boxes they are a list, with a dict for each step.
+    """
     rng = ss.Random(0, env.num_envs, device=env.device)
-    actions = rng.uniform("action", -1, 1, shape=(steps, *env.single_action_space.shape))
-    return actions.transpose(0, 1).contiguous()
+
+    def draw(name: str, space: Any) -> torch.Tensor:
+        return rng.uniform(name, -1, 1, shape=(steps, *space.shape)).transpose(0, 1).contiguous()
+
+    if not isinstance(space := env.single_action_space, gym.spaces.Dict):
+        return draw("action", space)
+    parts = {key: draw(key, inner) for key, inner in space.items()}
+    return [{key: part[step] for key, part in parts.items()} for step in range(steps)]
 
 
 def spread_over_levels(env: Any, levels: int) -> None:

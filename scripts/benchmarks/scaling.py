@@ -55,7 +55,7 @@ def time_batch(task: str, num_envs: int, options: Options) -> Table:
     The repeats follow one another, on a few actions: more would count as memory.
     """
     env = options.make(task, num_envs, stagger=True)
-    actions = random_actions(env, max(options.steps // 20, 1)).unbind()
+    actions = list(random_actions(env, max(options.steps // 20, 1)))
     env.reset(seed=0)
     play(env, actions * 2)
     wait(options.device)

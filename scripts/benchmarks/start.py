@@ -24,7 +24,7 @@ importing = time.time() - before
 import gymnasium as gym, simstate_envs
 env = gym.make_vec({task!r}, {num_envs}, device={device!r}, engine={engine!r})
 env.reset(seed=0)
-reward = env.step(torch.zeros(env.action_space.shape, device=env.device))[1]
+reward = env.step(gym.vector.utils.create_empty_array(env.single_action_space, env.num_envs))[1]
 reward.cpu()
 print(time.time(), importing, flush=True)
 os._exit(0)

@@ -30,7 +30,7 @@ class PhysicsBaseline:
     at each timed step. `seconds` replays those steps in the engine alone.
     """
 
-    def __init__(self, env: Any, settle: torch.Tensor, timed: torch.Tensor) -> None:
+    def __init__(self, env: Any, settle: list[Any], timed: list[Any]) -> None:
         self._env = env
         engine = env.scene.simulation.engine
         step = engine.step
@@ -141,7 +141,8 @@ def _compare(envs: dict[str, Any], eager: Any, options: Options) -> tuple[dict[s
     Every repeat plays the same steps, after as many untimed ones.
     """
     env = envs[ENV]
-    settle, timed = random_actions(env, 2 * options.steps).chunk(2)
+    actions = list(random_actions(env, 2 * options.steps))
+    settle, timed = actions[: options.steps], actions[options.steps :]
     physics = PhysicsBaseline(eager, settle, timed)
     physics.seconds(slice(1))  # a graph's first launch also uploads it
     wait(options.device)
@@ -163,15 +164,13 @@ def _compare(envs: dict[str, Any], eager: Any, options: Options) -> tuple[dict[s
     return {name: rates(count, readings) for name, readings in seconds.items()}, facts
 
 
-def _repeat(
-    envs: dict[str, Any], physics: PhysicsBaseline, actions: torch.Tensor
-) -> dict[str, float]:
+def _repeat(envs: dict[str, Any], physics: PhysicsBaseline, actions: list[Any]) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
-    turn = len(actions) if actions.is_cuda else CPU_TURN
+    turn = len(actions) if envs[ENV].device.type == "cuda" else CPU_TURN
     for first in range(0, len(actions), turn):
         steps = slice(first, first + turn)
         for name, env in envs.items():
-            seconds[name] += seconds_over(env.step, actions[steps].unbind(), env.device)
+            seconds[name] += seconds_over(env.step, actions[steps], env.device)
         seconds[PHYSICS] += physics.seconds(steps)
     return seconds
 

@@ -91,5 +91,5 @@ def test_the_demo_replays_an_env_of_each_task(python, device, tmp_path):
     )
     (tmp_path / "demo.py").write_text(text, encoding="utf-8")
     assert count == 1 and python("demo.py").count("the same bits") == len(
-        TASKS + WALKING + TABLETOP
+        [*TASKS, *WALKING, *TABLETOP, "Handover"]
     )

@@ -1,0 +1,118 @@
+"""Handover: the script solves it, neither arm can alone, and its example trains."""
+
+import re
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+from forks import python_for
+from helpers import ROOT, assert_same_bits, in_new_process, make, play
+from relay import draw_actions
+from simstate_envs import handover, pick_cube, scripted_action
+
+HANDOVER = "simstate/Handover-v0"
+
+
+def play_script(env, steps):
+    """Whether the first episode of each env succeeded."""
+    env.reset(seed=0)
+    ended = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)
+    success = ended.clone()
+    for _ in range(steps):
+        *_, terminated, _, info = env.step(scripted_action(env))
+        success |= info["success"] & ~ended
+        ended |= terminated
+    return success
+
+
+def test_the_script_passes_the_cube_and_each_stage_earns_more():
+    env = gym.make(HANDOVER, device="cpu")
+    env.reset(seed=0)
+    task, earned, terminated = env.task, {}, False
+    while not terminated:
+        _, _, terminated, truncated, info = env.step(scripted_action(env))
+        assert not truncated and (task.cube.pose.p[:, 2] > 0.21).all()
+        stage = max(i * info[x] for i, x in enumerate(("offered", "taken", "success"), 1))
+        earned.setdefault(stage, []).append([info["agents"][x]["reward"] for x in task.arms])
+    assert list(earned) == [0, 1, 2, 3] and earned[3] == [[20, 20]]
+    for stage in range(3):
+        assert (np.max(earned[stage], axis=0) < np.mean(earned[stage + 1], axis=0)).all()
+    cube = task.cube.pose.p
+    assert (cube - task.goal.value).norm() < 0.03 and task.taker.distance_to(cube) < 0.015
+    assert task.giver.distance_to(cube) > 0.1
+
+
+def test_the_script_succeeds_in_every_env(device):
+    env = make(HANDOVER, 16 if device == "cpu" else 1024, device=device)
+    assert play_script(env, 55).float().mean() > 0.98
+    assert env.scene.overflows() == {} and env.graph == (device == "cuda")
+
+
+def test_the_stand_and_the_goal_are_each_out_of_one_arms_reach():
+    model = pick_cube.arm_with_gripper().compile()
+    data = mujoco.MjData(model)
+    data.qpos[-2:] = pick_cube.OPEN
+    mujoco.mj_forward(model, data)  # it points straight up
+    shoulder = data.body("shoulder").xpos
+    finger = data.body("gripper_left_finger").xpos + model.geom_size[-1] + model.geom_pos[-2]
+    reach = np.linalg.norm(finger - shoulder) + 3**0.5 * pick_cube.HALF_SIZE
+
+    env = make(HANDOVER, 64, device="cpu")
+    env.reset(seed=0)
+    task = env.task
+    cube, goal = task.cube.pose.p.numpy(), task.goal.value.numpy()
+    giver, taker = (each.robot.pose.p.numpy() + shoulder for each in task.arms.values())
+    assert np.linalg.norm(cube - taker, axis=1).min() > reach
+    assert np.linalg.norm(goal - giver, axis=1).min() > reach + handover.GOAL_RADIUS
+
+
+def test_the_arms_hit_each_other_and_a_fallen_cube_ends_the_episode():
+    env = make(HANDOVER, 2, device="cpu", autoreset_mode="Disabled")
+    env.reset(seed=0)
+    task = env.task
+    task.cube.set_pose([0, 0.3, 0.2, 1, 0, 0, 0], env_ids=[1])
+    for _ in range(30):
+        action = {}
+        for (name, arm), forward in zip(task.arms.items(), (1, -1), strict=True):
+            shift = (torch.tensor([0.05 * forward, 0, 0.32]) - arm.hand.pose.p) * 20
+            action[name] = torch.cat(
+                [shift * torch.tensor([forward, forward, 1]), -torch.ones(2, 1)], 1
+            )
+        _, _, terminated, _, info = env.step(action)
+    assert (task.taker.hand.pose.p - task.giver.hand.pose.p)[0, 0] > -0.04  # and not 10 cm through
+    assert terminated.tolist() == [False, True] and not info["success"].any()
+
+
+def test_any_env_replays_alone(device):
+    def run(num_envs, env_offset=0, seed=0):
+        options = {"device": device, "env_offset": env_offset, "episode_length": steps // 2}
+        env = make(HANDOVER, num_envs, **options)
+        env.reset(seed=seed)
+        assert env.scene.guarantee.name == "BATCH_INVARIANT"
+        return play(env, draw_actions(env, steps, env_offset))
+
+    count, steps = (3, 8) if device == "cpu" else (4096, 150)
+    batch = run(count)
+    assert_same_bits(run(1, count - 1), batch, rows=0, expected_rows=count - 1)
+    assert not torch.equal(run(1, seed=1)[0][0]["critic"], batch[0][0]["critic"][:1])
+
+
+@pytest.mark.filterwarnings("error:compile=True")
+def test_its_hooks_can_be_compiled(monkeypatch, device):
+    if device == "cpu":  # which would spend most of the time in a C++ compiler
+        monkeypatch.setattr("simstate.vector.fusion.program.compile_graph", lambda graph, *_: graph)
+    assert play_script(make(HANDOVER, 2, device=device, compile=True), 50).all()
+
+
+def test_the_example_trains_and_reports(tmp_path, capfd, device):
+    small = ["--num-envs=8", "--steps=32", f"--device={device}", f"--out={tmp_path / 'a.pt'}"]
+    program = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    example = ROOT / "examples" / "train_handover.py"
+    in_new_process(program, example, *small, python=python_for(device), check=True)
+    assert re.search(r"256 env steps  success 0.000 .* return \d", capfd.readouterr().out)
+    saved = torch.load(tmp_path / "a.pt", weights_only=True)
+    for agent in ("giver", "taker"):
+        assert (saved[agent]["policy"]["log_std_parameter"] != -0.4).all()
