@@ -116,7 +116,7 @@ class Player:
         core = self._core
         limit = core.episode_length or self._cut_at or MOST_STEPS
         period = _GPU_PERIOD if core.device.type == "cuda" else 1
-        totals = Totals(core.num_envs, core.device)
+        totals = Totals(core.num_envs, core.device, core.task.possible_agents)
         running = torch.arange(core.num_envs, device=core.device) < len(ids)
         faults = torch.zeros_like(running, dtype=torch.int32)
         kept: Statistics = {}

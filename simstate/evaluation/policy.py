@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from simstate.compute.tensors import as_tensor, tensors_in
-from simstate.rl.groups import as_groups
+from simstate.rl.actions import for_learner
+from simstate.rl.groups import groups_for_rsl_rl
 from simstate.vector.results import map_tensors
-from simstate.vector.spaces import is_picture_shape
 
 Policy = Callable[[Any], Any]
 _BY_REJECTION = ("_sample_dirichlet", "_standard_gamma", "poisson", "binomial")  # torch's ops
@@ -50,6 +50,7 @@ class BlockPolicy:
         self.has_memory = has_memory(policy)
         self._policy = policy
         self._space = space
+        self._learners = for_learner(space, device)
         self._seed = seed
         self._device = device
         self._takes_groups = any(x.__module__.startswith("rsl_rl.") for x in type(policy).__mro__)
@@ -151,7 +152,8 @@ class BlockPolicy:
             if step == 0 and self.has_memory:
                 self._policy.reset()  # type: ignore[attr-defined]
             if self._takes_groups:
-                actions = _as_rsl_rl_does(self._policy, batch, self._space)
+                flat = _as_rsl_rl_does(self._policy, batch, self._learners.space)
+                actions = self._learners.to_env(flat)
             else:
                 actions = self._policy(batch)
         except Exception as error:
@@ -203,15 +205,9 @@ def _rows_to_gather(first: int, count: int, width: int, device: torch.device) ->
 
 def _as_rsl_rl_does(model: Policy, batch: Any, space: Space[Any]) -> Tensor:
     """Call a model of rsl-rl with the groups that `RslRlEnv` would give it."""
-
-    def convert(x: Tensor) -> Tensor:
-        if is_picture_shape(x.shape[1:]):
-            return x
-        return (x if x.ndim == 4 else x.reshape(len(x), -1)).to(torch.float32)
-
     from tensordict import TensorDict  # which rsl-rl has loaded
 
-    groups: dict[Any, Tensor] = {name: convert(x) for name, x in as_groups(batch).items()}
+    groups: dict[Any, Tensor] = groups_for_rsl_rl(batch)
     actions: Tensor = model(TensorDict(groups, batch_size=[len(tensors_in(batch)[0])]))
     shape = space.shape or ()
     return actions.reshape(-1, *shape) if actions[0].numel() == np.prod(shape) else actions

@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from simstate.vector.results import named_leaves
+from simstate.vector.spaces import is_picture_shape
 from simstate.vector.task import Task
 
 _PRIVILEGED = "critic"
+_CNN_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
 
 
 def as_groups(observation: Any) -> dict[str, Any]:
@@ -64,3 +69,14 @@ def _declared(task: Task, attribute: str, names: list[str], default: list[str]) 
 
 def _is_within(name: str, group: str) -> bool:
     return name == group or name.startswith(f"{group}/")
+
+
+def groups_for_rsl_rl(observation: Any) -> dict[Any, Tensor]:
+    """Return the groups as float32 vectors, but for pictures and other inputs of a CNN."""
+
+    def convert(x: Tensor) -> Tensor:
+        if is_picture_shape(x.shape[1:]):
+            return x
+        return (x if x.ndim == _CNN_RANK else x.reshape(len(x), -1)).to(torch.float32)
+
+    return {name: convert(x) for name, x in as_groups(observation).items()}

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import gymnasium as gym
-import torch
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 from torch import Tensor
@@ -14,12 +13,10 @@ from torch import Tensor
 from simstate.random.counters import as_counter
 from simstate.rl.batch import Batch, Env, Step
 from simstate.rl.capture import capture_batch
-from simstate.rl.groups import as_groups
-from simstate.vector.spaces import is_picture_shape
+from simstate.rl.groups import groups_for_rsl_rl
 
 T = TypeVar("T")
 
-_CNN_RANK = 4  # envs, channels, height and width, which rsl-rl's CNN takes as they are
 _NO_LIMIT = 2**31 - 1
 
 
@@ -137,13 +134,7 @@ class RslRlEnv(VecEnv):
 
     def _groups(self, observation: Any) -> TensorDict:
         """Convert an observation to rsl-rl's groups."""
-
-        def convert(x: Tensor) -> Tensor:
-            if is_picture_shape(x.shape[1:]):
-                return x
-            return (x if x.ndim == _CNN_RANK else x.reshape(self.num_envs, -1)).to(torch.float32)
-
-        groups: dict[Any, Tensor] = {k: convert(x) for k, x in as_groups(observation).items()}
+        groups: dict[Any, Tensor] = groups_for_rsl_rl(observation)
         return TensorDict(groups, batch_size=[self.num_envs], device=self.device)
 
 

@@ -11,6 +11,7 @@ from simstate.compute.tensors import tensors_in
 from simstate.console.video import VideoClip
 from simstate.evaluation.evaluate import evaluate_env
 from simstate.evaluation.intervals import CONFIDENCE
+from simstate.rl.actions import for_learner
 from simstate.storage.files import write_file
 from simstate.storage.text import format_table
 from simstate.train.checkpoint import weights_hash
@@ -35,9 +36,10 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     algorithm.eval_mode()
     env = adapter.env
 
-    def zero_actions(observation: Any) -> torch.Tensor:
+    def zero_actions(observation: Any) -> Any:
         rows = len(tensors_in(observation)[0])
-        return torch.zeros(rows, *env.single_action_space.shape, device=adapter.device)
+        space, to_env = for_learner(env.single_action_space, adapter.device)
+        return to_env(torch.zeros(rows, *space.shape, device=adapter.device))
 
     frames = VIDEO_STEPS if flags.video_steps is None else flags.video_steps
     clip = VideoClip(env.unwrapped, str(folder.video), flags.video_envs or 1) if frames else None
