@@ -86,7 +86,7 @@ def test_state_that_was_in_attributes_starts_at_its_default():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("option", "named"), [("mass", "body_mass"), ("wind", "opt.wind$")])
+@pytest.mark.parametrize(("option", "named"), [("mass", "body_mass"), ("wind", "opt.wind\n")])
 def test_a_model_that_the_user_changed_is_still_refused(kind, option, named):
     with pytest.raises(ValueError, match=f"the model has changed.* differs in {named}"):
         env_of(kind, **{option: 2}).restore(ss.Snapshot.load(snapshot_of(kind)))
