@@ -123,9 +123,8 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
         for name, own in step.info[AGENTS].items():
             rewards[name] = own["reward"][:, None].clone()  # a learner adds to it in place
             terminated[name] = (~own["active"] | (own["terminated"] & ~failed))[:, None]
-            truncated[name] = (own["active"] & (own["truncated"] | failed))[:, None] & ~terminated[
-                name
-            ]
+            is_cut = own["active"] & (own["truncated"] | failed)
+            truncated[name] = is_cut[:, None] & ~terminated[name]
         infos = {
             "final_obs": self._observations(step.final_observation),
             "final_state": self._states(step.final_observation),

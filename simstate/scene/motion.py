@@ -48,7 +48,7 @@ class Receiver:
     """What a restore of the motion needs to know of the scene that it writes.
 
     Attributes:
-        new_env: A new env's value of each of the parts in `MOTION`.
+        new_env: A new env's value of each of the parts in `MOTION`, and of the controls' fields.
         restart_controls: Starts the delays and filters of the envs in a mask from their controls.
             It is `None` if no actuator has either.
     """
@@ -100,46 +100,28 @@ class Motion:
         """Make the view. The parts that start as one of `more` are taken whole, by their names."""
         receiver = self._receiver
         table = self._table
-        taken = _Matcher(receiver, layout, labels).match()
-        theirs = {part.name: part for part in layout.parts}
-        controls = {f"fields/{name}": name for name in receiver.contents.control_fields}
+        matcher = _Matcher(receiver, layout, labels)
+        taken = matcher.match()
         recipes = {}
         for part in table.layout.parts:
-            if part.name in keep:
-                continue
-            is_wanted = part.name in controls or part.name.startswith(more)
-            if part.name.startswith(_CONTACTS) and not has_contacts:
-                is_wanted = False
-            if is_wanted and _fits(part, theirs.get(part.name), must=part.name not in controls):
-                recipes[part.name] = Recipe(None, {i: i for i in range(math.prod(part.shape))})
-            elif part.name in controls:
-                default = receiver.contents.defaults[controls[part.name]].numpy()
-                recipes[part.name] = Recipe(default, {})
-            elif part.name in _OF_THE_EPISODE:
-                recipes[part.name] = Recipe(np.zeros(part.shape), taken.get(part.name, {}))
-            elif part.name.startswith(MOTION):
-                default = receiver.new_env[part.name].cpu().numpy()
-                recipes[part.name] = Recipe(default, taken.get(part.name, {}))
+            is_foreign = part.name.startswith(_CONTACTS) and not has_contacts
+            is_wanted = part.name.startswith(more) and not is_foreign
+            columns = matcher.whole(part, is_wanted) or taken.get(part.name, {})
+            default = self._default_of(part)
+            if part.name not in keep and (columns or default is not None):
+                recipes[part.name] = Recipe(default, columns)
         write: Callable[..., None] = Transfer(table, layout, recipes)
         if receiver.restart_controls is not None:
             activations = taken.get(_ACTIVATIONS, {}) if _ACTIVATIONS in recipes else {}
             write = _with_restart(write, receiver.restart_controls, table, layout, activations)
         return _Rows(self._context, table.num_envs, layout.width, write)
 
-
-def _fits(own: Part, theirs: Part | None, must: bool) -> bool:
-    """Tell whether a snapshot's part can stand for the scene's. Raise for a field that `must`."""
-    if theirs is None:
-        return False
-    is_alike = own.dtype == theirs.dtype or own.dtype.kind == theirs.dtype.kind == "f"
-    fits = is_alike and own.shape == theirs.shape
-    if must and not fits and own.name.startswith("fields/"):
-        raise ValueError(
-            f"the snapshot's field {own.name.removeprefix('fields/')!r} is {theirs.dtype} of shape "
-            f"{theirs.shape}, and this scene's is {own.dtype} of shape {own.shape}; rename one, or "
-            "take only='motion'"
-        )
-    return fits
+    def _default_of(self, part: Part) -> np.ndarray | None:
+        """Return a part's value where a snapshot gives none, or `None` if it then stays."""
+        if part.name in _OF_THE_EPISODE:
+            return np.zeros(part.shape)
+        value = self._receiver.new_env.get(part.name)
+        return None if value is None else value.cpu().numpy()
 
 
 def _with_restart(
@@ -186,6 +168,7 @@ class _Matcher:
         self._contents = receiver.contents
         self._own = receiver.labels
         self._labels = labels
+        self._parts = {part.name: part for part in layout.parts}
         self._sizes = {part.name: math.prod(part.shape) for part in layout.parts}
 
     def match(self) -> dict[str, dict[int, int]]:
@@ -198,6 +181,26 @@ class _Matcher:
         if self._sizes.get("env/fault") == 1:  # such an env holds a new one's motion, not its own
             taken["env/fault"] = {0: 0}
         return taken
+
+    def whole(self, part: Part, is_wanted: bool) -> dict[int, int]:
+        """Match all of a part that `is_wanted` or is a field of the controls, if its form agrees.
+
+        Any other field of another form is an error.
+        """
+        field = part.name.removeprefix("fields/") if part.name.startswith("fields/") else None
+        is_control = field in self._contents.control_fields
+        if not (is_wanted or is_control) or (theirs := self._parts.get(part.name)) is None:
+            return {}
+        is_alike = part.dtype == theirs.dtype or part.dtype.kind == theirs.dtype.kind == "f"
+        if is_alike and part.shape == theirs.shape:
+            return {i: i for i in range(self._sizes[part.name])}
+        if field is not None and not is_control:
+            raise ValueError(
+                f"the snapshot's field {field!r} is {theirs.dtype} of shape {theirs.shape}, and "
+                f"this scene's is {part.dtype} of shape {part.shape}; rename one, or take "
+                "only='motion'"
+            )
+        return {}
 
     def _roots(self) -> dict[str, dict[int, int]]:
         contents = self._contents

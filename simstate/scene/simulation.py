@@ -236,12 +236,13 @@ class Simulation:
         motion += [reading for kind in self.sensors for reading in kind.readings()]
         guard = Guard(engine.overflows, motion, buffers.ctrl, self.huge_controls)
         labels = Labels.of(model, self.contents)
-        receiver = Receiver(
-            self.contents,
-            labels,
-            {name: x[0].clone() for name, x in self.parts().items() if name.startswith(MOTION)},
-            control_memory.restart if remembers_controls(model) else None,
-        )
+        contents = self.contents
+        new_env = {
+            name: x[0].clone() for name, x in self.parts().items() if name.startswith(MOTION)
+        }
+        new_env |= {f"fields/{name}": contents.defaults[name] for name in contents.control_fields}
+        restart = control_memory.restart if remembers_controls(model) else None
+        receiver = Receiver(contents, labels, new_env, restart)
         order = {name: labels.describe(f"engine/{name}") for name in ("qpos", "qvel")}
         coordinates = GeneralizedCoordinates(model, buffers, engine.carried, self.context, order)
         defaults = Defaults(self.context, renewed)
