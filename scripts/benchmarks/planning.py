@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import mujoco
@@ -23,10 +24,10 @@ _TURNS = 4  # rollouts in a repeat
 
 
 def measure(options: Options) -> Iterator[Table]:
-    """Time PushCube's rollouts, and on a GPU also compiled, and PickCube's."""
+    """Time PushCube's rollouts. On a GPU, time PickCube's too, and both compiled."""
     cases = [(PUSH_CUBE, False)]
     if options.on_gpu:
-        cases += [(PUSH_CUBE, True), ("simstate/PickCube-v0", False)]
+        cases = list(product([PUSH_CUBE, "simstate/PickCube-v0"], [False, True]))
     return run_isolated([partial(rollouts, *case, options) for case in cases])
 
 

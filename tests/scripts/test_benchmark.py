@@ -79,7 +79,7 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     on_gpu = device == "cuda"
     counts = {"set_state": 6, "start": 1, "scaling": 3, "debugging": 4, "training": 8, "checks": 2}
     counts |= {"launches": 2 * on_gpu, "steps": 2 + on_gpu, "joints": 6 + 6 * on_gpu}
-    counts["planning"] = 1 + 2 * on_gpu
+    counts["planning"] = 1 + 3 * on_gpu
     assert {part: len(rows_of(report, part)) for part in counts} == counts
     staggered, *_, resetting = rows_of(report, "steps")
     assert len(staggered["physics alone"]["values"]) == 2
