@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -121,3 +122,21 @@ def learner():
     with torch_left_as_it_was():
         torch.set_num_threads(1)  # tests run side by side
         yield
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """One Chromium for all of a module's tests."""
+    from viewer.browser import chromium
+
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def open_tab(browser):
+    """A function that opens an address in a `Tab`, which is closed after the test."""
+    from viewer.browser import Tab
+
+    with ExitStack() as tabs:
+        yield lambda url, **options: tabs.enter_context(closing(Tab(browser, url, **options)))
