@@ -31,7 +31,8 @@ class Stepper:
         self._is_in_hook = False
         self._buffers_are_shared = False  # someone holds one, and may write it unseen
         self._is_substepping = False
-        self._constants_are_current = False  # known only between the substeps of one env step
+        self._sees_inertia_writes = False
+        self._constants_are_current = False  # known only while it does
         self._check_overflows: Callable[[], None] | None = None
 
     @property
@@ -60,7 +61,7 @@ class Stepper:
         self._count_substep()
         for kind in self._sensors:
             kind.step()
-        self._constants_are_current = self._is_substepping
+        self._constants_are_current = self._sees_inertia_writes
         if hook_follows and not self._buffers_are_shared:
             self._current.add(_HANDED_OVER)
 
@@ -120,15 +121,29 @@ class Stepper:
             self._current.clear()
 
     @contextmanager
-    def substepping(self) -> Iterator[None]:
-        """Within one env step, derive constants for a later substep only after a write of them."""
-        self._is_substepping = True
-        self._begins_step = True
+    def keeping_constants(self) -> Iterator[None]:
+        """Derive constants for the block's later steps only after a setter has changed an inertia.
+
+        Nothing else may change one in the block, as a reset or a restore would.
+        """
+        outer = self._sees_inertia_writes
+        self._sees_inertia_writes = True
         try:
             yield
         finally:
+            self._sees_inertia_writes = outer
+            self._constants_are_current &= outer
+
+    @contextmanager
+    def substepping(self) -> Iterator[None]:
+        """Have the block's steps count as the substeps of one env step."""
+        self._is_substepping = True
+        self._begins_step = True
+        try:
+            with self.keeping_constants():
+                yield
+        finally:
             self._is_substepping = False
-            self._constants_are_current = False
 
     def close(self) -> None:
         """Let go of the engine, and of all that holds its arrays."""

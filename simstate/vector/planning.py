@@ -165,13 +165,14 @@ class Planner:
         returns = torch.zeros_like(ended, dtype=torch.float32)
         valid = ended.new_empty((horizon, len(ended)))
         steps = []
-        for t in range(horizon):
-            episodes.actions.write(map_tensors(itemgetter(t), actions.value))
-            observation, step, info = episodes.advance(observes, resets=False)
-            self._score(
-                int(t == horizon - 1), *step[:4], valid[t], returns, ended, terminated, rows
-            )
-            steps.append({"rewards": step.reward, "info": info, "observations": observation})
+        with self._runner.simulation.stepper.keeping_constants():
+            for t in range(horizon):
+                episodes.actions.write(map_tensors(itemgetter(t), actions.value))
+                observation, step, info = episodes.advance(observes, resets=False)
+                self._score(
+                    int(t == horizon - 1), *step[:4], valid[t], returns, ended, terminated, rows
+                )
+                steps.append({"rewards": step.reward, "info": info, "observations": observation})
         results = _stack(steps)
         if episodes.agents is not None:
             results["info"] = _score_agents(results["info"], valid)

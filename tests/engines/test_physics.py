@@ -21,6 +21,7 @@ from helpers import (
     in_plain_mujoco,
     make,
     no_host_sync,
+    play,
     random_actions,
     shake,
     state_of,
@@ -218,6 +219,30 @@ def test_constants_follow_a_write_between_substeps(physics):
     by_hand.task.yard.box.set_mass(50)
     by_hand.scene.step()
     assert_same_bits(by_task.task.yard.box.state, by_hand.task.yard.box.state)
+
+
+@pytest.mark.parametrize("growth", [None, 2.0])
+def test_constants_follow_a_rollouts_snapshot_and_the_writes_of_its_hooks(growth, physics):
+    class Growing(VariedYard):
+        def after_substep(self, i):
+            pass
+
+        def evaluate(self):
+            if growth:
+                self.yard.box.set_mass(self.yard.box.mass * growth)
+            return super().evaluate()
+
+    plant, planner = (make(Growing, 2, ending=0, **physics) for _ in range(2))
+    actions = random_actions(plant, 3)
+    planner.reset(seed=9)
+    for seed in range(3):  # on a GPU the third is a replay
+        plant.reset(seed=seed)
+        plant.task.yard.box.set_pose(ss.Pose([0, 0, 0.045]))
+        result = planner.rollout(plant.snapshot(), actions)
+        play(plant, actions)
+        assert_same_bits(result.snapshot.data.rows, plant.snapshot().data.rows)
+    plant.reset(seed=9)
+    assert_same_bits(play(planner, actions), play(plant, actions))
 
 
 @pytest.mark.cuda
