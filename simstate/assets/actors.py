@@ -10,7 +10,7 @@ import numpy as np
 from simstate.assets import limits
 from simstate.assets.arguments import resolve_color, resolve_placement
 from simstate.assets.editing import quietly
-from simstate.assets.looks import paint, reporting
+from simstate.assets.looks import LAST_SHOWN_GROUP, UNSET_RGBA, paint, reporting
 from simstate.assets.materials import MaterialOptions, read_material, surface_of
 from simstate.assets.shapes import Piece, Shape
 from simstate.compute.options import check_keys, positive_number
@@ -117,10 +117,32 @@ class ActorModel:
         pieces = [x for each in self._drawn for x in each]
         body = self._add_body(spec, pieces, {})
         self._take_inertia(body)
-        with reporting(self.body_name[1:]) as problems:
-            for geom, piece in zip(body.geoms, pieces, strict=True):
-                if piece.file and piece.rgba is None and "rgba" not in self.attributes:
-                    paint(spec, geom, piece.file, problems)
+        self._paint(spec, body.geoms, pieces)
+
+    def keep_variant(self, spec: mujoco.MjSpec, index: int) -> None:
+        """Leave one variant's geoms on its body from `add_to`, and give those their looks.
+
+        A mesh is drawn by one more geom, which does not collide. The body's inertia must be
+        explicit.
+        """
+        body = spec.body(self.body_name)
+        pieces = _by_slot(self._pieces[index])
+        for slot, geom in zip(self._slots, body.geoms, strict=True):
+            if (piece := pieces.get(slot)) is None:
+                spec.delete(geom)
+                continue
+            if self.models[1:]:
+                geom.pos, geom.quat = piece.placement
+                geom.rgba = piece.rgba or self.attributes.get("rgba", UNSET_RGBA)
+            if piece.triangles is not None:
+                geom.meshname = piece.add_mesh(spec)
+                geom.group = LAST_SHOWN_GROUP + 1
+            elif self.models[1:]:
+                geom.size = piece.size
+        meshes = [x for x in self._drawn[index] if x.triangles is not None]
+        for piece in meshes:
+            piece.add_to(spec, body, self.attributes | {"contype": 0, "conaffinity": 0})
+        self._paint(spec, body.geoms[len(pieces) :], meshes)
 
     def variants_in(self, spec: mujoco.MjSpec, model: mujoco.MjModel) -> Variants:
         """Return its variants in the ids of a scene's `model`, which is `spec` compiled."""
@@ -166,6 +188,13 @@ class ActorModel:
         if not self.kinematic:
             body.add_freejoint()
         return body
+
+    def _paint(self, spec: mujoco.MjSpec, geoms: list[mujoco.MjsGeom], pieces: list[Piece]) -> None:
+        """Give the geoms of some pieces the looks of their files, unless they have a colour."""
+        with reporting(self.body_name[1:]) as problems:
+            for geom, piece in zip(geoms, pieces, strict=True):
+                if piece.file and piece.rgba is None and "rgba" not in self.attributes:
+                    paint(spec, geom, piece.file, problems)
 
     def _take_inertia(self, body: mujoco.MjsBody) -> None:
         """Give a body the inertia of the first variant, whatever its geoms are."""

@@ -130,6 +130,20 @@ class Blueprint:
 
     def compile(self, engine: str) -> tuple[mujoco.MjModel, Declared]:
         """Compile the model for an engine, and put what else was declared in that model's ids."""
+        return self._compile(engine, is_plain=False)[1:]
+
+    def compile_plain(self) -> tuple[mujoco.MjSpec, mujoco.MjModel, Declared]:
+        """Compile for the C engine without the sensors that it adds, and return the spec too."""
+        return self._compile("mujoco", is_plain=True)
+
+    def compile_for_pictures(self) -> mujoco.MjModel:
+        """Compile a second model, which has the shapes that show, and the markers."""
+        spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to, Robot.add_drawn_to)
+        return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
+
+    def _compile(
+        self, engine: str, is_plain: bool
+    ) -> tuple[mujoco.MjSpec, mujoco.MjModel, Declared]:
         spec = self._assemble(geoms.add_solids if engine == "mujoco" else geoms.add_stand_in)
         robots = self.robots.values()
         if fingers := [joint for robot in robots for joint in robot.fingers]:
@@ -147,7 +161,7 @@ class Blueprint:
                 set_stiffness(spec, draft, stiffnesses)
             self.enabled.prepare(spec, draft, links)
             for_sensors = Draft(spec, draft, links, self._ground(draft), queries, sensor_settings)
-            for kind in self.sensors:
+            for kind in () if is_plain else self.sensors:
                 kind.declare(for_sensors)
             prepare_spec(engine, spec, draft, queries)
 
@@ -155,7 +169,7 @@ class Blueprint:
         data = mujoco.MjData(model)
         for robot in robots:
             robot.write_start(model, data, self.terrain)
-        return model, Declared(
+        declared = Declared(
             physics=self.enabled.ids(model, links),
             queries=queries,
             sensor_settings=sensor_settings,
@@ -164,11 +178,7 @@ class Blueprint:
             terrain=None if self.terrain is None else self.terrain.surface,
             variants=[self.actors[actor].variants_in(spec, model) for actor in self._varied],
         )
-
-    def compile_for_pictures(self) -> mujoco.MjModel:
-        """Compile a second model, which has the shapes that show, and the markers."""
-        spec = self._assemble(geoms.add_scenery, ActorModel.add_drawn_to, Robot.add_drawn_to)
-        return compile_scene(spec, (), partial(self.appearance.apply_to, spec))
+        return spec, model, declared
 
     def _add_rotors(
         self, spec: mujoco.MjSpec, model: mujoco.MjModel, enabled: dict[str, list[int]]

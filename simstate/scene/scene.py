@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import mujoco
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,11 +13,13 @@ from simstate.buffers.context import LINKS
 from simstate.compute.options import whole_number
 from simstate.compute.unfused import Access, unfused
 from simstate.rendering.viewpoint import resolve_size
+from simstate.scene import plain
 from simstate.scene.simulation import Simulation
 from simstate.scene.snapshot import Snapshot
 from simstate.sensors.camera import Camera, Cameras
 from simstate.sensors.contact import Contact, Contacts
 from simstate.sensors.site import Site, Sites
+from simstate.storage.files import PathLike
 from simstate.structs.articulation import Articulation
 from simstate.structs.bodies import Actor
 from simstate.structs.fields import Field, Parameter
@@ -152,6 +155,35 @@ class Scene:
         """
         with self._context.lock:
             self.simulation.coordinates.write(qpos, qvel, mask, env_ids, self._context.scope)
+
+    def to_mujoco(self, env_id: int = 0) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        """Copy one env into a plain MuJoCo model, which takes about as long as a build's compile.
+
+        The model has the env's own masses, frictions, gains, sizes, variants and colours. With the
+        engine "mujoco", `mujoco.mj_step` then gives the bits of `step`. An actor's body has the
+        actor's name, and the parts of an articulation are named as in "robot/knee".
+
+        Args:
+            env_id: The position of the env in the batch.
+
+        Returns:
+            An `MjModel` and an `MjData` that share nothing with the scene. The data has the env's
+                whole state, and what `mujoco.mj_forward` computes from it.
+        """
+        return plain.to_mujoco(self.simulation, env_id)
+
+    def save_mjcf(self, path: PathLike, env_id: int = 0) -> None:
+        """Write the model of `to_mujoco` as an MJCF file, with its state as the keyframe "state".
+
+        Meshes, textures and height fields go into the folder "assets" beside the file, which
+        several files can share. An error leaves both as they were.
+
+        Args:
+            path: A name that ends in ".xml", whose folder is made if it is missing. A file that
+                is there is replaced only if it is an earlier save that was not edited.
+            env_id: The position of the env in the batch.
+        """
+        plain.save_mjcf(self.simulation, path, env_id)
 
     def step(self, substeps: int = 1) -> None:
         """Advance every env by `substeps` timesteps.

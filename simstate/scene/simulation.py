@@ -70,6 +70,7 @@ class Simulation:
         self.num_envs = num_envs
         self.device = device
         self.timestep = float(model.opt.timestep)
+        self.blueprint = blueprint
         self.contents = contents = blueprint.contents
         self.sensors = blueprint.sensors
         self.huge_controls = may_be_huge(model)

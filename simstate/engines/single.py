@@ -1,0 +1,61 @@
+"""One env of either engine's batch, as MuJoCo's C engine would step it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+from torch import Tensor
+
+from simstate.engines.mujoco_c import MujocoEngine
+from simstate.engines.protocol import Buffers, Declared, Settings
+
+WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+
+
+class EnvCopy(NamedTuple):
+    """A copy on the host of all that one env's next step depends on. No tensor has a batch axis.
+
+    Attributes:
+        buffers: Its rows of the scene's buffers.
+        carried: Its rows of `Engine.carried`.
+    """
+
+    buffers: list[Tensor]
+    carried: Mapping[str, Tensor]
+
+
+def copy_env(buffers: Buffers, carried: Mapping[str, Tensor], env: int) -> EnvCopy:
+    """Copy the env at the position `env` to the host, which waits for the device."""
+    return EnvCopy(
+        [x[env].to("cpu", copy=True) for x in _tensors(buffers)],
+        {name: x[env].to("cpu", copy=True) for name, x in carried.items()},
+    )
+
+
+def in_c_engine(
+    env: EnvCopy, model: mujoco.MjModel, declared: Declared, buffers: Buffers
+) -> tuple[mujoco.MjModel, np.ndarray]:
+    """Return the model and the `WHOLE_STATE` with which the C engine would take an env's next step.
+
+    An engine of one env takes it over, so every per-env quantity arrives as it does in a step.
+
+    Args:
+        env: The env.
+        model: The scene's model for the C engine.
+        declared: What else was declared, in that model's ids.
+        buffers: New buffers on the CPU for one env of that model.
+    """
+    engine = MujocoEngine(model, buffers, Settings(None, None, None, declared))
+    for buffer, row in zip(_tensors(buffers), env.buffers, strict=True):
+        buffer[0] = row
+    for name, row in env.carried.items():
+        engine.carried[name][0] = row
+    engine.take_over()
+    state = np.zeros(mujoco.mj_stateSize(model, WHOLE_STATE))
+    mujoco.mj_getState(model, engine.batch.get_data(0), state, WHOLE_STATE)
+    return engine.batch.get_model(0), state
+
+
+def _tensors(buffers: Buffers) -> list[Tensor]:
+    return [buffers.bodies, buffers.qpos, buffers.qvel, buffers.ctrl, buffers.physics.matrix]
