@@ -3,7 +3,7 @@
 import mujoco
 import pytest
 
-from helpers import make, play, random_actions
+from helpers import make
 
 TASKS = [f"simstate/{x}-v0" for x in ("Quadruped", "QuadrupedRough", "PickClutter", "Handover")]
 
@@ -12,7 +12,9 @@ TASKS = [f"simstate/{x}-v0" for x in ("Quadruped", "QuadrupedRough", "PickClutte
 def test_plain_mujoco_follows_a_shipped_task_bit_for_bit(task):
     env = make(task, 3, device="cpu")
     env.reset(seed=1)
-    play(env, random_actions(env, 5))
+    env.action_space.seed(0)
+    for _ in range(5):
+        env.step(env.action_space.sample())
     scene = env.unwrapped.scene
     model, data = scene.to_mujoco(2)
     scene.step(50)
