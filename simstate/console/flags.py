@@ -36,6 +36,12 @@ def add_assignments(parser: ArgumentParser, flag: str, dest: str, what: str) -> 
     )
 
 
+def add_address(parser: ArgumentParser) -> None:
+    """Add the viewer's `--host` and `--port`, which are `None` if they are left out."""
+    parser.add_argument("--host", metavar="H", help="the viewer's; default: 127.0.0.1")
+    parser.add_argument("--port", type=int, metavar="P", help="default: 8080, or the next free one")
+
+
 def add_traceback(parser: ArgumentParser) -> None:
     """Add `--traceback`."""
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")

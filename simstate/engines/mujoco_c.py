@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import mujoco
 import numpy as np
@@ -162,11 +163,29 @@ class MujocoEngine:
     def sum_contacts(self) -> None:
         self._sum_contacts(self.sensor_data.numpy(), self.contact_sums.numpy())
 
+    def list_contacts(self, envs: slice) -> Tensor:
+        """Solve each env's present state on a copy, since a batch keeps no step's contacts."""
+        valid = self._valid_envs()
+        model, data = self._scratch
+        lists = []
+        for env in range(self.batch.nsim)[envs]:
+            self.batch.get_model(env, model)
+            self.batch.get_data(env, data)
+            lists.append(_contacts_of(model, data) if valid[env] else np.zeros((0, 6)))
+        rows = np.full((len(lists), max(map(len, lists)), 6), np.nan, np.float32)
+        for own, contacts in zip(rows, lists, strict=True):
+            own[: len(contacts)] = contacts
+        return torch.from_numpy(rows)
+
     def motion_axes(self) -> tuple[Tensor, Tensor]:
         return self._current("cdof"), self._array("subtree_com")
 
     def sparse_mass_matrix(self) -> Tensor:
         return self._current("M")
+
+    @cached_property
+    def _scratch(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        return self.batch.get_model(0), self.batch.get_data(0)
 
     def _derive(self, envs: np.ndarray) -> None:
         """Derive the constants of some envs, with the rotors that the model was built with.
@@ -270,6 +289,19 @@ class _ContactSums:
             out[:, 4 * query : 4 * query + 3] = total
             out[:, 4 * query + 3] = pairs[:, :, 1].any(axis=(1, 2))
             start += 6 * count
+
+
+def _contacts_of(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+    """Solve the state in `data`, and return the rows of `Engine.list_contacts`."""
+    mujoco.mj_forward(model, data)
+    contact = data.contact
+    wrenches = np.zeros((data.ncon, 6))
+    for index, wrench in enumerate(wrenches):
+        mujoco.mj_contactForce(model, data, index, wrench)
+    forces = np.einsum("ci,cij->cj", wrenches[:, :3], contact.frame.reshape(-1, 3, 3))
+    first, second = model.geom_bodyid[contact.geom].T
+    forces[first > second] *= -1
+    return np.hstack([contact.pos, forces])[contact.efc_address >= 0]
 
 
 def _pairs(model: mujoco.MjModel, query: ContactQuery) -> list[tuple[int, int | None]]:

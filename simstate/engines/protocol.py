@@ -158,6 +158,13 @@ class Engine(Protocol):
     def sum_contacts(self) -> None:
         """Fill `contact_sums` from the last substep. No refresh may have run since."""
 
+    def list_contacts(self, envs: slice) -> Tensor:
+        """Return the contacts of some envs for display, as new float32 of shape `(envs, k, 6)`.
+
+        A row has a point and the force there in world axes, on the body that comes later in the
+        model. The rows that are left over are NaN. The links' poses must be current.
+        """
+
     def motion_axes(self) -> tuple[Tensor, Tensor]:
         """Return MuJoCo's `cdof` and `subtree_com`, not copied. The links must be current."""
 

@@ -165,6 +165,7 @@ class Shapes:
         buffer: The scene's per-env quantities.
 
     Attributes:
+        model: That model.
         variants: Those, by their bodies' ids.
     """
 
@@ -176,7 +177,7 @@ class Shapes:
         buffer: PhysicsBuffer,
     ) -> None:
         self.variants = {each.body: each for each in variants}
-        self._model = model
+        self.model = model
         self._buffer = buffer
         self._sized = list(sized)
         self._bodies = [*sized, *self.variants]
@@ -206,6 +207,23 @@ class Shapes:
         """Return the first column of a body's size or variant in the buffer's `matrix`."""
         starts = self._buffer.starts
         return starts["variant"] + body if body in self.variants else starts["size"] + 3 * body
+
+    def forms(self, geom: int) -> Iterator[tuple[tuple[int, int, int], dict[str, Any]]]:
+        """List the forms that a geom of the model can have, each with its `GEOM_FIELDS`.
+
+        Three numbers come first: the column of its size, that of its variant, and that variant. A
+        column is -1 if there is none.
+        """
+        model = self.model
+        body = int(model.geom_bodyid[geom])
+        if (variants := self.variants.get(body)) is None:
+            sized = self.column(body) if body in self else -1
+            yield (sized, -1, 0), {name: getattr(model, name)[geom] for name in GEOM_FIELDS}
+            return
+        slot = geom - variants.geoms[0]
+        for index in np.flatnonzero(variants.present[:, slot]):
+            fields = {name: values[index, slot] for name, values in variants.fields.items()}
+            yield (-1, self.column(body), int(index)), fields
 
     @contextmanager
     def keeping_density(self, body: int) -> Iterator[None]:
@@ -270,7 +288,7 @@ class Shapes:
         """List the arrays that hold an actor's shape, its ids there, and each variant's values."""
         fields = dict(each.fields)
         for name, absent in hide.items():
-            built = getattr(self._model, name)[each.geoms]
+            built = getattr(self.model, name)[each.geoms]
             values = fields.get(name, built[None])
             present = each.present.reshape(*each.present.shape, *[1] * (built.ndim - 1))
             fields[name] = np.where(present, values, absent)

@@ -93,16 +93,20 @@ class Renderer:
         """Compile and return the model now, so that the first picture need not read its files."""
         return self._model
 
-    def capture(self, envs: Tensor) -> FramePoses:
-        """Copy to the host what pictures show of the envs at the positions `envs`."""
-        sights = self.sights.map(lambda each: each[envs].cpu())
+    def gather(self, envs: Tensor | slice) -> Sights:
+        """Return the sights of some envs on the device, with a row for each marker at the end."""
+        sights = self.sights.map(lambda each: each[envs])
         rows = [sights.bodies]
         for marker in self.appearance.markers:
-            points = marker.field.value[envs, None].cpu()
+            points = marker.field.value[envs, None]
             rows.append(Pose(torch.nn.functional.pad(points, (0, 3 - points.shape[2]))).raw_pose)
+        return sights._replace(bodies=torch.cat(rows, dim=1))
+
+    def capture(self, envs: Tensor) -> FramePoses:
+        """Copy to the host what pictures show of the envs at the positions `envs`."""
         body = self.appearance.camera.body
         camera_body = None if body is None else body.pose.raw_pose[envs].cpu()
-        return FramePoses(sights._replace(bodies=torch.cat(rows, dim=1)), camera_body)
+        return FramePoses(self.gather(envs).map(Tensor.cpu), camera_body)
 
     def draw(self, poses: FramePoses, index: int, size: Size, smooth: bool = True) -> np.ndarray:
         """Draw the env at `index` in `poses`, as uint8 RGB of shape `(height, width, 3)`.
@@ -151,8 +155,8 @@ class Renderer:
 
     def _built_color(self, body: str) -> Callable[[], Tensor]:
         """Make a function that gives the colour of a body's first geom, in each env's variant."""
-        roles, physics = self._roles, self.sights.physics
-        geoms = self._shown[self._model.geom_bodyid[self._shown] == self._model.body(body).id]
+        roles, physics = self.roles, self.sights.physics
+        geoms = self.shown[self._model.geom_bodyid[self.shown] == self._model.body(body).id]
         variants = self.appearance.variants.get(body)
         colors = np.zeros((1 if variants is None else variants.max() + 1, 4))
         for geom in geoms[::-1]:
@@ -180,20 +184,22 @@ class Renderer:
             raise ValueError(f"the first picture reads the model's files again: {error}") from None
 
     @cached_property
-    def _roles(self) -> Mapping[str, np.ndarray]:
+    def roles(self) -> Mapping[str, np.ndarray]:
+        """What each geom of the model for pictures is to the scene, as `Appearance.roles` says."""
         return self.appearance.roles(self._model, self._buffers, self._solids.values())
 
     @cached_property
-    def _shown(self) -> np.ndarray:
-        return shown_geoms(self._model, self._roles)
+    def shown(self) -> np.ndarray:
+        """The ids of the geoms that pictures show."""
+        return shown_geoms(self._model, self.roles)
 
     @cached_property
     def scenery(self) -> "Scenery":
         """The geoms that show, in the form that ray tracers take."""
         from simstate.engines.mjwarp.scenery import Scenery  # loads MuJoCo Warp
 
-        markers = (self._roles["row"][self._shown] >= self._buffers.bodies.shape[1]).sum()
-        return Scenery(self._model, self._shown, self._roles, int(markers), self._context.device)
+        markers = (self.roles["row"][self.shown] >= self._buffers.bodies.shape[1]).sum()
+        return Scenery(self._model, self.shown, self.roles, int(markers), self._context.device)
 
     def _view(self, tracer: "RayTracer", body: Pose | None) -> tuple[Pose, float]:
         """Return the camera's pose, and the distance to its target."""
@@ -202,7 +208,7 @@ class Renderer:
         target = camera.target
         if eye is None or target is None:
             geoms = tracer.placement.to_host()[0]
-            grown = abs(geoms["size"] - self._model.geom_size[self._shown]).sum(axis=1)
+            grown = abs(geoms["size"] - self._model.geom_size[self.shown]).sum(axis=1)
             box = self._bounds(geoms["pos"], np.where(geoms["is_shown"], grown, np.nan))
             eye, target = default_view(self._start_box, box, camera.fov)
         pose = looking_at(eye, target)
@@ -215,7 +221,7 @@ class Renderer:
         """The corners of a box around the new scene, within which the default view stays still."""
         data = mujoco.MjData(self._model)
         mujoco.mj_kinematics(self._model, data)
-        low, high = self._bounds(data.geom_xpos[self._shown])
+        low, high = self._bounds(data.geom_xpos[self.shown])
         margin = min((high - low).max(), _MARGIN) or _MARGIN
         return np.stack([low - margin, high + margin])
 
@@ -225,8 +231,8 @@ class Renderer:
         The arguments have a row for each geom of the scenery. One may have `grown` by some metres
         since the build, and a hidden one has NaN there.
         """
-        radii = self._model.geom_rbound[self._shown] + grown
-        counts = (self._model.geom_bodyid[self._shown] > 0) & np.isfinite(radii)
+        radii = self._model.geom_rbound[self.shown] + grown
+        counts = (self._model.geom_bodyid[self.shown] > 0) & np.isfinite(radii)
         if not counts.any():
             return np.zeros((2, 3))
         centres = centres[counts].astype(float)

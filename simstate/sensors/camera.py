@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
@@ -24,6 +24,9 @@ from simstate.sensors.base import PICTURES, Host, SensorKind
 from simstate.structs.base import Bindings, Struct
 from simstate.structs.contents import Contents
 from simstate.structs.frames import Frame
+
+if TYPE_CHECKING:
+    from simstate.engines.mjwarp.raytracer import RayTracer
 
 wp.set_module_options(MODULE)
 
@@ -197,6 +200,7 @@ class Cameras(SensorKind):
         super().__init__(contents)
         self._setups: dict[str, CameraSetup] = {}
         self._films: list[_Film] = []
+        self._previews: dict[str, RayTracer] = {}
         self._poses: dict[str, Tensor] = {}
 
     def add(self, name: str, setup: CameraSetup) -> Camera:
@@ -215,6 +219,7 @@ class Cameras(SensorKind):
     def bind(self, host: Host) -> None:
         self._context = context = host.context
         tensor = partial(torch.tensor, dtype=torch.float32, device=context.device)
+        self._renderer = host.renderer
         self._films = []
         for name, setup in self._setups.items():
             camera = self.handles[name]
@@ -231,7 +236,31 @@ class Cameras(SensorKind):
         for film in (each for each in self._films if each.read_in_hooks):
             film.draw(film.read_in_hooks)
 
+    def preview(self, name: str, env: int, channel: int) -> tuple[Tensor, Tensor]:
+        """Draw one channel of a camera in one env alone. The links' poses must be current.
+
+        Returns:
+            The camera's pose in the world frame, `(7,)`, and a copy of the picture.
+        """
+        from simstate.engines.mjwarp.raytracer import RayTracer  # loads MuJoCo Warp
+
+        if name not in self._previews:
+            setup = self._setups[name]
+            scenery = self._renderer.scenery
+            self._previews[name] = RayTracer(scenery, setup.lens, 1, setup.has_shadows)
+        tracer = self._previews[name]
+        sights = self._renderer.sights.map(lambda each: each[env, None])
+        poses = self.handles[name].pose.raw_pose[env, None]
+        tracer.placement.update(sights)
+        tracer.draw(poses.new_full((1,), channel, dtype=torch.int32), poses, sights)
+        return poses[0], tracer.pictures[channel][0].clone()
+
+    def lens_of(self, name: str) -> Lens:
+        """Return a camera's lens."""
+        return self._setups[name].lens
+
     def close(self) -> None:
+        self._previews.clear()
         for film in self._films:
             vars(film).clear()  # a handle outlives its scene, and holds its film
 

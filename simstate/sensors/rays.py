@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from simstate.engines.mjwarp.rays import Targets
 
 _MOST_POINTS = 2**20
+_ALMOST = 1 - 1e-5  # of a sensor's reach, which a miss has but for rounding
 
 
 class Rays(Struct):
@@ -149,6 +150,15 @@ class _RayKind(SensorKind):
             self._stepper.make_current(POSES)
         for cast, frame in self._casts:
             cast(frame.pose.raw_pose)
+
+    def hits(self, envs: slice) -> list[Tensor]:
+        """Return each sensor's `points` in some envs, with NaN where a ray meets nothing."""
+        found = []
+        for name, caster in self._casters.items():
+            views = self._contents.bindings[self.handles[name]]
+            is_hit = views["lengths"].read()[envs] < _ALMOST * caster.reach
+            found.append(torch.where(is_hit[..., None], views["points"].read()[envs], torch.nan))
+        return found
 
     def _counts(self, model: mujoco.MjModel) -> np.ndarray:
         """Return a mask of the geoms that this kind of sensor can hit."""

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from simstate.compute.tensors import as_tensor
 from simstate.random.counters import as_counter, resolve_seed, signed
 from simstate.vector.task import Task
 
-RENDER_MODES = ["rgb_array", "rgb_array_list"]
+RENDER_MODES = ["human", "rgb_array", "rgb_array_list"]
 
 
 class Default(Enum):
@@ -49,8 +50,15 @@ def resolve_length(length: int | Default | None, task: Task, stagger: bool) -> i
 def resolve_render_mode(mode: str | None) -> str | None:
     """Return a render mode, and raise if it is not one that an env has."""
     if mode is not None and mode not in RENDER_MODES:
-        raise ValueError(f"render_mode must be 'rgb_array', 'rgb_array_list' or None, got {mode!r}")
+        raise ValueError(
+            f"render_mode must be 'human', 'rgb_array', 'rgb_array_list' or None, got {mode!r}"
+        )
     return mode
+
+
+def installed_render_modes() -> list[str]:
+    """List the modes that work without a further extra. Gymnasium's `check_env` tries each."""
+    return [mode for mode in RENDER_MODES if mode != "human" or find_spec("viser")]
 
 
 def has_own_option(task_class: type[Task], name: str) -> bool:

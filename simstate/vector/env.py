@@ -26,9 +26,9 @@ from simstate.scene.state import as_snapshot
 from simstate.vector.actions import ActionBuffer, action_space_of
 from simstate.vector.agents import Agents, agents_of
 from simstate.vector.arguments import (
-    RENDER_MODES,
     Default,
     has_own_option,
+    installed_render_modes,
     parse_reset,
     refuse_own_on_fault,
     resolve_length,
@@ -74,7 +74,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         nconmax: Each env's room for contacts at first, in place of the task's.
         njmax: Each env's room for constraint rows at first, in place of the task's.
         on_fault: "warn", "raise" or "ignore".
-        render_mode: "rgb_array", "rgb_array_list" or `None`.
+        render_mode: "human" for the viewer in a browser, "rgb_array", "rgb_array_list" or `None`.
         **task_options: The keywords of the task's constructor.
 
     Attributes:
@@ -109,6 +109,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         backend = resolve_backend(backend)
         self._mode = mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
+        if self.render_mode == "human":  # a missing extra is reported before the build
+            from simstate.viewer.live import LiveViewer
         self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
         refuse_own_on_fault(task_spec.task_class)
         if compile is not None and has_own_option(task_spec.task_class, "compile"):
@@ -162,7 +164,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self.single_observation_space = self.runner.observation_space
         self.metadata = {
             "autoreset_mode": mode,
-            "render_modes": list(RENDER_MODES),
+            "render_modes": installed_render_modes(),
             "render_fps": max(round(1 / task.dt), 1),
         }
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -171,6 +173,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._planner: Planner | None = None
         self._rollouts = weakref.WeakSet[Rollout[Any]]()
         super().reset(seed=cast(int, task.rng.seed))  # so `np_random_seed` reads it back too
+        if self.render_mode == "human":
+            LiveViewer(self)
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -225,6 +229,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._started = True
             if self._frame_lists is not None:
                 self._frame_lists.add(self._frames(), request.mask, request.mask)
+            self.runner.show_state(was_written=True)
             return observation, {}
 
     def step(self, actions: Any) -> Transition:  # type: ignore[override]
@@ -240,11 +245,14 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 If the task has several agents, `info["agents"]` has the results of each.
         """
         runner = self.runner
+        if runner.watcher is not None and not runner.is_capturing_rollout:
+            runner.watcher.before_step()  # outside the lock, so that a pause stops no other env
         with self._context.lock:
             self._check_started("step")
             transition = runner.step(runner.episodes.actions.check(actions))
             if self._frame_lists is not None:
                 self._frame_lists.add(self._frames(), self.episode_step == 0)
+            runner.show_step(transition)
             if not runner.is_in_rollout:
                 runner.reporter.poll()
                 self._context.refusals.poll()
@@ -270,7 +278,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         if not callable(function):
             raise TypeError(f"capture takes a function of no arguments, got {function!r}")
         is_eager = not self.graph or self._frame_lists is not None
-        rollout = Rollout(self.runner, function, partial(self._check_started, "rollout"), is_eager)
+        check = partial(self._check_started, "rollout")
+        rollout = Rollout(self.runner, function, check, is_eager, is_watched=True)
         self._rollouts.add(rollout)
         return rollout
 
@@ -314,7 +323,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 raise gym.error.ResetNeeded("call reset() before restoring only some of the envs")
             self.runner.state.restore(snapshot, mask, env_ids, keep, only)
             self._started = True
-            return self.runner.resume()
+            observation = self.runner.resume()
+            self.runner.show_state(was_written=True)
+            return observation
 
     def rollout(
         self,
@@ -360,11 +371,16 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         Returns:
             For each env, an RGB picture as uint8 of shape `(height, width, 3)`. With
                 "rgb_array_list" each has a list of its pictures since the last call or its reset.
+                With "human" it brings the viewer up to date, as every step does, and gives `None`.
         """
         if self.render_mode is None:
             gym.logger.warn("render() gives None unless the env has render_mode='rgb_array'")
             return None
         self.runner.refuse_in_rollout("render()")
+        if self.render_mode == "human":
+            with self._context.lock:
+                self.runner.show_state(was_written=False)
+            return None
         frames: Sequence[Any]
         if self._frame_lists is None:
             frames = self._frames()
@@ -383,6 +399,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self.runner.reporter.poll()
 
     def close_extras(self, **kwargs: Any) -> None:
+        if self.runner.watcher is not None:
+            self.runner.watcher.close()
         try:
             self.scene.close()
         finally:

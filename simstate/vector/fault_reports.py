@@ -62,7 +62,11 @@ _CAUSES = {
 
 
 class FaultReporter:
-    """Warns or raises for the faults that kernels write into `reports`, in host memory."""
+    """Warns or raises for the faults that kernels write into `reports`, in host memory.
+
+    Attributes:
+        latest: The last report of each env that `poll` has found, or 0, of shape `(num_envs,)`.
+    """
 
     def __init__(self, on_fault: str, simulation: Simulation) -> None:
         self.on_fault = one_of("on_fault", on_fault, ("warn", "raise", "ignore"))
@@ -72,6 +76,7 @@ class FaultReporter:
         self._stepper = simulation.stepper
         self._device = simulation.device
         self._reports = self.reports.numpy()
+        self.latest = np.zeros_like(self._reports)
         self._muted = set[tuple[Fault, str]]()
 
     def forget(self) -> None:
@@ -95,6 +100,7 @@ class FaultReporter:
         envs = np.flatnonzero(arrived)
         reports = arrived[envs]
         self._reports[envs] = 0
+        self.latest[envs] = reports
         if self.on_fault == "ignore":
             return
         found = dict(self._describe(envs, reports))

@@ -21,16 +21,23 @@ class Rollout(Generic[T]):
 
     The first call runs the function itself, which loads its kernels, and the second captures it.
     That is done again once the engine has grown, or the observers, the grad mode or a wrapper's
-    settings have changed.
+    settings have changed. While a viewer slows the env down or pauses it, a function that
+    `is_watched` runs itself too, and its graph waits.
     """
 
     def __init__(
-        self, runner: Runner, function: Callable[[], T], check: Callable[[], None], is_eager: bool
+        self,
+        runner: Runner,
+        function: Callable[[], T],
+        check: Callable[[], None],
+        is_eager: bool,
+        is_watched: bool = False,
     ) -> None:
         self._runner = runner
         self._function = function
         self._check_env = check
         self._is_eager = is_eager
+        self._is_watched = is_watched
         self._warm_for: tuple[Any, ...] | None = None
         self._graph: CudaGraph[T] | None = None
         self._trace = RolloutTrace()
@@ -44,8 +51,11 @@ class Rollout(Generic[T]):
             observers = list(runner.observers)
             modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
             conditions = (simulation.engine.overflows.capacities, observers, modes)
-            if self._is_eager or conditions != self._warm_for or not self._trace.still_holds():
+            watcher = runner.watcher if self._is_watched else None
+            is_new = self._is_eager or conditions != self._warm_for or not self._trace.still_holds()
+            if is_new:
                 self.release()
+            if is_new or (watcher is not None and watcher.wants_every_step):
                 with runner.rollout():
                     result = _copy(self._function())
                 self._warm_for = conditions
@@ -55,6 +65,8 @@ class Rollout(Generic[T]):
                 result = _copy(self._graph.replay())
                 drain(observers, _copy(self._trace.samples))
                 simulation.stepper.update_shared_buffers()
+                if watcher is not None:
+                    watcher.after_steps(self._trace.results, is_replay=True)
             runner.reporter.poll()
             simulation.context.refusals.poll()
             return result

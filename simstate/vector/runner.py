@@ -52,16 +52,45 @@ class Observer(Protocol):
         """Take the samples of the steps just taken, in order. It may keep them."""
 
 
+class Watcher(Protocol):
+    """Shows an env to a person, who may hold it up. No graph holds any of its work.
+
+    So unlike an `Observer` it comes and goes without a capture, and sees a replayed rollout only at
+    its end. All but `before_step` run with the scene's lock held.
+    """
+
+    @property
+    def wants_every_step(self) -> bool:
+        """Whether a rollout should now run step by step, and not as its graph."""
+
+    def before_step(self) -> None:
+        """Return when the next step may be taken."""
+
+    def select(self, transition: Transition) -> Any:
+        """Return what `after_steps` needs of a step's results, without any work on the device."""
+
+    def after_steps(self, results: Sequence[Any], is_replay: bool) -> None:
+        """Take what `select` gave for the steps just taken. A replay overwrites the last one's."""
+
+    def show(self, was_written: bool) -> None:
+        """Show the present state, which a reset or a restore has replaced if it `was_written`."""
+
+    def close(self) -> None:
+        """Stop showing the env."""
+
+
 @dataclass
 class RolloutTrace:
     """What the capture of a rollout learns besides its graph.
 
     Attributes:
         samples: For each step, every observer's sample, which each replay fills anew.
+        results: For each step, what the watcher selected of it, which each replay fills anew.
         assumptions: What each function that was given to `Runner.assume` returned.
     """
 
     samples: list[list[Any]] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
     assumptions: dict[Callable[[], list[Any]], list[Any]] = field(default_factory=dict)
 
     def still_holds(self) -> bool:
@@ -95,6 +124,7 @@ class Runner:
 
     Attributes:
         observers: Those who see each step. Add and remove them between steps.
+        watcher: The viewer, if there is one.
     """
 
     def __init__(
@@ -112,6 +142,7 @@ class Runner:
         self.episodes = episodes
         self.reporter = reporter
         self.observers: list[Observer] = []
+        self.watcher: Watcher | None = None
         self._device = device = simulation.device
         self._trace: RolloutTrace | None = None  # while a rollout is being captured
         self._step_for_graph = partial(episodes.step, will_be_copied=True)
@@ -206,6 +237,20 @@ class Runner:
         else:
             self._trace.samples.append(samples)
         return transition
+
+    def show_step(self, transition: Transition) -> None:
+        """Give the watcher a step's results, or keep them for it in the rollout being captured."""
+        if self.watcher is not None:
+            results = self.watcher.select(transition)
+            if self._trace is None:
+                self.watcher.after_steps([results], is_replay=False)
+            else:
+                self._trace.results.append(results)
+
+    def show_state(self, was_written: bool) -> None:
+        """Have the watcher show the present state, which is new if it `was_written`."""
+        if self.watcher is not None:
+            self.watcher.show(was_written)
 
     def step_unobserved(self) -> Transition:
         """Take a step with the actions of the last one, which no observer sees."""

@@ -88,7 +88,7 @@ class TaskEnv(gym.Env[Any, Any]):
 
         Returns:
             An RGB picture as uint8 of shape `(height, width, 3)`, or with "rgb_array_list" a list
-                of those since the last call or reset.
+                of those since the last call or reset. With "human" it is `None`.
         """
         frames = self._batch.render()
         return None if frames is None else frames[0]

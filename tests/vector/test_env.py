@@ -406,7 +406,7 @@ def test_calls_out_of_order():
         ({"env_offset": -1}, ValueError, "env_offset"),
         ({"graph": True}, ValueError, "needs a CUDA device"),
         ({"max_episode_steps": 5}, ValueError, "pass episode_length"),
-        ({"render_mode": "human"}, ValueError, "must be 'rgb_array', 'rgb_array_list' or"),
+        ({"render_mode": "ansi"}, ValueError, "must be 'human', 'rgb_array', 'rgb_"),
         ({"speed": 2}, TypeError, "speed"),
     ],
 )

@@ -16,6 +16,7 @@ from simstate.compute.memory import explain_out_of_memory
 from simstate.compute.streams import Branch, is_capturing, joined_capture, warp_scope
 from simstate.engines.exchange import Exchange, start_engine
 from simstate.engines.mjwarp import capacities, constants, overflow, private
+from simstate.engines.mjwarp.contact_list import list_contacts
 from simstate.engines.mjwarp.contacts import ContactSums, net_of_adhesion
 from simstate.engines.mjwarp.dispatch import Changes, Dispatcher, Launch, Stage
 from simstate.engines.mjwarp.plan import check_ordered_atomics, host_model, make_plan, put_model
@@ -85,6 +86,8 @@ class MujocoWarpEngine:
         self._joined_graphs: list[wp.Graph] = []
         self._is_beside = False  # whether a branch is being recorded, which has joined the capture
         self._outgrown: list[mjw.Data] = []
+        self._sensors_collide = needs_constraints(model)
+        self._keeps_forces = True  # whether no read, in a graph or not, replaces a step's contacts
         if plan.determinism & mjw.DeterminismType.ATOMICS:
             capture = partial(self._graph, mjw.step)
             check_ordered_atomics(plan, settings.guarantee, num_envs, capture)
@@ -145,11 +148,20 @@ class MujocoWarpEngine:
         self._exchange.pull_links()
 
     def refresh_sensors(self) -> None:
+        self._keeps_forces = not self._sensors_collide
         self._refresh(self._sensor_stage)
 
     def sum_contacts(self) -> None:
         if self._sum_contacts is not None:
             self._run(self._sum_contacts)
+
+    def list_contacts(self, envs: slice) -> Tensor:
+        """List the last substep's own, but with no forces once a sensor's read has collided."""
+        worlds = range(self.data.nworld)[envs]
+        rows = self.contact_sums.new_full((len(worlds), self.data.njmax, 6), math.nan)
+        with warp_scope(self._device):
+            list_contacts(self.model, self.data, worlds.start, self._keeps_forces, rows)
+        return rows
 
     def motion_axes(self) -> tuple[Tensor, Tensor]:
         return self._axes

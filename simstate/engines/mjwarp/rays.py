@@ -4,7 +4,7 @@ It needs only the bodies' poses, and takes no account of the ground's size: a ra
 that it crosses, and a height scan looks up one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from simstate.compute.launch import MODULE, Launcher
 from simstate.engines.mjwarp import private
 from simstate.engines.mjwarp.meshes import Meshes
 from simstate.engines.protocol import Buffers
-from simstate.engines.shapes import GEOM_FIELDS, Shapes
 from simstate.engines.surface import (
     FARTHEST,
     Grid,
@@ -238,7 +237,7 @@ class Targets:
             kind = int(model.geom_type[geom])
             is_plane = kind == _GEOM.mjGEOM_PLANE
             row = buffers.body_rows[model.geom_bodyid[geom]]
-            for columns, form in _forms(model, geom, buffers.shapes):
+            for columns, form in buffers.shapes.forms(geom):
                 kinds.append((kind, row, meshes.id_of(kind, form["geom_dataid"]), *columns))
                 size = form["geom_size"] * (not (is_plane and endless_planes))
                 bound = np.inf if is_plane else 1.001 * form["geom_rbound"]
@@ -275,18 +274,3 @@ class Targets:
     def _launcher(self, kernel: wp.Kernel, pattern: Tensor, *more: Any) -> Any:
         launch = Launcher(kernel, self._device, (pattern, *more, *self._fixed))
         return partial(launch, (self._num_envs, len(pattern)))
-
-
-def _forms(
-    model: mujoco.MjModel, geom: int, shapes: Shapes
-) -> Iterator[tuple[tuple[int, int, int], dict[str, Any]]]:
-    """List the forms that a geom can have, each as its last whole numbers and its fields."""
-    body = int(model.geom_bodyid[geom])
-    if (variants := shapes.variants.get(body)) is None:
-        sized = shapes.column(body) if body in shapes else -1
-        yield (sized, -1, 0), {name: getattr(model, name)[geom] for name in GEOM_FIELDS}
-        return
-    slot = geom - variants.geoms[0]
-    for index in np.flatnonzero(variants.present[:, slot]):
-        fields = {name: values[index, slot] for name, values in variants.fields.items()}
-        yield (-1, shapes.column(body), int(index)), fields

@@ -1,0 +1,86 @@
+"""Plots the reward and the values of `info` of one env, step by step."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import viser
+from torch import Tensor
+
+from simstate.storage.text import printable
+from simstate.vector.results import Transition, named_leaves, without_masks
+
+REWARD = "reward"
+_INFO = "info/"
+_WIDEST = 12  # numbers in an env's row of an entry, each of which gets a plot
+_KEPT = 300  # steps
+_HEIGHT = 130  # pixels
+
+
+def plotted(transition: Transition) -> dict[str, Tensor]:
+    """Name the tensors of a step that have a few numbers for each env. It copies nothing."""
+    _, reward, _, _, info = transition
+    info = without_masks(info.get("final_info", info))  # which is whole where an episode ends
+    leaves = named_leaves(info, _INFO)
+    narrow = {k: x for k, x in leaves.items() if 0 < math.prod(x.shape[1:]) <= _WIDEST}
+    return {REWARD: reward, **narrow}
+
+
+def rows_of(steps: Sequence[Mapping[str, Tensor]], env: int) -> dict[str, Tensor]:
+    """Gather one env's rows of what `plotted` gave, on the device, with the steps first."""
+    names = [name for name in steps[-1] if all(name in step for step in steps)]
+    if len(steps) == 1:
+        return {name: steps[0][name][env, None] for name in names}
+    return {name: torch.stack([step[name] for step in steps])[:, env] for name in names}
+
+
+class Plots:
+    """A plot of the reward, and one of an entry of `info` that a list chooses.
+
+    They go where the panel now adds things. It works on the host alone.
+
+    Attributes:
+        choice: That list.
+        history: The number of each of the latest steps, with its values by name.
+    """
+
+    def __init__(self, gui: viser.GuiApi) -> None:
+        self.history: deque[tuple[int, dict[str, float]]] = deque(maxlen=_KEPT)
+        self._reward = _add_plot(gui, REWARD, "#1c7ed6")
+        self.choice = gui.add_dropdown("Info", [""], visible=False)
+        self._info = _add_plot(gui, "value", "#e8590c")
+        self._info.visible = False
+        self.choice.on_update(lambda _: self.draw())
+
+    def add(self, numbers: Sequence[int], rows: Mapping[str, np.ndarray]) -> None:
+        """Add the steps that have these `numbers`, from what `rows_of` gave."""
+        columns = {}
+        for name, values in rows.items():
+            label = printable(name)
+            for index, column in enumerate(values.reshape(len(values), -1).T.astype(float)):
+                columns[label if values.ndim == 1 else f"{label}[{index}]"] = column.tolist()
+        steps = (dict(zip(columns, x, strict=True)) for x in zip(*columns.values(), strict=True))
+        self.history.extend(zip(numbers, steps, strict=True))
+        names = tuple(name.removeprefix(_INFO) for name in columns if name != REWARD)
+        if names and names != self.choice.options:
+            self.choice.options = names
+            self.choice.visible = self._info.visible = True
+
+    def draw(self) -> None:
+        """Send both plots."""
+        history = list(self.history)
+        steps = np.array([number for number, _ in history], float)
+        for plot, name in ((self._reward, REWARD), (self._info, _INFO + self.choice.value)):
+            values = np.array([each.get(name, math.nan) for _, each in history], float)
+            is_finite = np.isfinite(values)
+            plot.data = (steps[is_finite], values[is_finite])
+
+
+def _add_plot(gui: viser.GuiApi, label: str, color: str) -> Any:
+    series: Any = ({"label": "step"}, {"label": label, "stroke": color, "width": 1.5})
+    axes: Any = ({"size": 28}, {"size": 48})
+    empty = (np.zeros(0), np.zeros(0))
+    return gui.add_uplot(empty, series, scales={"x": {"time": False}}, axes=axes, height=_HEIGHT)
