@@ -12,8 +12,9 @@ from simstate.viewer import meshes
 from simstate.viewer.frames import Frame
 from simstate.viewer.pieces import Piece
 
-FARTHEST = 1e6  # m; what lies beyond, or is not finite, is not drawn
+_FARTHEST = 1e6  # m; what lies beyond, or is not finite, is not drawn
 _AT_REST = np.array([0, 0, 0, 1, 0, 0, 0], np.float32)
+_UP = np.array([0, 0, 1], np.float32)
 _DETAILED_UP_TO = 4  # envs, beyond which the browser simplifies distant meshes
 
 
@@ -67,7 +68,7 @@ class Bodies:
         self._radius = column("radius", np.float32)
         self._rgba = column("rgba", np.float32, 4)
         self._stretch = column("stretch", np.float32, 3, 3)
-        self._axis = column("shift", np.float32, 1) * _rotate(self._quat, np.float32([0, 0, 1]))
+        self._axis = column("shift", np.float32, 1) * _rotate(self._quat, _UP)
         self._size_columns = column("size_column", int)
         self._variant_columns = column("variant_column", int)
         self._variants = column("variant", int)
@@ -80,9 +81,8 @@ class Bodies:
         count = len(frame.envs)
         world = np.broadcast_to(_AT_REST, (count, 1, 7))
         poses = np.concatenate([frame.bodies, world], axis=1)  # the row -1
-        is_sound = (abs(poses) < FARTHEST).all(axis=2)
-        poses = np.where(is_sound[..., None], poses, _AT_REST)[:, self._rows]
-        is_shown = is_sound[:, self._rows]
+        is_shown = is_sound(poses)[:, self._rows]
+        poses = np.where(is_shown[..., None], poses[:, self._rows], _AT_REST)
 
         sizes = np.repeat(self._size[None], count, axis=0)
         sized = self._size_columns >= 0
@@ -167,9 +167,13 @@ class Bodies:
         if look.make_texture is not None:
             glb = meshes.to_glb(mesh, look.make_texture(), piece.rgba)
             return self._scene.add_batched_glb(name, glb, **options)
-        return self._scene.add_batched_meshes_simple(
-            name, mesh.vertices, mesh.faces, side="double", **options
-        )
+        options["side"] = "front" if mesh.has_outside else "double"
+        return self._scene.add_batched_meshes_simple(name, mesh.vertices, mesh.faces, **options)
+
+
+def is_sound(rows: np.ndarray) -> np.ndarray:
+    """Return a mask of the points or poses that are finite, and near enough to be drawn."""
+    return np.asarray((abs(rows) < _FARTHEST).all(axis=-1))
 
 
 def to_linear(rgb: np.ndarray) -> np.ndarray:

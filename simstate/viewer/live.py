@@ -94,7 +94,9 @@ class LiveViewer:
             gui.add_button("Reset").on_click(lambda _: self.ask_for_reset())
         count = simulation.num_envs
         with gui.add_folder("Envs", visible=count > 1):
-            self.env_id = gui.add_number("Env", offset, min=offset, max=offset + count - 1, step=1)
+            self.env_id: Any = gui.add_number(
+                "Env", offset, min=offset, max=offset + count - 1, step=1
+            )
             sizes = sorted({min(size, count) for size in _GRIDS})
             self.grid = gui.add_dropdown("Envs shown", [str(size) for size in sizes])
             jumps = gui.add_button_group("Jump to", ["Lowest reward", "Fault"])

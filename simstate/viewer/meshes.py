@@ -29,6 +29,12 @@ class Mesh(NamedTuple):
     faces: np.ndarray
     uv: np.ndarray | None = None
 
+    @property
+    def has_outside(self) -> bool:
+        """Whether it encloses a volume, so that the backs of its triangles need not be drawn."""
+        corners = self.vertices[self.faces] - self.vertices.mean(axis=0)
+        return bool(np.linalg.det(corners).sum() > 0)
+
 
 def unit_mesh(kind: int) -> Mesh:
     """Return a plane, a box, a cylinder or a sphere that reaches from -1 to 1."""
@@ -139,7 +145,7 @@ def to_glb(mesh: Mesh, pixels: np.ndarray, rgba: np.ndarray) -> bytes:
         alphaMode="BLEND" if rgba[3] < 1 else "OPAQUE",
         metallicFactor=0.0,
         roughnessFactor=1.0,
-        doubleSided=True,
+        doubleSided=not mesh.has_outside,
     )
     visual = TextureVisuals(uv=mesh.uv * [1, -1] + [0, 1], material=material)  # its v points up
     textured = trimesh.Trimesh(mesh.vertices, mesh.faces, visual=visual, process=False)

@@ -9,7 +9,7 @@ import viser
 
 from simstate.engines.optics import Lens
 from simstate.storage.text import printable
-from simstate.viewer.bodies import FARTHEST
+from simstate.viewer.bodies import is_sound
 from simstate.viewer.frames import Frame
 from simstate.viewer.pieces import distinct_color
 
@@ -21,7 +21,7 @@ _UNIT_FORCE = 1.0  # N, from which an arrow grows with the logarithm of its forc
 _ARROW = 0.045  # for each factor of e
 _SHAFT = 0.003
 _CONTACT = 0.016
-_POINT = 0.012
+_POINT = 0.008
 _CAMERA = 0.03
 _SHOWN_WIDTH = 256  # pixels, up to which a small picture is enlarged so that it stays sharp
 _ID_COLORS = np.array([(0, 0, 0), *map(distinct_color, range(1, 256))]) * 255
@@ -70,7 +70,7 @@ class Overlays:
 
     def show_contacts(self, contacts: np.ndarray, offsets: np.ndarray) -> None:
         """Draw the rows of `Frame.contacts`, with each env moved by its row of `offsets`."""
-        is_used = (abs(contacts[..., :3]) < FARTHEST).all(axis=2)
+        is_used = is_sound(contacts[..., :3])
         points = (contacts[..., :3] + offsets[:, None])[is_used]
         forces = contacts[..., 3:][is_used].astype(float)
         newtons = np.linalg.norm(forces, axis=1, keepdims=True)
@@ -83,8 +83,8 @@ class Overlays:
 
     def show_points(self, points: np.ndarray, offsets: np.ndarray) -> None:
         """Draw the rows of `Frame.points`, with each env moved by its row of `offsets`."""
-        lift = [0, 0, _POINT * self._size / 2]  # or the ground would hide half of each
-        is_hit = (abs(points) < FARTHEST).all(axis=2)
+        lift = [0, 0, _POINT * self._size]  # or the ground would hide half of each
+        is_hit = is_sound(points)
         self._points.points = (points + offsets[:, None] + lift)[is_hit].astype(np.float32)
 
     def show_cameras(self, frame: Frame, offset: np.ndarray, are_shown: bool) -> None:
@@ -94,7 +94,7 @@ class Overlays:
             if not panel.visible:
                 continue
             pose, picture = frame.pictures[name]
-            if (abs(pose) < FARTHEST).all():
+            if is_sound(pose):
                 frustum.position = pose[:3] + offset
                 frustum.wxyz = pose[3:]
             if not np.array_equal(picture, self._pictures.get(name, ())):

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from simstate.viewer.server import Server
 
@@ -46,7 +47,7 @@ class Pace:
         self._pause = gui.add_button("Pause")
         self._pause.on_click(lambda _: self.set_paused(not self.is_paused))
         gui.add_button("Step").on_click(lambda _: self.grant_step())
-        self.speed = gui.add_dropdown("Speed", list(SPEEDS), initial_value=speed)
+        self.speed: Any = gui.add_dropdown("Speed", list(SPEEDS), initial_value=speed)
         self.speed.on_update(lambda _: self.wake())
         if needs_a_tab:
             server.on_tabs(self._let_go)

@@ -117,7 +117,7 @@ def collision_pieces(simulation: Simulation) -> list[Piece]:
     is_solid[terrain_geoms(model)] = False
     if any(piece.is_ground for piece in pieces):
         is_solid &= (model.geom_type != GEOM.mjGEOM_PLANE) | (model.geom_bodyid > 0)
-    for geom in np.flatnonzero(is_solid):
+    for geom in np.flatnonzero(is_solid).tolist():
         body = model.geom_bodyid[geom]
         row = buffers.body_rows[body]
         known = {"row": row, "rgba": np.array([*distinct_color(row + 1), 1])}

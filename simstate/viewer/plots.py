@@ -17,7 +17,7 @@ REWARD = "reward"
 _INFO = "info/"
 _WIDEST = 12  # numbers in an env's row of an entry, each of which gets a plot
 _KEPT = 300  # steps
-_HEIGHT = 130  # pixels
+_HEIGHT = 110  # pixels
 
 
 def plotted(transition: Transition) -> dict[str, Tensor]:
@@ -37,6 +37,31 @@ def rows_of(steps: Sequence[Mapping[str, Tensor]], env: int) -> dict[str, Tensor
     return {name: torch.stack([step[name] for step in steps])[:, env] for name in names}
 
 
+class Plot:
+    """A plot of one value against the step, where the panel now adds things.
+
+    Attributes:
+        handle: The plot in viser.
+    """
+
+    def __init__(self, gui: viser.GuiApi, label: str, color: str = "#1c7ed6") -> None:
+        line = {"label": printable(label), "stroke": color, "width": 1.5, "points": {"show": False}}
+        series: Any = ({"label": "step"}, line)
+        axes: Any = ({"size": 30}, {"size": 50})
+        self.handle = gui.add_uplot(
+            _drawable(np.zeros(0), np.zeros(0)),
+            series,
+            scales={"x": {"time": False}},
+            axes=axes,
+            height=_HEIGHT,
+            padding=(10, 12, 0, 0),
+        )
+
+    def show(self, steps: np.ndarray, values: np.ndarray) -> None:
+        """Replace the line. `steps` must rise, and values that are not finite are left out."""
+        self.handle.data = _drawable(steps, values)
+
+
 class Plots:
     """A plot of the reward, and one of an entry of `info` that a list chooses.
 
@@ -49,10 +74,10 @@ class Plots:
 
     def __init__(self, gui: viser.GuiApi) -> None:
         self.history: deque[tuple[int, dict[str, float]]] = deque(maxlen=_KEPT)
-        self._reward = _add_plot(gui, REWARD, "#1c7ed6")
+        self._reward = Plot(gui, REWARD)
         self.choice = gui.add_dropdown("Info", [""], visible=False)
-        self._info = _add_plot(gui, "value", "#e8590c")
-        self._info.visible = False
+        self._info = Plot(gui, "value", "#e8590c")
+        self._info.handle.visible = False
         self.choice.on_update(lambda _: self.draw())
 
     def add(self, numbers: Sequence[int], rows: Mapping[str, np.ndarray]) -> None:
@@ -67,7 +92,7 @@ class Plots:
         names = tuple(name.removeprefix(_INFO) for name in columns if name != REWARD)
         if names and names != self.choice.options:
             self.choice.options = names
-            self.choice.visible = self._info.visible = True
+            self.choice.visible = self._info.handle.visible = True
 
     def draw(self) -> None:
         """Send both plots."""
@@ -75,12 +100,11 @@ class Plots:
         steps = np.array([number for number, _ in history], float)
         for plot, name in ((self._reward, REWARD), (self._info, _INFO + self.choice.value)):
             values = np.array([each.get(name, math.nan) for _, each in history], float)
-            is_finite = np.isfinite(values)
-            plot.data = (steps[is_finite], values[is_finite])
+            plot.show(steps, values)
 
 
-def _add_plot(gui: viser.GuiApi, label: str, color: str) -> Any:
-    series: Any = ({"label": "step"}, {"label": label, "stroke": color, "width": 1.5})
-    axes: Any = ({"size": 28}, {"size": 48})
-    empty = (np.zeros(0), np.zeros(0))
-    return gui.add_uplot(empty, series, scales={"x": {"time": False}}, axes=axes, height=_HEIGHT)
+def _drawable(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return at least two finite points. With fewer, viser's plot loses its x axis for good."""
+    is_finite = np.isfinite(values)
+    x, y = steps[is_finite].astype(float), values[is_finite].astype(float)
+    return (x, y) if len(x) > 1 else (x.sum() + np.arange(2.0), np.full(2, y.sum()))

@@ -18,7 +18,7 @@ from simstate.sensors.camera import Cameras
 from simstate.sensors.rays import HeightScans, RayCasts
 from simstate.sensors.site import Site
 from simstate.storage.text import printable
-from simstate.viewer.bodies import FARTHEST, Bodies, Placed
+from simstate.viewer.bodies import Bodies, Placed, is_sound
 from simstate.viewer.frames import Frame, Wanted
 from simstate.viewer.overlays import Overlays
 from simstate.viewer.pieces import collision_pieces, visual_pieces
@@ -160,11 +160,11 @@ class Stage:
         anchors = np.tile(self._origin, (count, 1))
         if row >= 0:
             points = frame.bodies[:, row, :3]
-            is_sound = (abs(points) < FARTHEST).all(axis=1)
-            if is_sound[frame.focus]:
+            is_there = is_sound(points)
+            if is_there[frame.focus]:
                 self._origin = anchors[:] = points[frame.focus].astype(float)
             if not self._has_terrain and row == self._tasks_row:
-                anchors[is_sound, :2] = points[is_sound, :2]
+                anchors[is_there, :2] = points[is_there, :2]
         if self._aimed_for != (count, row):
             is_same_grid = self._aimed_for is not None and self._aimed_for[0] == count
             if not is_same_grid:
@@ -192,10 +192,10 @@ class Stage:
         view = self._viewpoint
         grid = box + np.stack([cells.min(axis=0), cells.max(axis=0)])
         eye, target = default_view(grid, grid, view.fov)
-        is_tasks = view.position is not None and row == self._tasks_row and not view.is_attached
-        if is_tasks and not cells.any():
-            shift = 0 if row >= 0 else self._origin
-            eye, target = view.position - shift, view.target - shift  # type: ignore[operator]
+        is_tasks = row == self._tasks_row and not view.is_attached and not cells.any()
+        if is_tasks and view.position is not None and view.target is not None:
+            shift = self._origin * (row < 0)
+            eye, target = view.position - shift, view.target - shift
         server = self._server.viser
         distance = float(np.linalg.norm(eye - target))
         cameras: list[Any] = [x.camera for x in server.get_clients().values()]
@@ -219,9 +219,9 @@ def _light(scene: viser.SceneApi) -> None:
     scene.configure_default_lights(enabled=False)
     scene.set_background_image(np.full((1, 1, 3), _SKY, np.uint8), format="png")
     scene.add_light_hemisphere(
-        "/sky", ground_color=(120, 120, 125), intensity=1.3, position=(0, 0, 1)
+        "/sky", ground_color=(170, 170, 175), intensity=1.7, position=(0, 0, 1)
     )
-    scene.add_light_directional("/sun", intensity=2.2, cast_shadow=True, position=(0.3, -0.5, 1))
+    scene.add_light_directional("/sun", intensity=2.0, cast_shadow=True, position=(0.3, -0.5, 1))
 
 
 def _without_markers(frame: Frame, rows: int) -> Frame:
