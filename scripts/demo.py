@@ -1,6 +1,7 @@
 """Steps a batch of each shipped task, then replays one of its envs alone and compares the bits."""
 
 import time
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -9,43 +10,43 @@ import warp as wp
 
 import simstate as ss
 import simstate_envs
+from simstate.vector.actions import random_steps
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__ if name[0].isupper()]
 SEED = 7
 STEPS = 250
 
 
-def play(env: Any, first_id: int, watched: int) -> torch.Tensor:
-    """Step a batch, and return the observations of the env with the global id `watched`.
-
-    Each env's actions are drawn for its global id. `first_id` is that of the batch's first env.
-    """
+def draw_actions(env: Any, first_id: int) -> list[Any]:
+    """Draw each env's actions for its global id. `first_id` is that of the batch's first env."""
     rng = ss.Random(SEED, env.num_envs, device=env.device, env_offset=first_id)
-    space = env.single_action_space
-    is_dict = isinstance(space, gym.spaces.Dict)
-    boxes = space.items() if is_dict else [("action", space)]
-    draws = {name: rng.uniform(name, -1, 1, shape=(STEPS, *box.shape)) for name, box in boxes}
+    return list(islice(random_steps(rng, env.single_action_space, limit=1), STEPS))
+
+
+def play(env: Any, actions: list[Any], position: int) -> torch.Tensor:
+    """Step a batch, and return the observations of the env at a position in it."""
     env.reset(seed=SEED)
     rows = []
-    for step in range(STEPS):
-        action = {name: draw[:, step] for name, draw in draws.items()}
-        observation = env.step(action if is_dict else action["action"])[0]
+    for action in actions:
+        observation = env.step(action)[0]
         groups = observation.values() if isinstance(observation, dict) else [observation]
-        rows.append(torch.cat([group[watched - first_id] for group in groups]))
+        rows.append(torch.cat([group[position] for group in groups]))
     return torch.stack(rows).cpu()
 
 
 def show(task: str, num_envs: int, watched: int) -> bool:
     """Print a task's speed, and return whether env `watched` gives the same bits alone."""
     batch: Any = gym.make(task, num_envs=num_envs)
+    actions = draw_actions(batch, 0)
     start = time.perf_counter()
-    in_batch = play(batch, 0, watched)
+    in_batch = play(batch, actions, watched)
     rate = num_envs * STEPS / (time.perf_counter() - start)
     episodes = int(batch.episode.sum()) + num_envs
     print(f"\n{task}: {num_envs:,} envs on {batch.device}, {STEPS} steps of random actions")
     print(f"  {episodes:,} episodes, {rate:,.0f} env steps a second")
 
-    alone = play(gym.make(task, num_envs=1, env_offset=watched), watched, watched)
+    one = gym.make(task, num_envs=1, env_offset=watched)
+    alone = play(one, draw_actions(one, watched), 0)
     same = torch.equal(alone.view(torch.int32), in_batch.view(torch.int32))
     print(f"  env {watched} replayed alone: {'the same bits at every step' if same else 'DIFFERS'}")
     return same

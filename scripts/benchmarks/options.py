@@ -1,6 +1,7 @@
 """The options of a benchmark run, and the envs and actions that its parts share."""
 
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 import simstate as ss
 import simstate_envs
+from simstate.vector.actions import random_steps
 
 TASKS = [f"simstate/{name}-v0" for name in simstate_envs.__all__ if name[0].isupper()]
 ANT = "simstate/Ant-v0"
@@ -54,14 +56,8 @@ def random_actions(env: Any, steps: int) -> Any:
     For a `Dict` of boxes they are a list, with a dict for each step.
     """
     rng = ss.Random(0, env.num_envs, device=env.device)
-
-    def draw(name: str, space: Any) -> torch.Tensor:
-        return rng.uniform(name, -1, 1, shape=(steps, *space.shape)).transpose(0, 1).contiguous()
-
-    if not isinstance(space := env.single_action_space, gym.spaces.Dict):
-        return draw("action", space)
-    parts = {key: draw(key, inner) for key, inner in space.items()}
-    return [{key: part[step] for key, part in parts.items()} for step in range(steps)]
+    actions = list(islice(random_steps(rng, env.single_action_space, limit=1), steps))
+    return actions if isinstance(actions[0], dict) else torch.stack(actions)
 
 
 def spread_over_levels(env: Any, levels: int) -> None:

@@ -18,7 +18,7 @@ from simstate.random.generator import Random
 from simstate.rendering.video import check_video_path
 from simstate.scene.scene import Scene
 from simstate.storage.text import format_table
-from simstate.vector.actions import random_actions
+from simstate.vector.actions import random_actions, random_steps
 from simstate.vector.discovery import find_task, registered_tasks
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.results import map_tensors
@@ -72,9 +72,9 @@ def run_task(
     clip.add_frame()
     returns = torch.zeros(num_envs, dtype=torch.float32, device=where)
     start = time.perf_counter()
-    for step in trange(steps, desc="stepping", unit="step"):
-        rng.seek(step=torch.full((), step, device=where))
-        observation, reward, *_ = env.step(random_actions(rng, env.single_action_space))
+    actions = random_steps(rng, env.single_action_space)
+    for _ in trange(steps, desc="stepping", unit="step"):
+        observation, reward, *_ = env.step(next(actions))
         returns += reward
         clip.add_frame()
     mean_reward = returns.mean().item() / steps  # waits for the device

@@ -1,6 +1,7 @@
 """Checks a task's action space, and holds actions of it: one tensor, or nested dicts of them."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -74,10 +75,20 @@ def nearest_actions(
     return row.expand((*leading, *row.shape)).clone(memory_format=torch.contiguous_format)
 
 
-def random_actions(rng: Random, space: Any, name: str = ACTION) -> Any:
-    """Draw actions uniformly. An open end of a Box is cut off 1 beyond zero or the other end."""
+def random_steps(rng: Random, space: Any, limit: int | None = None) -> Iterator[Any]:
+    """Yield the `random_actions` of steps 0, 1, 2 and so on, to each of which it moves `rng`."""
+    for step in itertools.count():
+        rng.seek(step=torch.full((), step, device=rng.device))
+        yield random_actions(rng, space, limit=limit)
+
+
+def random_actions(rng: Random, space: Any, name: str = ACTION, limit: int | None = None) -> Any:
+    """Draw actions uniformly. An open end of a Box is cut off 1 beyond zero or the other end.
+
+    A `limit` cuts off both ends of a Box at that distance from zero.
+    """
     if isinstance(space, spaces.Dict):
-        return {key: random_actions(rng, x, f"{name}/{key}") for key, x in space.items()}
+        return {key: random_actions(rng, x, f"{name}/{key}", limit) for key, x in space.items()}
     if not isinstance(space, spaces.Box):
         start = getattr(space, "start", 0)
         binary = isinstance(space, spaces.MultiBinary)
@@ -85,6 +96,8 @@ def random_actions(rng: Random, space: Any, name: str = ACTION) -> Any:
         return rng.integers(name, start, start + count, shape=space.shape)
     low = np.where(space.bounded_below, space.low, np.minimum(space.high, 0) - 1)
     high = np.where(space.bounded_above, space.high, np.maximum(space.low, 0) + 1)
+    if limit is not None:
+        low, high = np.clip([low, high], -limit, limit)
     if low.dtype.kind == "f":
         return rng.uniform(name, low, high)
     return rng.integers(name, low, high.astype(np.int64) + 1)
