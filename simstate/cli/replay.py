@@ -6,15 +6,14 @@ import numpy as np
 
 from simstate.console.video import VideoClip
 from simstate.recording.folder import Manifest
+from simstate.recording.listing import describe_end, describe_recording, find_rows
 from simstate.recording.reader import Reader, key_of
-from simstate.recording.remake import find_recorded_task, remake_env
+from simstate.recording.remake import remake_alone
 from simstate.recording.replay import first_start, likely_causes, play_back, replay
 from simstate.rendering.video import check_video_path
 from simstate.storage.files import Arrays
 from simstate.storage.text import format_table, printable
-from simstate.structs.names import list_briefly
 from simstate.vector.env import TaskVectorEnv
-from simstate.vector.faults import Fault
 
 _MOST_ROWS = 200  # of a listing of all envs
 
@@ -33,20 +32,17 @@ def replay_episode(
     recording = Reader(path)
     if (episode is not None and env is None) or ((video or playback) and episode is None):
         raise ValueError("name an episode with both --env and --episode")
-    chosen = _choose(recording, env, episode)
+    table = recording.trajectories()
+    rows = find_rows(recording, table, env, episode)
+    chosen = {name: column[rows] for name, column in table.items()}
     if episode is None:
         _print_contents(recording, chosen, everything=env is not None)
         return 0
     manifest = recording.manifest
     changes = dict(options)
     _check_video(manifest, video, playback)
-    # Without a graph, a print or a breakpoint in a hook runs at each step.
-    how: dict[str, Any] = {"graph": False}
-    if playback:
-        how |= {"engine": None, "guarantee": "none"}
-    if playback or device:
-        how["device"] = device
-    alone = remake_env(manifest, find_recorded_task(manifest, task), 1, how | changes)
+    where = {"device": device} if device else {}
+    alone = remake_alone(manifest, task, where | changes, only_draws=playback)
     matched = True
     count = len(chosen["env"])
     for i in range(count):  # a seeded reset or a restore can repeat an episode's number
@@ -55,7 +51,7 @@ def replay_episode(
         label = f"env {chosen['env'][i]}, episode {episode}"
         if count > 1:
             label += f", take {i + 1} of {count}"
-        print(f"{label}: {chosen['length'][i]} steps, {_describe_end(chosen, i)}")
+        print(f"{label}: {chosen['length'][i]} steps, {describe_end(chosen, i)}")
         if playback:
             _play_back(alone, manifest, trajectory, clip)
         else:
@@ -65,43 +61,13 @@ def replay_episode(
     return 0 if matched else 1
 
 
-def _choose(recording: Reader, env: int | None, episode: int | None) -> Arrays:
-    """Return the rows of `recording.trajectories()` that are of this env and episode, or all.
-
-    `env` is a position in the batch, or else a global id.
-    """
-    table = recording.trajectories()
-    if env is None:
-        return table
-    positions = table.get("env", np.zeros(0, int))
-    global_ids = table.get("global_id", np.zeros(0, int))
-    mask = positions == env if env in recording.manifest.envs else global_ids == env
-    if not mask.any():
-        known = list_briefly([str(x) for x in np.unique(positions)], 12) or "none"
-        raise ValueError(f"{recording.path} holds no episode of env {env}; its envs are: {known}")
-    if episode is not None:
-        known = list_briefly([str(x) for x in np.unique(table["episode"][mask])], 12)
-        mask &= table["episode"] == episode
-        if not mask.any():
-            raise ValueError(f"env {env} has no recorded episode {episode}; it has: {known}")
-    return {name: column[mask] for name, column in table.items()}
-
-
 def _print_contents(recording: Reader, table: Arrays, everything: bool) -> None:
     """Print what a recording was made with, and a table of some of its trajectories.
 
     Unless `everything`, a long table is cut down to its faults and its first episodes.
     """
-    manifest = recording.manifest
-    setup = manifest.setup
-    notes = {
-        "only episodes with a fault": manifest.faults_only,
-        "with states for --playback": manifest.states,
-        "not closed, so it ends at its last whole chunk": manifest.chunks is None,
-        "damaged, so some steps are lost": bool(recording.losses),
-    }
-    held = [f"{len(manifest.envs)} of {setup.num_envs} envs", *filter(notes.get, notes)]
-    print(printable(f"{recording.path}: {manifest.provenance.owner}; {'; '.join(held)}"))
+    setup = recording.manifest.setup
+    print(printable(describe_recording(recording)))
     print(f"options: {', '.join(f'{k}={v!r}' for k, v in setup.env_options().items())}")
     print(f"made with: {'; '.join(f'{k}: {v}' for k, v in setup.conditions.items())}\n")
     count = len(table.get("env", ()))
@@ -123,16 +89,8 @@ def _format_row(table: Arrays, i: int) -> list[str]:
         *(str(table[name][i]) for name in ("env", "episode", "global_id")),
         f"{first + 1} to {first + length}" if first else str(length),
         f"{table['reward'][i]:.6g}",
-        _describe_end(table, i),
+        describe_end(table, i),
     ]
-
-
-def _describe_end(table: Arrays, i: int) -> str:
-    """Say how the trajectory in row `i` ended."""
-    end = next((name for name in ("terminated", "truncated") if table[name][i]), "unfinished")
-    if fault := Fault(int(table["fault"][i])):
-        end += f", fault {fault.name}"
-    return f"{end}, partly lost" if table["cut"][i] else end
 
 
 def _check_video(manifest: Manifest, video: str | None, playback: bool) -> None:

@@ -1,7 +1,7 @@
 """Reruns recorded trajectories and compares their steps, or shows their recorded states."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,9 @@ from simstate.vector.actions import ACTION
 from simstate.vector.agents import AGENTS
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.faults import GROWING, NOT_FINITE
-from simstate.vector.results import Transition
+from simstate.vector.results import Info, Transition
 
 _WHAT = "the recording"
-_SHOWN = ("bodies/", "qpos/", "fields/", PICTURES)  # the parts that a picture depends on
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class ReplayStep:
         is_replaced: Whether a fault or a same-step reset has already replaced that step's state.
         overflowed: Whether a capacity ended the recorded step. There may be more room here.
         new_faults: The bits of those faults of the step that the recorded one lacks.
+        is_recorded_state: Whether the state has the recorded hash, whatever else differs.
+        info: What the step returned as its info, if it was simulated.
     """
 
     step: int
@@ -46,9 +47,13 @@ class ReplayStep:
     is_replaced: bool = False
     overflowed: bool = False
     new_faults: int = 0
+    is_recorded_state: bool = True
+    info: Info = field(default_factory=dict)
 
 
-def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterator[ReplayStep]:
+def replay(
+    env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays
+) -> Generator[ReplayStep, None, None]:
     """Simulate a trajectory again in a batch of one, and yield at its start and after each step.
 
     Each start after the first, such as a write from outside left, is restored in its turn.
@@ -65,13 +70,15 @@ def replay(env: TaskVectorEnv, manifest: Manifest, trajectory: Arrays) -> Iterat
                 yield ReplayStep(step_number(trajectory, i) - 1, [])
             recorded = chunks.row(trajectory, "steps", i)
             may_overflow = bool(recorded["fault"] & GROWING)
-            _, now = repeat_step(env, buffer, manifest, recorded, may_overflow)
+            (*_, info), now = repeat_step(env, buffer, manifest, recorded, may_overflow)
             yield ReplayStep(
                 step_number(trajectory, i),
                 differences(now, recorded),
-                is_replaced=_is_replaced(env, trajectory, i),
+                is_replaced=is_replaced(env, trajectory, i),
                 overflowed=overflowed(trajectory, i),
                 new_faults=int(now["fault"][0]) & ~int(recorded["fault"][0]),
+                is_recorded_state=bool(now["state_hash"][0] == recorded["state_hash"][0]),
+                info=info,
             )
     finally:
         env.runner.observers.remove(buffer)
@@ -84,15 +91,32 @@ def play_back(
 
     It runs no physics, so any engine and device will do.
     """
-    state = env.runner.state
-    state.provenance.check_task(provenance, _WHAT)
-    state.corrector.check_model(state.provenance, provenance, _WHAT)
+    check_scene(env, provenance)
     first = first_start(trajectory)
     _show(env, provenance, chunks.row(trajectory, "starts", trajectory["steps/starts"][first]))
     yield ReplayStep(step_number(trajectory, first) - 1, [])
     for i in range(first, len(trajectory["steps/starts"])):
         _show(env, provenance, chunks.row(trajectory, "steps/state", i))
-        yield ReplayStep(step_number(trajectory, i), [], _is_replaced(env, trajectory, i))
+        yield ReplayStep(step_number(trajectory, i), [], is_replaced(env, trajectory, i))
+
+
+def check_scene(env: TaskVectorEnv, provenance: Provenance) -> None:
+    """Raise unless the env has the recorded task and model. Its engine may be another."""
+    state = env.runner.state
+    state.provenance.check_task(provenance, _WHAT)
+    state.corrector.check_model(state.provenance, provenance, _WHAT)
+
+
+def fitting_parts(env: TaskVectorEnv, provenance: Provenance, parts: Arrays) -> Arrays:
+    """Return those parts of some recorded states that the env has too, as its model has them."""
+    state = env.runner.state
+    shapes = {part.name: part.shape for part in state.table.layout.parts}
+    is_same_engine = provenance.engine == state.provenance.engine
+    return {
+        name: x
+        for name, x in state.corrector.parts(provenance, parts).items()
+        if shapes.get(name) == x.shape[1:] and (is_same_engine or not name.startswith("engine/"))
+    }
 
 
 def first_start(trajectory: Arrays) -> int:
@@ -106,6 +130,14 @@ def first_start(trajectory: Arrays) -> int:
 def overflowed(trajectory: Arrays, i: int) -> bool:
     """Return whether a capacity that can grow ended the trajectory at step `i`."""
     return bool(trajectory["steps/terminated"][i] and trajectory["steps/fault"][i] & GROWING)
+
+
+def is_replaced(env: TaskVectorEnv, trajectory: Arrays, i: int) -> bool:
+    """Return whether a fault or a same-step reset replaced the state that step `i` led to."""
+    terminated = trajectory["steps/terminated"][i]
+    done = terminated or trajectory["steps/truncated"][i]
+    is_reset = done and env.autoreset_mode is AutoresetMode.SAME_STEP
+    return bool(is_reset or (terminated and trajectory["steps/fault"][i]))
 
 
 def likely_causes(
@@ -124,6 +156,12 @@ def likely_causes(
 def step_number(trajectory: Arrays, i: int) -> int:
     """Return the number of a trajectory's step `i` in its episode, counted from 1."""
     return int(trajectory["runs/step"][0]) + i + 1
+
+
+def parameters_before(trajectory: Arrays, i: int) -> Arrays:
+    """Return the values that the parameters had before a trajectory's step `i`."""
+    rows = chunks.row(trajectory, "parameters", trajectory["steps/parameters"][i])
+    return {name: values[0] for name, values in rows.items()}
 
 
 def prepare_step(
@@ -145,8 +183,7 @@ def prepare_step(
         The observation if it restored any env, and else `None`.
     """
     trajectory, i = next(iter(steps.values()))
-    rows = chunks.row(trajectory, "parameters", trajectory["steps/parameters"][i])
-    parameters = {name: values[0] for name, values in rows.items()}
+    parameters = parameters_before(trajectory, i)
     starts = {
         env_id: chunks.row(trajectory, "starts", index)
         for env_id, (trajectory, i) in steps.items()
@@ -260,16 +297,6 @@ def _as_snapshot(
 
 
 def _show(env: TaskVectorEnv, provenance: Provenance, parts: Arrays) -> None:
-    """Write those parts of a recorded state into the env that a picture depends on."""
-    parts = env.runner.state.corrector.parts(provenance, parts)
-    for name, tensor in env.runner.state.table.tensors.items():
-        if name.startswith(_SHOWN) and name in parts and parts[name].shape == tensor.shape:
-            tensor.copy_(torch.from_numpy(parts[name]))
-
-
-def _is_replaced(env: TaskVectorEnv, trajectory: Arrays, i: int) -> bool:
-    """Return whether a fault or a same-step reset replaced the state that step `i` led to."""
-    terminated = trajectory["steps/terminated"][i]
-    done = terminated or trajectory["steps/truncated"][i]
-    is_reset = done and env.autoreset_mode is AutoresetMode.SAME_STEP
-    return bool(is_reset or (terminated and trajectory["steps/fault"][i]))
+    """Write a recorded state into the env, as far as it fits."""
+    for name, part in fitting_parts(env, provenance, parts).items():
+        env.runner.state.table.tensors[name].copy_(torch.from_numpy(part))

@@ -78,12 +78,19 @@ class FaultReporter:
         self._reports = self.reports.numpy()
         self.latest = np.zeros_like(self._reports)
         self._muted = set[tuple[Fault, str]]()
+        self._polled = np.zeros(0, np.int64)  # the latest reports that `poll` took
 
     def forget(self) -> None:
         """Wait for the device, and drop the faults that were not yet reported."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         self._reports[:] = 0
+        self._polled = self._polled[:0]
+
+    def task_cause(self) -> str | None:
+        """Say what caused a `Fault.TASK` among the latest faults that were polled, if any did."""
+        numbers = _cause_numbers(self._polled[self._polled & int(Fault.TASK) != 0])
+        return "".join(self.causes.describe(int(numbers[0]))) if len(numbers) else None
 
     def poll(self) -> None:
         """Act on the faults that have arrived. A warning points at the caller's caller.
@@ -98,7 +105,7 @@ class FaultReporter:
             self._stepper.grow()  # waits, so that the steps still queued have reported too
             arrived = self._reports.copy()
         envs = np.flatnonzero(arrived)
-        reports = arrived[envs]
+        self._polled = reports = arrived[envs]
         self._reports[envs] = 0
         self.latest[envs] = reports
         if self.on_fault == "ignore":
@@ -130,7 +137,7 @@ class FaultReporter:
         for kind in Fault(int(np.bitwise_or.reduce(reports)) % 2**CAUSE_SHIFT):
             hit = reports & int(kind) != 0
             if kind is Fault.TASK:
-                numbers = reports % 2**EPISODE_SHIFT >> CAUSE_SHIFT
+                numbers = _cause_numbers(reports)
                 said = set(self._muted)
                 for number in np.unique(numbers[hit]).tolist():
                     place, index = self.causes.describe(number)
@@ -143,3 +150,7 @@ class FaultReporter:
                 yield (kind, ""), self._overflows.describe(str(kind.name).lower(), where)
             elif (kind, "") not in self._muted:
                 yield (kind, ""), _CAUSES[kind].format(envs=named(hit))
+
+
+def _cause_numbers(reports: np.ndarray) -> np.ndarray:
+    return reports % 2**EPISODE_SHIFT >> CAUSE_SHIFT

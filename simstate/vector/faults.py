@@ -5,7 +5,7 @@ NaN reaches a persistent field. The physics gets it as NaN, which makes no conta
 bodies may all overlap, and would flood the pool that its neighbours need.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntFlag
 from functools import partial
 
@@ -131,7 +131,8 @@ class Faults:
 
     Make it while the scene is new. `awaits_reset` is `None` except in next-step mode.
     `flags` is state, and a reset must clear it and `failed`. After a `check`, `void` marks the envs
-    that have failed or await their reset, and `live` the others.
+    that have failed or await their reset, and `live` the others. A function in `before_check` sees
+    each state before a bad one is replaced, unless the step is a graph.
     """
 
     def __init__(
@@ -157,6 +158,7 @@ class Faults:
         self.failed, self.live, self.void = masks
         self.episode = counters.episode
         self.reports = reports
+        self.before_check: Callable[[], None] | None = None
         self.checked = _checked_words(table)
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
@@ -169,6 +171,8 @@ class Faults:
 
     def check(self, counter: Tensor | None = None) -> None:
         """Look for faults in one launch, and add 1 to every entry of the int64 `counter`."""
+        if self.before_check is not None:
+            self.before_check()
         self._launch(self.dim, counter)
 
     def follow_flags(self) -> None:
