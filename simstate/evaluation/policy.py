@@ -8,20 +8,21 @@ the block and the step. Rows whose episodes are not being played hold copies of 
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from simstate.compute.tensors import as_tensor, tensors_in
+from simstate.compute.tensors import tensors_in
 from simstate.rl.actions import for_learner
 from simstate.rl.groups import groups_for_rsl_rl
+from simstate.vector.actions import ActionBuffer
 from simstate.vector.results import map_tensors
 
 Policy = Callable[[Any], Any]
@@ -49,7 +50,7 @@ class BlockPolicy:
         self.width = width
         self.has_memory = has_memory(policy)
         self._policy = policy
-        self._space = space
+        self._actions = ActionBuffer(space, (width,), device)
         self._learners = for_learner(space, device)
         self._seed = seed
         self._device = device
@@ -162,24 +163,16 @@ class BlockPolicy:
                 f"for the global ids from {block * self.width}."
             )
             raise
-        return self._checked(actions, self._space, "the policy's action")
-
-    def _checked(self, actions: Any, space: Space[Any], what: str) -> Any:
-        """Copy actions to the device, and raise unless they fit `space` and have `width` rows."""
-        if isinstance(space, spaces.Dict):
-            if not isinstance(actions, Mapping) or set(actions.keys()) != set(space.keys()):
-                got = list(actions.keys()) if isinstance(actions, Mapping) else _kind(actions)
-                raise ValueError(f"{what} must be a dict with the keys {list(space)}, got {got}")
-            return {k: self._checked(actions[k], x, f"{what}[{k!r}]") for k, x in space.items()}
-        if actions is None or isinstance(actions, tuple | Mapping):
-            raise TypeError(f"{what} must be one tensor or array, got {_kind(actions)}")
-        tensor = as_tensor(actions, what=what)
-        if tensor.shape != (shape := (self.width, *(space.shape or ()))):
-            raise ValueError(
-                f"{what} must have shape {shape}, got {tuple(tensor.shape)}. Return a row for each "
-                f"row of the observation, which has policy_batch={self.width} whatever num_envs is"
-            )
-        return tensor.to(self._device, copy=True)  # the policy may use its buffer again
+        try:
+            checked = self._actions.check(actions)
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"the policy returned {_kind(actions)}, and {error}. It must return only actions, "
+                "with a row for each row of the observation, which has "
+                f"policy_batch={self.width} whatever num_envs is"
+            ) from None
+        # A copy, since the policy may use its buffer again.
+        return map_tensors(lambda x: x.to(self._device, copy=True), checked)
 
 
 class _RefusingRejection(TorchFunctionMode):

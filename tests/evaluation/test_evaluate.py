@@ -284,7 +284,7 @@ def test_several_agents_with_nested_actions():
     task, options = "stored/Relay-v0", {"device": "cpu", "policy_batch": 9}
     returns = assert_same_in_any_batch(task, policy, 12, (1, 5, 12), **options)["return"]
     assert_same_bits(returns[:9], plain_returns(task, policy, 9, 0, device="cpu"))
-    with pytest.raises(ValueError, match=r"action\['cyd'\] must be a dict with the keys \['quit"):
+    with pytest.raises(TypeError, match=r"action\['cyd'\] must be a dict with the keys \['quit"):
         on_cpu(task, lambda x: dict.fromkeys(relay.RUNNERS, x["ann"]))
 
 
@@ -449,8 +449,8 @@ OWN = torch.Generator()
         (lambda x: torch.distributions.Gamma(x["luck"] + 1, 2).sample(), "draws by rejection"),
         (lambda x: x["luck"][:, 0], r"must have shape \(64, 1\), got \(64,\)"),
         (lambda x: torch.zeros(5, 1), "policy_batch=64 whatever num_envs is"),
-        (lambda x: None, "must be one tensor or array, got None"),
-        (lambda x: (x["luck"], None), "got a tuple"),
+        (lambda x: None, "the policy returned None, and the action must be a tensor"),
+        (lambda x: (x["luck"], None), "the policy returned a tuple, .* must return only actions"),
     ],
 )
 def test_a_policy_that_cannot_be_evaluated_is_refused(policy, message, num_envs):
