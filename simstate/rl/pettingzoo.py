@@ -22,7 +22,8 @@ class PettingZooEnv(ParallelEnv[str, Any, Any]):
     """An adapter that makes one env of a task with several agents into a PettingZoo `ParallelEnv`.
 
     It takes and gives NumPy arrays. An agent that ends before others leaves `agents`, and is in no
-    later step's dicts.
+    later step's dicts. As with PettingZoo's own envs, a pickled or copied one is made anew with the
+    same options and wrappers, and needs a reset.
 
     Args:
         env: A single env, as from `gym.make(id)`, of a task that has `possible_agents`.
@@ -49,6 +50,11 @@ class PettingZooEnv(ParallelEnv[str, Any, Any]):
         self.agents: list[str] = []
         self.observation_spaces = {name: copy.deepcopy(x) for name, x in self._views.spaces.items()}
         actions: Any = env.action_space
+        if not (isinstance(actions, gym.spaces.Dict) and set(actions) == set(self.possible_agents)):
+            raise TypeError(
+                f"PettingZooEnv needs an action for each of {self.possible_agents}, but a wrapper "
+                f"has made the action space into {actions!r}"
+            )
         self.action_spaces = {name: copy.deepcopy(actions[name]) for name in self.possible_agents}
         self.state_space = self._views.state_space
         self.render_mode = env.render_mode
@@ -56,6 +62,22 @@ class PettingZooEnv(ParallelEnv[str, Any, Any]):
         self.metadata = env.metadata | {"name": name, "is_parallelizable": True}
         self._idle = nearest_actions(actions, 0, (), CPU)
         self._observation: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a copy needs, with the wrapped env as the spec that makes it again."""
+        spec = self.env.spec
+        if spec is None:
+            raise TypeError("a PettingZooEnv can be copied only if its env is from gym.make")
+        for wrapper in spec.additional_wrappers:
+            if wrapper.kwargs is None:
+                raise TypeError(
+                    f"a PettingZooEnv cannot be copied with the wrapper {wrapper.name}, unless "
+                    "that keeps its arguments with gymnasium.utils.RecordConstructorArgs"
+                )
+        return vars(self) | {"env": spec, "agents": [], "_observation": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, env=gym.make(state["env"]))
 
     def observation_space(self, agent: str) -> gym.Space[Any]:
         """Return an agent's observation space."""
@@ -129,9 +151,10 @@ class PettingZooEnv(ParallelEnv[str, Any, Any]):
                 f"the actions must be for the agents {self.agents}, got {list(actions)}"
             )
         given = {name: actions[name] for name in self.agents}
-        observation, _, _, truncated, info = self.env.step(self._idle | given)
-        for results in info[AGENTS].values():  # a wrapper, such as `TimeLimit`, may cut it off too
-            results["truncated"] |= bool(truncated) and not results["terminated"]
+        observation, _, terminated, truncated, info = self.env.step(self._idle | given)
+        for results in info[AGENTS].values():  # a wrapper, such as `TimeLimit`, may end it too
+            if not (results["terminated"] or results["truncated"]):
+                results.update(terminated=bool(terminated), truncated=bool(truncated))
         return self._observation if info["fault"] else observation, info
 
     def _observations(self) -> dict[str, Any]:

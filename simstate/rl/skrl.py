@@ -1,5 +1,6 @@
 """The adapter for skrl."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from skrl.envs.wrappers.torch import Wrapper
 from skrl.utils.spaces.torch import flatten_tensorized_space
 from torch import Tensor
 
+from simstate.compute.tensors import as_tensor
 from simstate.rl.batch import Batch, Env
 from simstate.rl.groups import select_groups
 from simstate.vector.results import map_tensors
@@ -62,6 +64,7 @@ class SkrlEnv(Wrapper):
                 or learns nothing.
             envs: The agent's envs, where a trainer has several agents.
         """
+        check_learner(agent)
         self._unconnected -= set(range(self.num_envs)[envs])
         if agent is None:
             return
@@ -99,7 +102,7 @@ class SkrlEnv(Wrapper):
                 "the next episode's first observation; call env.connect(agent), or "
                 "env.connect(None) if no agent learns from these steps"
             )
-        step = self._batch.step(actions.reshape(self.num_envs, *self.action_space.shape or ()))
+        step = self._batch.step(unflatten_actions(actions, self.action_space, self.num_envs))
         infos = {
             "final_obs": self._flatten(step.final_observation),
             "_final_obs": step.done,
@@ -137,6 +140,29 @@ def refuse_multi_binary(space: gym.Space[Any]) -> None:
     """Raise for the one kind of action space that skrl lacks."""
     if isinstance(space, gym.spaces.MultiBinary):
         raise TypeError("skrl has no MultiBinary actions; use a MultiDiscrete of twos")
+
+
+def check_learner(learner: Any) -> None:
+    """Raise unless `connect` can take this."""
+    if learner is not None and not hasattr(learner, "record_transition"):
+        raise TypeError(
+            "connect takes one of skrl's agents, such as a Runner's .agent, or None; "
+            f"got a {type(learner).__name__}"
+        )
+
+
+def unflatten_actions(
+    actions: Any, space: gym.Space[Any], rows: int, what: str = "the action"
+) -> Tensor:
+    """Give skrl's flat actions the shape of their space, and round them for a `Box` of integers."""
+    tensor = as_tensor(actions, what=what)
+    shape = (rows, *(space.shape or ()))
+    flat = (rows, math.prod(shape[1:]))
+    if tensor.shape not in (shape, flat) and (*tensor.shape, 1) != flat:
+        raise ValueError(f"{what} must have shape {flat}, got {tuple(tensor.shape)}")
+    if isinstance(space, gym.spaces.Box) and space.low.dtype.kind != "f":
+        tensor = tensor.round().long() if tensor.is_floating_point() else tensor
+    return tensor.reshape(shape)
 
 
 def flatten(observation: Any) -> Tensor:

@@ -1,18 +1,26 @@
 """The adapter for skrl's multi-agent learners."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from skrl import config
 from skrl.envs.wrappers.torch import MultiAgentEnvWrapper
 from torch import Tensor
 
+from simstate.rl.actions import for_each_agent
 from simstate.rl.agents import AgentViews
 from simstate.rl.batch import Batch, Env
-from simstate.rl.skrl import flatten, record_transition, refuse_multi_binary
+from simstate.rl.skrl import (
+    check_learner,
+    flatten,
+    record_transition,
+    refuse_multi_binary,
+    unflatten_actions,
+)
 from simstate.vector.agents import AGENTS
 
 Rows = dict[str, Tensor]  # by agent
@@ -74,12 +82,38 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
             learner: A skrl `MultiAgent`, or `None` for a loop of your own, which reads
                 `infos["final_obs"]` or learns nothing.
         """
+        check_learner(learner)
         self._is_connected = True
         if learner is None:
             return
         if hasattr(learner.cfg, "time_limit_bootstrap"):
             learner.cfg.time_limit_bootstrap = dict.fromkeys(self.agents, True)
         learner.record_transition = partial(record_transition, learner, slice(None))
+
+    def make_policy(self, learner: Any) -> Callable[[Any], dict[str, Any]]:
+        """Make a learner's agents into one policy of the task, as `simstate.evaluate` takes it.
+
+        Each agent takes its mean action, or its likeliest choice. The policy follows the learner's
+        weights and preprocessors as they change, and never changes them.
+
+        Args:
+            learner: A skrl `MultiAgent` for this env's agents and spaces.
+
+        Returns:
+            A function from the task's observation, with any number of rows, to its dict of actions.
+        """
+        to_env = for_each_agent(self._batch.env.single_action_space, self.device).to_env
+
+        @torch.no_grad()
+        def policy(observation: Any) -> dict[str, Any]:
+            learner.enable_models_training_mode(False)  # as skrl has them outside of an update
+            seen, states = self._observations(observation), self._states(observation)
+            drawn, outputs = learner.act(seen, states, timestep=0, timesteps=0)
+            spaces = self.action_spaces
+            actions = {x: _likeliest(drawn[x], outputs[x], spaces[x]) for x in self.agents}
+            return to_env(self._unflatten(actions, len(states[self.agents[0]])))
+
+        return policy
 
     def reset(self) -> tuple[Rows, dict[str, Any]]:
         """Reset every env, except that one that has just been reset keeps that episode.
@@ -116,8 +150,7 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
             raise ValueError(
                 f"the actions must be a dict for the agents {self.agents}, got {given}"
             )
-        shapes = {name: (self.num_envs, *(x.shape or ())) for name, x in self.action_spaces.items()}
-        step = self._batch.step({name: x.reshape(shapes[name]) for name, x in actions.items()})
+        step = self._batch.step(self._unflatten(actions, self.num_envs))
         failed = step.episode["fault"]
         rewards, terminated, truncated = {}, {}, {}
         for name, own in step.info[AGENTS].items():
@@ -146,9 +179,23 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
         """Close the wrapped env."""
         self._batch.env.close()
 
+    def _unflatten(self, actions: Mapping[str, Tensor], rows: int) -> Rows:
+        return {
+            name: unflatten_actions(actions[name], space, rows, f"the action[{name!r}]")
+            for name, space in self.action_spaces.items()
+        }
+
     def _observations(self, observation: Any) -> Rows:
         return {name: flatten(x) for name, x in self._views.observations(observation).items()}
 
     def _states(self, observation: Any) -> Rows:
         state = torch.cat([flatten(x) for x in self._views.state_groups(observation)], dim=1)
         return dict.fromkeys(self.agents, state)
+
+
+def _likeliest(drawn: Tensor, outputs: Rows, space: Any) -> Tensor:
+    """Return the mode of the distribution from which one of skrl's models has drawn an action."""
+    if isinstance(space, gym.spaces.Box):
+        return outputs.get("mean_actions", drawn)
+    counts = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+    return torch.stack([x.argmax(dim=1) for x in outputs["net_output"].split(counts, dim=1)], dim=1)

@@ -1,5 +1,7 @@
 """The adapters for several agents, against PettingZoo and skrl themselves."""
 
+import copy
+import pickle
 import sys
 from collections import defaultdict
 
@@ -7,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import simstate as ss
 import simstate.rl
@@ -98,6 +100,43 @@ def test_a_fault_or_a_wrappers_limit_truncates_the_agents():
     assert env.step(strides(ann=1.0))[3] == {"ann": False, "bob": True, "cyd": True}
 
 
+def test_a_wrapper_may_terminate_the_agents_but_not_merge_their_actions():
+    class Ending(gym.Wrapper):
+        def step(self, action):
+            observation, reward, _, truncated, info = self.env.step(action)
+            return observation, reward, True, truncated, info
+
+    env = simstate.rl.PettingZooEnv(Ending(gym.make(RELAY, device="cpu")))
+    env.reset(seed=0)
+    terminations, truncations = env.step(strides(quit=1))[2:4]
+    assert terminations == {"ann": True, "bob": True, "cyd": False}
+    assert truncations == {"ann": False, "bob": False, "cyd": True} and env.agents == []
+    with pytest.raises(TypeError, match="cannot be copied with the wrapper Ending"):
+        copy.deepcopy(env)
+    with pytest.raises(TypeError, match="a wrapper has made the action space into Box"):
+        simstate.rl.PettingZooEnv(gym.wrappers.TransformAction(env.env, dict, Box(0, 1)))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_is_a_new_env_with_the_same_options_and_wrappers(clone):
+    def episode(env):
+        results = [env.reset(seed=4)[0]]
+        while env.agents:
+            results.append(env.step(strides())[:4])
+        return repr(results), len(results) - 1
+
+    single = gym.make(RELAY, device="cpu", env_offset=3)
+    env = simstate.rl.PettingZooEnv(gym.wrappers.TimeLimit(single, 2))
+    env.reset(seed=0)
+    env.step(strides())
+    other = clone(env)
+    with pytest.raises(gym.error.ResetNeeded):
+        other.step(strides())
+    played = episode(other)
+    assert single.episode_step == 1 and env.agents
+    assert played == episode(env) != episode(zoo(episode_length=2)) and played[1] == 2
+
+
 def test_pettingzoo_refuses_bad_calls_and_loses_no_step():
     env = zoo()
     with pytest.raises(gym.error.ResetNeeded):
@@ -160,7 +199,12 @@ def learner_of(kind, env, steps, experiment=QUIET, **cfg):
     from skrl.memories.torch import RandomMemory
     from skrl.multi_agents.torch.ippo import IPPO
     from skrl.multi_agents.torch.mappo import MAPPO
-    from skrl.utils.model_instantiators.torch import deterministic_model, gaussian_model
+    from skrl.utils.model_instantiators.torch import (
+        categorical_model,
+        deterministic_model,
+        gaussian_model,
+        multicategorical_model,
+    )
 
     def model(agent, make, source, output):
         layers = [{"name": "net", "input": source, "layers": [8], "activations": "tanh"}]
@@ -170,17 +214,23 @@ def learner_of(kind, env, steps, experiment=QUIET, **cfg):
         return made
 
     names = ("observation", "state", "action")
+    heads = {
+        Box: gaussian_model,
+        Discrete: categorical_model,
+        MultiDiscrete: multicategorical_model,
+    }
     judged = "STATES" if kind == "MAPPO" else "OBSERVATIONS"
     models = {
         agent: {
-            "policy": model(agent, gaussian_model, "OBSERVATIONS", "ACTIONS"),
+            "policy": model(agent, heads[type(env.action_space(agent))], "OBSERVATIONS", "ACTIONS"),
             "value": model(agent, deterministic_model, judged, "ONE"),
         }
         for agent in env.agents
     }
     memory = {"memory_size": steps, "num_envs": env.num_envs, "device": env.device}
     for name in ("learning_rate_scheduler", *(f"{x}_preprocessor" for x in (*names[:2], "value"))):
-        cfg[f"{name}_kwargs"] = {agent: {} for agent in env.agents}  # skrl refuses its own default
+        # skrl refuses its own default.
+        cfg.setdefault(f"{name}_kwargs", {agent: {} for agent in env.agents})
     learner = {"IPPO": IPPO, "MAPPO": MAPPO}[kind](
         possible_agents=env.possible_agents,
         models=models,
@@ -269,6 +319,111 @@ def test_skrl_gets_a_fault_as_a_time_out_of_the_agents_that_were_left():
     assert [terminated[name].item() for name in RUNNERS] == [True, False, False]
     assert [truncated[name].item() for name in RUNNERS] == [False, True, True]
     assert_same_bits(infos["final_obs"], before)
+
+
+class Mixed(ss.Task):
+    """Agents with every kind of action that skrl has, which earn the sum of its entries."""
+
+    timestep, episode_length = 0.01, 3
+    action_space = Dict(
+        grid=Box(-1, 1, (2, 3)),
+        count=Box(-9, 9, (2,), np.int64),
+        choice=Discrete(4, start=-1),
+        choices=MultiDiscrete([2, 3], start=[5, 0]),
+    )
+    possible_agents = tuple(action_space)
+
+    def build(self, builder):
+        builder.add_sphere("ball", 0.1, mass=1)
+        self.luck = builder.add_field("luck", 2)
+        self.sums = {name: builder.add_field(name) for name in self.possible_agents}
+
+    def reset(self):
+        self.luck.set(self.rng.normal("luck", mean=[3, 3], std=5))
+
+    def act(self, action):
+        for name, field in self.sums.items():
+            field.set(action[name].reshape(self.num_envs, -1).sum(dim=1))
+
+    def evaluate(self):
+        return ss.Outcome({name: field.value for name, field in self.sums.items()})
+
+    def observe(self):
+        return self.luck.value
+
+
+@pytest.mark.usefixtures("learner")
+def test_a_trained_learner_is_evaluated_by_its_likeliest_actions(device):
+    from skrl.resources.preprocessors.torch import RunningStandardScaler
+
+    ss.seed_everything(0)
+    envs = make(Mixed, 8, autoreset_mode="SameStep", device=device)
+    env = simstate.rl.SkrlMultiAgentEnv(envs, seed=0)
+    scaling = {"observation_preprocessor": RunningStandardScaler}
+    scaling["observation_preprocessor_kwargs"] = {"size": 2, "device": device}
+    learner = learner_of("MAPPO", env, 4, **scaling)
+    train(env, learner, 4)
+    report = ss.evaluate(envs, env.make_policy(learner), 8, seed=1, policy_batch=8, progress=False)
+
+    luck = envs.reset(seed=1)[0]
+    outputs = {}
+    for name in env.agents:
+        seen = learner.checkpoint_modules[name]["observation_preprocessor"](luck)
+        assert not torch.allclose(seen, luck)
+        outputs[name] = learner.policies[name].compute({"observations": seen})[0].detach().cpu()
+    expected = {
+        "grid": outputs["grid"].sum(1),
+        "count": outputs["count"].round().sum(1),
+        "choice": outputs["choice"].argmax(1) - 1,
+        "choices": 5 + outputs["choices"][:, :2].argmax(1) + outputs["choices"][:, 2:].argmax(1),
+    }
+    for name, reward in expected.items():
+        assert_close(report.episodes[f"agents/{name}/return"], 3.0 * reward)
+
+
+@pytest.mark.usefixtures("learner")
+def test_skrls_runner_trains_once_its_agent_is_connected():
+    from skrl.utils.runner.torch import Runner
+
+    layers = [{"name": "net", "input": "OBSERVATIONS", "layers": [8], "activations": "elu"}]
+    policy = {"class": "GaussianMixin", "network": layers, "output": "ACTIONS"}
+    value = {"class": "DeterministicMixin", "network": layers, "output": "ONE"}
+    agent = {"class": "IPPO", "rollouts": 8, "learning_epochs": 1, "experiment": QUIET}
+    agent["learning_rate_scheduler_kwargs"] = {name: {} for name in RUNNERS}
+    trainer = {"class": "SequentialTrainer", "timesteps": 8, "close_environment_at_exit": False}
+    config = {"seed": 0, "models": {"separate": True, "policy": policy, "value": value}}
+    config |= {"memory": {"class": "RandomMemory", "memory_size": -1}}
+    env = simstate.rl.SkrlMultiAgentEnv(same_step(RELAY, 4), seed=0)
+    runner = Runner(env, config | {"agent": agent, "trainer": trainer})
+    for adapter in (env, simstate.rl.SkrlEnv(same_step(CARTPOLE, 1))):
+        with pytest.raises(TypeError, match="such as a Runner's .agent, or None; got a Runner"):
+            adapter.connect(runner)
+    with pytest.raises(RuntimeError, match="no learner is connected"):
+        runner.run()
+    env.connect(runner.agent)
+    start = flat(runner.agent.policies["bob"])
+    runner.run()
+    assert not torch.equal(flat(runner.agent.policies["bob"]), start)
+
+
+@pytest.mark.parametrize("shape", [(6, 2), (12,), (2, 3, 2), (2, 5), (1, 6)])
+def test_skrls_adapters_refuse_actions_of_another_shape(shape):
+    envs = make(Mixed, 2, autoreset_mode="SameStep", device="cpu")
+    env = simstate.rl.SkrlMultiAgentEnv(envs, seed=0)
+    env.connect(None)
+    actions = {"count": torch.tensor([[1.6, 2.6], [-0.6, 0.4]]), "choice": torch.tensor([0, 3])}
+    actions["choices"] = torch.zeros(2, 2, dtype=torch.int64)
+    with pytest.raises(ValueError, match=r"action\['grid'\] must have shape \(2, 6\), got"):
+        env.step(actions | {"grid": torch.zeros(shape)})
+    assert not envs.episode_step.any()
+    rewards = env.step(actions | {"grid": torch.ones(2, 2, 3)})[1]
+    found = {name: x[:, 0].tolist() for name, x in rewards.items()}
+    assert found == {"grid": [6, 6], "count": [5, -1], "choice": [-1, 2], "choices": [5, 5]}
+
+    single = simstate.rl.SkrlEnv(envs, seed=0)
+    single.connect(None)
+    with pytest.raises(ValueError, match=r"action must have shape \(2, 17\), got \(17, 2\)"):
+        single.step(torch.zeros(17, 2))
 
 
 def test_normalised_rewards_of_the_agents_add_up_to_the_envs(device):
