@@ -8,9 +8,11 @@ import torch
 from gymnasium.spaces import Box, Dict
 from pyarrow import parquet
 
+import robots
 import simstate as ss
 from helpers import assert_same_bits, make, play
 from relay import RUNNERS, Panel, Relay, draw_actions, record
+from simstate import control
 from simstate.cli.main import main
 
 RELAY = "stored/Relay-v0"
@@ -91,6 +93,42 @@ def test_an_agent_that_has_left_has_no_say_and_a_snapshot_remembers_it(device):
     assert observation["critic"][0, 3:6].tolist() == [0, 0.125, 0.25]  # as near to 0 as may be
     assert own(info, "reward") == [0, 0.125, 0] and reward == 0.125 and not info["fault"]
     assert env.reset()[0]["critic"][0, 6:].all()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.filterwarnings("error:compile=True")
+def test_a_controller_confined_to_its_agents_envs_holds_the_last_target(
+    compile, device, monkeypatch
+):
+    class Posing(ss.Task):
+        timestep, substeps, episode_length = 0.005, 10, 50
+        possible_agents = ("arm", "judge")
+
+        def build(self, builder):
+            self.arm = robots.add(builder, "ur5", self_collision=False)
+            self.controller = control.JointPosition(builder, self.arm)
+            self.leaves = builder.add_field("leaves", dtype=bool)
+            self.action_space = Dict(arm=self.controller.action_space, judge=Box(0, 1, ()))
+
+        def act(self, action):
+            with self.scene.only(self.is_active("arm")):
+                self.controller.apply(action["arm"])
+            self.leaves.set(action["judge"] > 0.5)
+
+        def evaluate(self):
+            return ss.Outcome(terminated={"arm": self.leaves.value, "judge": False})
+
+        def observe(self):
+            return self.arm.qpos
+
+    if device == "cpu":  # which would spend most of the time in a C++ compiler
+        monkeypatch.setattr("simstate.vector.fusion.program.compile_graph", lambda graph, *_: graph)
+    env = make(Posing, 2, device=device, compile=compile)
+    home = env.reset(seed=0)[0]
+    env.step({"arm": home + 0.1, "judge": [1.0, 0.0]})
+    for _ in range(20):
+        qpos = env.step({"arm": home - 0.1, "judge": [0.0, 0.0]})[0]
+    assert np.allclose((qpos - home).cpu(), [[0.1], [-0.1]], atol=0.01)
 
 
 def test_a_fault_terminates_the_agents_that_were_left(device):
