@@ -6,6 +6,7 @@ It needs `pip install 'simstate[skrl]'` and a GPU. Run it as `python examples/tr
 import argparse
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -20,6 +21,7 @@ import simstate as ss
 import simstate_envs  # noqa: F401
 from simstate.rl import SkrlMultiAgentEnv
 
+TASK = "simstate/Handover-v0"
 ROLLOUT = 16  # steps of each env between two updates
 SHOWN = ("success", "taken", "offered", "length", "return")  # means over the episodes that end
 
@@ -95,7 +97,7 @@ def train(env: SkrlMultiAgentEnv, learner: MAPPO, steps: int, seconds: float) ->
         elapsed = time.perf_counter() - start
         is_last = step + 1 == steps or elapsed > seconds
         if is_last or (step + 1) % (10 * ROLLOUT) == 0:
-            means = (sums[1:] / sums[0].clamp(min=1)).tolist()
+            means = (sums[1:] / sums[0]).tolist()  # NaN, if none has ended
             row = "  ".join(f"{name} {x:.3f}" for name, x in zip(SHOWN, means, strict=True))
             print(f"{elapsed:4.0f} s  {(step + 1) * env.num_envs:11,} env steps  {row}", flush=True)
             sums.zero_()
@@ -104,25 +106,34 @@ def train(env: SkrlMultiAgentEnv, learner: MAPPO, steps: int, seconds: float) ->
 
 
 def main() -> None:
-    """Train, and save the learner if asked to."""
+    """Train, save the learner if asked to, and evaluate it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--num-envs", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=6400, help="the most, of each env")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the most")
+    parser.add_argument("--episodes", type=int, default=1024, help="to evaluate; may be 0")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", help="default: a GPU, if there is one")
-    parser.add_argument("--out", help="a file for skrl's checkpoint")
+    parser.add_argument("--robot", help="a Panda's URDF or MJCF file; default: the shipped arm")
+    parser.add_argument("--out", type=Path, help="a file for skrl's checkpoint")
     args = parser.parse_args()
+    if args.out:  # now, or a bad path would lose the training
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        if args.out.is_dir():
+            parser.error(f"--out must name a file, and {args.out} is a folder")
 
     ss.seed_everything(args.seed)
-    options = {"autoreset_mode": "SameStep", "stagger": True, "device": args.device}
-    envs = gym.make_vec("simstate/Handover-v0", args.num_envs, **options)
+    options = {"device": args.device, "robot": args.robot}
+    envs = gym.make_vec(TASK, args.num_envs, autoreset_mode="SameStep", stagger=True, **options)
     env = SkrlMultiAgentEnv(envs, seed=args.seed)
     learner = make_learner(env)
     env.connect(learner)
     train(env, learner, args.steps, args.seconds)
     if args.out:
         learner.save(args.out)
+    if args.episodes:  # with the mean actions, and a seed that training did not use
+        policy = env.make_policy(learner)
+        print(ss.evaluate(TASK, policy, args.episodes, args.seed + 1, args.num_envs, **options))
     env.close()
 
 

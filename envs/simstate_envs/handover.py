@@ -1,6 +1,7 @@
 """The task for two agents simstate/Handover-v0."""
 
 import math
+import os
 from collections.abc import Mapping
 
 import gymnasium as gym
@@ -12,10 +13,13 @@ import simstate as ss
 from simstate import control
 from simstate_envs.control_modes import CLOSED
 from simstate_envs.pick_cube import HALF_SIZE, OPEN, arm_with_gripper
-from simstate_envs.tabletop import FORCE_LIMIT, MIN_GRIP, nearness
+from simstate_envs.tabletop import FORCE_LIMIT, MIN_GRIP, PANDA_GRASP, nearness
 
 BASE = 0.8  # m from the origin to each arm, whose fingertips reach 0.9 m
-HOME = (0.0, 0.416, 0.0, 2.139, 0.0, -0.984)  # the gripper level, 0.3 m short of the origin
+HOME = (0.0, 0.416, 0.0, 2.139, 0.0, -0.984, 0.0)  # the gripper level, 0.3 m short of x = 0
+PANDA_HOME = (0.884, 0.228, 0.0, -2.235, -2.139, 1.979, 0.229)  # likewise
+# The metres along y to each Panda. From straight behind a level hand, its wrist would be singular.
+PANDA_ASIDE = 0.4
 MAX_STEP = 0.05  # m
 STAND = (0.05, 0.12, 0.1)  # m: half its size
 STAND_X = -0.17  # m
@@ -33,29 +37,56 @@ def closeness(distance: Tensor) -> Tensor:
 
 
 class Arm:
-    """One agent's arm, which faces the origin from the `side` -1 or 1 along x."""
+    """One agent's arm, whose gripper faces the origin from the `side` -1 or 1 along x.
 
-    def __init__(self, builder: ss.SceneBuilder, name: str, side: int, cube: ss.Actor) -> None:
-        spec = arm_with_gripper()
-        for geom in spec.geoms:  # it hits the other arm, and not itself
-            if geom.contype:
-                geom.contype, geom.conaffinity = (3, 0) if side < 0 else (1, 2)
-        self.robot = robot = builder.add_articulation(
-            name,
-            spec,
-            pose=ss.Pose([side * BASE, 0, 0], [1, 0, 0, 0] if side < 0 else [0, 0, 0, 1]),
-            actuators=False,
-        )
-        self.home = (*HOME, 0.0 if side < 0 else math.pi / 2)  # so that the fingers interleave
+    It is the shipped arm, or the Panda in the file `panda`.
+    """
+
+    def __init__(
+        self,
+        builder: ss.SceneBuilder,
+        name: str,
+        side: int,
+        cube: ss.Actor,
+        panda: str | os.PathLike[str] | None = None,
+    ) -> None:
+        base = [side * BASE, 0 if panda is None else side * PANDA_ASIDE, 0]
+        pose = ss.Pose(base, [1, 0, 0, 0] if side < 0 else [0, 0, 0, 1])
+        if panda is None:
+            spec = arm_with_gripper()
+            for geom in spec.geoms:  # it hits the other arm, and not itself
+                if geom.contype:
+                    geom.contype, geom.conaffinity = (3, 0) if side < 0 else (1, 2)
+            robot = builder.add_articulation(name, spec, pose=pose, actuators=False)
+            self.hand = robot.sites_map["gripper_grasp"]
+        else:
+            robot = builder.add_articulation(
+                name,
+                panda,
+                pose=pose,
+                actuators=False,
+                self_collision=False,
+                gravity_compensation=True,
+            )
+            hands = [link for key, link in robot.links_map.items() if key.endswith("hand")]
+            if robot.dof != 9 or not hands:
+                raise ValueError(
+                    f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
+                    f"{panda} has the joints {', '.join(robot.joint_names)}"
+                )
+            self.hand = builder.add_site(f"{name}_grasp", hands[0], pose=ss.Pose(PANDA_GRASP))
+        self.robot = robot
+        *arm, roll = HOME if panda is None else PANDA_HOME
+        self.home = (*arm, roll if side < 0 else roll + math.pi / 2)  # the fingers interleave
         self.joints = robot.joint_names[:7]
-        self.hand = robot.sites_map["gripper_grasp"]
-        self.grip = builder.add_contact(f"{name}_grip", robot.find_links(".*finger"), against=cube)
+        fingers = robot.find_links(".*(left|right)_?finger")
+        self.grip = builder.add_contact(f"{name}_grip", fingers, against=cube)
         self.command = builder.add_field(f"{name}_command")
         self.controller = control.Combined(
             control.EndEffectorPosition(
                 builder, robot, self.hand, delta=True, max_step=MAX_STEP, force_limit=FORCE_LIMIT
             ),
-            control.Gripper(builder, robot, ".*finger", closed=CLOSED, force_limit=FORCE_LIMIT),
+            control.Gripper(builder, robot, ".*finger.*", closed=CLOSED, force_limit=FORCE_LIMIT),
         )
 
     def grasps(self) -> Tensor:
@@ -99,6 +130,10 @@ class Handover(ss.Task):
     (1). Then come the last four of the other agent's, its opening (1), the cube's pose (7),
     and the offset from cube to goal (3). "critic" has the whole of both arms, and the cube's ten.
     All is in the world frame and SI units. The info has the bools "success", "offered" and "taken".
+
+    Args:
+        robot: The path of a Franka Panda's URDF or MJCF file, for both arms in place of the shipped
+            one. Each then stands 40 cm to its right, and all else is the same.
     """
 
     timestep = 0.005
@@ -109,16 +144,19 @@ class Handover(ss.Task):
     nconmax = 48
     njmax = 192
 
+    def __init__(self, robot: str | os.PathLike[str] | None = None) -> None:
+        self.robot = robot
+
     def build(self, builder: ss.SceneBuilder) -> None:
         builder.add_ground()
         builder.option.integrator = mujoco.mjtIntegrator.mjINT_EULER  # as in `Tabletop`
-        builder.set_camera((0.0, -1.5, 0.8), (0.0, 0.0, 0.25))
+        builder.set_camera((0.0, -2.1, 1.0), (0.0, 0.0, 0.25))
         builder.add_box("stand", STAND, kinematic=True, pose=ss.Pose([STAND_X, 0, STAND[2]]))
         self.cube = builder.add_box("cube", HALF_SIZE, color=(0.9, 0.3, 0.2))
         self.goal = builder.add_field("goal", shape=3)
         builder.add_marker(self.goal, radius=GOAL_RADIUS / 2)
-        self.giver = Arm(builder, "giver", -1, self.cube)
-        self.taker = Arm(builder, "taker", 1, self.cube)
+        self.giver = Arm(builder, "giver", -1, self.cube, self.robot)
+        self.taker = Arm(builder, "taker", 1, self.cube, self.robot)
         self.arms = {"giver": self.giver, "taker": self.taker}
         spaces = [(name, arm.controller.action_space) for name, arm in self.arms.items()]
         self.action_space = gym.spaces.Dict(spaces)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import robots
 from forks import python_for
 from helpers import ROOT, assert_same_bits, in_new_process, make, play
 from relay import draw_actions
@@ -45,9 +46,14 @@ def test_the_script_passes_the_cube_and_each_stage_earns_more():
     assert task.giver.distance_to(cube) > 0.1
 
 
-def test_the_script_succeeds_in_every_env(device):
-    env = make(HANDOVER, 16 if device == "cpu" else 1024, device=device)
-    assert play_script(env, 55).float().mean() > 0.98
+@pytest.fixture(params=["shipped", "panda"])
+def robot(request):
+    return robots.unseen("panda") if request.param == "panda" else None
+
+
+def test_the_script_succeeds_in_every_env(robot, device):
+    env = make(HANDOVER, 16 if device == "cpu" else 1024, robot=robot, device=device)
+    assert play_script(env, 55 if robot is None else 65).float().mean() > 0.98
     assert env.scene.overflows() == {} and env.graph == (device == "cuda")
 
 
@@ -67,6 +73,44 @@ def test_the_stand_and_the_goal_are_each_out_of_one_arms_reach():
     giver, taker = (each.robot.pose.p.numpy() + shoulder for each in task.arms.values())
     assert np.linalg.norm(cube - taker, axis=1).min() > reach
     assert np.linalg.norm(goal - giver, axis=1).min() > reach + handover.GOAL_RADIUS
+
+
+def test_two_pandas_start_level_and_have_the_stand_and_the_goal_out_of_reach():
+    env = make(HANDOVER, 64, robot=robots.unseen("panda"), device="cpu")
+    env.reset(seed=0)
+    task = env.task
+    assert env.single_observation_space == make(HANDOVER, 1, device="cpu").single_observation_space
+    for arm, side, opening in ((task.giver, -1, 1), (task.taker, 1, 2)):
+        home = torch.tensor([[*arm.home, 0.04, 0.04]])
+        tool = arm.robot.pose[:1] * robots.tool_poses("panda", home)
+        assert np.allclose(tool.p, [0.3 * side, 0, 0.3], atol=2e-3)
+        assert np.allclose(tool.rotate([0, 0, 1]), [-side, 0, 0], atol=5e-3)
+        assert abs(tool.rotate([0, 1, 0])[0, opening]) > 0.999
+
+    # The links from shoulder to elbow, to wrist, and to fingertips, as its file has them.
+    reach = np.hypot([0.316, 0.384, 0.107 + 0.113], [0.0825, 0.0825, 0.088]).sum()
+    reach += 3**0.5 * pick_cube.HALF_SIZE
+    giver, taker = (each.robot.pose.p + torch.tensor([0, 0, 0.333]) for each in task.arms.values())
+    assert (task.cube.pose.p - taker).norm(dim=1).min() > reach
+    assert (task.goal.value - giver).norm(dim=1).min() > reach + handover.GOAL_RADIUS
+
+
+def test_a_robot_that_is_no_panda_is_refused():
+    with pytest.raises(ValueError, match="robot= takes a Panda, .* shoulder_pan_joint"):
+        make(HANDOVER, 1, robot=robots.unseen("ur5"), device="cpu")
+
+
+def test_the_taker_cannot_take_a_cube_that_is_left_on_the_stands_nearest_edge(robot):
+    env = make(HANDOVER, 3, robot=robot, device="cpu")
+    env.reset(seed=0)
+    task = env.task
+    task.cube.set_pose(torch.tensor([[-0.123, y, 0.22, 1, 0, 0, 0] for y in (-0.1, 0, 0.11)]))
+    for step in range(50):
+        shift = (task.cube.pose.p - task.taker.hand.pose.p) * torch.tensor([-20, -20, 20])
+        reaching = torch.nn.functional.pad(shift, (0, 1), value=1 if step < 40 else -1)
+        info = env.step({"giver": torch.zeros(3, 4), "taker": reaching})[4]
+        assert not info["taken"].any()
+    assert (task.taker.distance_to(task.cube.pose.p) < 0.2).all()  # so it has tried
 
 
 def test_the_arms_hit_each_other_and_a_fallen_cube_ends_the_episode():
@@ -108,11 +152,14 @@ def test_its_hooks_can_be_compiled(monkeypatch, device):
 
 
 def test_the_example_trains_and_reports(tmp_path, capfd, device):
-    small = ["--num-envs=8", "--steps=32", f"--device={device}", f"--out={tmp_path / 'a.pt'}"]
+    out = tmp_path / "new" / "a.pt"
+    small = ["--num-envs=8", "--steps=32", "--episodes=2", f"--device={device}", f"--out={out}"]
     program = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     example = ROOT / "examples" / "train_handover.py"
     in_new_process(program, example, *small, python=python_for(device), check=True)
-    assert re.search(r"256 env steps  success 0.000 .* return \d", capfd.readouterr().out)
-    saved = torch.load(tmp_path / "a.pt", weights_only=True)
+    printed = capfd.readouterr().out
+    assert re.search(r"256 env steps  success 0.000 .* return \d", printed)
+    assert re.search(r"2 episodes of seed 1\n.*\nsuccess +0%", printed, re.S)
+    saved = torch.load(out, weights_only=True)
     for agent in ("giver", "taker"):
         assert (saved[agent]["policy"]["log_std_parameter"] != -0.4).all()
