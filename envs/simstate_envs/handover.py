@@ -13,7 +13,7 @@ import simstate as ss
 from simstate import control
 from simstate_envs.control_modes import CLOSED
 from simstate_envs.pick_cube import HALF_SIZE, OPEN, arm_with_gripper
-from simstate_envs.tabletop import FORCE_LIMIT, MIN_GRIP, PANDA_GRASP, nearness
+from simstate_envs.tabletop import FORCE_LIMIT, MIN_GRIP, add_panda_grasp, nearness
 
 BASE = 0.8  # m from the origin to each arm, whose fingertips reach 0.9 m
 HOME = (0.0, 0.416, 0.0, 2.139, 0.0, -0.984, 0.0)  # the gripper level, 0.3 m short of x = 0
@@ -68,13 +68,7 @@ class Arm:
                 self_collision=False,
                 gravity_compensation=True,
             )
-            hands = [link for key, link in robot.links_map.items() if key.endswith("hand")]
-            if robot.dof != 9 or not hands:
-                raise ValueError(
-                    f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
-                    f"{panda} has the joints {', '.join(robot.joint_names)}"
-                )
-            self.hand = builder.add_site(f"{name}_grasp", hands[0], pose=ss.Pose(PANDA_GRASP))
+            self.hand = add_panda_grasp(builder, f"{name}_grasp", robot, panda)
         self.robot = robot
         *arm, roll = HOME if panda is None else PANDA_HOME
         self.home = (*arm, roll if side < 0 else roll + math.pi / 2)  # the fingers interleave

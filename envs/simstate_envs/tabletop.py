@@ -25,6 +25,19 @@ def nearness(distance: torch.Tensor) -> torch.Tensor:
     return 1 - push_cube.remoteness(distance)
 
 
+def add_panda_grasp(
+    builder: ss.SceneBuilder, name: str, robot: ss.Articulation, file: str | os.PathLike[str]
+) -> ss.Site:
+    """Add a site between a Panda's fingertips, and raise if the robot from `file` is no Panda."""
+    hands = [link for key, link in robot.links_map.items() if key.endswith("hand")]
+    if robot.dof != 9 or not hands:
+        raise ValueError(
+            f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
+            f"{file} has the joints {', '.join(robot.joint_names)}"
+        )
+    return builder.add_site(name, hands[0], pose=ss.Pose(PANDA_GRASP))
+
+
 class Tabletop(ss.Task):
     """A 7-joint arm with a parallel gripper, whose base is 45 cm behind the origin.
 
@@ -78,16 +91,9 @@ class Tabletop(ss.Task):
         if self.robot is None:
             self.home = pick_cube.HOME
             self.hand = arm.sites_map["gripper_grasp"]
-        elif arm.dof == 9 and (hands := [x for x in arm.links_map if x.endswith("hand")]):
-            self.home = PANDA_HOME
-            self.hand = builder.add_site(
-                "grasp", arm.links_map[hands[0]], pose=ss.Pose(PANDA_GRASP)
-            )
         else:
-            raise ValueError(
-                f"robot= takes a Panda, with seven joints, a hand and two fingers, but "
-                f"{self.robot} has the joints {', '.join(arm.joint_names)}"
-            )
+            self.home = PANDA_HOME
+            self.hand = add_panda_grasp(builder, "grasp", arm, self.robot)
         self.cameras = self.vision.add_cameras(builder, self.hand, self.front_camera)
         self.fingers = arm.find_links(".*(left|right)_?finger")
         parts = (builder, arm, self.hand, self.joints, ".*finger.*")
