@@ -34,6 +34,7 @@ nav:
       - docs/pictures.md
       - docs/cameras.md
       - docs/datasets.md
+      - docs/plain-mujoco.md
       - docs/performance.md
   - API reference:
       - Overview: docs/reference/README.md

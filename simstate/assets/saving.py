@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 
 from simstate.assets import files
-from simstate.assets.editing import quietly
+from simstate.assets.writer import mjcf_text
 from simstate.storage.files import PathLike, check_destination, write_file, writing
 
 ASSETS = "assets"  # the folder beside the file
@@ -54,11 +54,8 @@ def save_spec(spec: mujoco.MjSpec, model: mujoco.MjModel, path: Path) -> None:
     folder = _AssetFolder(path.parent / ASSETS)
     _move_assets(spec, model, folder)
     spec.assets = {name: content for content, name in folder.names.items()}  # for its compile
-    # MuJoCo writes the default classes of attached models as if they had the spec's unit of angle.
-    spec.compiler.degree = any(x.compiler.degree for x in spec.joints if x.range.any())
-    spec.compiler.savecompiled = False  # which would round
-    with writing(path), quietly():
-        text = spec.to_xml()
+    with writing(path):
+        text = mjcf_text(spec, model)
     with _adding(folder.new, path.parent):
         write_file(check_mjcf_path(path), _marked(text.encode()))
 

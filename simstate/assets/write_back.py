@@ -19,7 +19,8 @@ _INFERRING = (
 _SHAPE = ("geom_size", "geom_pos", "geom_quat", "geom_rgba")
 # MJCF has one of each for a joint, and a model has one for each of its degrees of freedom.
 _PER_JOINT = ("dof_damping", "dof_armature", "dof_frictionloss")
-_OF_LOOKS = ("geom_", "site_", "cam_", "light_", "mat_", "bvh_", "key_", "numeric_")
+# How the names of a model's arrays start that looks neither add to nor renumber.
+_OF_PHYSICS = ("qpos", "body_", "jnt_", "dof_", "tendon_", "actuator_", "eq_", "pair_", "opt.")
 
 
 def write_back(spec: mujoco.MjSpec, changed: mujoco.MjModel, reshaped: Collection[int]) -> None:
@@ -71,7 +72,7 @@ def take_exact_numbers(model: mujoco.MjModel, changed: mujoco.MjModel) -> None:
 
     A compile may round them, and derives constants with the servos' present rotors.
     """
-    _copy(model, changed, [x for x in MODEL_FIELDS if not x.startswith(_OF_LOOKS)])
+    _copy(model, changed, [x for x in MODEL_FIELDS if x.startswith(_OF_PHYSICS)])
     model.stat.meaninertia = changed.stat.meaninertia
 
 

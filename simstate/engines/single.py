@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import mujoco
 import numpy as np
+import torch
 from torch import Tensor
 
 from simstate.engines.mujoco_c import MujocoEngine
 from simstate.engines.protocol import Buffers, Declared, Settings
 
 WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+_MARGIN = 1e-10  # s, which is more than a float64 clock's rounding within a day
 
 
 class EnvCopy(NamedTuple):
@@ -52,9 +54,29 @@ def in_c_engine(
     for name, row in env.carried.items():
         engine.carried[name][0] = row
     engine.take_over()
-    state = np.zeros(mujoco.mj_stateSize(model, WHOLE_STATE))
-    mujoco.mj_getState(model, engine.batch.get_data(0), state, WHOLE_STATE)
-    return engine.batch.get_model(0), state
+    own, data = engine.batch.get_model(0), engine.batch.get_data(0)
+    if env.carried["time"].dtype == torch.float32:
+        _keep_delays(own, data)
+    state = np.zeros(mujoco.mj_stateSize(own, WHOLE_STATE))
+    mujoco.mj_getState(own, data, state, WHOLE_STATE)
+    return own, state
+
+
+def _keep_delays(model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    """Let the C engine find in a float32 history the samples that MuJoCo Warp would.
+
+    Only that engine allows for rounding in their times. So each is put a whole number of timesteps
+    before the present, and each delay ends just after one.
+    """
+    timestep = model.opt.timestep
+    for kind in ("actuator", "sensor"):
+        starts, sizes, delays = (
+            getattr(model, f"{kind}_{x}") for x in ("historyadr", "history", "delay")
+        )
+        for start, count in zip(starts[starts >= 0], sizes[starts >= 0, 0], strict=True):
+            times = data.history[start + 2 :][:count]  # after a header
+            times[:] = data.time - np.round((data.time - times) / timestep) * timestep
+        delays[delays > _MARGIN] -= _MARGIN
 
 
 def _tensors(buffers: Buffers) -> list[Tensor]:

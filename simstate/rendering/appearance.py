@@ -15,7 +15,7 @@ from simstate.rendering.lights import Lights
 from simstate.rendering.viewpoint import Viewpoint
 from simstate.structs.fields import Field
 
-_FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
+FLOOR_RGBA = (0.88, 0.89, 0.91, 1.0)
 _TERRAIN_SQUARE = 0.5  # m
 _SQUARE_SIZES = np.outer(10.0 ** np.arange(-3, 3), [1, 5]).ravel()  # m, for a floor's pattern
 
@@ -88,7 +88,7 @@ class Appearance:
         is_plane = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
         is_floor = is_plane & (model.geom_matid < 0)
         unset = np.vstack([model.mat_rgba, UNSET_RGBA])[model.geom_matid]
-        unset[is_floor | is_terrain] = _FLOOR_RGBA
+        unset[is_floor | is_terrain] = FLOOR_RGBA
         is_unset = (model.geom_rgba == UNSET_RGBA).all(axis=1, keepdims=True)
         return roles | {
             "row": rows,

@@ -13,11 +13,15 @@ from simstate.assets.editing import quietly
 from simstate.assets.naming import name_readably
 from simstate.assets.saving import check_mjcf_path, save_spec
 from simstate.assets.write_back import take_exact_numbers, uneven_joints, write_back
+from simstate.assets.writer import place_body
 from simstate.compute.options import whole_number
 from simstate.compute.tensors import CPU
+from simstate.engines.protocol import Declared
 from simstate.engines.single import WHOLE_STATE, copy_env, in_c_engine
 from simstate.scene.handles import allocate
+from simstate.scene.plain_frames import add_frames, copy_cameras
 from simstate.scene.plain_looks import add_looks
+from simstate.scene.provenance import model_digests
 from simstate.scene.simulation import Simulation
 from simstate.scene.start import clear_ground
 from simstate.storage.files import PathLike
@@ -44,10 +48,11 @@ def save_mjcf(simulation: Simulation, path: PathLike, env_id: Any) -> None:
     """Write an env's MJCF file and its assets, as `Scene.save_mjcf` describes them."""
     path = check_mjcf_path(path)
     spec, exact, state = _spec_of(simulation, env_id, "save_mjcf")
-    if not np.isfinite(state).all():
+    data = _data_of(exact, state)
+    if _has_diverged(data, state):
         raise ValueError(
-            f"the state of env {env_id} is not finite, which an MJCF file cannot hold; reset the "
-            "env, or restore a snapshot from before it failed"
+            f"the state of env {env_id} is not finite or has diverged, so MuJoCo could not open "
+            "it; reset the env, or restore a snapshot from before it failed"
         )
     if uneven := [f"{name} of {exact.joint(i).name!r}" for name, i in uneven_joints(exact)]:
         warnings.warn(
@@ -55,7 +60,7 @@ def save_mjcf(simulation: Simulation, path: PathLike, env_id: Any) -> None:
             f"{', '.join(uneven)}; to_mujoco keeps each",
             stacklevel=3,
         )
-    _open_in_place(spec, exact, _data_of(exact, state))
+    _open_in_place(spec, exact, data)
     with quietly():
         model = spec.compile()
     save_spec(spec, model, path)
@@ -66,13 +71,14 @@ def _spec_of(
 ) -> tuple[mujoco.MjSpec, mujoco.MjModel, np.ndarray]:
     """Return an env's spec, the model that the C engine would step for it, and its whole state."""
     env = _position(env_id, simulation.num_envs)
+    blueprint = simulation.blueprint
     with simulation.context.lock:
         simulation.refuse_in_hook(method)
         copied = copy_env(simulation.buffers, simulation.engine.carried, env)
         sights = simulation.poses_to_draw(env).sights.map(lambda each: each[0])
-    blueprint = simulation.blueprint
+        cameras = copy_cameras(blueprint, env)
     with torch.inference_mode(False), CPU:
-        spec, built, declared = blueprint.compile_plain()
+        spec, built, declared = _compile_again(simulation, method)
         buffers, _ = allocate(built, blueprint.contents, declared, 1, CPU)
         exact, state = in_c_engine(copied, built, declared, buffers)
     shapes = buffers.shapes
@@ -80,12 +86,30 @@ def _spec_of(
     data = _data_of(exact, state)
     _frame_view(spec, exact, data)
     variants = {built.body(body).name: int(shapes.values(body)) for body in shapes.variants}
+    add_frames(spec, built, blueprint, cameras)
     add_looks(spec, built, blueprint, variants, sights)
     name_readably(spec)
     spec.modelname = f"simstate env {env}"
-    if np.isfinite(state).all():
+    if not _has_diverged(data, state):
         _add_state(spec, data, state)
     return spec, exact, state
+
+
+def _compile_again(
+    simulation: Simulation, method: str
+) -> tuple[mujoco.MjSpec, mujoco.MjModel, Declared]:
+    """Compile the scene's model, or raise if the files that MuJoCo reads for it have changed."""
+    problem = f"{method} reads the model's files again"
+    try:
+        spec, model, declared = simulation.blueprint.compile_plain()
+    except ValueError as error:
+        raise ValueError(f"{problem}: {error}") from None
+    digests = model_digests(model, declared)
+    has_terrain = declared.terrain is not None  # which only one engine has as a height field
+    names = ["mesh_vert", "body_inertia", *([] if has_terrain else ["hfield_data"])]
+    if any(digests[name] != simulation.provenance.model[name] for name in names):
+        raise ValueError(f"{problem}, but a mesh or a height field has changed since the build")
+    return spec, model, declared
 
 
 def _position(env_id: Any, num_envs: int) -> int:
@@ -105,16 +129,21 @@ def _data_of(model: mujoco.MjModel, state: np.ndarray) -> mujoco.MjData:
     """Return data that has a state, and all that follows from it unless it has diverged."""
     data = mujoco.MjData(model)
     mujoco.mj_setState(model, data, state, WHOLE_STATE)
-    if (abs(state) < mujoco.mjMAXVAL).all():  # or collisions may crash
+    if not _has_diverged(data, state):  # or collisions may crash
         with quietly():
             mujoco.mj_forward(model, data)
         mujoco.mj_setState(model, data, state, WHOLE_STATE)
     return data
 
 
+def _has_diverged(data: mujoco.MjData, state: np.ndarray) -> bool:
+    motion = (data.qpos, data.qvel, data.mocap_pos)
+    return not np.isfinite(state).all() or any((abs(x) >= mujoco.mjMAXVAL).any() for x in motion)
+
+
 def _add_state(spec: mujoco.MjSpec, data: mujoco.MjData, state: np.ndarray) -> None:
     """Add a keyframe, and the whole state: a keyframe has no history, forces or warm start."""
-    spec.add_key(
+    key = spec.add_key(
         name=_STATE,
         time=data.time,
         qpos=data.qpos,
@@ -124,6 +153,7 @@ def _add_state(spec: mujoco.MjSpec, data: mujoco.MjData, state: np.ndarray) -> N
         mpos=data.mocap_pos.ravel(),
         mquat=data.mocap_quat.ravel(),
     )
+    key.plastic = data.plastic
     spec.add_numeric(name=_STATE, size=len(state), data=state)
 
 
@@ -146,7 +176,6 @@ def _open_in_place(spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjDa
     Joints stay at zero, where MuJoCo derives how soft contacts are. A robot is lifted if that puts
     it into the ground. Nothing moves if a weld, a spring or a tendon would take that for its rest.
     """
-    moved = copy.copy(model)
     opening = mujoco.MjData(model)
     opening.mocap_pos = data.mocap_pos
     opening.mocap_quat = data.mocap_quat
@@ -158,7 +187,7 @@ def _open_in_place(spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjDa
             clear_ground(model.body(body).name, model, opening)
     mujoco.mj_kinematics(model, opening)
     roots = np.flatnonzero(model.body_parentid == 0)[1:]
-    before = copy.copy(model)
+    before, moved = copy.copy(model), copy.copy(model)
     moved.qpos0 = moved.qpos_spring = opening.qpos
     moved.body_pos[roots] = opening.xpos[roots]
     moved.body_quat[roots] = opening.xquat[roots]
@@ -170,7 +199,4 @@ def _open_in_place(spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjDa
     ):
         return
     for root, body in zip(roots, spec.worldbody.bodies, strict=True):
-        body.set_frame(spec.worldbody.add_frame())
-        body.pos = opening.xpos[root]
-        body.quat = opening.xquat[root]
-        body.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
+        place_body(body, opening.xpos[root], opening.xquat[root])

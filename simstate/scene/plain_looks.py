@@ -5,17 +5,18 @@ from collections.abc import Collection, Mapping
 import mujoco
 import numpy as np
 
+from simstate.assets.editing import claim_name
 from simstate.assets.looks import LAST_SHOWN_GROUP, UNSET_RGBA
 from simstate.engines import optics
 from simstate.engines.materials import colliding_geoms
 from simstate.engines.optics import Sights
 from simstate.engines.surface import TERRAIN
+from simstate.rendering.appearance import FLOOR_RGBA
 from simstate.scene.blueprint import Blueprint
 
 _HIDDEN_GROUP = LAST_SHOWN_GROUP + 1
 _GEOM = mujoco.mjtGeom
 _FLOOR = "/floor"
-_FLOOR_RGB = np.array([0.88, 0.89, 0.91])
 _RGB = mujoco.mjtTextureRole.mjTEXROLE_RGB
 _LIGHT = mujoco.mjtLightType
 
@@ -40,7 +41,7 @@ def add_looks(
     for name, robot in blueprint.robots.items():
         files = robot.imported.looks.meshes
         painted = {f"{name}/{k}" for k, x in files.items() if x.suffix.lower() != ".stl"}
-        _add_twins(solid, painted)
+        _add_twins(spec, solid, painted)
         robot.imported.looks.add_to(spec, name)
     for actor in blueprint.actors.values():
         actor.keep_variant(spec, variants.get(actor.body_name, 0))
@@ -52,12 +53,18 @@ def add_looks(
     for body, rgba in zip(appearance.painted, sights.colors.numpy(), strict=True):
         _paint(spec.body(body), rgba)
     places = sights.bodies[len(sights.bodies) - len(appearance.markers) :, :3].nan_to_num()
+    taken = {site.name for site in spec.sites}
     for marker, place in zip(appearance.markers, places.tolist(), strict=True):
-        spec.worldbody.add_site(pos=place, size=[marker.radius] * 3, rgba=marker.rgba)
+        spec.worldbody.add_site(
+            name=claim_name(marker.field.name, taken),
+            pos=place,
+            size=[marker.radius] * 3,
+            rgba=marker.rgba,
+        )
     _add_lights(spec, sights.lights.numpy())
 
 
-def _add_twins(solid: list[mujoco.MjsGeom], meshes: Collection[str]) -> None:
+def _add_twins(spec: mujoco.MjSpec, solid: list[mujoco.MjsGeom], meshes: Collection[str]) -> None:
     """Hide the geoms that collide as one of some meshes, and show a copy of each that does not.
 
     Texture coordinates come with a new mesh, whose hull might differ in its last bits.
@@ -65,8 +72,11 @@ def _add_twins(solid: list[mujoco.MjsGeom], meshes: Collection[str]) -> None:
     for geom in solid:
         if geom.type == _GEOM.mjGEOM_MESH and geom.meshname in meshes and _shows(geom):
             twin = geom.parent.add_geom(contype=0, conaffinity=0)
-            for key in ("type", "meshname", "pos", "quat", "alt", "material", "rgba", "group"):
+            for key in ("type", "meshname", "pos", "quat", "material", "rgba", "group"):
                 setattr(twin, key, getattr(geom, key))
+            if geom.alt.type != mujoco.mjtOrientation.mjORIENTATION_QUAT:  # in its file's units
+                units = geom.compiler.degree, geom.compiler.eulerseq
+                twin.quat = spec.resolve_orientation(*units, geom.alt)
             if geom.frame is not None:
                 twin.set_frame(geom.frame)
             geom.group = _HIDDEN_GROUP
@@ -87,13 +97,13 @@ def _paint(body: mujoco.MjsBody, rgba: np.ndarray) -> None:
 
 
 def _chequer_ground(spec: mujoco.MjSpec) -> None:
-    """Give squares of half a metre to the planes that have no material, and colour the terrain."""
+    """Give squares of half a metre to the terrain, and to the planes that have no material."""
     for geom in spec.worldbody.geoms:
         is_floor = geom.type == _GEOM.mjGEOM_PLANE and not geom.material and _shows(geom)
-        if (is_floor or geom.name.startswith(TERRAIN)) and tuple(geom.rgba) == UNSET_RGBA:
-            geom.rgba = [*_FLOOR_RGB, 1]
-        if not is_floor:
+        if not (is_floor or geom.name.startswith(TERRAIN)):
             continue
+        if tuple(geom.rgba) == UNSET_RGBA:
+            geom.rgba = FLOOR_RGBA
         if spec.material(_FLOOR) is None:
             spec.add_texture(
                 name=_FLOOR,
