@@ -22,6 +22,9 @@ _RESISTANCE, _KP, _KD, _SPEED, _OURS = 0, 4, 6, 7, 9
 _LEAST_RESISTANCE = 1e-5  # with less, float32 loses the force beside the speed
 # A force that is clamped is integrated explicitly. So the speed limit must set in just before.
 _BELOW_THE_CLAMP = 1 - 1e-5
+# MuJoCo takes the last control from before `time - delay`. Were a delay exactly whole substeps, the
+# clock's rounding would sometimes make that the one before.
+_JUST_SHORT = 1 - 1e-6
 
 
 def limit_speed(
@@ -165,4 +168,4 @@ def write_delay(_: Quantity, model: mujoco.MjModel, ids: Sequence[int]) -> Itera
     firsts: dict[str, int] = {}
     for i in ids:
         first = firsts.setdefault(model.actuator(i).name.partition("/")[0], i)
-        yield Target("actuator_delay", i, [first], model.opt.timestep)
+        yield Target("actuator_delay", i, [first], _JUST_SHORT * model.opt.timestep)

@@ -136,6 +136,15 @@ def test_each_env_gets_its_controls_late_by_its_own_substeps(wheels, physics):
     assert robot.delay.tolist() == [0, 1, 2, 3, 4]
 
 
+def test_the_rounding_of_the_clock_never_lengthens_a_delay(wheels):
+    scene, robot = delayed(wheels, {"device": "cpu"})
+    robot.set_delay(torch.arange(5))
+    controls = np.arange(1, 10)
+    for power in range(8):  # a sum is rounded in another way after each power of two
+        scene.step(int((2**power - scene.time[0]) / scene.timestep))
+        assert_close(forces_under(scene, robot, controls)[-1, :, 0], 9 - np.arange(5))
+
+
 def test_what_is_on_its_way_is_in_snapshots_and_gone_after_a_reset(wheels, physics):
     scene, robot = delayed(wheels, physics)
     robot.set_delay(3)

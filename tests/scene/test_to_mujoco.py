@@ -77,7 +77,7 @@ def test_the_model_has_what_was_set_under_readable_names(physics):
     assert_close(model.body("walker/trunk").mass, 3.1)
     assert_close(model.geom_size[model.body("box").geomadr[0]], [0.07, 0.04, 0.051])
     assert_close(model.actuator("walker/hip").gainprm[0], 31.1)
-    assert_close(model.actuator_delay[:2], 0.015, atol=1e-9)
+    assert_close(model.actuator_delay[:2], 0.015, atol=1e-7)
     assert_close(model.opt.gravity, [0.3, 0, -8.1])
     assert model.body("thing").geomnum == 2 and model.nsensor == 0
     assert_close(data.body("box").xfrc_applied, [3.3, 0, 0, 0, 0, 0.11])
