@@ -7,10 +7,12 @@ from typing import Any
 
 from simstate.cli.export import export
 from simstate.cli.inspect import inspect_model
+from simstate.cli.policies import ACTIONS
 from simstate.cli.replay import replay_episode
 from simstate.cli.tasks import list_tasks, run_task, verify_task
+from simstate.cli.view import NUM_ENVS, view
 from simstate.console.errors import exit_code_of
-from simstate.console.flags import add_compute, add_options, add_traceback
+from simstate.console.flags import add_address, add_compute, add_options, add_traceback
 from simstate.datasets.export import FORMATS
 from simstate.verification import checks, model
 
@@ -30,7 +32,7 @@ def _make_parser() -> Parser:
     """Make the parser. Each command is a function that takes its arguments as keywords."""
     parser = Parser(
         prog="simstate",
-        description="Runs and verifies tasks, replays and exports recordings, and inspects robots.",
+        description="Runs, verifies, replays, shows and exports tasks, recordings and robots.",
     )
     parser.add_argument("--version", action="version", version=f"simstate {version('simstate')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -45,6 +47,7 @@ def _make_parser() -> Parser:
     add("run", run_task, _run, "step a task with seeded random actions")
     add("verify", verify_task, _verify, "test that a task or model repeats; exit 1 if not")
     add("replay", replay_episode, _replay, "rerun one recorded episode alone; exit 1 if it differs")
+    add("view", view, _view, "show a task, a model or a recording in a browser")
     add("export", export, _export, "write a recording as a data set")
     add("inspect", inspect_model, _inspect, "describe a robot's model file")
     return parser
@@ -99,6 +102,32 @@ def _export(parser: Parser) -> None:
 
 def _inspect(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="MJCF or URDF")
+    _add_model(parser)
+
+
+def _view(parser: Parser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="TASK|MODEL|RECORDING",
+        help=f"{_TASK}; an MJCF or URDF file; or the folder that a Recorder wrote",
+    )
+    add_address(parser)
+    add_compute(parser)
+    add_options(parser)
+    task = parser.add_argument_group("for a task")
+    task.add_argument("--policy", metavar="RUN", help="a training run's folder or checkpoint")
+    task.add_argument("--actions", choices=ACTIONS, help="without a policy; default: zero")
+    task.add_argument("--num-envs", type=int, metavar="N", help=f"default: {NUM_ENVS}")
+    task.add_argument("--seed", type=int, metavar="S", help="default: 0")
+    _add_model(parser.add_argument_group("for a model"))
+    recording = parser.add_argument_group("for a recording")
+    recording.add_argument("--env", type=int, metavar="K", help="list only this env's episodes")
+    recording.add_argument("--episode", type=int, metavar="E", help="begin with this one of them")
+    recording.add_argument("--task", metavar="module:Id", help="needed for a task of your own")
+
+
+def _add_model(parser: Any) -> None:
+    """Add the flags that say how a model's file is read, to a parser or a group."""
     parser.add_argument(
         "--fixed-base", action=argparse.BooleanOptionalAction, help="default: as the file says"
     )

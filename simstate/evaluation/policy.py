@@ -153,7 +153,7 @@ class BlockPolicy:
             if step == 0 and self.has_memory:
                 self._policy.reset()  # type: ignore[attr-defined]
             if self._takes_groups:
-                flat = _as_rsl_rl_does(self._policy, batch, self._learners.space)
+                flat = as_rsl_rl_does(self._policy, batch, self._learners.space)
                 actions = self._learners.to_env(flat)
             else:
                 actions = self._policy(batch)
@@ -196,7 +196,7 @@ def _rows_to_gather(first: int, count: int, width: int, device: torch.device) ->
     return torch.arange(first, first + width, device=device).clamp(0, count - 1)
 
 
-def _as_rsl_rl_does(model: Policy, batch: Any, space: Space[Any]) -> Tensor:
+def as_rsl_rl_does(model: Policy, batch: Any, space: Space[Any]) -> Tensor:
     """Call a model of rsl-rl with the groups that `RslRlEnv` would give it."""
     from tensordict import TensorDict  # which rsl-rl has loaded
 

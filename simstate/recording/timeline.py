@@ -31,11 +31,12 @@ from simstate.vector.faults import Fault
 from simstate.vector.results import Info, named_leaves, without_masks
 
 _WIDEST_INFO = 64  # the most numbers in an entry of the info that is kept
+_LISTS_ITS_LAST_STEP = "mujoco_warp"  # the engine whose contacts do not follow from its state
 _NOT_THE_TASKS = ("fault", "final_obs", "final_info")  # keys of the info
 
 
 @dataclass(frozen=True)
-class Frame:
+class TimelineFrame:
     """What is known of an episode after some of its steps.
 
     Attributes:
@@ -58,7 +59,7 @@ class Frame:
     causes: list[str]
 
 
-class Stage:
+class ReplayEnv:
     """A batch of one, into which whole states are written.
 
     Attributes:
@@ -94,6 +95,13 @@ class Stage:
             for name in parameters.keys() & env.scene.parameters.keys():
                 env.scene.parameters[name].set(parameters[name])
 
+    def list_contacts(self) -> np.ndarray:
+        """Return the contacts that the engine has now, as rows of a point and a force."""
+        simulation = self.env.scene.simulation
+        with simulation.context.lock:
+            rows = simulation.engine.list_contacts(slice(1))[0].cpu().numpy()
+        return rows[~np.isnan(rows[:, 0])]
+
     def rows_of(self, parts: Arrays, rows: np.ndarray) -> np.ndarray:
         """Return some rows with the parts of as many recorded states in place of their own."""
         fitting = fitting_parts(self.env, self.manifest.provenance, parts)
@@ -113,8 +121,8 @@ class Timeline:
         problem: Why the replay does not give all the frames, or else nothing.
     """
 
-    def __init__(self, stage: Stage, trajectory: Arrays) -> None:
-        self._stage = stage
+    def __init__(self, alone: ReplayEnv, trajectory: Arrays) -> None:
+        self._alone = alone
         self._trajectory = trajectory
         self._first = first = first_start(trajectory)
         self._columns = columns = replayable_steps(trajectory)
@@ -133,22 +141,23 @@ class Timeline:
         starts = {
             k: x[columns["starts"][self._starts]] for k, x in under("starts/", trajectory).items()
         }
-        self._rows = np.tile(stage.new_row, (count + 1, 1))
-        self._rows[self._starts] = stage.rows_of(starts, self._rows[self._starts])
+        self._rows = np.tile(alone.new_row, (count + 1, 1))
+        self._rows[self._starts] = alone.rows_of(starts, self._rows[self._starts])
         self._is_known = np.isin(np.arange(count + 1), self._starts)
         if states := under("state/", columns):
-            self._rows[1:] = stage.rows_of(states, self._rows[1:])
+            self._rows[1:] = alone.rows_of(states, self._rows[1:])
             self._is_known[:] = True
         self._is_replaced = np.zeros(count + 1, bool)
-        self._is_replaced[-1] = is_replaced(stage.env, trajectory, -1)
-        self._motion = stage.layout.columns(lambda name: name.startswith(MOTION))
+        self._is_replaced[-1] = is_replaced(alone.env, trajectory, -1)
+        self._contacts: dict[int | None, np.ndarray] = {}  # by the frame's step
+        self._motion = alone.layout.columns(lambda name: name.startswith(MOTION))
 
         self.problem = ""
         self._replay: Generator[ReplayStep, None, None] | None = None
         self._paused: np.ndarray | None = None  # the replay's state, while the env shows others
-        recorded = stage.manifest.setup.device_type
-        if stage.env.device.type == recorded:
-            self._replay = replay(stage.env, stage.manifest, trajectory)
+        recorded = alone.manifest.setup.device_type
+        if alone.env.device.type == recorded:
+            self._replay = replay(alone.env, alone.manifest, trajectory)
         else:
             self.problem = f"it was recorded on {recorded}, so it does not replay on this device"
 
@@ -166,30 +175,42 @@ class Timeline:
                 next(self._replay)
                 self._keep_state(0)
             else:
-                self._stage.write(self._paused, {})
+                self._alone.write(self._paused, {})
             for _ in range(count):
                 if self._replay is not None:
                     self._replay_step(self._replay)
-            self._paused = self._stage.read()
+            self._paused = self._alone.read()
         except ValueError as error:  # the scene has changed, but stored states may still fit
             self.problem = f"it does not replay here: {error}"
             self.close()
 
-    def seek(self, step: int) -> Frame:
+    def seek(self, step: int) -> TimelineFrame:
         """Put the env into the state after `step` steps, or else the last good one before it."""
         index = self.steps.index(step)
         shown = next((i for i in range(index, -1, -1) if not self._why_not_shown(i)), None)
-        row = self._stage.new_row if shown is None else self._rows[shown]
+        row = self._alone.new_row if shown is None else self._rows[shown]
         last = self._first + max((shown or 0) - 1, 0)
-        self._stage.write(row, parameters_before(self._trajectory, last))
+        self._alone.write(row, parameters_before(self._trajectory, last))
         number = None if shown is None else self.steps[shown]
         why = self._why_not_shown(index)
         if index == 0:
-            return Frame(step, number, why, {}, {}, Fault(0), [])
+            return TimelineFrame(step, number, why, {}, {}, Fault(0), [])
         known = self._stored | (self._info if self._has_info[index - 1] else {})
         results = {name: column[index - 1] for name, column in known.items()}
         causes = self._causes.get(index) or self._diagnose(index, [], None)
-        return Frame(step, number, why, self._action(index), results, self._fault(index), causes)
+        return TimelineFrame(
+            step, number, why, self._action(index), results, self._fault(index), causes
+        )
+
+    def contacts(self, step: int | None) -> np.ndarray | None:
+        """Return the contacts of a frame as rows of a point and a force, if its state lacks them.
+
+        MuJoCo Warp lists those of its last step, so only the frames of a replay have any. The C
+        engine finds them from the state, and gets `None`.
+        """
+        if self._alone.env.scene.engine != _LISTS_ITS_LAST_STEP:
+            return None
+        return self._contacts.get(step, np.zeros((0, 6), np.float32))
 
     def series(self) -> Arrays:
         """Return the results and actions of every step as `(steps, n)` floats, NaN if unknown."""
@@ -200,20 +221,20 @@ class Timeline:
         return stored | {name: x for name, x in info.items() if name not in stored}
 
     def close(self) -> None:
-        """End the replay, so that the stage can serve another timeline."""
+        """End the replay, so that the env can serve another timeline."""
         if self._replay is not None:
             self._replay.close()
             self._replay = None
 
     def _replay_step(self, steps: Generator[ReplayStep, None, None]) -> None:
         """Take the replay's next step, and keep what it repeats of the recording."""
-        stage = self._stage
-        runner = stage.env.runner
+        alone = self._alone
+        runner = alone.env.runner
         index = self.steps.index(self.replayed + 1)
         checked: list[np.ndarray] = []
         if self._fault(index):
             runner.reporter.forget()
-            runner.episodes.faults.before_check = lambda: checked.append(stage.read())
+            runner.episodes.faults.before_check = lambda: checked.append(alone.read())
         try:
             step = next(steps)
         finally:
@@ -221,14 +242,16 @@ class Timeline:
         self.replayed = step.step
         if step.is_recorded_state:
             self._keep_state(index)
+            if alone.env.scene.engine == _LISTS_ITS_LAST_STEP:
+                self._contacts[step.step] = alone.list_contacts()
         if set(step.differs) <= {"the observation"}:  # which an option may change
             self._keep_info(index, step.info)
             if self._fault(index):
                 runner.reporter.poll()  # a GPU has finished the step by now
-                states = [stage.layout.split(row[None]) for row in checked]
+                states = [alone.layout.split(row[None]) for row in checked]
                 self._causes[index] = self._diagnose(index, states, runner.reporter.task_cause())
         elif not (self.problem or step.overflowed):
-            causes = likely_causes(stage.env, stage.manifest, self._trajectory, step.new_faults)
+            causes = likely_causes(alone.env, alone.manifest, self._trajectory, step.new_faults)
             advice = "the set-up is as recorded, so suspect the task; `simstate verify` tests it"
             self.problem = (
                 f"its replay differs at step {step.step} in {', '.join(step.differs)}: "
@@ -240,9 +263,9 @@ class Timeline:
 
     def _keep_state(self, index: int) -> None:
         """Make the env's state that of a frame. What is stored still counts, as no hash has it."""
-        row = self._stage.read()[None]
+        row = self._alone.read()[None]
         stored = chunks.row(self._columns, "state", index - 1) if index else {}
-        self._rows[index] = (self._stage.rows_of(stored, row) if stored else row)[0]
+        self._rows[index] = (self._alone.rows_of(stored, row) if stored else row)[0]
         self._is_known[index] = True
 
     def _keep_info(self, index: int, info: Info) -> None:
@@ -279,7 +302,7 @@ class Timeline:
         before = chunks.row(self._trajectory, "starts", start) if start >= 0 else None
         before = before or chunks.row(self._columns, "state", index - 2)
         states = [before, *checked, chunks.row(self._columns, "state", index - 1)]
-        return diagnose(fault, self._action(index), states, self._stage.labels, task_cause)
+        return diagnose(fault, self._action(index), states, self._alone.labels, task_cause)
 
 
 def _as_floats(column: np.ndarray) -> np.ndarray:

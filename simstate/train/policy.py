@@ -25,8 +25,17 @@ def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
     """
     with needs_extra("load_policy", "rsl-rl"):
         import_module("rsl_rl.models")
+    return actor_of(load_checkpoint(path), path).to(resolve_device(device))
+
+
+def load_checkpoint(path: PathLike) -> Checkpoint:
+    """Read a checkpoint from its file, or from its run's folder."""
     path = Path(path)
-    checkpoint = Folder(path).load() if path.is_dir() else Checkpoint.load(path)
+    return Folder(path).load() if path.is_dir() else Checkpoint.load(path)
+
+
+def actor_of(checkpoint: Checkpoint, path: PathLike) -> torch.nn.Module:
+    """Make a checkpoint's actor on the CPU, in evaluation mode. Errors name `path`."""
     networks = checkpoint.networks
     if networks.obs_groups is None:
         raise ValueError(
@@ -41,4 +50,4 @@ def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
     with torch.random.fork_rng(devices=[]):  # new weights are drawn, and then replaced
         actor = networks.make_actor()
     actor.load_state_dict(checkpoint.learner["actor_state_dict"])
-    return actor.to(resolve_device(device)).eval().requires_grad_(False)
+    return actor.cpu().eval().requires_grad_(False)

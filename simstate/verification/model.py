@@ -39,6 +39,12 @@ def is_model(reference: Any) -> bool:
     return isinstance(reference, os.PathLike | mujoco.MjSpec)
 
 
+def needs_ground(model: mujoco.MjModel) -> bool:
+    """Return whether something in a model can fall, and it has no ground of its own."""
+    is_loose = mujoco.mjtJoint.mjJNT_FREE.value in model.jnt_type
+    return is_loose and not np.isin(model.geom_type, _GROUNDS).any()
+
+
 class ModelTrial:
     """A recipe for runs of any of a batch's envs, whose inputs follow from the seed and their ids.
 
@@ -68,12 +74,10 @@ class ModelTrial:
 
     def build(self, num_envs: int) -> Scene:
         """Build a scene with the model in each of `num_envs` envs."""
-        model = self._imported.model
         builder = SceneBuilder()
         for name, value in self._solver.items():
             setattr(builder.option, name, value)
-        is_loose = mujoco.mjtJoint.mjJNT_FREE.value in model.jnt_type
-        if is_loose and not np.isin(model.geom_type, _GROUNDS).any():
+        if needs_ground(self._imported.model):
             builder.add_ground()
         with warnings.catch_warnings(action="ignore"):  # the first import has said it all
             builder.add_articulation(

@@ -19,8 +19,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
 # In one process, because each new one on a GPU spends seconds on imports.
 RUN_COMMANDS = """
-import shlex, sys
+import os, shlex, sys
 from simstate.cli.main import main
+if any(command.startswith("view") for command in sys.argv):  # which ends at its first frame here
+    from simstate.viewer import server, stage
+    os.environ[server.PORT_VARIABLE] = "0"
+    server.Server.has_tabs = True
+    show = stage.Stage.show
+    stage.Stage.show = lambda self, frame: (show(self, frame), self._server.close())
 for command in sys.argv[1:]:
     print(end="\\0")
     assert main(shlex.split(command, comments=True)) == 0, command

@@ -16,7 +16,7 @@ from simstate.recording.listing import find_rows, sort_rows
 from simstate.recording.reader import Reader, key_of
 from simstate.recording.remake import remake_alone, remake_to_watch
 from simstate.recording.replay import play_back
-from simstate.recording.timeline import Stage, Timeline
+from simstate.recording.timeline import ReplayEnv, Timeline
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -83,13 +83,13 @@ def record(path, steps, env_id=2, meddle=None, num_envs=4, recorder=(), **option
 
 def watch(path, env_id=2, episode=0, task=None, is_complete=True, **changes):
     reader = Reader(path)
-    stage = Stage(remake_to_watch(reader.manifest, task, changes), reader.manifest)
+    alone = ReplayEnv(remake_to_watch(reader.manifest, task, changes), reader.manifest)
     table = reader.trajectories()
     row = find_rows(reader, table, env_id, episode)[-1]
-    timeline = Timeline(stage, *reader.read([key_of(table, row)]))
+    timeline = Timeline(alone, *reader.read([key_of(table, row)]))
     while is_complete and not timeline.is_complete:
         timeline.advance(4)
-    return timeline, stage.env
+    return timeline, alone.env
 
 
 def as_if_from_a_gpu(path):
