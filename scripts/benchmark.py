@@ -27,6 +27,7 @@ from benchmarks import (
     start,
     steps,
     training,
+    viewer,
     walking,
 )
 from benchmarks.options import TASKS, Options
@@ -57,6 +58,7 @@ PARTS: dict[str, Part] = SPEED | {
     "building": start.measure_building,
     "verify": debugging.measure_verify,
     "training": training.measure,
+    "viewer": viewer.measure,
     "memory": memory.measure,
     "guarantee": guarantee.measure,
     "compiling": start.measure_compiling,

@@ -14,6 +14,7 @@ import torch
 from benchmarks.learning import COMPARED
 from benchmarks.options import ANT, Options, short_name
 from benchmarks.results import Readings, Row, Table
+from benchmarks.viewer import VIEWED
 from benchmarks.walking import ROUGH
 from simstate.compute.compiling import usable_cores
 from simstate.compute.tensors import CPU
@@ -116,6 +117,7 @@ def _summarise(measured: Mapping[str, Readings | str], options: Options) -> Tabl
 def _targets(options: Options) -> list[Target]:
     on_gpu = [*_writes(), *_joint_writes(), *_gpu_steps(options.tasks), *_training(options.tasks)]
     on_gpu += _rough_ground(options.tasks) + _arms(options.tasks) + _cameras(options.tasks)
+    on_gpu += _viewer(options.tasks)
     found = on_gpu if options.on_gpu else _cpu_steps()
     if "simstate/PushCube-v0" in options.tasks:
         bare = ("its captured physics", 0.92) if options.on_gpu else ("`mujoco.rollout`", 0.8)
@@ -220,6 +222,15 @@ def _cameras(tasks: list[str]) -> list[Target]:
         Target("frames PickCube", what, "", 300_000, "{:,} frames a second"),
         Target("camera PickCube", what, "the engine's physics and renderer", 0.9, _SHARE),
     ]
+
+
+def _viewer(tasks: list[str]) -> list[Target]:
+    found = []
+    for task in filter(VIEWED.__contains__, tasks):
+        for name, share in (("no tab", 0.99), ("a tab", 0.95)):
+            what = f"training {short_name(task)} with a viewer and {name}"
+            found.append(Target(f"viewer {name} {task}", what, "no viewer", share, _SHARE))
+    return found
 
 
 def _cpu_steps() -> list[Target]:

@@ -1,7 +1,7 @@
 """The flags that the `simstate` command shares with training scripts."""
 
 import ast
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
 from typing import Any
 
 from simstate.compute.options import BACKENDS
@@ -36,7 +36,7 @@ def add_assignments(parser: ArgumentParser, flag: str, dest: str, what: str) -> 
     )
 
 
-def add_address(parser: ArgumentParser) -> None:
+def add_address(parser: ArgumentParser | _ArgumentGroup) -> None:
     """Add the viewer's `--host` and `--port`, which are `None` if they are left out."""
     parser.add_argument("--host", metavar="H", help="the viewer's; default: 127.0.0.1")
     parser.add_argument("--port", type=int, metavar="P", help="default: 8080, or the next free one")

@@ -6,6 +6,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -87,6 +88,10 @@ def _validate_modes(flags: Namespace, ranks: Ranks) -> None:
         raise ValueError("--overwrite starts a new run; leave it out of --resume and --play")
     if ranks.is_launched and (flags.check or flags.play):
         raise ValueError("--check and --play run without torchrun; compare two runs' curve.csv")
+    if flags.view and (flags.check or flags.play):
+        raise ValueError("--view shows training; for a policy, use simstate view TASK --policy DIR")
+    if not flags.view and (flags.host is not None or flags.port is not None):
+        raise ValueError("--host and --port need --view")
     for name, least in (("episodes", 1), ("play_seed", 0), ("video_steps", 0), ("video_envs", 1)):
         if (value := getattr(flags, name)) is not None:
             if not flags.play:
@@ -100,6 +105,8 @@ def _train(script: Script, flags: Namespace, ranks: Ranks) -> None:
     folder = Folder(flags.out)
     plan = None if flags.resume else new_plan(script, flags, ranks)  # before the folder is made
     with ExitStack() as stack:
+        if flags.view:
+            script = _with_viewer(script, flags, ranks, stack)
         start = ranks.on_first(partial(_open_folder, folder, flags, stack))
         if start is not None:
             if flags.device is None and not ranks.is_launched:
@@ -109,6 +116,18 @@ def _train(script: Script, flags: Namespace, ranks: Ranks) -> None:
                 raise ValueError(f"--iterations counts them all, and the run has done {done}")
         plan = plan or new_plan(script, flags, ranks)
         Training(script, plan, ranks, flags, folder, start).run()
+
+
+def _with_viewer(script: Script, flags: Namespace, ranks: Ranks, stack: ExitStack) -> Script:
+    """Serve a page from rank 0 until `stack` closes, and return a script that shows its envs."""
+    from simstate.viewer.live import LiveViewer  # needs the extra
+    from simstate.viewer.server import Server
+
+    servers: list[Server] = []
+    ranks.on_first(lambda: servers.append(stack.enter_context(Server(flags.host, flags.port))))
+    if not servers:
+        return script
+    return replace(script, show=partial(LiveViewer, server=servers[0], speed="full speed"))
 
 
 def _open_folder(folder: Folder, flags: Namespace, stack: ExitStack) -> Checkpoint | None:

@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from simstate.compute.options import positive_number, whole_number
-from simstate.console.flags import add_assignments, add_compute, add_options, add_traceback
+from simstate.console.flags import (
+    add_address,
+    add_assignments,
+    add_compute,
+    add_options,
+    add_traceback,
+)
 from simstate.random.counters import resolve_seed
 from simstate.storage.encoding import encode
 from simstate.train.run import RUN_SIZES, Settings
@@ -51,6 +57,10 @@ def make_parser(defaults: Settings) -> ArgumentParser:
     mode("--resume", action="store_true", help="go on from DIR's checkpoint, with its options")
     mode("--check", action="store_true", help="train twice and compare; exit 1 if they differ")
     mode("--play", action="store_true", help="evaluate and film DIR's policy on new episodes")
+
+    viewer = parser.add_argument_group("the viewer")
+    viewer.add_argument("--view", action="store_true", help="show the training in a browser")
+    add_address(viewer)
 
     add = parser.add_argument_group("options of --play").add_argument
     add("--episodes", type=int, metavar="E", help="to score; default: --num-envs")

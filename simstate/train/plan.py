@@ -149,6 +149,7 @@ def build_learner(
         env, algorithm = script.build(run)
     if not isinstance(env, RslRlEnv):
         raise TypeError(f"build must return an RslRlEnv and an algorithm, got {env!r} first")
+    script.show(env.batch.core)
     return run, env, algorithm, Networks.of(env, algorithm, config)
 
 

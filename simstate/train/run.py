@@ -74,13 +74,18 @@ Iterate = Callable[[Run, Any, Any], Mapping[str, float]]
 
 @dataclass(frozen=True)
 class Script:
-    """The functions and settings that a training script passes to `main`."""
+    """The functions and settings that a training script passes to `main`.
+
+    Attributes:
+        show: What to call with the env that `build` has made, without its wrappers.
+    """
 
     build: Build
     iterate: Iterate
     defaults: Settings
     tuned: Mapping[str, Settings]
     visual: Settings
+    show: Callable[[Any], object] = lambda env: None
 
     def defaults_for(self, task: str, options: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return a task's defaults as two dicts: the `RUN_SIZES`, and the other settings."""

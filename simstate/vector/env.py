@@ -361,7 +361,9 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             self._planner = self._planner or Planner(runner, self.single_action_space)
             start = as_snapshot(snapshot, "rollout")
             restore = partial(runner.state.restore, start, None, None, keep, only)
-            return self._planner.rollout(restore, actions, flag("observe", observe))
+            result = self._planner.rollout(restore, actions, flag("observe", observe))
+            runner.show_state(was_written=True)  # the engine now has the rollout's contacts
+            return result
 
     def render(self) -> Sequence[Any] | None:  # type: ignore[override]
         """Draw each env. The pictures of a large batch are drawn as they are asked for.

@@ -73,7 +73,7 @@ class Watcher(Protocol):
         """Take what `select` gave for the steps just taken. A replay overwrites the last one's."""
 
     def show(self, was_written: bool) -> None:
-        """Show the present state, which a reset or a restore has replaced if it `was_written`."""
+        """Show the present state: at once, unless it `was_written` by a reset or a restore."""
 
     def close(self) -> None:
         """Stop showing the env."""

@@ -26,11 +26,11 @@ if TYPE_CHECKING:
     from simstate.vector.env import TaskVectorEnv
 
 _GRIDS = (1, 4, 9, 16, 25, 36, 64)
-_FRAME = 1 / 40  # the fewest seconds between two frames
-_LONGEST = 0.5  # and the most
+_SHORTEST, _LONGEST = 1 / 60, 0.5  # s between two frames
 _PLOT = 0.1  # s between two updates of the plots
-# The time between two frames, as a multiple of what one takes the loop, at full speed and below.
-_AT_FULL_SPEED, _WHEN_PACED = 50, 2
+# The time between two frames as a multiple of what one takes the loop: at full speed, after a
+# replay, which keeps the GPU busy meanwhile, and where the loop has time to spare.
+_AT_FULL_SPEED, _AFTER_REPLAY, _WHEN_PACED = 50, 20, 2
 _KEPT = 128  # steps whose results wait on the device for the next frame
 _IDLE = 0.3  # s without a step, after which a thread of the viewer shows an env on a CPU
 
@@ -76,7 +76,7 @@ class LiveViewer:
         self._offset = offset = self._counters.env_offset
         self._steps = 0  # that the env has taken since the viewer came
         self._unplotted: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=_KEPT)
-        self._rewards: Tensor | None = None  # of the last step that a tab was open for
+        self._rewards: Tensor | None = None  # of the last step
         self._plotted_env = 0
         self._pending: tuple[PendingFrame, list[int], bool] | None = None
         self._has_state = bool((env.episode >= 0).all())  # whether it has been reset
@@ -99,13 +99,12 @@ class LiveViewer:
             )
             sizes = sorted({min(size, count) for size in _GRIDS})
             self.grid = gui.add_dropdown("Envs shown", [str(size) for size in sizes])
-            jumps = gui.add_button_group("Jump to", ["Lowest reward", "Fault"])
+            jumps = {"Lowest reward": self.jump_to_lowest, "Fault": self.jump_to_fault}
+            buttons = gui.add_button_group("Jump to", list(jumps))
         with gui.add_folder("Plots"):
             self.plots = Plots(gui)
         self.stage = Stage(server, simulation, self._ask_for_frame)
-        jumps.on_click(
-            lambda _: self.jump_to_fault() if jumps.value == "Fault" else self.jump_to_lowest()
-        )
+        buttons.on_click(lambda _: jumps[buttons.value]())
         self.env_id.on_update(lambda _: self._ask_for_frame())
         self.grid.on_update(lambda _: self._ask_for_frame())
         server.on_tabs(self._ask_for_frame)
@@ -134,29 +133,25 @@ class LiveViewer:
             self.wait()
 
     def select(self, transition: Transition) -> dict[str, Tensor]:
-        is_needed = self.server.has_tabs or self._runner.is_capturing_rollout
-        return plotted(transition) if is_needed else {}
+        is_plotted = self.server.has_tabs or self._runner.is_capturing_rollout
+        return plotted(transition) if is_plotted else {REWARD: transition[1]}
 
     def after_steps(self, results: Sequence[dict[str, Tensor]], is_replay: bool) -> None:
-        self._steps += len(results)
-        self._has_state = self._is_stale = True
-        self._has_stepped |= bool(results)
-        if not self.server.has_tabs:
-            self._unplotted.clear()
-            self._pending = self._rewards = None
+        if not results:
             return
-        if results and results[-1]:
-            self._unplotted.extend(enumerate(results, self._steps - len(results) + 1))
-            self._rewards = results[-1][REWARD]
-        self._serve(may_wait=not self.pace.is_free)
-        if is_replay:
-            self._unplotted.clear()  # the next replay overwrites them
+        self._unplotted.extend(enumerate(results, self._steps + 1))
+        self._steps += len(results)
+        self._rewards = results[-1][REWARD]
+        self._has_state = self._has_stepped = self._is_stale = True
+        self._serve(_AFTER_REPLAY if is_replay else _AT_FULL_SPEED)
+        if is_replay or not self.server.has_tabs:  # the next replay overwrites them
+            self._unplotted.clear()
 
     def show(self, was_written: bool) -> None:
         self._has_state |= was_written
         self._has_stepped &= not was_written
         self._is_stale = True
-        self._serve(may_wait=not self.pace.is_free)
+        self._serve(is_urgent=not was_written)
 
     def ask_for_reset(self) -> None:
         """Have `wait` return true."""
@@ -200,8 +195,7 @@ class LiveViewer:
         return min(max(int(self.env_id.value) - self._offset, 0), self._simulation.num_envs - 1)
 
     def _meanwhile(self) -> bool:
-        if self.pace.is_paused:
-            self._serve(may_wait=True, is_urgent=True)
+        self._serve(is_urgent=self.pace.is_paused)
         return self._wants_reset
 
     def _serve_while_idle(self) -> None:
@@ -211,44 +205,44 @@ class LiveViewer:
             is_due = self._is_stale and time.monotonic() - self._last_visit > _IDLE
             if is_due and self.server.has_tabs and LOCK.acquire(blocking=False):
                 try:
-                    self._serve(may_wait=True, is_urgent=True)
+                    self._serve(is_urgent=True)
                 finally:
                     LOCK.release()
 
-    def _serve(self, may_wait: bool, is_urgent: bool = False) -> None:
+    def _serve(self, rarity: int = _AT_FULL_SPEED, is_urgent: bool = False) -> None:
         """Draw the frame that has arrived, and start the next if that is due.
 
+        At full speed it never waits for a GPU, so a frame is drawn one call after it was started.
+
         Args:
-            may_wait: Whether to wait for the device, and draw the new frame at once.
+            rarity: The time until the next frame at full speed, as a multiple of what this takes.
             is_urgent: Whether no step may follow, so that the page must get all that it lacks.
         """
+        if not self.server.has_tabs:
+            self._pending = None
+            return
         self._last_visit = start = time.monotonic()
         is_due = self._is_stale and self._has_state and (is_urgent or start >= self._next_frame)
-        if not self.server.has_tabs or not (is_due or self._pending):
+        if not (is_due or self._pending):
             return
+        may_wait = is_urgent or not self.pace.is_free
         with self._simulation.context.lock:
             if self._simulation.stepper.is_closed or is_capturing(self._simulation.device):
                 return
-            if self._pending and not (may_wait or self._pending[0].is_ready):
-                return
-            self._finish(is_urgent)
-            if is_due:
+            self._finish(may_wait, is_urgent)
+            if is_due and self._pending is None:
                 self._start()
-                if self._pending and (may_wait or self._pending[0].is_ready):
-                    self._finish(is_urgent)
-            cost = time.monotonic() - start
-            gap = cost * (_WHEN_PACED if may_wait else _AT_FULL_SPEED)
-            self._next_frame = max(
-                self._next_frame, start + min(max(gap, _FRAME * is_due), _LONGEST)
-            )
+                self._next_frame = start + _SHORTEST
+                self._finish(may_wait, is_urgent)
+            gap = (time.monotonic() - start) * (_WHEN_PACED if may_wait else rarity)
+            self._next_frame = max(self._next_frame, start + min(gap, _LONGEST))
 
     def _start(self) -> None:
         """Start to copy the envs that show, and the results that are not yet plotted."""
         self._is_stale = False
-        if self._wants_lowest and self._rewards is not None:
+        if self._wants_lowest:
             self._wants_lowest = False
-            self._note = ""
-            self.env_id.value = self._offset + int(self._rewards.argmin())
+            self._find_lowest()
         env = self._focus()
         count = int(self.grid.value)
         first = min(env, self._simulation.num_envs - count)
@@ -266,9 +260,19 @@ class LiveViewer:
         pending = start_frame(self._simulation, envs, self.stage.wanted, env - first, more)
         self._pending = pending, numbers, self._has_stepped
 
-    def _finish(self, is_urgent: bool) -> None:
-        """Wait for the frame that was started, if any, and draw it."""
-        if self._pending is None:
+    def _find_lowest(self) -> None:
+        """Put the env with the lowest reward into the box, of those whose episode is under way."""
+        is_under_way = self._counters.step > 0
+        if self._rewards is None or not is_under_way.any():
+            self._note = "No env has a reward yet."
+            return
+        self._note = ""
+        lowest = torch.where(is_under_way, self._rewards, math.inf).argmin()
+        self.env_id.value = self._offset + int(lowest)
+
+    def _finish(self, may_wait: bool, is_urgent: bool) -> None:
+        """Draw the frame that was started, if there is one and it has arrived or one `may_wait`."""
+        if self._pending is None or not (may_wait or self._pending[0].is_ready):
             return
         pending, numbers, has_stepped = self._pending
         self._pending = None
@@ -281,9 +285,11 @@ class LiveViewer:
         self.stage.show(frame)
         if numbers:
             self.plots.add(numbers, frame.more["rows"])
-        if is_urgent or self.pace.is_paused or time.monotonic() >= self._next_plot:
+        if is_urgent or time.monotonic() >= self._next_plot:
             self._next_plot = time.monotonic() + _PLOT
             self.plots.draw()
+        else:
+            self._is_stale = True
         self._status.content = as_html(*self._describe(frame))
 
     def _describe(self, frame: Frame) -> list[str]:

@@ -14,6 +14,7 @@ _CREASE = 0.8  # the cosine beyond which a vertex's normal is not of its face, a
 _STRAIGHT = 1e-5  # m by which a height field's cells may bend, and still become one
 _DARK_SQUARES = 224  # of 255
 _SQUARE_PIXELS = 128
+_SECTIONS = 32  # around a round shape
 
 
 class Mesh(NamedTuple):
@@ -42,12 +43,14 @@ def unit_mesh(kind: int) -> Mesh:
         corners = np.array([[-1.0, -1, 0], [1, -1, 0], [1, 1, 0], [-1, 1, 0]])
         return Mesh(corners, np.array([[0, 1, 2], [0, 2, 3]]))
     if kind == GEOM.mjGEOM_SPHERE:
-        sphere = trimesh.creation.icosphere(subdivisions=3)
+        angles = np.linspace(0, np.pi, _SECTIONS // 2 + 1)  # its equator fits a cylinder's rim
+        arc = np.column_stack([np.sin(angles), -np.cos(angles)]).round(12)
+        sphere = trimesh.creation.revolve(arc, sections=_SECTIONS)
         return Mesh(sphere.vertices, sphere.faces)
     if kind == GEOM.mjGEOM_BOX:
         box = trimesh.creation.box((2, 2, 2))
         return faceted(Mesh(box.vertices, box.faces))
-    cylinder = trimesh.creation.cylinder(radius=1, height=2, sections=32)
+    cylinder = trimesh.creation.cylinder(radius=1, height=2, sections=_SECTIONS)
     caps = np.rint(cylinder.face_normals[:, 2:]).repeat(3, axis=1)
     return _split(cylinder.vertices, cylinder.faces, caps.astype(int) + 1)
 

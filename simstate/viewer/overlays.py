@@ -16,11 +16,10 @@ from simstate.viewer.pieces import distinct_color
 _CONTACT_COLOR = (235, 60, 30)
 _POINT_COLOR = (20, 90, 235)
 _CAMERA_COLOR = (60, 60, 70)
-_UNIT_FORCE = 1.0  # N, from which an arrow grows with the logarithm of its force
 # These are shares of the size of an env.
-_ARROW = 0.045  # for each factor of e
+_ARROW = 0.07  # for each factor of e in a force
 _SHAFT = 0.003
-_CONTACT = 0.016
+_CONTACT = 0.009
 _POINT = 0.008
 _CAMERA = 0.03
 _SHOWN_WIDTH = 256  # pixels, up to which a small picture is enlarged so that it stays sharp
@@ -33,12 +32,16 @@ class Overlays:
     Args:
         server: The page.
         size: About how many metres an env spans, which sets the size of all that is drawn.
+        small_force: The newtons from which an arrow grows with the logarithm of its force.
         lenses: Each camera's lens, by its name. Their pictures go where the panel now adds things.
     """
 
-    def __init__(self, server: viser.ViserServer, size: float, lenses: Mapping[str, Lens]) -> None:
+    def __init__(
+        self, server: viser.ViserServer, size: float, small_force: float, lenses: Mapping[str, Lens]
+    ) -> None:
         scene = server.scene
         self._size = size
+        self._small_force = small_force
         self._contacts = _cloud(scene, "/contacts", _CONTACT_COLOR, _CONTACT * size)
         self._points = _cloud(scene, "/points", _POINT_COLOR, _POINT * size)
         self._forces = scene.add_arrows(
@@ -76,7 +79,7 @@ class Overlays:
         newtons = np.linalg.norm(forces, axis=1, keepdims=True)
         presses = np.isfinite(newtons[:, 0]) & (newtons[:, 0] > 0)
         forces, newtons = forces[presses], newtons[presses]
-        lengths = _ARROW * self._size * np.log1p(newtons / _UNIT_FORCE)
+        lengths = _ARROW * self._size * np.log1p(newtons / self._small_force)
         starts = points[presses]
         self._contacts.points = points.astype(np.float32)
         self._forces.points = np.stack([starts, starts + lengths * forces / newtons], axis=1)

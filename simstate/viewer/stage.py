@@ -18,7 +18,7 @@ from simstate.sensors.camera import Cameras
 from simstate.sensors.rays import HeightScans, RayCasts
 from simstate.sensors.site import Site
 from simstate.storage.text import printable
-from simstate.viewer.bodies import Bodies, Placed, is_sound
+from simstate.viewer.bodies import Bodies, Placed, is_sound, to_linear
 from simstate.viewer.frames import Frame, Wanted
 from simstate.viewer.overlays import Overlays
 from simstate.viewer.pieces import collision_pieces, visual_pieces
@@ -29,7 +29,8 @@ _SHAPES = {"visual": visual_pieces, "collision": collision_pieces}
 _CHANNELS = {"rgb": RGB, "depth": DEPTH, "segmentation": SEGMENTATION, NOTHING: 0}
 _SKY = (218, 228, 240)
 _GAP = 1.15  # from one env of a grid to the next, in widths of an env
-_CLEAR, _HAZY = 3, 14  # where the haze begins and ends, in distances from the eye to its target
+_BACK = 1.25  # times as far as a picture's camera, since the panel leaves a narrower view
+_CLEAR, _HAZY = 2, 10  # where the haze begins and ends, in distances from the eye to its target
 _LAST = 100.0  # the order of the stage's folders, which lie below the others of the panel
 
 
@@ -91,7 +92,8 @@ class Stage:
             gui.add_button("Reset view").on_click(lambda _: self.reset_view())
         with gui.add_folder("Cameras", order=_LAST, visible=bool(lenses)):
             self.options["channel"] = gui.add_dropdown("Channel", list(_CHANNELS))
-            self._overlays = Overlays(server.viser, _size_of(model, simulation), lenses)
+            scales = _size_of(model, simulation), _small_force(simulation.buffers.shapes.model)
+            self._overlays = Overlays(server.viser, *scales, lenses)
         for option in self.options.values():
             option.on_update(lambda _: self._changed())
         _light(server.viser.scene)
@@ -195,7 +197,8 @@ class Stage:
         is_tasks = row == self._tasks_row and not view.is_attached and not cells.any()
         if is_tasks and view.position is not None and view.target is not None:
             shift = self._origin * (row < 0)
-            eye, target = view.position - shift, view.target - shift
+            target = view.target - shift
+            eye = target + _BACK * (view.position - view.target)
         server = self._server.viser
         distance = float(np.linalg.norm(eye - target))
         cameras: list[Any] = [x.camera for x in server.get_clients().values()]
@@ -204,7 +207,9 @@ class Stage:
             camera.look_at = target
             camera.fov = math.radians(view.fov)
         reach = max(distance, 4.0) if self._has_terrain else distance
-        server.scene.configure_fog(_CLEAR * reach, _HAZY * reach, color=_SKY)
+        server.scene.configure_fog(
+            _CLEAR * reach, _HAZY * reach, color=to_linear(np.array(_SKY) / 255)
+        )
 
     def _look_at_origin(self) -> None:
         """Move each tab's camera, without turning it, until it looks at the followed body."""
@@ -228,6 +233,12 @@ def _without_markers(frame: Frame, rows: int) -> Frame:
     bodies = frame.bodies.copy()
     bodies[:, rows:] = np.nan
     return replace(frame, bodies=bodies)
+
+
+def _small_force(model: mujoco.MjModel) -> float:
+    """Return a tenth of the weight on Earth of the lightest robot or actor that can move."""
+    masses = model.body_subtreemass[model.body_rootid[model.dof_bodyid]]
+    return float(masses.min()) if len(masses) else 1.0
 
 
 def _size_of(model: mujoco.MjModel, simulation: Simulation) -> float:
