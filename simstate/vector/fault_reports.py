@@ -62,11 +62,7 @@ _CAUSES = {
 
 
 class FaultReporter:
-    """Warns or raises for the faults that kernels write into `reports`, in host memory.
-
-    Attributes:
-        latest: The last report of each env that `poll` has found, or 0, of shape `(num_envs,)`.
-    """
+    """Warns or raises for the faults that kernels write into `reports`, in host memory."""
 
     def __init__(self, on_fault: str, simulation: Simulation) -> None:
         self.on_fault = one_of("on_fault", on_fault, ("warn", "raise", "ignore"))
@@ -76,9 +72,13 @@ class FaultReporter:
         self._stepper = simulation.stepper
         self._device = simulation.device
         self._reports = self.reports.numpy()
-        self.latest = np.zeros_like(self._reports)
+        self._latest = np.zeros_like(self._reports)
         self._muted = set[tuple[Fault, str]]()
         self._polled = np.zeros(0, np.int64)  # the latest reports that `poll` took
+
+    def latest(self) -> np.ndarray:
+        """Return the last report that has arrived of each env, or 0. Any thread may call it."""
+        return np.where(self._reports, self._reports, self._latest)
 
     def forget(self) -> None:
         """Wait for the device, and drop the faults that were not yet reported."""
@@ -107,7 +107,7 @@ class FaultReporter:
         envs = np.flatnonzero(arrived)
         self._polled = reports = arrived[envs]
         self._reports[envs] = 0
-        self.latest[envs] = reports
+        self._latest[envs] = reports
         if self.on_fault == "ignore":
             return
         found = dict(self._describe(envs, reports))

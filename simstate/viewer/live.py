@@ -103,7 +103,7 @@ class LiveViewer:
             buttons = gui.add_button_group("Jump to", list(jumps))
         with gui.add_folder("Plots"):
             self.plots = Plots(gui)
-        self.stage = Stage(server, simulation, self._ask_for_frame)
+        self.stage = Stage(server, simulation, self._ask_for_frame, offset)
         buttons.on_click(lambda _: jumps[buttons.value]())
         self.env_id.on_update(lambda _: self._ask_for_frame())
         self.grid.on_update(lambda _: self._ask_for_frame())
@@ -165,8 +165,7 @@ class LiveViewer:
 
     def jump_to_fault(self) -> None:
         """Show the next env after the one in focus that has had a fault."""
-        reports = self._runner.reporter.latest
-        envs = np.flatnonzero(reports)
+        envs = np.flatnonzero(self._runner.reporter.latest())
         if not len(envs):
             self._note = "No env has had a fault."
             self._ask_for_frame()
@@ -298,7 +297,7 @@ class LiveViewer:
         global_id, episode, step = frame.more["counters"][:, frame.focus].tolist()
         other = "" if global_id == self._offset + env else f" (global id {global_id})"
         lines = [f"Env {self._offset + env}{other}, episode {episode}, step {step}"]
-        if report := int(self._runner.reporter.latest[env]):
+        if report := int(self._runner.reporter.latest()[env]):
             fault = Fault(report % 2**CAUSE_SHIFT).name
             lines.append(f"Its last fault was {fault}, in episode {report >> EPISODE_SHIFT}.")
         if self.stage.wanted.contacts:

@@ -58,9 +58,8 @@ class Server:
         free = _free_port(host, port)
         with _quiet():
             self.viser = _Unshared(host, free, verbose=False)
-        self.viser.gui.configure_theme(
-            control_layout="collapsible", show_logo=False, show_share_button=False
-        )
+        self.viser.gui.configure_theme(show_logo=False, show_share_button=False)
+        self.viser.gui.main_panel.dock_right()
         self.is_closed = False
         self._tabs: set[int] = set()
         self._listeners: list[Callable[[], None]] = []

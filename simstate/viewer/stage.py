@@ -46,6 +46,7 @@ class Stage:
         server: The page.
         simulation: The insides of the scene, of which it reads only the models.
         on_change: A function that the server's threads call.
+        env_offset: The id of the first env, for the label that marks the env in focus in a grid.
 
     Attributes:
         options: The panel's inputs, by name.
@@ -53,12 +54,17 @@ class Stage:
     """
 
     def __init__(
-        self, server: Server, simulation: Simulation, on_change: Callable[[], None] = lambda: None
+        self,
+        server: Server,
+        simulation: Simulation,
+        on_change: Callable[[], None] = lambda: None,
+        env_offset: int = 0,
     ) -> None:
         self.frame: Frame | None = None
         self._server = server
         self._simulation = simulation
         self._on_change = on_change
+        self._env_offset = env_offset
         self._lock = threading.RLock()
         self._bodies: dict[str, Bodies] = {}
         self._origin = np.zeros(3)  # the point of the world that lies at the page's origin
@@ -96,6 +102,9 @@ class Stage:
             self._overlays = Overlays(server.viser, *scales, lenses)
         for option in self.options.values():
             option.on_update(lambda _: self._changed())
+        self._label = server.viser.scene.add_label(
+            "/focus", "", anchor="bottom-center", visible=False
+        )
         _light(server.viser.scene)
 
     @property
@@ -126,6 +135,11 @@ class Stage:
                 for other in self._bodies.values():
                     if other is not bodies:
                         other.hide()
+                self._label.visible = len(frame.envs) > 1
+                if self._label.visible:
+                    box = bodies.bounds(placed, frame.focus) + offsets[frame.focus]
+                    self._label.position = np.append(box.mean(axis=0)[:2], box[1, 2])
+                    self._label.text = f"env {self._env_offset + frame.envs[frame.focus]}"
                 overlays = self._overlays
                 overlays.show_contacts(frame.contacts[:, : None if wanted.contacts else 0], offsets)
                 overlays.show_points(frame.points[:, : None if wanted.points else 0], offsets)
@@ -174,7 +188,10 @@ class Stage:
                 self._spacing = _GAP * np.maximum(
                     box[1, :2] - box[0, :2], np.ptp(box, axis=0).max()
                 )
-                self._aim(box - self._origin, self._cells(frame), row)
+                cells = self._cells(frame)
+                if self._has_terrain:
+                    cells = np.array([bodies.bounds(placed, i)[0] - box[0] for i in range(count)])
+                self._aim(box - self._origin, cells, row)
             elif row >= 0:
                 self._look_at_origin()
             self._aimed_for = (count, row)

@@ -1,0 +1,99 @@
+"""The viewer's address, its ports, and that it stays private."""
+
+import socket
+import sys
+from unittest import mock
+from urllib.request import ProxyHandler, build_opener
+
+import gymnasium as gym
+import pytest
+
+from simstate.viewer import server as servers
+from simstate.viewer.server import Server, as_html
+from viewer.page import HOST, is_free, tab, until
+
+CARTPOLE = "simstate/Cartpole-v0"
+
+
+def port_of(server):
+    return int(server.url.rpartition(":")[2])
+
+
+def test_it_listens_on_this_machine_alone_and_prints_one_line(capsys, monkeypatch):
+    monkeypatch.delenv(servers.HOST_VARIABLE, raising=False)
+    with Server(port=0) as server:
+        assert server.viser.get_host() == HOST and not is_free(port_of(server))
+        with build_opener(ProxyHandler({})).open(server.url) as page:
+            assert b"<html" in page.read()
+    assert capsys.readouterr() == (f"viewer: http://{HOST}:{port_of(server)}\n", "")
+    assert is_free(port_of(server))
+    server.close()
+
+
+def test_a_port_in_use_gives_way_to_the_next(capsys):
+    with socket.create_server((HOST, 0)) as other:
+        port = other.getsockname()[1]
+        with Server(HOST, port) as server:
+            assert port < port_of(server) <= port + 100
+    assert capsys.readouterr().out == f"viewer: {server.url} (port {port} is in use)\n"
+
+
+def test_a_bad_address_is_an_error_and_no_hang(monkeypatch):
+    with pytest.raises(ValueError, match="port must be"):
+        Server(HOST, 70_000)
+    with pytest.raises(ValueError, match="host is empty"):
+        Server("", 0)
+    monkeypatch.setenv(servers.PORT_VARIABLE, "eighty")
+    with pytest.raises(ValueError, match="SIMSTATE_VIEWER_PORT must be a whole number"):
+        Server(HOST)
+    refusal = OSError(99, "Cannot assign requested address")
+    with mock.patch("socket.create_server", side_effect=refusal):
+        with pytest.raises(OSError, match="cannot listen on 'elsewhere', port 0: Cannot assign"):
+            Server("elsewhere", 0)
+        refusal.errno = servers.errno.EADDRINUSE
+        with pytest.raises(OSError, match="ports from 65535 to 65535 in use"):
+            Server(HOST, 65535)
+
+
+def test_a_clients_request_for_a_share_link_opens_no_tunnel():
+    own = servers._Unshared.request_share_url
+    spy = mock.patch.object(servers._Unshared, "request_share_url", autospec=True, side_effect=own)
+    tunnels = mock.patch("viser._viser.ViserTunnel", side_effect=AssertionError)
+    with tunnels as tunnel, spy as asked, Server(HOST, 0) as server, tab(server) as send:
+        send("ShareUrlRequest")
+        until(lambda: asked.called)
+        assert server.viser.request_share_url() is None
+    assert not tunnel.called
+
+
+def test_two_envs_in_human_mode_have_a_page_each_until_they_close(monkeypatch):
+    monkeypatch.setenv(servers.PORT_VARIABLE, "0")
+    batch = gym.make_vec(CARTPOLE, 2, render_mode="human", device="cpu")
+    single = gym.make(CARTPOLE, render_mode="human", device="cpu")
+    viewers = [batch.runner.watcher, single.unwrapped._batch.runner.watcher]
+    ports = [port_of(viewer.server) for viewer in viewers]
+    assert "human" in single.metadata["render_modes"] and ports[0] != ports[1]
+    with tab(viewers[0].server), tab(viewers[1].server):
+        for env in (batch, single):
+            env.reset(seed=0)
+            env.step(env.action_space.sample())
+            assert env.render() is None
+        assert [x.stage.frame.more["counters"][2, 0] for x in viewers] == [1, 1]
+        batch.close()
+        assert list(map(is_free, ports)) == [True, False]
+        single.step(single.action_space.sample())
+        single.close()
+    assert is_free(ports[1])
+
+
+def test_without_viser_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "viser", None)
+    for name in [x for x in sys.modules if x.startswith("simstate.viewer")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError, match=r"pip install 'simstate\[viewer\]'"):
+        gym.make_vec(CARTPOLE, 2, render_mode="human", device="cpu")
+    assert "human" not in gym.make(CARTPOLE, device="cpu").metadata["render_modes"]
+
+
+def test_text_stays_text():
+    assert ">&lt;img src=x&gt; &amp;\\n<br>b</div>" in as_html("<img src=x> &\n", "b")
