@@ -48,7 +48,7 @@ def _make_parser() -> Parser:
     add("verify", verify_task, _verify, "test that a task or model repeats; exit 1 if not")
     add("replay", replay_episode, _replay, "rerun one recorded episode alone; exit 1 if it differs")
     add("view", view, _view, "show a task, a model or a recording in a browser")
-    add("export", export, _export, "write a recording as a data set")
+    add("export", export, _export, "write a run's policy, or a recording as a data set")
     add("inspect", inspect_model, _inspect, "describe a robot's model file")
     return parser
 
@@ -88,9 +88,17 @@ def _replay(parser: Parser) -> None:
 
 
 def _export(parser: Parser) -> None:
-    parser.add_argument("source", metavar="RECORDING", help="the folder that a Recorder wrote")
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=FORMATS, required=True)
+    parser.add_argument(
+        "source",
+        metavar="RUN|RECORDING",
+        help="a run's folder or checkpoint, or a Recorder's folder",
+    )
+    parser.add_argument(
+        "out", metavar="OUT", help="a run's .onnx file, or a recording's new or empty folder"
+    )
+    parser.add_argument(
+        "--format", choices=FORMATS, help="a recording needs it. A run takes none of these flags"
+    )
     parser.add_argument(
         "--successful", action="store_true", help="only the episodes that ended in success"
     )

@@ -13,7 +13,7 @@ from simstate.storage.files import DRAFTS, Arrays, PathLike, reworded, writing
 from simstate.storage.formats import RECORDING
 from simstate.storage.lock import LOCK_FILE, FolderGoneError, FolderLock
 
-_MANIFEST = "recording.json"
+MANIFEST = "recording.json"
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class FolderWriter:
     def check(self) -> None:
         """Raise unless the folder still holds the recording that this process began."""
         self._lock.check()
-        path = self._lock.path / _MANIFEST
+        path = self._lock.path / MANIFEST
         if not path.exists() or self._manifest.token.encode() not in path.read_bytes():
             raise FolderGoneError(
                 f"the recording in {self._lock.path} was deleted or replaced, so nothing more is "
@@ -106,7 +106,7 @@ class FolderWriter:
             (self._lock.path / LOCK_FILE).unlink()
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        path = self._lock.path / _MANIFEST
+        path = self._lock.path / MANIFEST
         with writing(path):
             fields = asdict(manifest)
             fields = {"origin": fields.pop("provenance"), **fields}  # as the format names it
@@ -128,10 +128,10 @@ class FolderWriter:
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and check a recording's manifest, and migrate one of an older release."""
-    path = folder / _MANIFEST
+    path = folder / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(
-            f"{folder} is no recording: give a Recorder's folder, which holds {_MANIFEST}"
+            f"{folder} is no recording: give a Recorder's folder, which holds {MANIFEST}"
         )
     with RECORDING.reading(path):
         fields = json.loads(path.read_bytes())

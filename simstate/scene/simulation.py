@@ -51,6 +51,7 @@ class Simulation:
     """A batch's buffers, its stepper and its sensors. Call its methods with `context.lock` held.
 
     Attributes:
+        model: The model as it was built, without any env's own values.
         body_names: The name of each row of `buffers.bodies`.
         quantities: The views of the per-env quantities that are the scene's own, such as gravity.
         huge_controls: A mask of the controls that no clamp keeps below MuJoCo's largest value.
@@ -67,6 +68,7 @@ class Simulation:
         settings: Settings,
     ) -> None:
         declared = settings.declared
+        self.model = model
         self.num_envs = num_envs
         self.device = device
         self.timestep = float(model.opt.timestep)

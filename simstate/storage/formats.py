@@ -175,6 +175,11 @@ def _checkpoint_to_3(metadata: dict[str, Any]) -> None:
     }
 
 
+def _checkpoint_to_4(metadata: dict[str, Any]) -> None:
+    """Say that nothing is known of the env around the policy."""
+    metadata["interface"] = None
+
+
 def _quote_carriage_returns(table: str) -> str:
     """Quote the carriage returns in a version 1 CSV table, whose rows end in a line feed."""
     escaped = table.replace("\\", "\\\\").replace("\r", "\\\r")
@@ -191,4 +196,4 @@ def _drop_own_on_fault(options: dict[str, Any]) -> None:
 
 SNAPSHOT = Format("snapshot", (_snapshot_to_2,))
 RECORDING = Format("recording", (_recording_to_2, _recording_to_3, _recording_to_4))
-CHECKPOINT = Format("checkpoint", (_checkpoint_to_2, _checkpoint_to_3))
+CHECKPOINT = Format("checkpoint", (_checkpoint_to_2, _checkpoint_to_3, _checkpoint_to_4))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from simstate.compute.installation import needs_extra
 from simstate.train.command import main
+from simstate.train.export import export_policy
 from simstate.train.policy import load_policy
 from simstate.train.run import Run
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from simstate.train.picture_model import PictureModel
     from simstate.train.ppo import PPO
 
-__all__ = ["PPO", "PictureModel", "Run", "load_policy", "main"]
+__all__ = ["PPO", "PictureModel", "Run", "export_policy", "load_policy", "main"]
 
 _MODULES = {"PPO": "ppo", "PictureModel": "picture_model"}  # these import rsl-rl
 

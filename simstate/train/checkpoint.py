@@ -17,6 +17,7 @@ from simstate.storage.encoding import decode, encode
 from simstate.storage.files import Arrays
 from simstate.storage.formats import CHECKPOINT
 from simstate.train.curve import HASH, Curve
+from simstate.train.interface import Interface
 from simstate.train.networks import MODELS, Networks
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
@@ -34,6 +35,7 @@ class Checkpoint:
         seconds: The time spent in iterations.
         curve: A row for each iteration done.
         networks: What the networks see, and how they are made.
+        interface: The env around the policy, or `None` in a file of a format before 4.
         learner: The networks, normalisers and optimiser, as rsl-rl saves them.
         ranks: The result of `process_state` in each process.
     """
@@ -43,6 +45,7 @@ class Checkpoint:
     seconds: float
     curve: Curve
     networks: Networks
+    interface: Interface | None
     learner: dict[str, Any]
     ranks: list[dict[str, Any]]
 
@@ -59,6 +62,7 @@ class Checkpoint:
         metadata = {name: encode(getattr(self, name), arrays, name) for name in _TREES}
         metadata["plan"] = encode(vars(self.plan))
         metadata["networks"] = encode(vars(self.networks))
+        metadata["interface"] = encode(self.interface and vars(self.interface))
         metadata["conditions"] = self.conditions
         metadata["seconds"] = self.seconds
         return CHECKPOINT.to_bytes(arrays, metadata)
@@ -71,11 +75,12 @@ class Checkpoint:
             metadata["plan"] = Plan(**metadata["plan"])
             metadata["curve"] = Curve.from_csv(metadata["curve"])
             metadata["networks"] = Networks(**metadata["networks"])
+            metadata["interface"] = metadata["interface"] and Interface(**metadata["interface"])
             return cls(**metadata)
 
 
 def _decode(metadata: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    encoded = ("plan", "networks", *_TREES)
+    encoded = ("plan", "networks", "interface", *_TREES)
     trees = {name: decode(x, arrays) for name, x in metadata.items() if name in encoded}
     return metadata | trees | {"curve": arrays["curve"].tobytes().decode()}
 

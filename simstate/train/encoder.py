@@ -92,14 +92,20 @@ class Encoder(nn.Module):
         if self.normalizer is not None:
             pictures = self.normalizer(_compress(pictures))
         elif self._holds_ids:
-            pictures = (pictures.to(torch.uint8)[..., None] * self._colour_steps).flatten(3)
+            pictures = self._colours(pictures[..., None]).flatten(3)
         rows, columns = self._cells
         whole = pictures[:, : rows * PATCH, : columns * PATCH]
-        squares = whole.reshape(len(whole), rows, PATCH, columns, -1).transpose(2, 3)
+        squares = whole.reshape(whole.shape[0], rows, PATCH, columns, -1).transpose(2, 3)
         cells = squares.to(dtype, memory_format=torch.contiguous_format).flatten(3)
         if self.normalizer is None:
             cells = cells.sub_(128).mul_(1 / 64)
         return cells.permute(0, 3, 1, 2)
+
+    def _colours(self, ids: Tensor) -> Tensor:
+        """Return each id's colour, whose channels run from 0 to 255."""
+        if torch.jit.is_tracing():  # ONNX does not say what an overflow of uint8 gives
+            return ids.int() % 256 * self._colour_steps.int() % 256
+        return ids.to(torch.uint8) * self._colour_steps
 
 
 def _compress(lengths: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A run's folder. Its checkpoint is the run, and the curve and manifest follow from that."""
+"""A run's folder. Its checkpoint is the run, and the other files follow from that."""
 
 import json
 import math
@@ -13,11 +13,12 @@ from simstate.storage.lock import FolderGoneError, FolderLock
 from simstate.train.checkpoint import Checkpoint, weights_hash
 from simstate.train.curve import HASH, Curve
 
+CHECKPOINT_FILE = "checkpoint.safetensors"
 _EVENTS = "events.out.tfevents.{}.simstate"
 
 
 class Folder:
-    """The files of one run. Anyone may read them, but `save` and `draw` need it to be `locked`.
+    """The files of one run. Anyone may read them, but it must be `locked` to write them.
 
     Its path is resolved at once, so a later `chdir` or a changed link does not move the run.
     """
@@ -29,13 +30,15 @@ class Folder:
             raise NotADirectoryError(f"--out must be a folder, but {path} is a file")
         path = path.resolve()
         self.path = path
-        self.checkpoint = path / "checkpoint.safetensors"
+        self.checkpoint = path / CHECKPOINT_FILE
         self.manifest = path / "manifest.json"
         self.curve = path / "curve.csv"
         self.picture = path / "curve.png"
         self.evaluation = path / "evaluation.json"
         self.video = path / "play.mp4"
-        self._derived = (self.manifest, self.curve, self.picture, self.evaluation, self.video)
+        self.policy = path / "policy.onnx"
+        results = (self.evaluation, self.video, self.policy)
+        self._derived = (self.manifest, self.curve, self.picture, *results)
         self.saved: int | None = None  # the iterations in this run's checkpoint, once it has one
 
     @property
@@ -92,6 +95,7 @@ class Folder:
 
         A run's first checkpoint replaces any other run. That one's files go when the new checkpoint
         is on disk and before it takes its place, so the folder never holds files of both.
+        Likewise an exported policy goes when newer weights come.
         One Ctrl-C does not leave that half done.
         """
         try:
@@ -103,7 +107,9 @@ class Folder:
     def _save(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
         with writing(self.checkpoint):
             content = checkpoint.to_bytes()
-        stale = (*self._derived, *self.event_files()) if self.saved is None else ()
+        stale: tuple[Path, ...] = () if self.saved == len(checkpoint.curve) else (self.policy,)
+        if self.saved is None:
+            stale = (*self._derived, *self.event_files())
         self._lock.write(self.checkpoint, content, lambda: _remove(stale))
         self.saved = len(checkpoint.curve)
         self._write(self.curve, lambda: checkpoint.curve.to_csv(for_spreadsheets=True).encode())
@@ -122,6 +128,10 @@ class Folder:
         """Plot as much of the curve as the checkpoint holds."""
         if self.saved:
             self._write(self.picture, lambda: Curve(curve.rows[: self.saved]).draw(title))
+
+    def save_policy(self, content: bytes) -> None:
+        """Write the exported policy, which must be that of the checkpoint."""
+        self._lock.write(self.policy, content)
 
     def _write(self, path: Path, make: Callable[[], bytes]) -> None:
         with writing(path):

@@ -16,7 +16,9 @@ from simstate.rl.batch import Statistics
 from simstate.storage.lock import FolderGoneError
 from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
 from simstate.train.curve import HASH, Curve
+from simstate.train.export import to_onnx
 from simstate.train.folder import Folder
+from simstate.train.interface import Describer
 from simstate.train.logs import Logs
 from simstate.train.plan import Plan, build_learner
 from simstate.train.ranks import Ranks
@@ -50,6 +52,7 @@ class Training:
         self._drawn_at = time.monotonic()
         built = build_learner(script, plan, ranks, flags, start)
         self._run, self._env, self._ppo, self._networks = built
+        self._describer = Describer(self._env)
         self._logs = Logs(flags.logger if ranks.is_first else "none", folder, vars(plan))
         self._episode_totals = _EpisodeTotals(ranks)
         self._env.batch.listener = self._episode_totals.add
@@ -82,6 +85,8 @@ class Training:
                 self._ppo.close()
         self._env.close()
         self._draw()
+        if self._ranks.is_first:
+            self._export()
         self._report()
 
     def _train(self) -> None:
@@ -133,6 +138,7 @@ class Training:
             seconds=self._seconds,
             curve=self._curve,
             networks=self._networks,
+            interface=self._describer.describe(),
             learner=self._ppo.save(),
             ranks=states,
         )
@@ -155,6 +161,18 @@ class Training:
         if self._ranks.is_first:
             self._folder.draw(self._curve, f"{self._plan.task}, seed {self._plan.seed}")
         self._drawn_at = time.monotonic()
+
+    def _export(self) -> None:
+        """Write the last checkpoint's policy as ONNX, or else say why not. The run stays good."""
+        folder = self._folder
+        try:
+            folder.save_policy(to_onnx(folder.load(), self._run.out)[0])
+        except FolderGoneError:
+            raise
+        except Exception as error:
+            self._print(f"the run is saved, but {folder.policy.name} is not: {error}", sys.stderr)
+        else:
+            self._print(f"exported: {self._run.out / folder.policy.name}")
 
     def _report(self) -> None:
         done = len(self._curve)

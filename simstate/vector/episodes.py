@@ -154,15 +154,19 @@ class Episodes:
 
     def run_hooks(self) -> None:
         """Run the hooks of a step without its physics."""
+        self.run_control_hooks()
+        with self._hook("evaluate", self._all):
+            self._hooks.evaluate()
+        self._end(self._all)
+
+    def run_control_hooks(self) -> None:
+        """Run `act` and the hooks of the substeps, without the physics."""
         task = self._task
         with self._hook("act", self._all):
             self._hooks.act()
         for i, name in product(range(task.substeps), ("before_substep", "after_substep")):
             with self._hook(f"{name}[{i}]", self._all):
                 getattr(task, name)(i)
-        with self._hook("evaluate", self._all):
-            self._hooks.evaluate()
-        self._end(self._all)
 
     def fuse_hooks(self) -> None:
         """Replace `act`, `evaluate` and `observe` by their compiled forms, which runs them."""

@@ -246,7 +246,12 @@ def test_check_names_the_first_iteration_that_differs(tmp_path, monkeypatch, cap
 
 @pytest.mark.parametrize(
     ("version", "loss", "std"),
-    [(1, 0.0619129, 0.495913), (2, 0.0619129, 0.495913), (3, 0.061582, 0.495799)],
+    [
+        (1, 0.0619129, 0.495913),
+        (2, 0.0619129, 0.495913),
+        (3, 0.061582, 0.495799),
+        (4, 0.061582, 0.495799),
+    ],
 )
 def test_a_checkpoint_of_each_format_version_resumes(tmp_path, capsys, version, loss, std):
     """Made by the script with SMALL, `--num-envs=4 --seed=5 --iterations=3 --device=cpu`."""

@@ -52,7 +52,8 @@ def test_two_ranks_shard_the_envs_and_repeat(tmp_path, capsys):
     assert abs(np.corrcoef(first["noise"].ravel(), second["noise"].ravel())[0, 1]) < 0.5
 
     output = torchrun(2, SCRIPT, *FLAGS, "--iterations=5", "--out", tmp_path / "whole")
-    assert output.count("weights sha256") == 1
+    assert output.count("weights sha256") == output.count("policy.onnx") == 1
+    assert len({(tmp_path / x / "policy.onnx").read_bytes() for x in ("whole", "resumed")}) == 1
     assert output.endswith(f"weights sha256: {hash_of(tmp_path / 'resumed')}\n")
     assert curve_of(tmp_path / "whole") == curve_of(tmp_path / "resumed")
     assert hash_of(tmp_path / "whole") != hash_of(tmp_path / "other")
