@@ -17,6 +17,7 @@ nav:
       - docs/tasks.md
       - docs/training.md
       - docs/evaluation.md
+      - docs/deploying.md
       - docs/libraries.md
       - docs/agents.md
       - docs/robots.md
