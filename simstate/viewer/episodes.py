@@ -139,5 +139,5 @@ class EpisodeList:
         table = self._table
         fault = Fault(int(table["fault"][row]))
         end = f"fault {fault.name}" if fault else f"return {table['reward'][row]:.4g}"
-        steps = f"{table['length'][row]} steps"
+        steps = f"{table['length'][row]} step{'s' * bool(table['length'][row] != 1)}"
         return f"env {table['env'][row]}, episode {table['episode'][row]}: {end}, {steps}"

@@ -291,6 +291,22 @@ def test_the_states_of_mujoco_warp_are_shown_by_the_other_engine(tmp_path):
     assert_close(heights, qpos + 0.099, atol=1e-7)
 
 
+def test_a_terrain_of_mujoco_warp_is_shown_by_the_other_engine(tmp_path):
+    options = {"task": "simstate/QuadrupedRough-v0", "engine": "mujoco_warp"}
+    live, _ = record(tmp_path, 2, recorder={"states": True}, **options)
+    as_if_from_a_gpu(tmp_path)
+    timeline, env = watch(tmp_path, device="cpu")
+    assert env.scene.engine == "mujoco" and timeline.seek(2).shown == 2
+    names = [name for name in live[2] if not name.startswith(("engine/", "readings/"))]
+    assert_same_bits(*({name: x[name] for name in names} for x in (state_of(env), live[2])))
+
+    manifest = json.loads((tmp_path / "recording.json").read_text())
+    manifest["origin"]["model"]["terrain_heights"] = "of another terrain"
+    (tmp_path / "recording.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match="differs in terrain_heights$"):
+        watch(tmp_path, device="cpu")
+
+
 @pytest.mark.parametrize("name", ["prop", "lid", "attribute"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_recording_from_before_a_correction_shows_its_stored_states(name):

@@ -60,8 +60,17 @@ class Corrector:
         self._engine = engine
         self._versions: dict[Hashable, _ModelVersion] = {}
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """The `model_digests` of the scene, as it is compiled for this engine."""
+        return self._current.digests
+
     def check_model(self, provenance: Provenance, saved: Provenance, what: str) -> None:
-        """Raise if the user has changed the model since a file was made."""
+        """Raise if the user has changed the model since a file of either engine was made."""
+        if saved.engine != self._engine:  # each has a terrain in geoms of its own
+            other = Corrector(self._blueprint, saved.engine)
+            other.check_model(replace(provenance, model=other.digests), saved, what)
+            return
         if _missing_corrections(saved):
             digests = self._comparable_digests(self._version_of(saved), saved)
             provenance = replace(provenance, model=digests)
