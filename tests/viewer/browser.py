@@ -146,8 +146,8 @@ class Tab:
     def drag(self, label, fraction):
         """Drags a slider with the mouse, to a fraction of its length from the left."""
         thumb = self.row(label).get_by_role("slider")
+        thumb.hover()  # which may scroll
         track = self.row(label).locator(".mantine-Slider-track").bounding_box()
-        thumb.hover()
         self.page.mouse.down()
         beyond = {0: -4, 1: 4}.get(fraction, 0)
         self.page.mouse.move(track["x"] + fraction * track["width"] + beyond, track["y"], steps=2)
