@@ -32,6 +32,7 @@ nav:
       - docs/verify.md
       - docs/snapshots.md
       - docs/planning.md
+      - docs/viewer.md
       - docs/pictures.md
       - docs/cameras.md
       - docs/datasets.md

@@ -12,7 +12,7 @@ from trimesh.visual.material import PBRMaterial
 GEOM = mujoco.mjtGeom
 _CREASE = 0.8  # the cosine beyond which a vertex's normal is not of its face, as in pictures
 _STRAIGHT = 1e-5  # m by which a height field's cells may bend, and still become one
-_DARK_SQUARES = 224  # of 255
+_LIGHT, _DARK = (205, 210, 218), (184, 189, 198)  # squares, on which a white robot still shows
 _SQUARE_PIXELS = 128
 _SECTIONS = 32  # around a round shape
 
@@ -124,8 +124,8 @@ def wrapped(mesh: Mesh, kind: int) -> Mesh:
 
 def chequer() -> np.ndarray:
     """Return the ground's texture, which is two squares wide, as uint8 RGB."""
-    squares = np.array([[255, _DARK_SQUARES], [_DARK_SQUARES, 255]], np.uint8)
-    return np.kron(squares[..., None], np.ones((_SQUARE_PIXELS, _SQUARE_PIXELS, 3), np.uint8))
+    squares = np.array([[_LIGHT, _DARK], [_DARK, _LIGHT]], np.uint8)
+    return squares.repeat(_SQUARE_PIXELS, axis=0).repeat(_SQUARE_PIXELS, axis=1)
 
 
 def texture_of(model: mujoco.MjModel, texture: int) -> np.ndarray:

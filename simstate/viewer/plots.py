@@ -47,7 +47,7 @@ class Plot:
     def __init__(self, gui: viser.GuiApi, label: str, color: str = "#1c7ed6") -> None:
         line = {"label": printable(label), "stroke": color, "width": 1.5, "points": {"show": False}}
         series: Any = ({"label": "step"}, line)
-        axes: Any = ({"size": 30}, {"size": 58})
+        axes: Any = ({"size": 30}, {"size": 58, "space": 18})
         self.handle = gui.add_uplot(
             _drawable(np.zeros(0), np.zeros(0)),
             series,

@@ -1,6 +1,5 @@
 """Draws frames of a scene on a page, with the options of what shows and what the view follows."""
 
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,15 +10,13 @@ import numpy as np
 import viser
 
 from simstate.engines.optics import DEPTH, RGB, SEGMENTATION
-from simstate.engines.surface import terrain_geoms
-from simstate.rendering.viewpoint import default_view
 from simstate.scene.simulation import Simulation
 from simstate.sensors.camera import Cameras
 from simstate.sensors.rays import HeightScans, RayCasts
-from simstate.sensors.site import Site
 from simstate.storage.text import printable
-from simstate.viewer.bodies import Bodies, Placed, is_sound, to_linear
+from simstate.viewer.bodies import Bodies
 from simstate.viewer.frames import Frame, Wanted
+from simstate.viewer.layout import SKY, Layout
 from simstate.viewer.overlays import Overlays
 from simstate.viewer.pieces import collision_pieces, visual_pieces
 from simstate.viewer.server import Server
@@ -27,11 +24,7 @@ from simstate.viewer.server import Server
 NOTHING = "nothing"
 _SHAPES = {"visual": visual_pieces, "collision": collision_pieces}
 _CHANNELS = {"rgb": RGB, "depth": DEPTH, "segmentation": SEGMENTATION, NOTHING: 0}
-_SKY = (218, 228, 240)
-_GAP = 1.15  # from one env of a grid to the next, in widths of an env
-_BACK = 1.25  # times as far as a picture's camera, since the panel leaves a narrower view
-_CLEAR, _HAZY = 2, 10  # where the haze begins and ends, in distances from the eye to its target
-_LAST = 100.0  # the order of the stage's folders, which lie below the others of the panel
+_LAST = 1e9  # the order of the stage's folders, which lie below the others of the panel
 
 
 class Stage:
@@ -39,8 +32,6 @@ class Stage:
 
     It works on the host alone, so any thread may call it. When an option changes it draws the last
     frame again, and calls `on_change`, since the next frame may have to hold more.
-
-    The view follows a body by moving the world, so that each tab can still orbit by itself.
 
     Args:
         server: The page.
@@ -67,25 +58,20 @@ class Stage:
         self._env_offset = env_offset
         self._lock = threading.RLock()
         self._bodies: dict[str, Bodies] = {}
-        self._origin = np.zeros(3)  # the point of the world that lies at the page's origin
-        self._spacing = np.ones(2)
-        self._aimed_for: tuple[int, int] | None = None  # the number of envs, and the followed row
         model = simulation.renderer.prepare()
-        self._has_terrain = bool(len(terrain_geoms(model)))
-        self._viewpoint = simulation.renderer.appearance.camera
+        self._layout = Layout(server.viser, simulation)
         self._rows = {NOTHING: -1}
         for row, name in enumerate(map(printable, simulation.body_names)):
             while name in self._rows:
                 name += " "
             self._rows[name] = row
-        self._tasks_row = self._row_of(self._viewpoint.body)
 
         gui = server.viser.gui
         kinds = list(simulation.sensors)
         has_rays = any(isinstance(kind, RayCasts | HeightScans) for kind in kinds)
         lenses = {x: k.lens_of(x) for k in kinds if isinstance(k, Cameras) for x in k.handles}
         with gui.add_folder("Display", order=_LAST + 1):
-            followed = list(self._rows)[self._tasks_row + 1]
+            followed = list(self._rows)[self._layout.first_row + 1]
             self.options: dict[str, Any] = {
                 "follow": gui.add_dropdown("Follow", list(self._rows), initial_value=followed),
                 "shapes": gui.add_dropdown("Shapes", list(_SHAPES)),
@@ -130,7 +116,8 @@ class Stage:
             placed = bodies.place(frame)
             wanted = self.wanted
             with self._server.viser.atomic():
-                offsets = self._arrange(frame, bodies, placed)
+                row = self._rows[self.options["follow"].value]
+                offsets = self._layout.arrange(frame, bodies, placed, row)
                 bodies.show(placed, offsets, frame.focus)
                 for other in self._bodies.values():
                     if other is not bodies:
@@ -148,7 +135,7 @@ class Stage:
     def reset_view(self) -> None:
         """Aim every tab at the envs again."""
         with self._lock:
-            self._aimed_for = None
+            self._layout.forget_aim()
             if self.frame is not None:
                 self.show(self.frame)
 
@@ -158,90 +145,14 @@ class Stage:
                 self.show(self.frame)
         self._on_change()
 
-    def _row_of(self, body: Any) -> int:
-        """Return the row of a body, or of the body that a site is on, or -1 for the world."""
-        body = body.body if isinstance(body, Site) else body
-        owners = (x[0] for x in self._simulation.contents.handles.values() if body in x)
-        owner = next(owners, None)
-        return -1 if owner is None else self._simulation.body_names.index(owner.name)
-
-    def _arrange(self, frame: Frame, bodies: Bodies, placed: Placed) -> np.ndarray:
-        """Return what to add to each env's positions, `(n, 3)`, and aim the tabs if that is due.
-
-        On a terrain the envs stay where they are. Otherwise each gets a cell of a grid, in whose
-        middle a body that can travel is held while the view follows it.
-        """
-        count = len(frame.envs)
-        row = self._rows[self.options["follow"].value]
-        anchors = np.tile(self._origin, (count, 1))
-        if row >= 0:
-            points = frame.bodies[:, row, :3]
-            is_there = is_sound(points)
-            if is_there[frame.focus]:
-                self._origin = anchors[:] = points[frame.focus].astype(float)
-            if not self._has_terrain and row == self._tasks_row:
-                anchors[is_there, :2] = points[is_there, :2]
-        if self._aimed_for != (count, row):
-            is_same_grid = self._aimed_for is not None and self._aimed_for[0] == count
-            if not is_same_grid:
-                box = bodies.bounds(placed, frame.focus)
-                self._spacing = _GAP * np.maximum(
-                    box[1, :2] - box[0, :2], np.ptp(box, axis=0).max()
-                )
-                cells = self._cells(frame)
-                if self._has_terrain:
-                    cells = np.array([bodies.bounds(placed, i)[0] - box[0] for i in range(count)])
-                self._aim(box - self._origin, cells, row)
-            elif row >= 0:
-                self._look_at_origin()
-            self._aimed_for = (count, row)
-        return self._cells(frame) - anchors
-
-    def _cells(self, frame: Frame) -> np.ndarray:
-        """Return each env's place in the grid, from that of the env in focus, `(n, 3)`."""
-        count = len(frame.envs)
-        cells = np.zeros((count, 3))
-        if not self._has_terrain:
-            rows, columns = np.divmod(np.arange(count), math.ceil(math.sqrt(count)))
-            cells[:, :2] = np.column_stack([columns, rows]) * self._spacing
-        return cells - cells[frame.focus]
-
-    def _aim(self, box: np.ndarray, cells: np.ndarray, row: int) -> None:
-        """Look at one env as the task's pictures do, or else frame the grid of envs like `box`."""
-        view = self._viewpoint
-        grid = box + np.stack([cells.min(axis=0), cells.max(axis=0)])
-        eye, target = default_view(grid, grid, view.fov)
-        is_tasks = row == self._tasks_row and not view.is_attached and not cells.any()
-        if is_tasks and view.position is not None and view.target is not None:
-            shift = self._origin * (row < 0)
-            target = view.target - shift
-            eye = target + _BACK * (view.position - view.target)
-        server = self._server.viser
-        distance = float(np.linalg.norm(eye - target))
-        cameras: list[Any] = [x.camera for x in server.get_clients().values()]
-        for camera in (server.initial_camera, *cameras):
-            camera.position = eye
-            camera.look_at = target
-            camera.fov = math.radians(view.fov)
-        reach = max(distance, 4.0) if self._has_terrain else distance
-        server.scene.configure_fog(
-            _CLEAR * reach, _HAZY * reach, color=to_linear(np.array(_SKY) / 255)
-        )
-
-    def _look_at_origin(self) -> None:
-        """Move each tab's camera, without turning it, until it looks at the followed body."""
-        for client in self._server.viser.get_clients().values():
-            camera = client.camera
-            camera.position = camera.position - camera.look_at  # which moves `look_at` with it
-
 
 def _light(scene: viser.SceneApi) -> None:
     """Add a sky and a sun. The default map of light takes seconds to load without a GPU."""
     scene.configure_environment_map(None)
     scene.configure_default_lights(enabled=False)
-    scene.set_background_image(np.full((1, 1, 3), _SKY, np.uint8), format="png")
+    scene.set_background_image(np.full((1, 1, 3), SKY, np.uint8), format="png")
     scene.add_light_hemisphere(
-        "/sky", ground_color=(170, 170, 175), intensity=1.7, position=(0, 0, 1)
+        "/sky", ground_color=(170, 170, 175), intensity=1.4, position=(0, 0, 1)
     )
     scene.add_light_directional("/sun", intensity=2.0, cast_shadow=True, position=(0.3, -0.5, 1))
 
@@ -253,9 +164,9 @@ def _without_markers(frame: Frame, rows: int) -> Frame:
 
 
 def _small_force(model: mujoco.MjModel) -> float:
-    """Return a tenth of the weight on Earth of the lightest robot or actor that can move."""
+    """Return about a twentieth of the weight of the lightest robot or actor that can move."""
     masses = model.body_subtreemass[model.body_rootid[model.dof_bodyid]]
-    return float(masses.min()) if len(masses) else 1.0
+    return float(masses.min()) / 2 if len(masses) else 1.0
 
 
 def _size_of(model: mujoco.MjModel, simulation: Simulation) -> float:

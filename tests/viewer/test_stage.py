@@ -10,7 +10,7 @@ import trimesh
 from PIL import Image
 
 import simstate as ss
-from helpers import assert_close, assert_same_bits, build_yard, to_numpy
+from helpers import assert_close, assert_same_bits, build_yard, enable_all, to_numpy
 from simstate.engines.optics import DEPTH, RGB, SEGMENTATION
 from simstate.terrain import Rough, Slope, Stairs, Terrain
 from simstate.viewer.frames import Wanted, read_frame
@@ -224,6 +224,19 @@ def test_contacts_bear_a_resting_boxs_weight_at_its_corners(physics):
         assert_close(abs(own[:, :3] - [5, y, 0]), [[0.05, 0.05, 0]] * 4, atol=2e-3)
         assert_close(own[:, 3:].sum(axis=0), [0, 0, 0.5 * 9.81], atol=0.02)
     assert len(arrows) >= 8 and (arrows[-1, 1] != arrows[-1, 0]).any()
+
+
+def test_mujoco_warps_contacts_are_those_that_the_last_substep_measured(device):
+    yard = build_yard(2, enable_all, device=device, engine="mujoco_warp")
+    yard.box.set_state([5, 0, 0.055, 1, 0.02, 0, 0, 1, 0.5, -2, 0, 0, 0])
+    largest = 0
+    for _ in range(4):  # of an impact, whose forces change at every substep
+        yard.scene.step()
+        rows = read_frame(yard.scene.simulation, range(1, 2), Wanted(contacts=True)).contacts[0]
+        force = rows[rows[:, 0] > 4, 3:].sum(axis=0)
+        assert_close(force, yard.contact.force[1, 0], atol=1e-3)
+        largest = max(largest, force[2])
+    assert largest > 20
 
 
 @pytest.mark.parametrize(
