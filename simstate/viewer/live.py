@@ -137,11 +137,10 @@ class LiveViewer:
         return plotted(transition) if is_plotted else {REWARD: transition[1]}
 
     def after_steps(self, results: Sequence[dict[str, Tensor]], is_replay: bool) -> None:
-        if not results:
-            return
         self._unplotted.extend(enumerate(results, self._steps + 1))
         self._steps += len(results)
-        self._rewards = results[-1][REWARD]
+        if results:  # which a graph lacks if it is older than the viewer
+            self._rewards = results[-1][REWARD]
         self._has_state = self._has_stepped = self._is_stale = True
         self._serve(_AFTER_REPLAY if is_replay else _AT_FULL_SPEED)
         if is_replay or not self.server.has_tabs:  # the next replay overwrites them

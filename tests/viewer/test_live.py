@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+import benchmark
 import simstate as ss
 from helpers import Yard, assert_close, assert_same_bits, make, no_host_sync, random_actions
 from learning import SMALL, hash_of, run_script, script
@@ -329,3 +330,11 @@ def test_steps_keep_to_the_speed(speed, seconds):
         for _ in range(101):
             controls.wait(lambda: False)
     assert np.isclose(now[0], seconds, atol=0.002)
+
+
+def test_the_benchmark_times_training_and_says_when_it_has_no_browser(learner):
+    flags = ["--device=cpu", "--num-envs=4", "--steps=1", "--repeats=1"]
+    options = benchmark._options(benchmark._parser().parse_args(flags))
+    with mock.patch("shutil.which", return_value=None):
+        (row,) = benchmark.viewer.training(CARTPOLE, options).rows
+    assert row["no tab"].median > 0 and row["a tab"] == "Chromium is not on the PATH"
