@@ -2,7 +2,8 @@
 
 A page's Python blocks run in order, as one program. A block that starts with `# name.py` is saved
 as that file instead, as is an XML block that starts with its name in a comment. Of the
-shell blocks, the `simstate` commands run, and so do the training page's, before its `py` block.
+shell blocks, the `simstate` commands run, after a short form of any training that they follow. So
+do the training page's commands, before its `py` block.
 """
 
 import os
@@ -58,7 +59,10 @@ def test_a_pages_examples_run(page, python, tmp_path):
             program += block
     (tmp_path / "page.py").write_text(f"{program}\nprint('the end')", encoding="utf-8")
     assert python("page.py").endswith("the end\n")
-    if commands := re.findall("^simstate (.*)", "".join(blocks(page, "sh")), re.M):
+    shell = "".join(blocks(page, "sh"))
+    if commands := re.findall("^simstate (.*)", shell, re.M):
+        for flags in re.findall("^python scripts/train.py (.*)", shell, re.M):
+            python(ROOT / "scripts" / "train.py", *flags.split(), "--num-envs=2", "--iterations=1")
         outputs = python("-c", RUN_COMMANDS, *commands).split("\0")[1:]
         assert len(outputs) == len(commands) and all(outputs)
 
