@@ -12,6 +12,7 @@ import viser
 
 from simstate.compute.options import whole_number
 from simstate.storage.text import printable
+from simstate.viewer.origins import own_pages_only
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -56,7 +57,7 @@ class Server:
             host = os.environ.get(HOST_VARIABLE) or DEFAULT_HOST
         port = _resolve_port(port)
         free = _free_port(host, port)
-        with _quiet():
+        with _quiet(), own_pages_only(host):
             self.viser = _Unshared(host, free, verbose=False)
         self.viser.gui.configure_theme(show_logo=False, show_share_button=False)
         self.viser.gui.main_panel.dock_right()

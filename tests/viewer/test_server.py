@@ -2,12 +2,16 @@
 
 import socket
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from unittest import mock
 from urllib.request import ProxyHandler, build_opener
 
 import gymnasium as gym
 import pytest
+import viser
 
+from simstate.viewer import origins
 from simstate.viewer import server as servers
 from simstate.viewer.server import Server, as_html
 from viewer.page import HOST, is_free, tab, until
@@ -64,6 +68,48 @@ def test_a_clients_request_for_a_share_link_opens_no_tunnel():
         until(lambda: asked.called)
         assert server.viser.request_share_url() is None
     assert not tunnel.called
+
+
+def status_of(server, host, origin=None, path="/"):
+    """Asks for the websocket as a page of `origin` does, or without one for the page."""
+    headers = {"Host": host}
+    if origin:
+        headers |= {"Origin": origin, "Upgrade": "websocket", "Connection": "Upgrade"}
+        headers |= {"Sec-WebSocket-Key": "A" * 22 + "==", "Sec-WebSocket-Version": "13"}
+        headers |= {"Sec-WebSocket-Protocol": f"viser-v{viser.__version__}"}
+    with closing(HTTPConnection(HOST, port_of(server))) as connection:
+        connection.request("GET", path, headers=headers)
+        return connection.getresponse().status
+
+
+def test_only_its_own_page_gets_the_websocket(capsys):
+    with Server(HOST, 0) as server:
+        own = server.url.removeprefix("http://")
+        for host in (own, "localhost:9000", "[::1]:9000", "localhost"):  # as ssh forwards them
+            assert status_of(server, host, f"http://{host}") == 101
+            assert status_of(server, host, path="/?fixedDpr=1") == 200
+        for origin in ("https://other.test", "http://127.0.0.1:1", "null", f"{server.url}.test"):
+            assert status_of(server, own, origin) == 403
+        for name in ("other.test:8080", "localhost.test", "127.0.0.1.test"):  # that point here
+            assert status_of(server, name, f"http://{name}") == status_of(server, name) == 403
+        for query in ("websocket=ws://other.test", "a=1&playback%50ath=//other.test/x"):
+            assert status_of(server, own, path=f"/?{query}") == 403
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "refused a page of https://other.test" in line and "SIMSTATE_VIEWER_ORIGIN" in line
+
+
+def test_a_chosen_host_takes_any_name_and_a_proxy_can_be_named(monkeypatch):
+    monkeypatch.setattr(origins, "_LOCAL", ())  # as for an address that others can reach
+    with Server(HOST, 0) as server:
+        assert status_of(server, "lab.test:8080", "http://lab.test:8080") == 101
+        assert status_of(server, "lab.test:8080", "http://other.test") == 403
+    monkeypatch.undo()
+    monkeypatch.setenv(origins.ORIGIN_VARIABLE, "https://Hub.test/proxy/8080/")
+    with Server(HOST, 0) as server:
+        for host in ("hub.test", "localhost:8080"):  # a proxy keeps the name, or replaces it
+            assert status_of(server, host, "https://hub.test") == 101
+            assert status_of(server, host, path="/?websocket=wss://hub.test/proxy/8080") == 200
+            assert status_of(server, host, "https://other.test") == 403
 
 
 def test_two_envs_in_human_mode_have_a_page_each_until_they_close(monkeypatch):

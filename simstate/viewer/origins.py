@@ -1,0 +1,81 @@
+"""Keeps other sites, which are open in the user's browser, from reading or steering a viewer.
+
+A browser lets any page open a websocket to any address, and viser accepts them all.
+"""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any
+from unittest import mock
+from urllib.parse import parse_qs
+
+import websockets.asyncio.server
+from websockets.http11 import Request
+
+from simstate.storage.text import printable
+
+ORIGIN_VARIABLE = "SIMSTATE_VIEWER_ORIGIN"
+_ADVICE = f"For a proxy of your own, set {ORIGIN_VARIABLE} to the address in the browser."
+# With these in its address, viser's page takes messages from elsewhere, and runs the scripts among them.
+_SOURCES = ("websocket", "playbackPath")
+_LOCAL = ("127.0.0.1", "::1", "localhost")
+_NUMBERS_OR_LOCALHOST = re.compile(r"([\d.]+|\[.*\]|(.*\.)?localhost)(:\d+)?")
+_starting = threading.Lock()
+
+
+@contextmanager
+def own_pages_only(host: str) -> Iterator[None]:
+    """Have a server of viser that starts in the block refuse what comes from another site.
+
+    viser has no option for that, so this wraps the hook that it gives to `websockets`.
+
+    Args:
+        host: The address on which the server listens.
+    """
+    serve = websockets.asyncio.server.serve
+    proxy = _host_of(os.environ.get(ORIGIN_VARIABLE, ""))
+    has_warned = False
+
+    def guarded_serve(*arguments: Any, process_request: Any, **options: Any) -> Any:
+        def answer(connection: Any, request: Request) -> Any:
+            nonlocal has_warned
+            if not (problem := _problem_of(request, host, proxy)):
+                return process_request(connection, request)
+            text = f"viewer: refused {printable(problem)}"
+            if not has_warned:
+                has_warned = True
+                print(text, file=sys.stderr, flush=True)
+            return connection.respond(HTTPStatus.FORBIDDEN, text)
+
+        return serve(*arguments, process_request=answer, **options)
+
+    with _starting, mock.patch.object(websockets.asyncio.server, "serve", guarded_serve):
+        yield
+
+
+def _problem_of(request: Request, host: str, proxy: str) -> str:
+    """Say why a request is refused, or return nothing. Only browsers send an origin."""
+    asked = request.headers.get("Host", "").lower()
+    own = {asked, proxy} - {""}
+    origin = request.headers.get("Origin")
+    if origin is not None and _host_of(origin) not in own:
+        return f"a page of {origin}. {_ADVICE}"
+    # Any site can point its own name at this machine, and so become the viewer's origin.
+    if host in _LOCAL and asked != proxy and not _NUMBERS_OR_LOCALHOST.fullmatch(asked):
+        return f"a request for the name {asked}. {_ADVICE}"
+    query = parse_qs(request.path.partition("?")[2])
+    starts = tuple(f"{scheme}://{each}/" for scheme in ("ws", "wss") for each in own)
+    for name in _SOURCES:
+        if not all(value.startswith(starts) for value in query.get(name, ())):
+            return f"an address whose {name} is another server"
+    return ""
+
+
+def _host_of(url: str) -> str:
+    """Return the name and any port of an address, as the header "Host" has them."""
+    return url.split("://", 1)[-1].partition("/")[0].lower()
