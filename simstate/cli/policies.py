@@ -1,6 +1,7 @@
 """What acts in the task that `simstate view` shows: zeros, random draws, or a trained policy."""
 
 import math
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -42,7 +43,14 @@ class TrainedPolicy:
         checkpoint = load_checkpoint(path)
         if checkpoint.plan.task != task_id:
             raise ValueError(f"the run in {path} is of {checkpoint.plan.task}, not {task_id}")
-        self.options = checkpoint.plan.options | {"stagger": False}
+        self.options = checkpoint.plan.options | {"stagger": False, "render_mode": None}
+        if checkpoint.interface and (wrappers := checkpoint.interface.wrappers):
+            warnings.warn(
+                f"the run's script wrapped its env in {', '.join(wrappers)}, and this command "
+                "does not, so the policy may act otherwise; to watch it with them, make the env "
+                "in a script with render_mode='human'",
+                stacklevel=1,
+            )
         self._networks = checkpoint.networks
         with needs_extra("--policy", "rsl-rl"):
             import_module("rsl_rl.models")

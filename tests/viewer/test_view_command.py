@@ -11,6 +11,7 @@ from learning import CARTPOLE, SMALL, run_script, same_step, script
 from simstate.cli.main import main
 from simstate.rl import RslRlEnv
 from simstate.train import load_policy
+from simstate.train.policy import load_checkpoint
 from simstate.vector.env import TaskVectorEnv
 from simstate.viewer.live import LiveViewer
 
@@ -61,6 +62,19 @@ def test_a_policy_from_pixels_gets_its_runs_options(actions_of):
     taken = actions_of("tests/Spot-v0", "--policy", PICTURES, "--seed=5", steps=1)
     env = RslRlEnv(same_step("tests/Spot-v0", 3, obs_mode="rgb+depth+segmentation"), seed=5)
     assert_same_bits(taken[0], load_policy(PICTURES, "cpu")(env.get_observations()))
+
+
+def test_a_runs_wrappers_are_named_and_its_render_mode_is_left_out(
+    actions_of, monkeypatch, capsys, learner
+):
+    checkpoint = load_checkpoint(STORED / "checkpoint-v4.safetensors")
+    monkeypatch.setattr("simstate.cli.policies.load_checkpoint", lambda _: checkpoint)
+    checkpoint.plan.options["render_mode"] = "human"
+    for wrappers in ([], ["Halving"]):
+        checkpoint.interface.wrappers[:] = wrappers
+        actions_of(checkpoint.plan.task, "--policy=run", steps=1)
+        out, err = capsys.readouterr()
+        assert out.count("viewer:") == 1 and ("wrapped its env in Halving" in err) == any(wrappers)
 
 
 def test_a_recurrent_policy_forgets_at_a_reset(actions_of, tmp_path, monkeypatch, learner):
