@@ -180,7 +180,7 @@ class Timeline:
                 if self._replay is not None:
                     self._replay_step(self._replay)
             self._paused = self._alone.read()
-        except (ValueError, TypeError, RuntimeError) as error:  # stored states may still fit
+        except Exception as error:  # of any code in the task, whose stored states may still fit
             self.problem = f"it does not replay here: {error}"
             self.close()
 

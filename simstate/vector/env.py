@@ -5,6 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import gymnasium as gym
@@ -110,7 +111,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._mode = mode = resolve_mode(autoreset_mode)
         self.render_mode = resolve_render_mode(render_mode)
         if self.render_mode == "human":  # a missing extra is reported before the build
-            from simstate.viewer.live import LiveViewer
+            import_module("simstate.viewer")
         self._frame_lists = FrameLists(num_envs) if self.render_mode == "rgb_array_list" else None
         refuse_own_on_fault(task_spec.task_class)
         if compile is not None and has_own_option(task_spec.task_class, "compile"):
@@ -173,8 +174,6 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
         self._planner: Planner | None = None
         self._rollouts = weakref.WeakSet[Rollout[Any]]()
         super().reset(seed=cast(int, task.rng.seed))  # so `np_random_seed` reads it back too
-        if self.render_mode == "human":
-            LiveViewer(self)
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -222,6 +221,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             chosen = self.runner.episodes.reset_options.check(options or {}, request.mask)
             if not self._started and not request.mask.all():
                 raise gym.error.ResetNeeded("the first reset must cover every env; omit reset_mask")
+            self._open_viewer()
             with self.runner.episodes.reset_options.given(chosen):
                 observation = self.runner.reset(request)
             if isinstance(seed, int):
@@ -321,6 +321,7 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             keep = self._parts_to_keep("restore", rng, only)
             if not self._started and not self._simulation.select("restore", mask, env_ids).all():
                 raise gym.error.ResetNeeded("call reset() before restoring only some of the envs")
+            self._open_viewer()
             self.runner.state.restore(snapshot, mask, env_ids, keep, only)
             self._started = True
             observation = self.runner.resume()
@@ -423,6 +424,13 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
                 f"call reset() before {method}(only={only!r}), which takes only part of the state"
             )
         return _RNG_PARTS[one_of("rng", rng, list(_RNG_PARTS))]
+
+    def _open_viewer(self) -> None:
+        """Start a "human" env's viewer with its first state. Libraries make envs just to ask."""
+        if self.render_mode == "human" and not self._started and self.runner.watcher is None:
+            from simstate.viewer.live import LiveViewer
+
+            LiveViewer(self)
 
     def _check_started(self, method: str) -> None:
         self.runner.check_usable(method)

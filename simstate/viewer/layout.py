@@ -17,6 +17,8 @@ SKY = (218, 228, 240)
 _GAP = 1.15  # from one env of a grid to the next, in sizes of an env
 _BACK = 1.25  # times as far as a picture's camera, since the panel leaves a narrower view
 _CLEAR, _HAZY = 2, 10  # where the haze begins and ends, in distances from the eye to its target
+_NEAR = 0.01  # m, where the view begins; less for a target that is nearer than a metre
+_LEAST_FAR = 1000.0  # m, where it ends at the earliest
 _LEAST_ON_TERRAIN = 4.0  # m that such a distance counts as, so that the terrain around shows
 
 
@@ -27,7 +29,8 @@ class Layout:
     middle a robot that can travel is held while the view follows it. A row of -1 is no body.
 
     Attributes:
-        first_row: The row of the body that pictures follow, or else of a robot that can travel.
+        first_row: The row of the body that pictures follow, or else of a robot that can travel,
+            or of a lone actor.
     """
 
     def __init__(self, server: viser.ViserServer, simulation: Simulation) -> None:
@@ -39,6 +42,8 @@ class Layout:
         self.first_row = _row_of(simulation, view.body)
         if view.position is None and floating:
             self.first_row = floating[0]
+        elif view.position is None and len(simulation.body_names) == 1 and not robots:
+            self.first_row = 0  # a lone actor fills the view, and would leave it at once
         self._travellers = {self.first_row, *floating}
         self._origin = np.zeros(3)  # the point of the world that lies at the page's origin
         self._spacing = 1.0
@@ -98,13 +103,15 @@ class Layout:
             camera.fov = math.radians(view.fov)
 
     async def _add_haze(self, client: viser.ClientHandle) -> None:
-        """Fade what is far into the sky, however far a tab zooms out."""
+        """Fade what is far into the sky, and clip nothing else, however far a tab zooms."""
 
         async def follow(camera: viser.CameraHandle) -> None:
             distance = float(np.linalg.norm(camera.position - camera.look_at))
             reach = max(distance, _LEAST_ON_TERRAIN * self._has_terrain)
             color = to_linear(np.array(SKY) / 255)
             client.scene.configure_fog(_CLEAR * reach, _HAZY * reach, color=color)
+            camera.near = _NEAR * min(distance, 1)
+            camera.far = max(_LEAST_FAR, _HAZY * reach)
 
         client.camera.on_update(follow)
         await follow(client.camera)

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -109,6 +110,9 @@ class LiveViewer:
         self.grid.on_update(lambda _: self._ask_for_frame())
         server.on_tabs(self._ask_for_frame)
         runner.watcher = self
+        # The server would keep the memory of an env that is dropped. The collector may run in one
+        # of the server's own threads, which `close` waits for.
+        weakref.finalize(env, threading.Thread(target=server.close).start).atexit = False
         if simulation.device.type == "cpu":
             threading.Thread(target=self._serve_while_idle, name="viewer", daemon=True).start()
 
@@ -297,10 +301,15 @@ class LiveViewer:
         other = "" if global_id == self._offset + env else f" (global id {global_id})"
         lines = [f"Env {self._offset + env}{other}, episode {episode}, step {step}"]
         if report := int(self._runner.reporter.latest()[env]):
-            fault = Fault(report % 2**CAUSE_SHIFT).name
-            lines.append(f"Its last fault was {fault}, in episode {report >> EPISODE_SHIFT}.")
+            fault, failed = Fault(report % 2**CAUSE_SHIFT).name, report >> EPISODE_SHIFT
+            lines += [
+                f"Its last fault was {fault}, in episode {failed}. That episode is over, "
+                "so only a Recorder's files can show it:",
+                f"simstate view RECORDING --env {env} --episode {failed}",
+            ]
         if self.stage.wanted.contacts:
             newtons = np.linalg.norm(frame.contacts[frame.focus, :, 3:].astype(float), axis=1)
             newtons = newtons[~np.isnan(newtons)]
-            lines.append(f"Contacts: {len(newtons)}, of up to {newtons.max(initial=0):.3g} N")
+            largest = f", of up to {newtons.max():.3g} N" if newtons.any() else ""
+            lines.append(f"Contacts: {len(newtons)}{largest}")
         return [*lines, self._note] if self._note else lines

@@ -18,6 +18,10 @@ _INFO = "info/"
 _WIDEST = 12  # numbers in an env's row of an entry, each of which gets a plot
 _KEPT = 300  # steps
 _HEIGHT = 110  # pixels
+# Series without a line or a legend. One sets the y axis, and one shades the steps up to a mark.
+_RANGE = {"class": "unlisted", "width": 0, "points": {"show": False}}
+_MARK = _RANGE | {"scale": "mark", "fill": "#8884"}
+_STYLE = "<style>.uplot .unlisted { display: none !important }</style>"
 
 
 def plotted(transition: Transition) -> dict[str, Tensor]:
@@ -40,26 +44,35 @@ def rows_of(steps: Sequence[Mapping[str, Tensor]], env: int) -> dict[str, Tensor
 class Plot:
     """A plot of one value against the step, where the panel now adds things.
 
+    Args:
+        gui: The panel.
+        label: The value's name.
+        color: That of its line.
+        has_mark: Whether it shades the steps up to the `mark` that `show` gets.
+
     Attributes:
         handle: The plot in viser.
     """
 
-    def __init__(self, gui: viser.GuiApi, label: str, color: str = "#1c7ed6") -> None:
+    def __init__(
+        self, gui: viser.GuiApi, label: str, color: str = "#1c7ed6", has_mark: bool = False
+    ) -> None:
         line = {"label": printable(label), "stroke": color, "width": 1.5, "points": {"show": False}}
-        series: Any = ({"label": "step"}, line)
+        series: Any = ({"label": "step"}, line | {"auto": False}, _RANGE, *[_MARK] * has_mark)
         axes: Any = ({"size": 30}, {"size": 58, "space": 18})
+        gui.add_html(_STYLE)
         self.handle = gui.add_uplot(
-            _drawable(np.zeros(0), np.zeros(0)),
+            _series_of(np.zeros(0), np.zeros(0), 0 if has_mark else None),
             series,
-            scales={"x": {"time": False}},
+            scales={"x": {"time": False}, "mark": {"range": (0, 1)}},
             axes=axes,
             height=_HEIGHT,
             padding=(10, 12, 0, 0),
         )
 
-    def show(self, steps: np.ndarray, values: np.ndarray) -> None:
+    def show(self, steps: np.ndarray, values: np.ndarray, mark: int | None = None) -> None:
         """Replace the line. `steps` must rise, and values that are not finite are left out."""
-        self.handle.data = _drawable(steps, values)
+        self.handle.data = _series_of(steps, values, mark)
 
 
 class Plots:
@@ -103,8 +116,15 @@ class Plots:
             plot.show(steps, values)
 
 
-def _drawable(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return at least two finite points. With fewer, viser's plot loses its x axis for good."""
+def _series_of(steps: np.ndarray, values: np.ndarray, mark: int | None) -> tuple[np.ndarray, ...]:
+    """Return the steps, the line, the values that the y axis spans, and any mark's shade."""
     is_finite = np.isfinite(values)
     x, y = steps[is_finite].astype(float), values[is_finite].astype(float)
-    return (x, y) if len(x) > 1 else (x.sum() + np.arange(2.0), np.full(2, y.sum()))
+    if len(x) < 2:  # with fewer points, viser's plot loses its x axis for good
+        x, y = x.sum() + np.arange(2.0), np.full(2, y[0] if len(y) else np.nan)
+    spanned = y if np.nan_to_num(y).any() else np.linspace(0, 1, len(y))  # or it would reach 100
+    if mark is None:
+        return x, y, spanned
+    shaded = int(np.searchsorted(x, mark, side="right"))
+    points = np.insert(np.arange(len(x)), shaded, max(shaded - 1, 0))  # for an upright edge
+    return x[points], y[points], spanned[points], (np.arange(len(points)) < shaded).astype(float)

@@ -57,16 +57,16 @@ class RecordingViewer:
         self.pace.set_paused(True)
         self._status = gui.add_html("")
         with gui.add_folder("Plots"):
-            self._reward_plot = Plot(gui, REWARD)
+            self._reward_plot = Plot(gui, REWARD, has_mark=True)
             self._plotted = gui.add_dropdown("Plot", [""])
-            self._other_plot = Plot(gui, "value", "#e8590c")
+            self._other_plot = Plot(gui, "value", "#e8590c", has_mark=True)
         with gui.add_folder("Values"):
             self._values = gui.add_html("")
         self.stage = Stage(server, alone.env.scene.simulation, self.pace.wake)
         self.episodes.on_change(self.pace.wake)
         self.slider.on_update(self._slid)
         jumps.on_click(lambda _: self._jump(jumps.value))
-        self._plotted.on_update(lambda _: self._plot_choice())
+        self._plotted.on_update(lambda _: self.pace.wake())
 
     def run(self) -> None:
         """Answer the page until its server is closed."""
@@ -98,7 +98,7 @@ class RecordingViewer:
             self._replay(timeline)
         step = min(max(int(self.slider.value), timeline.steps[0]), timeline.steps[-1])
         known = (min(timeline.replayed, step), timeline.is_complete)
-        inputs = (timeline, step, known, self.stage.wanted, self._error)
+        inputs = (timeline, step, known, self.stage.wanted, self._plotted.value, self._error)
         is_due = self.pace.is_paused or time.monotonic() >= self._next_frame
         if inputs != self._drawn and is_due:
             self._drawn = inputs
@@ -151,6 +151,7 @@ class RecordingViewer:
         self._status.content = as_html(self.episodes.describe(), *self._describe(timeline, at))
         values = (at.results | at.action).items()
         self._values.content = as_html(*(f"{name}: {_format(x)}" for name, x in values))
+        self._show_plots()
 
     def _describe(self, timeline: Timeline, at: TimelineFrame) -> list[str]:
         """Return the lines that say where the slider is, and how far the picture can be trusted."""
@@ -178,15 +179,12 @@ class RecordingViewer:
             for i, column in enumerate(values.T)
         }
         self._plotted.options = [name for name in self._series if name != REWARD] or [""]
-        self._show_series(self._reward_plot, REWARD)
-        self._plot_choice()
+        self._show_plots()
 
-    def _plot_choice(self) -> None:
-        self._show_series(self._other_plot, self._plotted.value)
-
-    def _show_series(self, plot: Plot, name: str) -> None:
-        values = self._series.get(name, np.zeros(0))
-        plot.show(self.slider.min + 1 + np.arange(len(values)), values)
+    def _show_plots(self) -> None:
+        for plot, name in ((self._reward_plot, REWARD), (self._other_plot, self._plotted.value)):
+            values = self._series.get(name, np.zeros(0))
+            plot.show(self.slider.min + 1 + np.arange(len(values)), values, self.slider.value)
 
 
 def _format(values: np.ndarray) -> str:

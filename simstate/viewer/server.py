@@ -1,5 +1,6 @@
 """The web server of a viewer: its address, and the tabs that are open."""
 
+import atexit
 import errno
 import html
 import os
@@ -12,7 +13,7 @@ import viser
 
 from simstate.compute.options import whole_number
 from simstate.storage.text import printable
-from simstate.viewer.origins import own_pages_only
+from simstate.viewer.connections import guarding
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -57,11 +58,12 @@ class Server:
             host = os.environ.get(HOST_VARIABLE) or DEFAULT_HOST
         port = _resolve_port(port)
         free = _free_port(host, port)
-        with _quiet(), own_pages_only(host):
+        with _quiet(), guarding(host):
             self.viser = _Unshared(host, free, verbose=False)
         self.viser.gui.configure_theme(show_logo=False, show_share_button=False)
         self.viser.gui.main_panel.dock_right()
         self.is_closed = False
+        atexit.register(self.close)  # before viser's own stop, after which a listener's work fails
         self._tabs: set[int] = set()
         self._listeners: list[Callable[[], None]] = []
         self.viser.on_client_connect(self._opened)
@@ -88,6 +90,7 @@ class Server:
         """Disconnect the tabs and free the port. A second call does nothing."""
         if not self.is_closed:
             self.is_closed = True
+            atexit.unregister(self.close)
             self.viser.stop()
 
     def __enter__(self) -> "Server":

@@ -30,12 +30,12 @@ def until(condition):
 
 
 @contextmanager
-def tab(server):
+def tab(server, max_queue=None):
     """Connects as a browser does, and yields a function that sends a message."""
     before = len(server._tabs)
     address = server.url.replace("http", "ws")
-    protocols = [f"viser-v{viser.__version__}"]
-    with connect(address, subprotocols=protocols, max_size=None, max_queue=None, proxy=None) as ws:
+    options = {"subprotocols": [f"viser-v{viser.__version__}"], "proxy": None, "close_timeout": 1}
+    with connect(address, max_size=None, max_queue=max_queue, **options) as ws:
 
         def send(kind, **fields):
             ws.send(msgspec.msgpack.encode({"type": kind, **fields}))

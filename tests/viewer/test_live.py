@@ -17,6 +17,7 @@ from helpers import Yard, assert_close, assert_same_bits, make, no_host_sync, ra
 from learning import SMALL, hash_of, run_script, script
 from simstate.viewer import live, pace
 from simstate.viewer.live import LiveViewer
+from simstate.viewer.plots import Plot
 from simstate.viewer.server import Server
 from viewer.page import HOST, is_free, refresh, show_everything, status, tab, until, watched
 
@@ -197,11 +198,22 @@ def test_the_plots_have_every_step_of_the_env_in_focus(mode):
         assert viewer.plots.choice.options == ("steps", *tips, "fault")
         viewer.plots.choice.value = "crane/tip[1]"
         viewer.plots.draw()
-        steps, rewards = viewer.plots._reward.handle.data
+        steps, rewards, _ = viewer.plots._reward.handle.data
         assert steps.tolist() == list(range(1, 13))
         assert_close(rewards, [float(x[1][2]) for x in results], atol=0)
         expected = [float(x[4]["crane"]["tip"][2, 1]) for x in results]
         assert_close(viewer.plots._info.handle.data[1], expected, atol=0)
+
+
+def test_a_plot_makes_up_no_values_and_gives_zeros_an_axis_up_to_one():
+    with Server(HOST, 0) as server:
+        plot = Plot(server.viser.gui, "value")
+        plot.show(np.arange(3), np.array([np.inf, np.nan, -np.inf]))
+        assert np.isnan(plot.handle.data[1]).all()
+        plot.show(np.arange(3), np.zeros(3))
+        assert plot.handle.data[1].max() == 0 and plot.handle.data[2].max() == 1
+        plot.show(np.arange(3), np.array([0, np.nan, 1e-3]))
+        assert np.array(plot.handle.data).tolist() == [[0, 2], [0, 1e-3], [0, 1e-3]]
 
 
 def test_the_buttons_jump_to_the_lowest_reward_and_through_the_faults(device):
@@ -226,6 +238,7 @@ def test_the_buttons_jump_to_the_lowest_reward_and_through_the_faults(device):
             viewer.jump_to_fault()
             assert f"Env {expected}, episode 1, step 0<br>" in status(viewer)
             assert "Its last fault was ACTION, in episode 0." in status(viewer)
+            assert f"RECORDING --env {expected - 40} --episode 0" in status(viewer)
 
 
 def test_a_steps_contacts_are_not_shown_with_another_state(physics):

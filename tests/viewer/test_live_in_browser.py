@@ -50,11 +50,11 @@ def is_drawn(picture):
 def test_the_robot_is_drawn_and_moves_until_it_is_paused(open_tab, monkeypatch):
     monkeypatch.setenv("SIMSTATE_VIEWER_PORT", "0")
     env = gym.make_vec("tests/Spinner-v0", 2, render_mode="human", device="cpu")
+    env.reset(seed=0)
     viewer = env.runner.watcher
     stop = threading.Event()
 
     def script():
-        env.reset(seed=0)
         while not stop.is_set():
             env.step(torch.zeros(2, 1))
 

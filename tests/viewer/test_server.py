@@ -1,17 +1,21 @@
 """The viewer's address, its ports, and that it stays private."""
 
+import gc
 import socket
 import sys
+import weakref
 from contextlib import closing
 from http.client import HTTPConnection
 from unittest import mock
 from urllib.request import ProxyHandler, build_opener
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import viser
 
-from simstate.viewer import origins
+from helpers import in_new_process
+from simstate.viewer import connections
 from simstate.viewer import server as servers
 from simstate.viewer.server import Server, as_html
 from viewer.page import HOST, is_free, tab, until
@@ -99,12 +103,12 @@ def test_only_its_own_page_gets_the_websocket(capsys):
 
 
 def test_a_chosen_host_takes_any_name_and_a_proxy_can_be_named(monkeypatch):
-    monkeypatch.setattr(origins, "_LOCAL", ())  # as for an address that others can reach
+    monkeypatch.setattr(connections, "_LOCAL", ())  # as for an address that others can reach
     with Server(HOST, 0) as server:
         assert status_of(server, "lab.test:8080", "http://lab.test:8080") == 101
         assert status_of(server, "lab.test:8080", "http://other.test") == 403
     monkeypatch.undo()
-    monkeypatch.setenv(origins.ORIGIN_VARIABLE, "https://Hub.test/proxy/8080/")
+    monkeypatch.setenv(connections.ORIGIN_VARIABLE, "https://Hub.test/proxy/8080/")
     with Server(HOST, 0) as server:
         for host in ("hub.test", "localhost:8080"):  # a proxy keeps the name, or replaces it
             assert status_of(server, host, "https://hub.test") == 101
@@ -116,12 +120,14 @@ def test_two_envs_in_human_mode_have_a_page_each_until_they_close(monkeypatch):
     monkeypatch.setenv(servers.PORT_VARIABLE, "0")
     batch = gym.make_vec(CARTPOLE, 2, render_mode="human", device="cpu")
     single = gym.make(CARTPOLE, render_mode="human", device="cpu")
+    for env in (batch, single):
+        env.reset(seed=0)
     viewers = [batch.runner.watcher, single.unwrapped._batch.runner.watcher]
     ports = [port_of(viewer.server) for viewer in viewers]
     assert "human" in single.metadata["render_modes"] and ports[0] != ports[1]
     with tab(viewers[0].server), tab(viewers[1].server):
         for env in (batch, single):
-            env.reset(seed=0)
+            env.reset(seed=1)
             env.step(env.action_space.sample())
             assert env.render() is None
         assert [x.stage.frame.more["counters"][2, 0] for x in viewers] == [1, 1]
@@ -130,6 +136,49 @@ def test_two_envs_in_human_mode_have_a_page_each_until_they_close(monkeypatch):
         single.step(single.action_space.sample())
         single.close()
     assert is_free(ports[1])
+
+
+def test_a_page_opens_with_the_first_state_and_goes_with_a_dropped_env(monkeypatch, capsys):
+    monkeypatch.setenv(servers.PORT_VARIABLE, "0")
+    env = gym.make_vec(CARTPOLE, 2, render_mode="human", device="cpu")
+    remade = gym.make_vec(env.spec)
+    assert env.render() is None and "viewer:" not in capsys.readouterr().out
+    env.reset(seed=0)
+    remade.restore(env.snapshot())
+    assert capsys.readouterr().out.count("viewer:") == 2
+    remade.close()
+    port, runner = port_of(env.runner.watcher.server), weakref.ref(env.runner)
+    del env
+    until(lambda: gc.collect() >= 0 and is_free(port) and runner() is None)
+
+
+def test_a_tab_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(connections, "_STALLED", 0.2)
+    with Server(HOST, 0) as server, tab(server, max_queue=1):
+        cloud = server.viser.scene.add_point_cloud("/a", np.zeros((500_000, 3)), (0, 0, 0))
+
+        def is_gone():
+            cloud.points = 1 - cloud.points
+            return not server.has_tabs
+
+        until(is_gone)
+
+
+def test_a_script_that_ends_in_a_pause_without_closing_says_nothing_more():
+    program = """
+import gymnasium as gym, simstate_envs
+from viewer.page import tab
+env = gym.make_vec("simstate/Cartpole-v0", 1, render_mode="human", device="cpu")
+env.reset()
+open_tab = tab(env.runner.watcher.server)
+open_tab.__enter__()
+env.runner.watcher.pace.set_paused(True)
+"""
+    options = {"capture_output": True, "text": True, "timeout": 300}
+    done = in_new_process(
+        f"import os; os.environ['SIMSTATE_VIEWER_PORT'] = '0'{program}", **options
+    )
+    assert done.returncode == 0 and "viser" not in done.stderr + done.stdout
 
 
 def test_without_viser_the_error_says_what_to_install(monkeypatch):

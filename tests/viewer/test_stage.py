@@ -17,7 +17,7 @@ from simstate.viewer.frames import Wanted, read_frame
 from simstate.viewer.overlays import in_colors
 from simstate.viewer.server import Server
 from simstate.viewer.stage import Stage
-from viewer.page import HOST, drawn, node
+from viewer.page import CAMERA, HOST, drawn, node, tab, until
 
 WAYS = trimesh.creation.icosphere(1).vertices
 GEOM = mujoco.mjtGeom
@@ -186,7 +186,7 @@ def test_a_terrain_is_drawn_at_its_heights_with_the_points_that_are_hit():
     rays = builder.add_rays("rays", ball, [[0, 0, -1], [0, 0, 1]])
     scene = builder.build(2, device="cpu")
     ball.set_pose(ss.Pose(terrain.origins[0, :2] + torch.tensor([1.03, 0.5, 1])))
-    with staged(scene, range(2)) as (server, _):
+    with staged(scene, range(2), follow="nothing") as (server, _):
         parts = drawn(server)
         shown = node(server, "/points").points
     balls = np.array([x.middle for x in parts if not x.is_ground])
@@ -239,6 +239,40 @@ def test_mujoco_warps_contacts_are_those_that_the_last_substep_measured(device):
     assert largest > 20
 
 
+def test_after_a_distance_sensor_is_read_mujoco_warp_has_points_but_no_forces(device):
+    gauge = """<mujoco><worldbody><body><geom name="a" size=".1" pos="0 0 3"/>
+      <body pos="0 0 1"><joint type="slide" axis="1 0 0"/><geom name="b" size=".1"/></body>
+      </body></worldbody><sensor><distance name="gap" geom1="a" geom2="b" cutoff="9"/></sensor>
+      </mujoco>"""
+    builder = ss.SceneBuilder()
+    builder.add_ground()
+    builder.add_box("box", 0.1, pose=ss.Pose([0, 2, 0.099]))
+    gap = builder.add_articulation("gauge", mujoco.MjSpec.from_string(gauge)).sensors_map["gap"]
+    scene = builder.build(1, device=device, engine="mujoco_warp")
+    for has_read in (False, True):
+        scene.step()
+        if has_read:
+            assert_close(gap.value.ravel(), [1.8], atol=1e-3)
+        rows = read_frame(scene.simulation, range(1), Wanted(contacts=True)).contacts[0]
+        rows = rows[~np.isnan(rows[:, 0])]
+        assert_close(abs(rows[:, :3] - [0, 2, 0]), [[0.1, 0.1, 0]] * 4, atol=2e-3)
+        assert not rows[:, 3:].any() if has_read else (rows[:, 5] > 0).all()
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_a_lone_actor_of_any_size_is_followed_and_not_clipped(size):
+    builder = ss.SceneBuilder()
+    builder.add_sphere("ball", size, mass=1.0, pose=ss.Pose([9 * size, 0, 0]))
+    with staged(builder.build(1, device="cpu")) as (server, stage), tab(server) as send:
+        assert stage.options["follow"].value == "ball"
+        (client,) = server.viser.get_clients().values()
+        eye = server.viser.initial_camera.position.tolist()
+        send("ViewerCameraMessage", **CAMERA | {"position": eye})
+        until(lambda: client.camera.position.tolist() == eye)
+        distances = np.linalg.norm(drawn(server)[0].points - eye, axis=1)
+        until(lambda: client.camera.near < distances.min() < distances.max() < client.camera.far)
+
+
 @pytest.mark.parametrize(
     ("channel", "name"), [(RGB, "rgb"), (DEPTH, "depth"), (SEGMENTATION, "segmentation")]
 )
@@ -249,7 +283,7 @@ def test_a_cameras_panel_has_the_sensors_own_picture(device, channel, name):
     camera = builder.add_camera("eye", (16, 12), attach=cube, position=(0.5, 0, 0.3))
     scene = builder.build(3, device=device)
     cube.set_pose(ss.Pose([[0, 0, 0.1], [0.3, 0, 0.5], [0, 0.1, 2]]))
-    with staged(scene, range(1, 3), focus=1, channel=name) as (server, stage):
+    with staged(scene, range(1, 3), focus=1, channel=name, follow="nothing") as (server, stage):
         pose, picture = stage.frame.pictures["eye"]
         panel = stage._overlays._cameras["eye"][1].image
         assert_close(node(server, "/cameras/0").position, to_numpy(camera.pose.p[2]))

@@ -132,10 +132,23 @@ def test_the_page_draws_what_the_live_batch_had(tmp_path, page_of, physics):
     for step in (6, 2, 5):
         viewer.slider.value = step
         assert f"Step {step} of 6" in served(viewer)
+        for plot in (viewer._reward_plot, viewer._other_plot):
+            steps, *_, is_shaded = plot.handle.data
+            assert steps[is_shaded == 1].tolist() == list(range(1, step + 1))
+            assert steps[is_shaded == 0].tolist() == list(range(step, 7))
         assert_same_bits(viewer.stage.frame.bodies, live[step - 1].bodies)
         assert_same_bits(listed(viewer.stage.frame), listed(live[step - 1]))
     assert len(listed(live[5])) and listed(live[5])[:, 3:].any()
     assert viewer._series["steps"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_any_error_of_the_task_in_a_replay_leaves_the_page_up(tmp_path, page_of, monkeypatch):
+    env = recorder(tmp_path)
+    env.step(torch.zeros(4, 1))
+    env.close()
+    viewer = page_of(tmp_path)
+    monkeypatch.setattr(type(env.unwrapped.task), "act", lambda _, action: action[3])
+    assert "it does not replay here: index 3 is out of bounds" in served(viewer)
 
 
 def test_a_long_list_has_pages_and_finds_an_env(tmp_path, page_of):

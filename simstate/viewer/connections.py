@@ -1,8 +1,9 @@
-"""Keeps other sites, which are open in the user's browser, from reading or steering a viewer.
+"""Decides which connections a viewer keeps: none from another site, and none that has stalled.
 
 A browser lets any page open a websocket to any address, and viser accepts them all.
 """
 
+import asyncio
 import os
 import re
 import sys
@@ -15,24 +16,26 @@ from unittest import mock
 from urllib.parse import parse_qs
 
 import websockets.asyncio.server
+from websockets.asyncio.server import ServerConnection
 from websockets.http11 import Request
 
 from simstate.storage.text import printable
 
 ORIGIN_VARIABLE = "SIMSTATE_VIEWER_ORIGIN"
 _ADVICE = f"For a proxy of your own, set {ORIGIN_VARIABLE} to the address in the browser."
-# With these in its address, viser's page takes messages from elsewhere, and runs the scripts among them.
+# With these in its address, viser's page takes messages from elsewhere, scripts among them.
 _SOURCES = ("websocket", "playbackPath")
 _LOCAL = ("127.0.0.1", "::1", "localhost")
 _NUMBERS_OR_LOCALHOST = re.compile(r"([\d.]+|\[.*\]|(.*\.)?localhost)(:\d+)?")
+_STALLED = 30.0  # s in which a tab takes none of what waits for it
 _starting = threading.Lock()
 
 
 @contextmanager
-def own_pages_only(host: str) -> Iterator[None]:
-    """Have a server of viser that starts in the block refuse what comes from another site.
+def guarding(host: str) -> Iterator[None]:
+    """Have a server of viser that starts in the block refuse other sites, and drop stalled tabs.
 
-    viser has no option for that, so this wraps the hook that it gives to `websockets`.
+    viser has no options for that, so this wraps the hooks that it gives to `websockets`.
 
     Args:
         host: The address on which the server listens.
@@ -41,8 +44,8 @@ def own_pages_only(host: str) -> Iterator[None]:
     proxy = _host_of(os.environ.get(ORIGIN_VARIABLE, ""))
     has_warned = False
 
-    def guarded_serve(*arguments: Any, process_request: Any, **options: Any) -> Any:
-        def answer(connection: Any, request: Request) -> Any:
+    def guarded_serve(handler: Any, *address: Any, process_request: Any, **options: Any) -> Any:
+        def answer(connection: ServerConnection, request: Request) -> Any:
             nonlocal has_warned
             if not (problem := _problem_of(request, host, proxy)):
                 return process_request(connection, request)
@@ -52,10 +55,29 @@ def own_pages_only(host: str) -> Iterator[None]:
                 print(text, file=sys.stderr, flush=True)
             return connection.respond(HTTPStatus.FORBIDDEN, text)
 
-        return serve(*arguments, process_request=answer, **options)
+        async def handle(connection: ServerConnection) -> None:
+            watch = asyncio.create_task(_drop_if_stalled(connection.transport))
+            try:
+                await handler(connection)
+            finally:
+                watch.cancel()
+
+        return serve(handle, *address, process_request=answer, **options)
 
     with _starting, mock.patch.object(websockets.asyncio.server, "serve", guarded_serve):
         yield
+
+
+async def _drop_if_stalled(transport: asyncio.Transport) -> None:
+    """End a connection that takes no more bytes, as that of a laptop which has gone to sleep.
+
+    The library's own ping would wait behind those bytes for ever, and the run would stay slowed.
+    """
+    before = 0
+    while not (waiting := transport.get_write_buffer_size()) or waiting != before:
+        before = waiting
+        await asyncio.sleep(_STALLED)
+    transport.abort()
 
 
 def _problem_of(request: Request, host: str, proxy: str) -> str:
