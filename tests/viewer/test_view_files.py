@@ -151,6 +151,16 @@ def test_any_error_of_the_task_in_a_replay_leaves_the_page_up(tmp_path, page_of,
     assert "it does not replay here: index 3 is out of bounds" in served(viewer)
 
 
+def test_the_replay_of_a_watched_env_opens_no_viewer(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SIMSTATE_VIEWER_PORT", "0")
+    env = recorder(tmp_path, render_mode="human")
+    env.step(torch.zeros(4, 1))
+    env.close()
+    assert "viewer:" in capsys.readouterr().out
+    assert main(["replay", str(tmp_path), "--env=0", "--episode=0"]) == 0
+    assert "viewer:" not in capsys.readouterr().out
+
+
 def test_a_long_list_has_pages_and_finds_an_env(tmp_path, page_of):
     env = recorder(tmp_path, num_envs=150, episode_length=2, autoreset_mode="SameStep")
     for step in range(4):
