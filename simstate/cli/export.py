@@ -28,11 +28,10 @@ def export(source: str, out: str, **flags: Any) -> None:
 
 
 def _export_run(source: str, out: str, flags: dict[str, Any]) -> str:
-    for name, value in flags.items():
-        if value not in (None, False, []):
-            flag = "--option" if name == "options" else f"--{name}"
-            raise ValueError(f"{flag} is for a recording, and {source} is a run; leave it out")
-    metadata = export_policy(source, out)
+    for name in ("format", "successful", "instruction", "device"):
+        if flags[name] not in (None, False):
+            raise ValueError(f"--{name} is for a recording, and {source} is a run; leave it out")
+    metadata = export_policy(source, out, task=flags["task"], options=dict(flags["options"]))
     groups = metadata["observation_groups"]
     seen = ", ".join(f"{x['name']!r} ({' x '.join(map(str, x['shape']))})" for x in groups)
     period = metadata.get("control_period")

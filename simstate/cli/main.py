@@ -97,7 +97,9 @@ def _export(parser: Parser) -> None:
         "out", metavar="OUT", help="a run's .onnx file, or a recording's new or empty folder"
     )
     parser.add_argument(
-        "--format", choices=FORMATS, help="a recording needs it. A run takes none of these flags"
+        "--format",
+        choices=FORMATS,
+        help="a recording needs it. A run takes only --task and --option",
     )
     parser.add_argument(
         "--successful", action="store_true", help="only the episodes that ended in success"

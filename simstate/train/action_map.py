@@ -1,11 +1,13 @@
 """Finds how a task turns an action into its actuators' controls, by trying its hooks.
 
-A task's `act` is code, so nothing but running it can tell. The hooks are given random actions in
-random states, without physics, and the envs are then put back. A control gets a formula only if one
-that is linear between limits gives the result of every trial.
+A task's `act` is code, so nothing but running it can tell. That code may keep a count, or fail in a
+state that it does not expect, which on a GPU ends the process. So the trials are for an env that
+will train no more, and they start from the states that its envs are in.
+
+A control gets a formula only if one that is linear between limits gives the result of every trial.
 """
 
-import random
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +20,12 @@ import torch
 from simstate.rl.actions import for_learner
 from simstate.vector.env import TaskVectorEnv
 
-_TRIALS = 256
-_LEAST_ROUNDS = 4  # so that a filter or a delay of the task's own shows
+Formula = dict[str, Any]
+
+_LEAST_TRIALS = 256
+_MOST_ENVS = 1024  # whose trials are kept. The others repeat their actions
+_STEPS = 2  # whole steps in each episode, with actions within their bounds
+_ROUNDS = 4  # of the hooks alone after those, with any actions
 _REACHES = (0.01, 0.1, 1, 1, 2, 20)  # of a trial's numbers, as shares of their ranges
 _LEAST_UNCLIPPED = 16  # trials, from which a line is taken
 _TOLERANCE = 1e-5  # as a share of the terms of a formula
@@ -53,34 +59,53 @@ class _Trials:
     after: np.ndarray
 
 
-def measure_action_map(env: TaskVectorEnv, controls: Sequence[Control]) -> list[Any]:
-    """Return each control's formula, or `None` where it has none. The envs end as they began."""
+def measure_action_map(env: TaskVectorEnv, controls: Sequence[Control]) -> list[Formula | None]:
+    """Return each control's formula, or `None` where it has none. It raises what a hook raises.
+
+    The envs end as they began, but whatever a hook keeps outside them does not.
+    """
     space, _ = for_learner(env.single_action_space, env.device)
     bounds = np.stack([space.low.ravel(), space.high.ravel()], axis=1).astype(float)
-    with _undone(env):
-        try:
-            trials = _try_hooks(env, bounds, controls)
-        except Exception:  # a hook may refuse states that no episode reaches
-            return [None] * len(controls)
-    return [_fit(trials, bounds, control) for control in controls]
+    rounds = _try_hooks(env, bounds, {}, {})
+    trials = _stack(rounds)
+    formulas = {i: x for i, each in enumerate(controls) if (x := _fit(trials, bounds, each))}
+
+    # A step from a position or from the last control shows its range only near the ends of that.
+    positions = {}
+    targets = {}
+    for i, formula in formulas.items():
+        control, base = controls[i], formula["relative_to"]
+        if base == "position" and np.isfinite(control.joint_limits).all():
+            positions[control.joint_column] = control.joint_limits
+        elif base == "control":
+            is_limited = np.isfinite(control.limits).all()
+            targets[control.column] = control.limits if is_limited else control.joint_limits
+    if positions or targets:
+        trials = _stack(rounds + _try_hooks(env, bounds, positions, targets))
+        formulas = {i: x for i in formulas if (x := _fit(trials, bounds, controls[i]))}
+    return [_within(formulas.get(i), each.limits) for i, each in enumerate(controls)]
+
+
+def _within(formula: Formula | None, limits: np.ndarray) -> Formula | None:
+    """Return the formula of the control that the engine takes, which it clips to `limits`."""
+    if formula is None:
+        return None
+    ends = np.clip(formula["range"], *limits)
+    if formula["relative_to"] == "control" and not np.allclose(ends, formula["range"]):
+        return None  # the task's last control winds up past the engine's
+    return formula | {"range": ends.tolist()}
 
 
 @contextmanager
 def _undone(env: TaskVectorEnv) -> Iterator[None]:
-    """Put the envs and the global generators back after the block, and forget its faults."""
+    """Put the envs back after the block, and keep its warnings and faults from the user."""
     runner = env.runner
     simulation = runner.simulation
-    generators = random.getstate(), np.random.get_state()
-    gpus = [env.device] if env.device.type == "cuda" else []
-    with simulation.context.lock, torch.random.fork_rng(gpus):
-        runner.reporter.poll()
-        simulation.context.refusals.poll(wait=True)
+    with simulation.context.lock, warnings.catch_warnings(action="ignore"):
         before = runner.state.snapshot()
         try:
             yield
         finally:
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
             runner.state.restore(before, None, None)
             runner.episodes.follow_state()
             simulation.stepper.update_shared_buffers()
@@ -88,60 +113,72 @@ def _undone(env: TaskVectorEnv) -> Iterator[None]:
             simulation.context.refusals.forget()
 
 
-def _try_hooks(env: TaskVectorEnv, bounds: np.ndarray, controls: Sequence[Control]) -> _Trials:
-    """Run the trials in rounds, with one in each of the first envs. The other envs repeat those."""
-    episodes = env.runner.episodes
-    buffers = env.runner.simulation.buffers
-    parts = env.runner.simulation.parts().items()
-    fields = {x: x.clone() for k, x in parts if k.startswith("fields/") and x.is_floating_point()}
+def _try_hooks(
+    env: TaskVectorEnv, bounds: np.ndarray, positions: dict[Any, Any], targets: dict[int, Any]
+) -> list[list[np.ndarray]]:
+    """Return the fields of `_Trials` for each round. A small batch plays further episodes too.
+
+    Args:
+        env: The env. Its wrappers and observers see nothing of this.
+        bounds: The lowest and highest value of each entry of an action.
+        positions: The limits within which to move some joints, by their columns in `qpos`.
+        targets: The ranges around which to draw some last controls, by their columns in `ctrl`.
+    """
+    runner = env.runner
+    buffers = runner.simulation.buffers
     space, to_env = for_learner(env.single_action_space, env.device)
-    count = min(env.num_envs, _TRIALS // _LEAST_ROUNDS)
+    count = min(env.num_envs, _MOST_ENVS)
     rng = np.random.default_rng(0)
 
-    def for_every_env(rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(rows[np.arange(env.num_envs) % count]).to(env.device)
-
-    def draw(ranges: Any) -> np.ndarray:
-        low, high = np.reshape(ranges, (-1, 2)).T
+    def draw(ranges: Any, reaches: Sequence[float], most: float = np.inf) -> torch.Tensor:
+        low, high = np.reshape(list(ranges), (-1, 2)).T
         low, high = np.where(np.isfinite([low, high]).all(axis=0), [low, high], [[-1], [1]])
         shape = (count, len(low))
-        shares = rng.uniform(-1, 1, shape) * rng.choice(_REACHES, shape)
-        return ((high + low) / 2 + (high - low) / 2 * shares).astype(np.float32)
+        shares = (rng.uniform(-1, 1, shape) * rng.choice(reaches, shape)).clip(-most, most)
+        rows = ((high + low) / 2 + (high - low) / 2 * shares).astype(np.float32)
+        return torch.from_numpy(rows[np.arange(env.num_envs) % count]).to(env.device)
 
-    joints = {x.joint_column: x.joint_limits for x in controls if x.joint_column is not None}
-    ranges = {
-        x.column: x.limits if np.isfinite(x.limits).all() else x.joint_limits for x in controls
-    }
+    def read(tensor: torch.Tensor) -> np.ndarray:
+        return tensor[:count].to("cpu", copy=True).numpy()
+
+    def try_once(is_step: bool) -> list[np.ndarray]:
+        if positions and not is_step:
+            buffers.qpos[:, list(positions)] = draw(positions.values(), [1.5], most=1)
+        if targets and not is_step:
+            buffers.ctrl[:, list(targets)] = draw(targets.values(), _REACHES)
+        actions = draw(bounds, [1] if is_step else _REACHES)
+        runner.episodes.actions.write(to_env(actions.view(-1, *space.shape)))
+        fields = [read(x) for x in (actions, buffers.qpos, buffers.ctrl)]
+        # A controller's first step of an episode starts from the joints' positions.
+        counts = read(env.episode_step) > 0
+        if is_step:
+            runner.step_unobserved()
+            counts &= read(env.episode_step) > 0
+        else:
+            runner.episodes.faults.live.fill_(True)  # where a compiled `act` writes
+            runner.run(runner.episodes.run_control_hooks)
+        return [x[counts] for x in (*fields, read(buffers.ctrl))]
+
     rounds = []
-    for _ in range(1 + -(-_TRIALS // count)):
-        buffers.qpos[:, list(joints)] = for_every_env(draw(list(joints.values())))
-        buffers.ctrl[:, list(ranges)] = for_every_env(draw(list(ranges.values())))
-        buffers.qvel.copy_(for_every_env(draw([_NO_LIMITS] * buffers.qvel.shape[1])))
-        steps = rng.integers(env.episode_length or _TRIALS, size=count)
-        episodes.counters.step.copy_(for_every_env(steps))
-        noise = for_every_env(rng.uniform(0, 0.01, count))
-        for field, value in fields.items():
-            field.copy_(value + noise.view(-1, *[1] * (field.ndim - 1)))
-        actions = draw(bounds)
-        episodes.actions.write(to_env(for_every_env(actions).view(-1, *space.shape)))
-        state = [x[:count].to("cpu", copy=True) for x in (buffers.qpos, buffers.ctrl)]
-        episodes.faults.live.fill_(True)  # where a compiled `act` writes. Each step sets it anew
-        env.runner.run(episodes.run_control_hooks)
-        rounds.append([actions, *state, buffers.ctrl[:count].to("cpu", copy=True)])
-    del rounds[0]  # a controller's first step of an episode starts from the joints' positions
+    with _undone(env):
+        for episode in range(-(-_LEAST_TRIALS // (count * _ROUNDS))):
+            if episode:
+                env.reset()
+            rounds += [try_once(is_step=i < _STEPS) for i in range(_STEPS + _ROUNDS)]
+    return rounds
+
+
+def _stack(rounds: list[list[np.ndarray]]) -> _Trials:
     return _Trials(*(np.vstack(each, dtype=float) for each in zip(*rounds, strict=True)))
 
 
-def _fit(trials: _Trials, bounds: np.ndarray, control: Control) -> dict[str, Any] | None:
+def _fit(trials: _Trials, bounds: np.ndarray, control: Control) -> Formula | None:
     """Return the formula that gives a control in every trial, if there is one.
 
     It is `clip(base + offset + scale * clip(action[index], *clip), *range)`.
     """
     results = trials.after[:, control.column]
-    low, high = (
-        end if (results == end).sum() > 1 else none
-        for end, none in zip((results.min(), results.max()), _NO_LIMITS, strict=True)
-    )
+    low, high = results.min(initial=np.inf), results.max(initial=-np.inf)
     free = (low < results) & (results < high)
     if free.sum() < _LEAST_UNCLIPPED or not np.isfinite(results).all():
         return None
@@ -152,16 +189,17 @@ def _fit(trials: _Trials, bounds: np.ndarray, control: Control) -> dict[str, Any
         actions = trials.actions.clip(*np.transpose(clips))
         index, scale, offset = _best_line(actions[free], (results - base)[free])
         action = actions[:, index]
-        errors = abs((base + offset + scale * action).clip(low, high) - results)
-        sizes = 1 + abs(base) + abs(offset) + (1 + abs(scale)) * abs(action)
-        if scale and (errors < _TOLERANCE * sizes).all():
+        line = base + offset + scale * action
+        slack = _TOLERANCE * (1 + abs(base) + abs(offset) + (1 + abs(scale)) * abs(action))
+        if scale and (abs(line.clip(low, high) - results) < slack).all():
+            is_clipped = [(line < low - slack).any(), (line > high + slack).any()]
             return {
                 "index": index,
                 "clip": list(clips[index]),
                 "scale": scale,
                 "offset": offset,
                 "relative_to": name,
-                "range": np.array([low, high]).clip(*control.limits).tolist(),
+                "range": np.where(is_clipped, [low, high], _NO_LIMITS),
             }
     return None
 

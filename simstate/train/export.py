@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,30 +14,33 @@ from torch import Tensor
 
 from simstate.compute.installation import needs_extra
 from simstate.compute.tensors import CPU
-from simstate.recording.setup import conditions_of
 from simstate.rl.actions import for_learner
-from simstate.scene.snapshot import SnapshotData
 from simstate.storage.files import PathLike, check_destination, write_file
 from simstate.train.checkpoint import Checkpoint, weights_hash
-from simstate.train.interface import Describer, Interface, make_space
+from simstate.train.interface import Interface, make_space
 from simstate.train.policy import actor_of, load_checkpoint
-from simstate.vector.discovery import registered_tasks
+from simstate.train.rebuilding import describe_again, with_moved_files
+from simstate.vector.discovery import find_task
 from simstate.vector.results import named_leaves
 from simstate.wrappers import NormalizeObservation
 
-_REBUILT_ENVS = 64
-_OF_THE_DEVICE = ("graph", "compile", "guarantee")  # options that no description depends on
-_SOURCE = "the hash of the task's source"
-_DESCRIBED = ("actuator_", "jnt_", "default_", "body_gravcomp", "opt.timestep")  # of the digests
 
-
-def export_policy(source: PathLike, out: PathLike) -> dict[str, Any]:
+def export_policy(
+    source: PathLike,
+    out: PathLike,
+    *,
+    task: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Write a run's actor and its normaliser as one ONNX file, as `simstate export` does.
 
     Args:
         source: The run's folder, or its checkpoint. If its actor is of a class of your own, import
             that first.
         out: The file, whose name ends in ".onnx". It is replaced whole or not at all.
+        task: The run's task as `module:Id`, unless it is installed or imported. Only a run that has
+            not finished needs its task, or one of an older format.
+        options: For that task, the present paths of files that the run's options name.
 
     Returns:
         The file's metadata, with the observation groups, control period, joints and actuators.
@@ -44,7 +48,13 @@ def export_policy(source: PathLike, out: PathLike) -> dict[str, Any]:
     if Path(out).suffix.lower() != ".onnx":
         raise ValueError(f"a run is exported as ONNX, so OUT must end in .onnx; got {out}")
     check_destination(Path(out))
-    content, metadata = to_onnx(load_checkpoint(source), source)
+    if Path(out).resolve() == Path(source).resolve():
+        raise ValueError(f"{out} is the checkpoint itself; give another OUT")
+    task_id = task and find_task(task)
+    checkpoint = with_moved_files(load_checkpoint(source), options or {})
+    if task_id and task_id != checkpoint.plan.task:
+        raise ValueError(f"the run in {source} is of {checkpoint.plan.task}, not {task_id}")
+    content, metadata = to_onnx(checkpoint, source)
     write_file(out, content)
     return metadata
 
@@ -56,7 +66,7 @@ def to_onnx(checkpoint: Checkpoint, source: PathLike) -> tuple[bytes, dict[str, 
 
         from simstate.train.tracing import ACTIONS, trace_actor
     actor = actor_of(checkpoint, source)
-    interface = checkpoint.interface or _describe_again(checkpoint, source)
+    interface = _interface_of(checkpoint, source)
     _check_wrappers(interface, source)
     networks: Any = checkpoint.networks
     dtypes = interface.obs_dtypes if interface else getattr(actor, "dtypes", {})
@@ -138,45 +148,27 @@ def _check_wrappers(interface: Interface | None, source: PathLike) -> None:
         )
 
 
-def _describe_again(checkpoint: Checkpoint, source: PathLike) -> Interface | None:
-    """Describe the env of a checkpoint that does not, if its task is installed and unchanged."""
-    lacks = f"{source} is of a format that does not describe its env"
+def _interface_of(checkpoint: Checkpoint, source: PathLike) -> Interface | None:
+    """Return a checkpoint's interface, with what it lacks from its task if that can be made."""
+    stored = checkpoint.interface
+    is_finished = len(checkpoint.curve) == checkpoint.plan.iterations
+    if stored and (is_finished or not stored.may_gain_formulas):
+        return stored
+    state = "has not finished" if stored else "is of a format that does not describe its env"
     try:
-        interface = _rebuild(checkpoint)
+        interface = describe_again(checkpoint)
     except Exception as error:  # the task may be any code of the user's
+        lacks = "from_action" if stored else "control period, joints or actuators"
         warnings.warn(
-            f"{lacks}, and its task cannot: {error}. So the file has no control period, joints or "
-            "actuators; run the training script with --resume once, which adds them and changes no "
-            "weight",
+            f"{source} {state}, so the file has no {lacks} unless its task is made again, and "
+            f"that failed: {error}. A run that --resume has brought to its end needs no task",
             stacklevel=1,
         )
-        return None
-    warnings.warn(
-        f"{lacks}, so the metadata is of its task alone, without any wrappers of its script",
-        stacklevel=1,
-    )
+        return stored
+    if not stored:
+        warnings.warn(
+            f"{source} {state}, so the metadata is of its task alone, without any wrappers of its "
+            "script",
+            stacklevel=1,
+        )
     return interface
-
-
-def _rebuild(checkpoint: Checkpoint) -> Interface:
-    from simstate.rl import RslRlEnv  # needs the extra
-
-    plan = checkpoint.plan
-    if plan.task not in registered_tasks([]):
-        raise ValueError(f"no installed package has {plan.task}")
-    state = checkpoint.ranks[0]
-    saved = SnapshotData.from_stored(state["snapshot"], state["about"])
-    options = {name: x for name, x in plan.options.items() if name not in _OF_THE_DEVICE}
-    count = min(plan.num_envs, _REBUILT_ENVS)
-    core: Any = gym.make_vec(plan.task, count, device="cpu", autoreset_mode="SameStep", **options)
-    try:
-        changes = core.scene.simulation.provenance.changes_since(saved.provenance)
-        is_same_code = conditions_of(core)[_SOURCE] == checkpoint.conditions.get(_SOURCE)
-        if not is_same_code or any(name.startswith(_DESCRIBED) for name in changes):
-            raise ValueError("its code or its model has changed since")
-        describer = Describer(RslRlEnv(core, seed=plan.seed))
-        for name, value in saved.parameters.items():
-            core.scene.parameters[name].set(value)
-        return describer.describe()
-    finally:
-        core.close()

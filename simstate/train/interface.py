@@ -1,6 +1,6 @@
 """Describes the env around a policy, so that a checkpoint alone tells a robot's controller all."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -51,39 +51,41 @@ class Interface:
     actuators: list[Entry]
     cameras: list[Entry]
 
+    @property
+    def may_gain_formulas(self) -> bool:
+        """Whether it has actuators, none with a formula, and the task gets the policy's actions."""
+        has_some = any("from_action" in x for x in self.actuators)
+        return bool(self.actuators) and not self.wrappers and not has_some
 
-class Describer:
-    """Makes the `Interface` of an `RslRlEnv`. Construct it while the env's episodes are new."""
 
-    def __init__(self, env: Any) -> None:
-        self._core = core = env.batch.core
-        joints, columns = _describe_joints(core)
-        actuators, self._controls = _describe_actuators(core, columns)
-        groups = env.get_observations().items()
-        self._interface = Interface(
-            control_period=float(f"{core.task.dt:.12g}"),
-            obs_dtypes={name: str(x.dtype).removeprefix("torch.") for name, x in groups},
-            action_space=describe_space(env.env.single_action_space),
-            wrappers=_wrappers_of(env.env, core),
-            joints=joints,
-            actuators=actuators,
-            cameras=[
-                {"name": name, "size": list(x.size), "intrinsics": x.intrinsics[0].tolist()}
-                for name, x in core.scene.cameras.items()
-            ],
-        )
+def describe_env(env: Any) -> Interface:
+    """Describe an `RslRlEnv` whose episodes are new. It only reads, so it finds no formula."""
+    core = env.batch.core
+    groups = env.get_observations().items()
+    return Interface(
+        control_period=float(f"{core.task.dt:.12g}"),
+        obs_dtypes={name: str(x.dtype).removeprefix("torch.") for name, x in groups},
+        action_space=describe_space(env.env.single_action_space),
+        wrappers=_wrappers_of(env.env, core),
+        joints=_describe_joints(core),
+        actuators=_describe_actuators(core)[0],
+        cameras=[
+            {"name": name, "size": list(x.size), "intrinsics": x.intrinsics[0].tolist()}
+            for name, x in core.scene.cameras.items()
+        ],
+    )
 
-    def describe(self) -> Interface:
-        """Return the interface, with actions mapped as they are now. A curriculum may move that."""
-        interface = self._interface
-        if interface.wrappers or not self._controls:
-            return interface
-        formulas = measure_action_map(self._core, list(self._controls.values()))
-        actuators = list(interface.actuators)
-        for i, formula in zip(self._controls, formulas, strict=True):
-            if formula is not None:
-                actuators[i] = actuators[i] | {"from_action": formula}
-        return replace(interface, actuators=actuators)
+
+def with_formulas(interface: Interface, core: TaskVectorEnv) -> Interface:
+    """Add each actuator's "from_action", by trying the hooks of an env that will train no more."""
+    if not interface.may_gain_formulas:
+        return interface
+    _, controls = _describe_actuators(core)
+    actuators = list(interface.actuators)
+    for i, formula in zip(controls, measure_action_map(core, [*controls.values()]), strict=True):
+        if formula is not None:
+            actuators[i] = actuators[i] | {"from_action": formula}
+    return replace(interface, actuators=actuators)
 
 
 def describe_space(space: Any) -> Entry:
@@ -121,15 +123,14 @@ def _first_columns(core: TaskVectorEnv, part: str) -> dict[tuple[str, str], int]
     return dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
 
 
-def _describe_joints(core: TaskVectorEnv) -> tuple[list[Entry], dict[tuple[str, str], int]]:
-    """Return an entry for each joint, and its first column in the scene's `qpos`."""
+def _describe_joints(core: TaskVectorEnv) -> list[Entry]:
+    """Return an entry for each joint, in the order of the scene's `qpos`."""
     simulation = core.scene.simulation
     model = simulation.model
-    columns = _first_columns(core, "qpos")
     defaults = [x for robot in core.scene.articulations.values() for x in robot.default_qpos.cpu()]
     starts = simulation.buffers.qpos[core.episode_step == 0].cpu().numpy()
     entries = []
-    for (owner, name), column in columns.items():
+    for (owner, name), column in _first_columns(core, "qpos").items():
         joint = model.joint(f"{owner}/{name}")
         kind = mujoco.mjtJoint(joint.type[0]).name.removeprefix("mjJNT_").lower()
         entry: Entry = {"articulation": owner, "name": name, "type": kind}
@@ -142,15 +143,14 @@ def _describe_joints(core: TaskVectorEnv) -> tuple[list[Entry], dict[tuple[str, 
                 entry["start_range"] = _floats([starts[:, column].min(), starts[:, column].max()])
         entry["gravity_compensation"] = float(model.body_gravcomp[joint.bodyid[0]])
         entries.append(entry)
-    return entries, columns
+    return entries
 
 
-def _describe_actuators(
-    core: TaskVectorEnv, joint_columns: Mapping[tuple[str, str], int]
-) -> tuple[list[Entry], dict[int, Control]]:
+def _describe_actuators(core: TaskVectorEnv) -> tuple[list[Entry], dict[int, Control]]:
     """Return an entry for each actuator as it was built, and by their positions their controls."""
     simulation = core.scene.simulation
     model = simulation.model
+    joint_columns = _first_columns(core, "qpos")
     force_limits = read_force_limit(QUANTITIES["force_limit"], model, ())
     entries: list[Entry] = []
     controls = {}

@@ -1,5 +1,6 @@
 """Loads a trained policy from its checkpoint alone."""
 
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from simstate.compute.options import DeviceLike, resolve_device
 from simstate.storage.files import PathLike
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
+from simstate.train.rebuilding import infer_networks
 
 
 def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
@@ -29,19 +31,16 @@ def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
 
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
-    """Read a checkpoint from its file, or from its run's folder."""
-    path = Path(path)
-    return Folder(path).load() if path.is_dir() else Checkpoint.load(path)
+    """Read a checkpoint for its policy, from its file or from its run's folder."""
+    checkpoint = Folder(Path(path)).load() if Path(path).is_dir() else Checkpoint.load(Path(path))
+    if checkpoint.networks.obs_groups is None:
+        return replace(checkpoint, networks=infer_networks(checkpoint, path))
+    return checkpoint
 
 
 def actor_of(checkpoint: Checkpoint, path: PathLike) -> torch.nn.Module:
     """Make a checkpoint's actor on the CPU, in evaluation mode. Errors name `path`."""
     networks = checkpoint.networks
-    if networks.obs_groups is None:
-        raise ValueError(
-            f"{path} is of a format that does not describe its networks; run its training script "
-            "with --resume once, which adds that and changes no weight"
-        )
     if "actor" not in networks.configs:
         raise ValueError(
             f"{path} does not describe its actor, because its script did not make that with "

@@ -54,9 +54,9 @@ class _Policy(torch.nn.Module):
         def draw(shape: list[int], dtype: str) -> Tensor:
             values = torch.from_numpy(rng.standard_normal((batch, *shape)))
             kind = getattr(torch, dtype)
-            return (values if kind.is_floating_point else (50 * values).abs().clamp(max=127)).to(
-                kind
-            )
+            if not kind.is_floating_point:
+                values = (50 * values).abs().clamp(max=127)
+            return values.to(kind)
 
         groups = tuple(draw(*each) for each in self.groups.values())
         actions, *rest = self(*groups)

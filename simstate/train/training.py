@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from simstate.train.checkpoint import Checkpoint, process_state, restore_process
 from simstate.train.curve import HASH, Curve
 from simstate.train.export import to_onnx
 from simstate.train.folder import Folder
-from simstate.train.interface import Describer
+from simstate.train.interface import describe_env, with_formulas
 from simstate.train.logs import Logs
 from simstate.train.plan import Plan, build_learner
 from simstate.train.ranks import Ranks
@@ -52,7 +53,7 @@ class Training:
         self._drawn_at = time.monotonic()
         built = build_learner(script, plan, ranks, flags, start)
         self._run, self._env, self._ppo, self._networks = built
-        self._describer = Describer(self._env)
+        self._interface = describe_env(self._env)
         self._logs = Logs(flags.logger if ranks.is_first else "none", folder, vars(plan))
         self._episode_totals = _EpisodeTotals(ranks)
         self._env.batch.listener = self._episode_totals.add
@@ -83,10 +84,11 @@ class Training:
         finally:
             if hasattr(self._ppo, "close"):  # rsl-rl's own PPO has no graphs to free
                 self._ppo.close()
-        self._env.close()
         self._draw()
         if self._ranks.is_first:
-            self._export()
+            self._attempt("its policy has no from_action", self._add_formulas)
+            self._attempt(f"{self._folder.policy.name} is not", self._export)
+        self._env.close()
         self._report()
 
     def _train(self) -> None:
@@ -138,10 +140,19 @@ class Training:
             seconds=self._seconds,
             curve=self._curve,
             networks=self._networks,
-            interface=self._describer.describe(),
+            interface=self._interface,
             learner=self._ppo.save(),
             ranks=states,
         )
+
+        def write() -> None:
+            self._write(checkpoint)
+            if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
+                self._draw()
+
+        self._ranks.on_first(write)
+
+    def _write(self, checkpoint: Checkpoint) -> None:
         scene = self._env.batch.core.scene
         metadata = {
             "device": self._run.device,
@@ -149,30 +160,35 @@ class Training:
             "guarantee": scene.guarantee.name,
             "python": sys.version.split()[0],
         }
-
-        def write() -> None:
-            self._folder.save(checkpoint, metadata)
-            if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
-                self._draw()
-
-        self._ranks.on_first(write)
+        self._folder.save(checkpoint, metadata)
 
     def _draw(self) -> None:
         if self._ranks.is_first:
             self._folder.draw(self._curve, f"{self._plan.task}, seed {self._plan.seed}")
         self._drawn_at = time.monotonic()
 
-    def _export(self) -> None:
-        """Write the last checkpoint's policy as ONNX, or else say why not. The run stays good."""
-        folder = self._folder
+    def _attempt(self, loss: str, work: Callable[[], None]) -> None:
+        """Do work that follows the last checkpoint, or else say why not. The run stays good."""
         try:
-            folder.save_policy(to_onnx(folder.load(), self._run.out)[0])
+            work()
         except FolderGoneError:
             raise
-        except Exception as error:
-            self._print(f"the run is saved, but {folder.policy.name} is not: {error}", sys.stderr)
-        else:
-            self._print(f"exported: {self._run.out / folder.policy.name}")
+        except Exception as error:  # it runs the user's code
+            self._print(f"the run is saved, but {loss}: {error}", sys.stderr)
+
+    def _add_formulas(self) -> None:
+        """Add to the last checkpoint how actions become controls, which takes running the task.
+
+        Only now can nothing that the task does there change a weight, or lose one.
+        """
+        interface = with_formulas(self._interface, self._env.batch.core)
+        if interface.actuators != self._interface.actuators:
+            self._write(replace(self._folder.load(), interface=interface))
+
+    def _export(self) -> None:
+        folder = self._folder
+        folder.save_policy(to_onnx(folder.load(), self._run.out)[0])
+        self._print(f"exported: {self._run.out / folder.policy.name}")
 
     def _report(self) -> None:
         done = len(self._curve)

@@ -1,6 +1,5 @@
 """What an exported policy says of its robot is what the simulator does."""
 
-import random
 from importlib import metadata
 
 import gymnasium as gym
@@ -15,7 +14,7 @@ from exported import Exported, train
 from helpers import ROOT, assert_same_bits
 from learning import hash_of, same_step, script
 from simstate.rl import RslRlEnv
-from simstate.train.interface import Describer
+from simstate.train.interface import describe_env, with_formulas
 from simstate.wrappers import NormalizeObservation, NormalizeReward
 
 pytestmark = pytest.mark.usefixtures("learner")
@@ -55,6 +54,7 @@ class Rig(ss.Task):
 
     def reset(self):
         self.rig.set_kp(self.rng.uniform("kp", 100, 200, shape=2), actuators=["first", "second"])
+        self.memory.set(self.rng.uniform("bias", 0, 0.01))
         self.rig.set_qpos(self.rng.uniform("hip", 1.0, 1.1, shape=1), joints="hip")
 
     def act(self, action):
@@ -63,7 +63,7 @@ class Rig(ss.Task):
             self.memory.set(0.9 * hip + 0.1 * self.memory.value)
             hip = self.memory.value
         elif self.style == "biased":
-            hip = hip + self.memory.value  # as a calibration error is, once a curriculum draws it
+            hip = hip + self.memory.value  # as a calibration error is
         elif self.style == "clocked":
             hip = hip + 0.1 * (0.2 * self.episode_step).sin()
         elif self.style == "damped":
@@ -73,10 +73,14 @@ class Rig(ss.Task):
         elif self.style == "mixed":
             hip = hip + 0.01 * action[:, 1]
         elif self.style == "noisy":
-            hip = hip + 0.01 * (torch.rand_like(hip) + np.random.rand() + random.random())
-        elif self.style == "fussy" and (action.abs() > 10).any():
-            raise ValueError("too large")
+            hip = hip + 0.01 * torch.rand_like(hip)
+        elif self.style == "late":
+            hip = torch.where(self.episode_step > 20, 0, hip)
+        elif self.style == "rare":  # in one env, far into the batch
+            hip = hip + 0.1 * (torch.arange(self.num_envs) == 200)
         knee = self.rig.get_qpos("knee")[:, 0] + 0.02 * action[:, 0]
+        if self.style == "wound":  # past its ctrlrange, to which only the engine clips it
+            knee = self.rig.ctrl[:, 0] + 0.02 * action[:, 0]
         controls = torch.stack([knee, hip, 255 * action[:, 1].clamp(0, 1)], dim=1)
         self.rig.set_ctrl(controls, actuators=["second", "first", "pull"])
 
@@ -111,6 +115,10 @@ class AnyModel(ss.Task):
 
 ss.register("tests/Rig-v0", Rig)
 ss.register("tests/AnyModel-v0", AnyModel)
+
+
+def describe(env):
+    return with_formulas(describe_env(env), env.batch.core)
 
 
 def control_of(formula, actions, position, control):
@@ -158,7 +166,7 @@ def assert_formulas_hold(env, actuators, steps=6):
 def test_the_formulas_give_the_controls_of_a_shipped_task(task, options, count):
     options = options | ({"robot": robots.unseen("panda")} if "robot" in options else {})
     env = RslRlEnv(same_step(f"simstate/{task}-v0", 16, **options), seed=0)
-    interface = Describer(env).describe()
+    interface = describe(env)
     assert assert_formulas_hold(env, interface.actuators) == count
     if "robot" in options:
         elbow = interface.joints[3]
@@ -233,37 +241,35 @@ def test_a_users_own_task_is_described_as_its_model_and_its_curriculum_have_it(t
 
 
 @pytest.mark.parametrize(
-    "style",
+    ("style", "count"),
     [
-        "filtered",
-        "biased",
-        "clocked",
-        "damped",
-        "squashed",
-        "mixed",
-        "overwritten",
-        "noisy",
-        "fussy",
+        *((x, 32) for x in ("filtered", "clocked", "damped", "squashed", "mixed", "overwritten")),
+        *[("noisy", 32), ("wound", 32), ("biased", 1), ("late", 64), ("rare", 256)],
     ],
 )
-def test_a_control_that_no_formula_gives_has_none(style):
-    env = RslRlEnv(same_step("tests/Rig-v0", 2 if style == "biased" else 32, style=style), seed=0)
-    ss.seed_everything(0)
-    draws = torch.rand(1), np.random.rand(), random.random()
-    ss.seed_everything(0)
-    known = [x["name"] for x in Describer(env).describe().actuators if "from_action" in x]
-    assert (torch.rand(1), np.random.rand(), random.random()) == draws
-    assert known == ([] if style == "fussy" else ["second", "pull"])
+def test_a_control_that_no_formula_gives_has_none(style, count):
+    env = RslRlEnv(same_step("tests/Rig-v0", count, style=style), seed=0)
+    if style == "late":
+        env.episode_length_buf = torch.arange(count) % 40
+    known = [x["name"] for x in describe(env).actuators if "from_action" in x]
+    assert known == ["first" if style == "wound" else "second", "pull"]
+
+
+@pytest.mark.parametrize("mode", ["pd_joint_delta_pos", "pd_joint_target_delta_pos"])
+def test_a_step_has_the_range_that_no_env_has_come_near(mode):
+    found = describe(RslRlEnv(same_step("simstate/StackCube-v0", 64, control_mode=mode), seed=0))
+    ranges = [x["from_action"]["range"] for x in found.actuators[:7]]
+    np.testing.assert_allclose(ranges, [x["limits"] for x in found.joints[:7]], atol=1e-6)
 
 
 @pytest.mark.parametrize("task", ["simstate/Quadruped-v0", "simstate/StackCube-v0"])
 def test_describing_changes_no_bit_of_the_envs(task, device):
     def play(describes):
         env = RslRlEnv(same_step(task, 8, device), seed=3)
-        describer, results = Describer(env), []
+        results = []
         for step in range(6):
             if describes and step % 2 == 0:
-                assert all("from_action" in x for x in describer.describe().actuators)
+                assert all("from_action" in x for x in describe(env).actuators)
             obs, reward, *_ = env.step(env.get_observations()["policy"][:, : env.num_actions].sin())
             results += [obs["policy"], reward]
         return results
@@ -274,7 +280,7 @@ def test_describing_changes_no_bit_of_the_envs(task, device):
 @pytest.mark.parametrize("file", ["everything.xml", "kitchen_sink/scene.xml", "hopper.urdf"])
 def test_every_kind_of_joint_and_actuator_is_described(file):
     env = RslRlEnv(same_step("tests/AnyModel-v0", 32, file=file), seed=0)
-    interface, robot = Describer(env).describe(), env.env.task.robot
+    interface, robot = describe(env), env.env.task.robot
     assert [x["name"] for x in interface.joints] == robot.joint_names
     assert [x["name"] for x in interface.actuators] == robot.actuator_names
     assert [x.get("kp", 0) for x in interface.actuators] == pytest.approx(robot.kp[0].tolist())
@@ -285,7 +291,7 @@ def test_every_kind_of_joint_and_actuator_is_described(file):
 
 def test_compiled_hooks_have_the_same_formulas_before_their_first_step(device):
     envs = (same_step("simstate/Cartpole-v0", 4, device, compile=x) for x in (False, True))
-    plain, compiled = (Describer(RslRlEnv(env, seed=0)).describe().actuators for env in envs)
+    plain, compiled = (describe(RslRlEnv(env, seed=0)).actuators for env in envs)
     assert compiled == plain and "from_action" in plain[0]
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from learning import CARTPOLE, files_of, hash_of, run_script, script
 from mishaps import full_disk
 from simstate.cli.main import main
 from simstate.train import load_policy
+from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
 
 pytestmark = [pytest.mark.usefixtures("learner"), pytest.mark.filterwarnings("always")]
@@ -77,9 +79,11 @@ def test_an_export_draws_nothing_and_replaces_a_file_whole_or_not_at_all(folder,
         ("run", ["--format=minari"], "a.onnx", "--format is for a recording, and .* is a run"),
         ("run", ["--successful"], "a.onnx", "--successful is for a recording"),
         ("run", ["--instruction="], "a.onnx", "--instruction is for a recording"),
-        ("run", ["--task=a:b"], "a.onnx", "--task is for a recording"),
+        ("run", ["--task=a:b"], "a.onnx", "cannot import 'a'"),
+        ("run", [f"--task={CARTPOLE}"], "a.onnx", "is of tests/Privileged-v0, not simstate/"),
         ("run", ["--device=cpu"], "a.onnx", "--device is for a recording"),
-        ("run", ["--option=a=1"], "a.onnx", "--option is for a recording"),
+        ("run", ["--option=a=1"], "a.onnx", "the run has no option a, but stagger"),
+        ("run", ["--option=stagger=False"], "a.onnx", "only the path of a file in a run's option"),
         ("run", [], "run/checkpoint.safetensors", "OUT must end in .onnx"),
         ("run", [], "missing/a.onnx", "there is no folder"),
         ("run/curve.csv", [], "a.onnx", "is no simstate checkpoint"),
@@ -87,13 +91,19 @@ def test_an_export_draws_nothing_and_replaces_a_file_whole_or_not_at_all(folder,
         ("missing", [], "a.onnx", "neither a run nor a recording: it does not exist"),
         (STORED / "recording-v3", [], "a.onnx", "is a recording, so give --format lerobot or"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_bad_arguments_write_nothing(
     folder, finished, export, tmp_path, source, flags, out, message
 ):
     assert re.search(message, export(tmp_path / source, *flags, out=out, status=1).err)
     assert files_of(folder) == files_of(finished) and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_checkpoint_is_not_replaced_by_its_own_policy(folder, export, tmp_path):
+    file = (folder / "checkpoint.safetensors").rename(tmp_path / "out.onnx")
+    before = file.read_bytes()
+    assert "is the checkpoint itself" in export(file, status=1).err and file.read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -142,29 +152,45 @@ def assert_is_policy_of(file, run):
 
 
 @pytest.mark.parametrize("name", ["v1", "v1-groups", "v2", "v3", "v4"])
-def test_a_released_checkpoint_is_exported_at_once_or_after_one_resume(name, export, tmp_path):
+def test_a_released_checkpoint_is_exported_at_once_as_after_a_resume(name, export, tmp_path):
     run = tmp_path / "run"
     run.mkdir()
     shutil.copy(STORED / f"checkpoint-{name}.safetensors", run / "checkpoint.safetensors")
     before = hash_of(run)
-    if name < "v3":
-        assert "run its training script with --resume once" in export(run, status=1).err
-    else:
-        assert ("does not describe its env" in export(run).err) == (name == "v3")
-        found = assert_is_policy_of(tmp_path / "out.onnx", run)
-        assert name == "v3" or found["actuators"][0]["from_action"]["range"] == [-1, 1]
-    assert run_script("--resume", "--out", run) == 0
-    found = assert_is_policy_of(run / "policy.onnx", run)
-    assert found["weights_sha256"] == before and found["control_period"] == 0.02
+    err = export(run).err
+    assert ("does not describe its env" in err) == (name != "v4") and "networks" not in err
+    assert run_script("--resume", "--out", run) == 0  # whose actor the script makes
+    direct, resumed = (
+        assert_is_policy_of(x, run) for x in (tmp_path / "out.onnx", run / "policy.onnx")
+    )
+    assert direct == resumed and direct["actuators"][0]["from_action"]["range"] == [-1, 1]
+    assert direct["weights_sha256"] == before and direct["control_period"] == 0.02
+
+
+def test_an_old_checkpoint_says_what_its_weights_cannot_tell(export, tmp_path, monkeypatch):
+    stored = STORED / "checkpoint-v1-groups.safetensors"
+    obs = {"policy": torch.randn(5, 4), "critic": torch.randn(5, 6)}
+    expected = load_policy(stored, "cpu")(obs)
+    monkeypatch.setattr("simstate.train.rebuilding.registered_tasks", list)
+    monkeypatch.setattr("simstate.train.rebuilding._OWN_SCRIPTS", ())
+    err = export(stored).err
+    assert "joined in the order of their names" in err and "taken to be ELU" in err
+    joined = {"policy": torch.cat([obs["critic"], obs["policy"]], dim=1)}
+    assert_near(Exported(tmp_path / "out.onnx")(joined)["actions"], expected)
+
+    recurrent = Checkpoint.load(stored)
+    recurrent.learner["actor_state_dict"]["rnn.rnn.weight_ih_l0"] = torch.zeros(4, 10)
+    (tmp_path / "rnn").write_bytes(recurrent.to_bytes())
+    assert "its actor is not of the kind of" in export(tmp_path / "rnn", status=1).err
 
 
 def test_a_checkpoint_without_its_env_is_described_by_its_task_if_that_is_unchanged(
     export, tmp_path, monkeypatch
 ):
     run = tmp_path / "run"
-    monkeypatch.setattr("simstate.train.training.Describer.describe", lambda self: None)
     train(run, CARTPOLE)
-    monkeypatch.undo()
+    folder = Folder(run)
+    folder.checkpoint.write_bytes(replace(folder.load(), interface=None).to_bytes())
     assert "the metadata is of its task alone" in export(run).err
     found = assert_is_policy_of(tmp_path / "out.onnx", run)
     assert [x["name"] for x in found["joints"]] == ["slider", "hinge"]
@@ -173,9 +199,8 @@ def test_a_checkpoint_without_its_env_is_described_by_its_task_if_that_is_unchan
     model = tmp_path / "cartpole.xml"
     model.write_text(simstate_envs.cartpole.MODEL.read_text().replace('gear="15"', 'gear="16"'))
     changes = [
-        ("simstate_envs.cartpole.MODEL", model, "its code or its model has changed"),
-        ("simstate.recording.setup.source_hash", str, "its code or its model has changed"),
-        ("simstate.train.export.registered_tasks", list, "no installed package has simstate/"),
+        ("simstate_envs.cartpole.MODEL", model, "its model has changed"),
+        ("simstate.train.rebuilding.registered_tasks", list, "no installed package has simstate/"),
     ]
     for name, value, cause in changes:
         with monkeypatch.context() as patch:
@@ -183,3 +208,6 @@ def test_a_checkpoint_without_its_env_is_described_by_its_task_if_that_is_unchan
             assert cause in export(run).err
         found = assert_is_policy_of(tmp_path / "out.onnx", run)
         assert not found.keys() & {"joints", "actuators", "control_period"}
+
+    monkeypatch.setattr("simstate.recording.setup.source_hash", str)
+    assert "the control period and from_action are those of today's code" in export(run).err

@@ -63,8 +63,7 @@ def test_a_released_checkpoint_gives_its_actor_every_group(tmp_path, capsys):
     assert run_script(*PLAY, "--out", tmp_path) == 0
     scores = json.loads((tmp_path / "evaluation.json").read_text())["policy"]
     assert (scores["return"], scores["terminated"]) == pytest.approx((19.62, 0.94))
-    with pytest.raises(ValueError, match="run its training script with --resume once"):
-        load_policy(tmp_path)
+    assert load_policy(tmp_path, "cpu").obs_groups == ["critic", "policy"]
 
     before = hash_of(tmp_path)
     assert run_script("--resume", "--out", tmp_path) == 0
