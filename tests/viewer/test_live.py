@@ -37,7 +37,7 @@ class Seen(Yard):
         return super().observe() | {"eye": self.eye.rgb, "rays": self.rays.distances}
 
 
-ss.register("tests/Seen-v0", Seen)
+ss.register("tests/Viewed-v0", Seen)
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def waits_paused(viewer):
 
 def test_watching_changes_no_result_and_no_recorded_bit(physics, tmp_path, every_frame):
     def run(folder, watch, seed=0):
-        env = ss.Recorder(make("tests/Seen-v0", 3, **physics), tmp_path / folder)
+        env = ss.Recorder(make("tests/Viewed-v0", 3, **physics), tmp_path / folder)
         actions = random_actions(env.unwrapped, 10)
         with watch(env) as viewer:
             results = [env.reset(seed=seed)]
@@ -171,7 +171,7 @@ def test_with_no_tab_nothing_is_read_and_with_one_only_the_envs_that_show(device
 
 @pytest.mark.cuda
 def test_at_full_speed_a_step_never_waits_for_the_gpu(every_frame):
-    env = make("tests/Seen-v0", 4, device="cuda")
+    env = make("tests/Viewed-v0", 4, device="cuda")
     env.reset(seed=0)
     actions = random_actions(env, 12)
     with watched(env) as viewer:
