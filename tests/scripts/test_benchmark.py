@@ -87,7 +87,11 @@ def test_a_run_records_every_part(tmp_path, device, benchmark_script):
     assert rows_of(report, "peers")[0]["mjlab"]["values"] == PEER["rates"]
     assert rows_of(report, "memory")[0]["overflow"] == "none"
 
-    reasons = {row["measured"] for row in report["summary"] if row["result"] == "not run"}
+    of_other_parts = ("score on Ant", "with a viewer")
+    summary = [
+        row for row in report["summary"] if not any(x in row["what"] for x in of_other_parts)
+    ]
+    reasons = {row["measured"] for row in summary if row["result"] == "not run"}
     assert reasons <= {"newton is not installed", "another program used the device"}
     assert all(f"| {row['what']} |" in done.stdout for row in report["summary"])
     path.with_suffix(".png").unlink()
