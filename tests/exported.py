@@ -50,17 +50,6 @@ def train(folder, task, *flags, **hooks):
     return kept[0], kept[1].eval().requires_grad_(False)
 
 
-def use_actor(monkeypatch, **changes):
-    """Has the training script make another actor."""
-
-    def configure(run):
-        config = plain(run)
-        return config | {"actor": config["actor"] | changes}
-
-    plain = script().configure
-    monkeypatch.setattr(script(), "configure", configure)
-
-
 def assert_near(actual, expected):
     assert actual.shape == tuple(expected.shape)
     np.testing.assert_allclose(actual, np.asarray(expected), rtol=0, atol=1e-5)

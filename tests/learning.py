@@ -110,3 +110,14 @@ def hash_of(folder):
 
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+
+def use_actor(monkeypatch, **changes):
+    """Has the training script make another actor."""
+
+    def configure(run):
+        config = plain(run)
+        return config | {"actor": config["actor"] | changes}
+
+    plain = script().configure
+    monkeypatch.setattr(script(), "configure", configure)

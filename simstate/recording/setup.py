@@ -21,6 +21,7 @@ from simstate.storage.encoding import decode, encode
 from simstate.vector.env import TaskVectorEnv
 from simstate.vector.task import Task
 
+TASK_HASH = "the hash of the task's source"  # its key among the conditions, which files store
 _PACKAGES = ("simstate", "torch", "warp-lang", "mujoco-core", "mujoco-warp", "numpy")
 _OF_THE_BATCH = ("device", "env_offset", "graph", "render_mode")  # no replay takes these over
 
@@ -99,7 +100,7 @@ def conditions_of(env: TaskVectorEnv, more_packages: Sequence[str] = ()) -> dict
         with suppress(metadata.PackageNotFoundError):
             conditions[package] = metadata.version(package)
     classes = [each for each in type(env.task).__mro__ if each is not Task]
-    return conditions | {"the hash of the task's source": source_hash(classes)}
+    return conditions | {TASK_HASH: source_hash(classes)}
 
 
 def changes(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -22,6 +22,7 @@ from simstate.train.networks import MODELS, Networks
 from simstate.train.plan import Plan
 from simstate.vector.results import map_tensors
 
+SCRIPT_HASH = "the hash of the script"  # its key among a checkpoint's conditions
 _TREES = ("learner", "ranks")  # the fields whose nested tensors are stored as arrays
 
 

@@ -152,6 +152,7 @@ def _describe_actuators(core: TaskVectorEnv) -> tuple[list[Entry], dict[int, Con
     model = simulation.model
     joint_columns = _first_columns(core, "qpos")
     force_limits = read_force_limit(QUANTITIES["force_limit"], model, ())
+    ranges = control_ranges(model)
     entries: list[Entry] = []
     controls = {}
     for (owner, name), column in _first_columns(core, "ctrl").items():
@@ -167,7 +168,7 @@ def _describe_actuators(core: TaskVectorEnv) -> tuple[list[Entry], dict[int, Con
             entry["kp"], entry["kd"] = _floats(abs(servo_gains(model, i)))
         entry |= {"force_limit": force_limits[i], "velocity_limit": speed_line(model, i)[1]}
         if model.actuator_ctrlnum[i] == 1:
-            limits = control_ranges(model)[model.actuator_ctrladr[i]]
+            limits = ranges[model.actuator_ctrladr[i]]
             controls[len(entries)] = Control(column, limits, joint_column, joint_limits)
         entries.append(entry)
     return entries, controls

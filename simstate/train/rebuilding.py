@@ -11,11 +11,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from simstate.recording.setup import conditions_of
+from simstate.recording.setup import TASK_HASH, conditions_of
 from simstate.rl.groups import groups_for_rsl_rl
 from simstate.scene.snapshot import Snapshot, SnapshotData
 from simstate.storage.files import PathLike
-from simstate.train.checkpoint import Checkpoint
+from simstate.train.checkpoint import SCRIPT_HASH, Checkpoint
 from simstate.train.interface import Interface, describe_env, with_formulas
 from simstate.train.networks import MODELS, Networks
 from simstate.train.plan import Plan
@@ -23,7 +23,6 @@ from simstate.vector.discovery import registered_tasks
 
 _MOST_ENVS = 64
 _OF_THE_DEVICE = ("graph", "compile", "guarantee")  # options that no description depends on
-_SOURCE = "the hash of the task's source"
 _DESCRIBED = ("actuator_", "jnt_", "default_", "body_gravcomp", "opt.timestep")  # of the digests
 # The hashes of the versions of scripts/train.py that wrote formats 1 and 2.
 _OWN_SCRIPTS = ("1d1fdc86bf85", "e946c30d6407", "2b555214cc56")
@@ -59,7 +58,7 @@ def describe_again(checkpoint: Checkpoint) -> Interface:
         changes = core.scene.simulation.provenance.changes_since(saved.provenance)
         if any(name.startswith(_DESCRIBED) for name in changes):
             raise ValueError("its model has changed since")
-        if conditions_of(core)[_SOURCE] != checkpoint.conditions.get(_SOURCE):
+        if conditions_of(core)[TASK_HASH] != checkpoint.conditions.get(TASK_HASH):
             if checkpoint.interface:
                 raise ValueError("its code has changed since")
             warnings.warn(
@@ -89,7 +88,7 @@ def infer_networks(checkpoint: Checkpoint, path: PathLike) -> Networks:
         raise ValueError(
             f"{lacks}, and its actor is not of the kind of scripts/train.py; {_RESUME}"
         )
-    if checkpoint.conditions.get("the hash of the script") not in _OWN_SCRIPTS:
+    if checkpoint.conditions.get(SCRIPT_HASH) not in _OWN_SCRIPTS:
         warnings.warn(
             f"{lacks}, and its script was edited. Its activation is taken to be ELU, as in "
             f"scripts/train.py; if it is not, {_RESUME}",

@@ -15,7 +15,13 @@ from tqdm import tqdm
 from simstate.recording.setup import changes, conditions_of, source_hash
 from simstate.rl.batch import Statistics
 from simstate.storage.lock import FolderGoneError
-from simstate.train.checkpoint import Checkpoint, process_state, restore_process, weights_hash
+from simstate.train.checkpoint import (
+    SCRIPT_HASH,
+    Checkpoint,
+    process_state,
+    restore_process,
+    weights_hash,
+)
 from simstate.train.curve import HASH, Curve
 from simstate.train.export import to_onnx
 from simstate.train.folder import Folder
@@ -58,7 +64,7 @@ class Training:
         self._episode_totals = _EpisodeTotals(ranks)
         self._env.batch.listener = self._episode_totals.add
         self._conditions = conditions_of(self._env.batch.core, ["rsl-rl-lib", "tensordict"])
-        self._conditions["the hash of the script"] = source_hash([script.build, script.iterate])
+        self._conditions[SCRIPT_HASH] = source_hash([script.build, script.iterate])
         self._trained_under = start.conditions if start else self._conditions
         if start is not None:
             self._ppo.load(start.learner, None, strict=True)

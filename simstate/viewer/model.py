@@ -120,18 +120,12 @@ class ModelViewer:
         """Return the sliders' values for the scene as it is. Those of the base are under `None`."""
         robot = self._robot
         values: dict[str | None, np.ndarray] = {}
-        for name, start, width in self._columns():
-            qpos = robot.qpos[0, start : start + width]
-            values[name] = (qpos if width == 1 else Pose(q=qpos).to_euler()).numpy()
+        widths = self._scene.simulation.contents.layouts[robot.name].columns["qpos"].widths
+        for name, qpos in zip(widths, robot.qpos[0].split([*widths.values()]), strict=True):
+            values[name] = (qpos if len(qpos) == 1 else Pose(q=qpos).to_euler()).numpy()
         if not robot.fixed_base:
             values[None] = np.append(robot.pose.p[0], robot.pose.to_euler()[0])
         return values
-
-    def _columns(self) -> list[tuple[str, int, int]]:
-        """Return each joint's name, first column in `qpos`, and number of columns."""
-        names = self._robot.joint_names
-        widths = [len(self._imported.model.joint(name).qpos0) for name in names]
-        return list(zip(names, np.cumsum([0, *widths]).tolist(), widths, strict=False))
 
     def _position(self, name: str) -> np.ndarray:
         """Return the `qpos` that a joint's sliders give. A ball joint stops at its limit."""

@@ -9,9 +9,9 @@ from rsl_rl.models import MLPModel
 from tensordict import TensorDict
 
 import simstate as ss
-from exported import Exported, assert_near, train, use_actor
+from exported import Exported, assert_near, train
 from helpers import ROOT
-from learning import hash_of, same_step
+from learning import hash_of, same_step, use_actor
 from simstate.cli.main import main
 from simstate.rl.actions import for_learner
 from simstate.train import export_policy, load_policy

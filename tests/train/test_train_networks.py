@@ -11,7 +11,7 @@ from rsl_rl.models import MLPModel
 import privileged
 from benchmarks import rsl_rl_baseline
 from helpers import ROOT, assert_same_bits
-from learning import SMALL, curve_of, hash_of, run_script, script
+from learning import SMALL, curve_of, hash_of, run_script, script, use_actor
 from simstate.train import load_policy
 
 FLAGS = [*SMALL, "--task=tests/Privileged-v0", "--device=cpu", "--iterations=2"]
@@ -80,17 +80,8 @@ class Doubled(MLPModel):
         return 2 * super().get_latent(*arguments)
 
 
-def with_actor(monkeypatch, **changes):
-    def configure(run):
-        config = plain(run)
-        return config | {"actor": config["actor"] | changes}
-
-    plain = script().configure
-    monkeypatch.setattr(script(), "configure", configure)
-
-
 def test_a_model_of_the_users_own_loads_once_they_have_imported_it(tmp_path, monkeypatch):
-    with_actor(monkeypatch, class_name=Doubled)
+    use_actor(monkeypatch, class_name=Doubled)
     obs, actions = train_and_keep(*FLAGS, "--out", tmp_path)
     assert_same_bits(load_policy(tmp_path, "cpu")(obs), actions)
     monkeypatch.delitem(sys.modules, __name__)
@@ -100,7 +91,7 @@ def test_a_model_of_the_users_own_loads_once_they_have_imported_it(tmp_path, mon
 
 
 def test_a_configuration_that_no_file_can_hold_still_trains(tmp_path, monkeypatch):
-    with_actor(monkeypatch, hidden_dims=range(4, 6))
+    use_actor(monkeypatch, hidden_dims=range(4, 6))
     assert run_script(*FLAGS, "--out", tmp_path) == 0
     with pytest.raises(ValueError, match="does not describe its actor"):
         load_policy(tmp_path)
