@@ -1,8 +1,12 @@
 """What acts in the task that `simstate view` shows: zeros, random draws, or a trained policy."""
 
 import math
+import shlex
 import warnings
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from simstate.compute.installation import needs_extra
@@ -13,6 +17,7 @@ from simstate.rl.groups import groups_for_rsl_rl
 from simstate.train.policy import actor_of, load_checkpoint
 from simstate.vector.actions import nearest_actions, random_steps
 from simstate.vector.env import TaskVectorEnv
+from simstate.verification.model import is_model
 
 ACTIONS = ("zero", "random")
 
@@ -43,7 +48,10 @@ class TrainedPolicy:
         checkpoint = load_checkpoint(path)
         if checkpoint.plan.task != task_id:
             raise ValueError(f"the run in {path} is of {checkpoint.plan.task}, not {task_id}")
-        self.options = checkpoint.plan.options | {"stagger": False, "render_mode": None}
+        self.options: dict[str, Any] = checkpoint.plan.options | {
+            "stagger": False,
+            "render_mode": None,
+        }
         if checkpoint.interface and (wrappers := checkpoint.interface.wrappers):
             warnings.warn(
                 f"the run's script wrapped its env in {', '.join(wrappers)}, and this command "
@@ -55,6 +63,20 @@ class TrainedPolicy:
         with needs_extra("--policy", "rsl-rl"):
             import_module("rsl_rl.models")
         self._actor: Any = actor_of(checkpoint, path)
+
+    @contextmanager
+    def naming_moved_models(self, given: Container[str]) -> Iterator[None]:
+        """Have a missing model of the run say which option replaces it, unless that is `given`."""
+        try:
+            yield
+        except FileNotFoundError:
+            for name, value in self.options.items():
+                if name not in given and is_model(value) and not Path(value).exists():
+                    raise FileNotFoundError(
+                        f"the run in {self._path} was trained with {value}, which is not there; "
+                        f"name that file with --option {shlex.quote(f'{name}=PATH')}"
+                    ) from None
+            raise
 
     def bind(self, env: TaskVectorEnv, observation: Any) -> Policy:
         """Return the function that gives an env its mean actions. Raise if the sizes differ."""

@@ -93,8 +93,12 @@ def _view_task(
     resolve_seed(seed)
     keywords = compute | dict(options or ())
     trained = None if policy is None else TrainedPolicy(policy, task_id)
-    keywords = keywords if trained is None else trained.options | keywords
-    with closing(gym.make_vec(task_id, num_envs, **keywords)) as wrapped:
+    if trained is None:
+        wrapped = gym.make_vec(task_id, num_envs, **keywords)
+    else:
+        with trained.naming_moved_models(given=keywords):
+            wrapped = gym.make_vec(task_id, num_envs, **(trained.options | keywords))
+    with closing(wrapped):
         env = cast(TaskVectorEnv, wrapped.unwrapped)
         observation, _ = env.reset(seed=seed)
         act = (

@@ -1,5 +1,9 @@
 """`simstate view`: its flags, and what acts in a task."""
 
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -75,6 +79,25 @@ def test_a_runs_wrappers_are_named_and_its_render_mode_is_left_out(
         actions_of(checkpoint.plan.task, "--policy=run", steps=1)
         out, err = capsys.readouterr()
         assert out.count("viewer:") == 1 and ("wrapped its env in Halving" in err) == any(wrappers)
+
+
+def test_a_runs_model_that_has_moved_is_asked_for_by_its_option(
+    actions_of, tmp_path, capsys, learner
+):
+    task, run = "simstate/Quadruped-v0", tmp_path / "run"
+    model = Path(shutil.copy(files("simstate_envs") / "models" / "quadruped.xml", tmp_path))
+    flags = [f"--task={task}", f"--option=robot={model}", "--iterations=1", "--device=cpu"]
+    assert run_script(*SMALL, *flags, f"--out={run}") == 0
+    expected = actions_of(task, "--policy", run)
+    moved = model.rename(tmp_path / "moved.xml")
+    command = ["view", task, f"--policy={run}"]
+    assert main(command) == 1
+    assert f"{model}, which is not there; name that file with --option robot=PATH" in (
+        capsys.readouterr().err
+    )
+    assert main([*command, "--option=robot=typo.xml"]) == 1
+    assert "typo.xml; give the path" in capsys.readouterr().err
+    assert_same_bits(actions_of(task, "--policy", run, f"--option=robot={moved}"), expected)
 
 
 def test_a_recurrent_policy_forgets_at_a_reset(actions_of, tmp_path, monkeypatch, learner):
