@@ -64,6 +64,7 @@ class MujocoEngine:
 
     guarantee = Guarantee.BATCH_INVARIANT
     guarantee_reason = "MuJoCo's C engine steps each env on its own"
+    lists_last_step = False
 
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> None:
         num_envs = len(buffers.bodies)

@@ -102,6 +102,8 @@ class Engine(Protocol):
     leads with `num_envs`.
 
     Attributes:
+        lists_last_step: Whether `list_contacts` gives those of the last step, which a reset or a
+            restore outdates. If not, they follow from the present state.
         carried: All that a step carries over and the buffers do not hold. No refresh moves it.
         renewed: All that a reset must put back, besides the buffers.
         handed: The engine's copy of the state, which a refresh may reuse after a step.
@@ -113,6 +115,7 @@ class Engine(Protocol):
 
     guarantee: Guarantee
     guarantee_reason: str
+    lists_last_step: bool
     overflows: Overflows
     carried: dict[str, Tensor]
     renewed: list[Tensor]

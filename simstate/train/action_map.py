@@ -97,20 +97,15 @@ def _within(formula: Formula | None, limits: np.ndarray) -> Formula | None:
 
 
 @contextmanager
-def _undone(env: TaskVectorEnv) -> Iterator[None]:
-    """Put the envs back after the block, and keep its warnings and faults from the user."""
-    runner = env.runner
-    simulation = runner.simulation
-    with simulation.context.lock, warnings.catch_warnings(action="ignore"):
-        before = runner.state.snapshot()
+def _unreported(env: TaskVectorEnv) -> Iterator[None]:
+    """Keep the block's warnings, faults and refused writes from the user."""
+    context = env.runner.simulation.context
+    with context.lock, warnings.catch_warnings(action="ignore"):
         try:
             yield
         finally:
-            runner.state.restore(before, None, None)
-            runner.episodes.follow_state()
-            simulation.stepper.update_shared_buffers()
-            runner.reporter.forget()
-            simulation.context.refusals.forget()
+            env.runner.reporter.forget()
+            context.refusals.forget()
 
 
 def _try_hooks(
@@ -160,7 +155,7 @@ def _try_hooks(
         return [x[counts] for x in (*fields, read(buffers.ctrl))]
 
     rounds = []
-    with _undone(env):
+    with _unreported(env), runner.undone():
         for episode in range(-(-_LEAST_TRIALS // (count * _ROUNDS))):
             if episode:
                 env.reset()

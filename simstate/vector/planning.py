@@ -130,15 +130,10 @@ class Planner:
         what = f"a rollout of {horizon} steps"
         with explain_out_of_memory(what, simulation.num_envs, simulation.device):
             buffer, play = self._prepare(horizon, observes)
-            before = runner.state.snapshot()
-            try:
+            with runner.undone() as before:
                 restore()
                 buffer.write(actions)
                 results, rows, parameters = play()
-            finally:
-                runner.state.restore(before, None, None)
-                runner.episodes.follow_state()
-                simulation.stepper.update_shared_buffers()
         after = Snapshot(replace(before.data, rows=rows, parameters=parameters))
         return RolloutResult(**results, snapshot=after)
 

@@ -12,6 +12,7 @@ import torch
 
 from simstate.compute.streams import CudaGraph, is_capturing, warp_scope
 from simstate.scene.simulation import Simulation
+from simstate.scene.snapshot import Snapshot
 from simstate.scene.state import State
 from simstate.vector.arguments import ResetRequest
 from simstate.vector.attributes import AttributeWatcher
@@ -282,6 +283,17 @@ class Runner:
                 result = work()
         self.simulation.stepper.update_shared_buffers()
         return result
+
+    @contextmanager
+    def undone(self) -> Iterator[Snapshot]:
+        """Yield a snapshot of the envs, and put them back to it when the block ends or raises."""
+        before = self.state.snapshot()
+        try:
+            yield before
+        finally:
+            self.state.restore(before, None, None)
+            self.episodes.follow_state()
+            self.simulation.stepper.update_shared_buffers()
 
     @contextmanager
     def rollout(self, trace: RolloutTrace | None = None) -> Iterator[None]:

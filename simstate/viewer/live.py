@@ -279,7 +279,7 @@ class LiveViewer:
         pending, numbers, has_stepped = self._pending
         self._pending = None
         frame = pending.result()
-        if self._simulation.provenance.engine == "mujoco_warp":  # whose contacts are a step's
+        if self._simulation.engine.lists_last_step:
             is_current = has_stepped & (frame.more["counters"][2] > 0)
             frame = replace(
                 frame, contacts=np.where(is_current[:, None, None], frame.contacts, np.nan)

@@ -35,6 +35,8 @@ _HIDING = {"geom_pos": math.nan}
 class MujocoWarpEngine:
     """The `Engine` that steps a batch with MuJoCo Warp."""
 
+    lists_last_step = True
+
     def __init__(self, model: mujoco.MjModel, buffers: Buffers, settings: Settings) -> None:
         self._device = buffers.bodies.device
         num_envs = len(buffers.bodies)
