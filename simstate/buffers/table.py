@@ -154,6 +154,21 @@ def scan(words: wp.array2d[wp.int64], limits: wp.array2d[int], env: int, lane: i
     return found
 
 
+@wp.func
+def any_outside(
+    words: wp.array2d[wp.int64], ends: wp.array2d[wp.int64], env: int, lane: int
+) -> bool:
+    """Tell whether one of this lane's int64s lies outside its half-open range.
+
+    `words` has the first word of each, and a row of `ends` has its range.
+    """
+    found = wp.bool(False)
+    for i in range(lane, words.shape[0], lanes.count()):
+        value = wp.array(ptr=_address(words[i], env), shape=(1,), dtype=wp.int64)[0]
+        found = found or value < ends[i, 0] or value >= ends[i, 1]
+    return found
+
+
 def bits_of(number: float) -> int:
     """Return the bits of a float32, as the int32 that a table holds."""
     return int(np.float32(number).view(np.int32))

@@ -22,22 +22,26 @@ _OF_A_BODY = {
 
 
 def diagnose(
-    fault: Fault, action: Arrays, states: Iterable[Arrays], labels: Labels, task_cause: str | None
+    fault: Fault,
+    action: Arrays,
+    choices: Arrays,
+    states: Iterable[Arrays],
+    labels: Labels,
+    task_cause: str | None,
 ) -> list[str]:
     """Return a phrase for each cause of a step's fault.
 
     Args:
         fault: The step's fault.
         action: The parts of its action, by name.
+        choices: The ranges of its discrete parts, as an `ActionBuffer` has them.
         states: The states that are known of the step, in their order, with one row each.
         labels: The names of their columns.
         task_cause: What a replay gave as the cause of a `Fault.TASK`, if one did.
     """
-    found = []
+    found: list[str] = []
     if Fault.ACTION in fault:
-        for name, values in action.items():
-            places = map(tuple, np.argwhere(~np.isfinite(values)).tolist())
-            found += [f"{name}{list(place) or ''} is {values[place]}" for place in places]
+        found += _bad_entries(action, choices)
     if Fault.STATE in fault:
         earliest = next(filter(None, (list(_bad_values(x, labels)) for x in states)), None)
         found += earliest or ["the state was not finite or too large, and has been replaced"]
@@ -45,6 +49,17 @@ def diagnose(
         found.append(task_cause or _task_cause_in(states))
     capacities = Fault(fault & ~NOT_FINITE)
     return found + [f"the capacity {str(kind.name).lower()} overflowed" for kind in capacities]
+
+
+def _bad_entries(action: Arrays, choices: Arrays) -> Iterator[str]:
+    """Yield a phrase for each entry of an action that is not finite, or is no choice."""
+    for name, values in action.items():
+        for place, value in np.ndenumerate(values):
+            phrase = f"{name}{list(place) or ''} is {value}"
+            if not np.isfinite(value):
+                yield phrase
+            elif name in choices and int(value) not in (allowed := range(*choices[name][place])):
+                yield f"{phrase}, and its choices are {allowed[0]} to {allowed[-1]}"
 
 
 def _bad_values(state: Arrays, labels: Labels) -> Iterator[str]:

@@ -31,7 +31,6 @@ from simstate.vector.faults import Fault
 from simstate.vector.results import Info, named_leaves, without_masks
 
 _WIDEST_INFO = 64  # the most numbers in an entry of the info that is kept
-_LISTS_ITS_LAST_STEP = "mujoco_warp"  # the engine whose contacts do not follow from its state
 _NOT_THE_TASKS = ("fault", "final_obs", "final_info")  # keys of the info
 
 
@@ -90,8 +89,7 @@ class ReplayEnv:
         with env.scene.simulation.context.lock:
             self._write(torch.tensor(row[None], device=env.device))
             env.runner.episodes.follow_state()
-            for part in env.runner.episodes.actions.parts.values():
-                part.zero_()  # a read may check for faults, and a NaN here would renew the env
+            env.runner.episodes.actions.clear()  # or a bad one would renew the env at a read
             for name in parameters.keys() & env.scene.parameters.keys():
                 env.scene.parameters[name].set(parameters[name])
 
@@ -208,7 +206,7 @@ class Timeline:
         MuJoCo Warp lists those of its last step, so only the frames of a replay have any. The C
         engine finds them from the state, and gets `None`.
         """
-        if self._alone.env.scene.engine != _LISTS_ITS_LAST_STEP:
+        if not self._alone.env.scene.simulation.engine.lists_last_step:
             return None
         return self._contacts.get(step, np.zeros((0, 6), np.float32))
 
@@ -242,7 +240,7 @@ class Timeline:
         self.replayed = step.step
         if step.is_recorded_state:
             self._keep_state(index)
-            if alone.env.scene.engine == _LISTS_ITS_LAST_STEP:
+            if runner.simulation.engine.lists_last_step:
                 self._contacts[step.step] = alone.list_contacts()
         if set(step.differs) <= {"the observation"}:  # which an option may change
             self._keep_info(index, step.info)
@@ -302,7 +300,9 @@ class Timeline:
         before = chunks.row(self._trajectory, "starts", start) if start >= 0 else None
         before = before or chunks.row(self._columns, "state", index - 2)
         states = [before, *checked, chunks.row(self._columns, "state", index - 1)]
-        return diagnose(fault, self._action(index), states, self._alone.labels, task_cause)
+        choices = self._alone.env.runner.episodes.actions.choices
+        action = self._action(index)
+        return diagnose(fault, action, choices, states, self._alone.labels, task_cause)
 
 
 def _as_floats(column: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from simstate.compute.tensors import as_tensor
 from simstate.random.generator import Random
-from simstate.vector.results import named_leaves
+from simstate.vector.results import map_tensors, named_leaves
 from simstate.vector.task import Task
 
 ACTION = "action"  # the name of a lone tensor, and the folder of a dict's tensors
@@ -39,14 +39,18 @@ class ActionBuffer:
     Attributes:
         value: A float32 or int64 tensor, or for a `Dict` space nested dicts of them.
         parts: The same tensors by name: "action", or paths such as "action/left/gripper".
+        choices: For each part whose space is discrete, the first choice of every entry and the
+            number after its last, along a further axis of two.
     """
 
     def __init__(
         self, space: gym.Space[Any], leading: tuple[int, ...], device: torch.device
     ) -> None:
         self._leading = leading
-        self.value = nearest_actions(space, 0.5, leading, device)  # zeros are no quaternion
+        self._first = nearest_actions(space, 0.5, (), device)  # zeros are no quaternion
+        self.value = map_tensors(lambda row: _repeated(row, leading), self._first)
         self.parts: dict[str, Tensor] = named_leaves({ACTION: self.value})
+        self.choices = dict(_named_choices(space, ACTION))
 
     def check(self, actions: Any, leading: tuple[int, ...] | None = None) -> Any:
         """Return actions as tensors, and raise if their keys, shapes or dtypes do not fit.
@@ -60,6 +64,10 @@ class ActionBuffer:
         """Copy in actions that fit, such as `check` returns."""
         _copy(actions, self.value)
 
+    def clear(self) -> None:
+        """Go back to the valid action that they held at first."""
+        self.write(self._first)
+
 
 def nearest_actions(
     space: Any, number: float, leading: tuple[int, ...], device: torch.device
@@ -72,7 +80,7 @@ def nearest_actions(
     else:
         action = np.broadcast_to(getattr(space, "start", 0), space.shape or ())
     row = as_tensor(action, device, torch.float32 if action.dtype.kind == "f" else torch.int64)
-    return row.expand((*leading, *row.shape)).clone(memory_format=torch.contiguous_format)
+    return _repeated(row, leading)
 
 
 def random_steps(rng: Random, space: Any, limit: int | None = None) -> Iterator[Any]:
@@ -90,10 +98,7 @@ def random_actions(rng: Random, space: Any, name: str = ACTION, limit: int | Non
     if isinstance(space, spaces.Dict):
         return {key: random_actions(rng, x, f"{name}/{key}", limit) for key, x in space.items()}
     if not isinstance(space, spaces.Box):
-        start = getattr(space, "start", 0)
-        binary = isinstance(space, spaces.MultiBinary)
-        count = 2 if binary else space.nvec if hasattr(space, "nvec") else space.n
-        return rng.integers(name, start, start + count, shape=space.shape)
+        return rng.integers(name, *_choices_of(space), shape=space.shape)
     low = np.where(space.bounded_below, space.low, np.minimum(space.high, 0) - 1)
     high = np.where(space.bounded_above, space.high, np.maximum(space.low, 0) + 1)
     if limit is not None:
@@ -101,6 +106,26 @@ def random_actions(rng: Random, space: Any, name: str = ACTION, limit: int | Non
     if low.dtype.kind == "f":
         return rng.uniform(name, low, high)
     return rng.integers(name, low, high.astype(np.int64) + 1)
+
+
+def _repeated(row: Tensor, leading: tuple[int, ...]) -> Tensor:
+    return row.expand((*leading, *row.shape)).clone(memory_format=torch.contiguous_format)
+
+
+def _choices_of(space: Any) -> tuple[Any, Any]:
+    """Return the first choice of a discrete space, and the number after its last."""
+    start = getattr(space, "start", 0)
+    binary = isinstance(space, spaces.MultiBinary)
+    return start, start + (2 if binary else space.nvec if hasattr(space, "nvec") else space.n)
+
+
+def _named_choices(space: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(space, spaces.Dict):
+        for key, inner in space.items():
+            yield from _named_choices(inner, f"{name}/{key}")
+    elif not isinstance(space, spaces.Box):
+        ends = [np.broadcast_to(end, space.shape) for end in _choices_of(space)]
+        yield name, np.stack(ends, axis=-1, dtype=np.int64)
 
 
 def _check_space(space: Any, what: str) -> None:

@@ -145,7 +145,8 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             )
             self._simulation = simulation = self.scene.simulation
             self._context = simulation.context
-            reporter = FaultReporter(on_fault, simulation)
+            actions = ActionBuffer(space, (num_envs,), self.device)
+            reporter = FaultReporter(on_fault, simulation, bool(actions.choices))
             self._counters = counters = Counters(0, num_envs, env_offset, self.device)
             rng = TaskRandom(counters, backend)
             limit = TimeLimit(rng, counters, length, stagger)
@@ -154,7 +155,6 @@ class TaskVectorEnv(VectorEnv[Any, Any, Tensor], gym.Env[Any, Any]):  # type: ig
             asks = (limit.is_reached, chosen.read, is_active)
             attach(task, Attachment(self.scene, rng, counters, *asks))
             freeze(task)
-            actions = ActionBuffer(space, (num_envs,), self.device)
             episodes = Episodes(
                 task, simulation, counters, mode, limit, actions, agents, chosen, reporter
             )

@@ -97,7 +97,7 @@ class Episodes:
         self._all = torch.ones(task.num_envs, dtype=torch.bool, device=task.device)
         self.awaits_reset = ~self._all
         awaits_reset = self.awaits_reset if mode is AutoresetMode.NEXT_STEP else None
-        faults = Faults(simulation, actions.parts, counters, awaits_reset, reporter.reports)
+        faults = Faults(simulation, actions, counters, awaits_reset, reporter.reports)
         self.faults = faults
         self.nan_checks = NanChecks(simulation.contents, faults, reporter.causes)
         self._stepper.check_reads_with(faults.check)

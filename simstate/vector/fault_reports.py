@@ -57,14 +57,18 @@ class Causes:
 _CAUSES = {
     Fault.STATE: "the state was not finite in {envs}, which ended the episode. Look for a write "
     "of NaN, a control of 1e10 or more, or physics that needs a smaller timestep",
-    Fault.ACTION: "the action was not finite in {envs}, which ended the episode",
+    Fault.ACTION: "the action was not finite{or_no_choice} in {envs}, which ended the episode",
 }
 
 
 class FaultReporter:
-    """Warns or raises for the faults that kernels write into `reports`, in host memory."""
+    """Warns or raises for the faults that kernels write into `reports`, in host memory.
 
-    def __init__(self, on_fault: str, simulation: Simulation) -> None:
+    `has_choices` says whether a part of the action is discrete.
+    """
+
+    def __init__(self, on_fault: str, simulation: Simulation, has_choices: bool) -> None:
+        self._or_no_choice = ", or was no choice of its space," * has_choices
         self.on_fault = one_of("on_fault", on_fault, ("warn", "raise", "ignore"))
         self.reports = host_mailbox(simulation.num_envs, simulation.device)
         self.causes = Causes()
@@ -149,7 +153,10 @@ class FaultReporter:
                 where = f"{named(hit)}, which ended the episode"
                 yield (kind, ""), self._overflows.describe(str(kind.name).lower(), where)
             elif (kind, "") not in self._muted:
-                yield (kind, ""), _CAUSES[kind].format(envs=named(hit))
+                yield (
+                    (kind, ""),
+                    _CAUSES[kind].format(envs=named(hit), or_no_choice=self._or_no_choice),
+                )
 
 
 def _cause_numbers(reports: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Finds the envs whose state or action is not finite, or whose capacity overflowed.
+"""Finds the envs whose state or action is bad, or whose capacity overflowed.
 
 Hooks see a failed env in the state of a new one, and their writes to it are masked off, so that no
 NaN reaches a persistent field. The physics gets it as NaN, which makes no contacts: a new env's
@@ -10,15 +10,17 @@ from enum import IntFlag
 from functools import partial
 
 import mujoco
+import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
 
-from simstate.buffers.table import Table, bits_of, fill, scan
+from simstate.buffers.table import Table, any_outside, bits_of, fill, scan
 from simstate.compute import lanes
 from simstate.compute.launch import MODULE, Launcher
 from simstate.random.counters import Counters
 from simstate.scene.simulation import Simulation
+from simstate.vector.actions import ActionBuffer
 
 wp.set_module_options(MODULE)
 
@@ -29,7 +31,7 @@ class Fault(IntFlag):
     STATE = 1
     """A pose, velocity, joint, control, force or acceleration was not finite, or far too large."""
     ACTION = 2
-    """The action was not finite."""
+    """The action was not finite, or was no choice of its discrete space."""
     NCONMAX = 4
     """The batch's pool of contacts overflowed while the env had geoms near each other."""
     NJMAX = 8
@@ -53,6 +55,7 @@ FAILED, LIVE, VOID = range(3)  # the rows of the masks
 CAUSE_SHIFT = 9
 EPISODE_SHIFT = 31
 _LAST_CAUSE = 2 ** (EPISODE_SHIFT - CAUSE_SHIFT) - 2
+_ACTION = int(Fault.ACTION)
 _TASK = int(Fault.TASK)
 
 # By a part's name or folder: the size from which a value is bad, and the fault that it is.
@@ -82,6 +85,8 @@ def _check(
     counter_out: wp.array[wp.int64],
     checked_in: wp.array2d[wp.int64],
     limits_in: wp.array2d[int],
+    discrete_in: wp.array2d[wp.int64],
+    choices_in: wp.array2d[wp.int64],
     new_env_in: wp.array2d[wp.int64],
     capacities_in: wp.array2d[int],
     awaits_reset_in: wp.array[wp.bool],
@@ -101,6 +106,8 @@ def _check(
     if awaits_reset_in:
         counts = not awaits_reset_in[env] or step_in[env] == wp.int64(0)
     found = scan(checked_in, limits_in, env, lane)
+    if any_outside(discrete_in, choices_in, env, lane):
+        found = found | _ACTION
     if overflows != 0:
         for capacity in range(capacities_in.shape[0]):
             if overflows & capacities_in[capacity, 0] != 0:
@@ -138,7 +145,7 @@ class Faults:
     def __init__(
         self,
         simulation: Simulation,
-        actions: Mapping[str, Tensor],
+        actions: ActionBuffer,
         counters: Counters,
         awaits_reset: Tensor | None,
         reports: Tensor,
@@ -151,7 +158,7 @@ class Faults:
         ctrl = simulation.buffers.ctrl
         for i, is_unclamped in enumerate(simulation.huge_controls):
             parts[f"{'unclamped' if is_unclamped else 'clamped'}/{i}"] = ctrl[:, i]
-        parts |= {name: part for name, part in actions.items() if part.is_floating_point()}
+        parts |= actions.parts
         table = Table(parts, num_envs, device)
         self.flags = torch.zeros_like(overflows.recent)
         self.masks = masks = torch.zeros((3, num_envs), dtype=torch.bool, device=device)
@@ -163,7 +170,8 @@ class Faults:
 
         capacities = [(bits, Fault[name.upper()]) for name, bits in overflows.bits.items()]
         capacities.append((overflows.diverged, Fault.STATE))
-        inputs = (*self.checked, table.filling(), _pairs(capacities, device))
+        inputs = (*self.checked, *_discrete_words(table, actions.choices))
+        inputs += (table.filling(), _pairs(capacities, device))
         inputs += (awaits_reset, counters.step, counters.episode)
         outputs = (overflows.recent, overflows.earlier, self.flags, masks, reports)
         self._launch = Launcher(_check, device, (*inputs, *outputs))
@@ -182,14 +190,22 @@ class Faults:
 
 def _checked_words(table: Table) -> tuple[Tensor | None, ...]:
     """Return the words that can be bad, with each one's limit and fault, for `scan`."""
-    checked = [table.words(partial(_is_among, starts)) for starts in _LIMITS]
+    checked = [table.words(partial(_is_among, table, starts)) for starts in _LIMITS]
     limits = [limit for words, limit in zip(checked, _LIMITS.values(), strict=True) for _ in words]
     return torch.cat(checked), _pairs(limits, table.device)
+
+
+def _discrete_words(table: Table, choices: Mapping[str, np.ndarray]) -> tuple[Tensor | None, ...]:
+    """Return the words of the discrete actions, with each one's range, for `any_outside`."""
+    ends = [row for name in sorted(choices) for row in choices[name].reshape(-1, 2).tolist()]
+    words = table.words(choices.__contains__)[::2].contiguous()
+    return words, torch.tensor(ends, dtype=torch.int64, device=table.device).view(-1, 2)
 
 
 def _pairs(rows: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
     return torch.tensor(rows, dtype=torch.int32, device=device).view(-1, 2)
 
 
-def _is_among(starts: tuple[str, ...], name: str) -> bool:
-    return name in starts or name[: name.find("/") + 1] in starts
+def _is_among(table: Table, starts: tuple[str, ...], name: str) -> bool:
+    is_named = name in starts or name[: name.find("/") + 1] in starts
+    return is_named and table.tensors[name].is_floating_point()

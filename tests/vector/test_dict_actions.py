@@ -15,6 +15,9 @@ import simstate as ss
 from helpers import assert_same_bits, leaves, make, no_host_sync, play
 from relay import Panel, draw_actions, record
 from simstate.cli.main import main
+from simstate.recording.reader import Reader
+from simstate.recording.remake import remake_to_watch
+from simstate.recording.timeline import ReplayEnv, Timeline
 from simstate.vector.results import map_tensors
 
 PANEL = "tests/Panel-v0"
@@ -62,6 +65,45 @@ def test_a_nan_in_any_part_ends_that_env_alone(device):
     assert found[4]["fault"].tolist() == [0, ss.Fault.ACTION] * 2
     assert found[2].tolist() == [False, True] * 2
     assert_same_bits(found, expected, rows=[0, 2])
+
+
+def test_an_action_that_is_no_choice_ends_that_env_alone_and_never_reaches_act(device):
+    class Indexing(Panel):
+        def act(self, action):
+            torch.nn.functional.one_hot(action["tools"][:, 1], 5)  # which asserts on a GPU
+            super().act(action)
+
+    env, healthy = (make(Indexing, 8, device=device, on_fault="ignore") for _ in range(2))
+    env.reset(seed=0), healthy.reset(seed=0)
+    (action,) = draw_actions(env, 1)
+    action["hand"]["grip"][6:] = torch.tensor([-1, 1])
+    action["tools"][6:] = torch.tensor([[0, 0], [1, 4]])
+    expected = healthy.step(action)
+    action["hand"]["grip"][:2] = torch.tensor([-2, 2])
+    action["lamps"][2, 1] = 2
+    action["tools"][3:6] = torch.tensor([[2, 0], [0, 5], [0, 2**32]])
+    found = env.step(action)
+    assert found[4]["fault"].tolist() == [ss.Fault.ACTION] * 6 + [0, 0]
+    assert found[2].tolist() == [True] * 6 + [False] * 2
+    assert_same_bits(found, expected, rows=[6, 7])
+
+
+def test_a_recording_names_the_entry_that_was_no_choice(tmp_path, device):
+    env = ss.Recorder(gym.make_vec(PANEL, 2, device=device), tmp_path)
+    env.reset(seed=0)
+    good, bad = draw_actions(env.unwrapped, 2)
+    bad["tools"][1, 1] = -1
+    seen = env.step(good)[0]
+    with pytest.warns(RuntimeWarning, match=r"no choice of its space, in env 1 \(episode 0\)"):
+        env.step(bad)
+        env.close()
+    reader = Reader(tmp_path)
+    alone = ReplayEnv(remake_to_watch(reader.manifest, None, {}), reader.manifest)
+    timeline = Timeline(alone, *reader.read([(1, 0, 0)]))
+    timeline.advance(2)
+    assert timeline.seek(2).causes == ["action/tools[1] is -1, and its choices are 0 to 4"]
+    assert not timeline.problem
+    assert_same_bits(alone.env.task.observe(), seen[1:])
 
 
 @pytest.mark.parametrize(
