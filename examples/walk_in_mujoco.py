@@ -77,7 +77,8 @@ class Robot:
     def __init__(self, path: str, joints: list[str]) -> None:
         self.model = model = mujoco.MjModel.from_xml_path(path)
         self.data = mujoco.MjData(model)
-        mujoco.mj_resetDataKeyframe(model, self.data, 0)
+        state = model.numeric("state").data  # unlike the keyframe, it has the delayed controls
+        mujoco.mj_setState(model, self.data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
         self.joints = [self.data.joint(f"robot/{name}") for name in joints]
         self.servos = [model.actuator(f"robot/{name}").id for name in joints]
 

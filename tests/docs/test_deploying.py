@@ -61,10 +61,15 @@ def test_the_example_needs_neither_torch_nor_simstate(followed):
     assert walk(folder, *arguments, "--seconds=1") == pytest.approx([0, 0, 0], abs=0.4)  # untrained
 
 
-def test_the_example_observes_and_controls_as_the_env_does(followed, monkeypatch):
-    folder, _ = followed
+@pytest.fixture
+def example():
     spec = importlib.util.spec_from_file_location("walk_in_mujoco", EXAMPLE)
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_the_example_observes_and_controls_as_the_env_does(followed, example, monkeypatch):
+    folder, _ = followed
     monkeypatch.setattr(simstate_envs.quadruped, "NOISE", (0.0,) * 33)
     monkeypatch.setattr(simstate_envs.quadruped, "MAX_PUSH", 0.0)
     env = make("simstate/Quadruped-v0", 2, device="cpu")
@@ -88,6 +93,18 @@ def test_the_example_observes_and_controls_as_the_env_does(followed, monkeypatch
         seen.append(obs[1])
     assert torch.stack(seen).abs().amax(dim=0).min() > 0.01  # no entry agrees by staying zero
     assert (torch.stack(seen)[:, -12:].abs() == 1).any()  # and some actions were clipped
+
+
+def test_the_examples_robot_starts_with_its_delayed_controls(tmp_path, example):
+    env = make("simstate/QuadrupedRough-v0", 1, device="cpu", terrain="flat")
+    env.reset(seed=0)
+    env.task.robot.set_delay(2)
+    env.scene.step(4)
+    env.scene.save_mjcf(tmp_path / "env.xml", 0)
+    robot = example.Robot(str(tmp_path / "env.xml"), env.task.robot.joint_names)
+    robot.wait(env.task.dt)
+    env.scene.step(env.task.substeps)
+    np.testing.assert_allclose(robot.read().joint_velocities, env.task.robot.qvel[0], atol=1e-3)
 
 
 @pytest.mark.cuda
