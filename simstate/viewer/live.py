@@ -307,9 +307,5 @@ class LiveViewer:
                 "so only a Recorder's files can show it:",
                 f"simstate view RECORDING --env {env} --episode {failed}",
             ]
-        if self.stage.wanted.contacts:
-            newtons = np.linalg.norm(frame.contacts[frame.focus, :, 3:].astype(float), axis=1)
-            newtons = newtons[~np.isnan(newtons)]
-            largest = f", of up to {newtons.max():.3g} N" if newtons.any() else ""
-            lines.append(f"Contacts: {len(newtons)}{largest}")
+        lines += self.stage.describe_contacts()
         return [*lines, self._note] if self._note else lines

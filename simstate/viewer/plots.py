@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from simstate.vector.results import Transition, named_leaves, without_masks
 
 REWARD = "reward"
 _INFO = "info/"
+_COUNTS = "counts"  # names the mask of the envs whose step did more than reset them
 _WIDEST = 12  # numbers in an env's row of an entry, each of which gets a plot
 _KEPT = 300  # steps
 _HEIGHT = 110  # pixels
@@ -27,10 +29,11 @@ _STYLE = "<style>.uplot .unlisted { display: none !important }</style>"
 def plotted(transition: Transition) -> dict[str, Tensor]:
     """Name the tensors of a step that have a few numbers for each env. It copies nothing."""
     _, reward, _, _, info = transition
+    counts = {} if "final_info" in info else {_COUNTS: info["_fault"]}
     info = without_masks(info.get("final_info", info))  # which is whole where an episode ends
     leaves = named_leaves(info, _INFO)
     narrow = {k: x for k, x in leaves.items() if 0 < math.prod(x.shape[1:]) <= _WIDEST}
-    return {REWARD: reward, **narrow}
+    return {REWARD: reward, **counts, **narrow}
 
 
 def rows_of(steps: Sequence[Mapping[str, Tensor]], env: int) -> dict[str, Tensor]:
@@ -94,14 +97,19 @@ class Plots:
         self.choice.on_update(lambda _: self.draw())
 
     def add(self, numbers: Sequence[int], rows: Mapping[str, np.ndarray]) -> None:
-        """Add the steps that have these `numbers`, from what `rows_of` gave."""
+        """Add the steps that have these `numbers`, from what `rows_of` gave.
+
+        A step that only reset the env is left out, since its zeros are no results.
+        """
+        rows = dict(rows)
+        counts = rows.pop(_COUNTS, np.ones(len(numbers), bool))
         columns = {}
         for name, values in rows.items():
             label = printable(name)
             for index, column in enumerate(values.reshape(len(values), -1).T.astype(float)):
                 columns[label if values.ndim == 1 else f"{label}[{index}]"] = column.tolist()
         steps = (dict(zip(columns, x, strict=True)) for x in zip(*columns.values(), strict=True))
-        self.history.extend(zip(numbers, steps, strict=True))
+        self.history.extend(compress(zip(numbers, steps, strict=True), counts))
         names = tuple(name.removeprefix(_INFO) for name in columns if name != REWARD)
         if names and names != self.choice.options:
             self.choice.options = names

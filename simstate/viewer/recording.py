@@ -161,6 +161,7 @@ class RecordingViewer:
         if at.why_not_shown:
             shown = "a new env" if at.shown is None else f"step {at.shown}"
             lines.append(f"The picture is of {shown}, because {at.why_not_shown}.")
+        lines += self.stage.describe_contacts()
         if not timeline.is_complete:
             lines.append("Replaying the episode.")
         elif timeline.problem:

@@ -132,6 +132,15 @@ class Stage:
                 overlays.show_points(frame.points[:, : None if wanted.points else 0], offsets)
                 overlays.show_cameras(frame, offsets[frame.focus], bool(wanted.channel))
 
+    def describe_contacts(self) -> list[str]:
+        """Return a line on the contacts of the env in focus, if the panel asks for them."""
+        if (frame := self.frame) is None or not self.wanted.contacts:
+            return []
+        newtons = np.linalg.norm(frame.contacts[frame.focus, :, 3:].astype(float), axis=1)
+        newtons = newtons[~np.isnan(newtons)]
+        largest = f", of up to {newtons.max():.3g} N" if newtons.any() else ""
+        return [f"Contacts: {len(newtons) or 'none to show'}{largest}"]
+
     def reset_view(self) -> None:
         """Aim every tab at the envs again."""
         with self._lock:

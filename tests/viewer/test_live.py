@@ -188,7 +188,7 @@ def test_at_full_speed_a_step_never_waits_for_the_gpu(every_frame):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_the_plots_have_every_step_of_the_env_in_focus(mode):
-    env = make(Yard, 3, device="cpu", autoreset_mode=mode)
+    env = make(Yard, 3, device="cpu", autoreset_mode=mode, episode_length=5)
     env.reset(seed=0)
     with watched(env) as viewer:
         viewer.env_id.value = 2
@@ -199,9 +199,12 @@ def test_the_plots_have_every_step_of_the_env_in_focus(mode):
         viewer.plots.choice.value = "crane/tip[1]"
         viewer.plots.draw()
         steps, rewards, _ = viewer.plots._reward.handle.data
-        assert steps.tolist() == list(range(1, 13))
+        resets = [i + 1 for i, x in enumerate(results) if mode == "NextStep" and (x[2] | x[3])[2]]
+        assert steps.tolist() == [i + 1 for i in range(12) if i not in resets]
+        assert (len(steps) < 12) == (mode == "NextStep")
+        results = [x for i, x in enumerate(results) if i not in resets]
         assert_close(rewards, [float(x[1][2]) for x in results], atol=0)
-        expected = [float(x[4]["crane"]["tip"][2, 1]) for x in results]
+        expected = [float(x[4].get("final_info", x[4])["crane"]["tip"][2, 1]) for x in results]
         assert_close(viewer.plots._info.handle.data[1], expected, atol=0)
 
 

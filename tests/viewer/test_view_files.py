@@ -139,6 +139,8 @@ def test_the_page_draws_what_the_live_batch_had(tmp_path, page_of, physics):
         assert_same_bits(viewer.stage.frame.bodies, live[step - 1].bodies)
         assert_same_bits(listed(viewer.stage.frame), listed(live[step - 1]))
     assert len(listed(live[5])) and listed(live[5])[:, 3:].any()
+    newtons = np.linalg.norm(listed(live[4])[:, 3:], axis=1)
+    assert f"Contacts: {len(newtons)}, of up to {newtons.max():.3g} N" in served(viewer)
     assert viewer._series["steps"].tolist() == [1, 2, 3, 4, 5, 6]
 
 
