@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -138,9 +139,14 @@ def _open_folder(folder: Folder, flags: Namespace, stack: ExitStack) -> Checkpoi
     if flags.resume and not folder.path.is_dir():
         raise FileNotFoundError(f"there is no run to resume: {folder.path} does not exist")
     stack.enter_context(folder.locked())
+    if flags.resume and (folder.has_run or flags.task is None):
+        return folder.resume()
     if flags.resume:
-        return folder.resume() if folder.has_run or flags.task is None else None
-    if not flags.overwrite:
+        warnings.warn(
+            f"{folder.path} has no checkpoint, so a new run starts with this command's options",
+            stacklevel=1,
+        )
+    elif not flags.overwrite:
         folder.check_free()
     return None
 

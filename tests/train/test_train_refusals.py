@@ -135,8 +135,11 @@ def test_overwrite_replaces_the_runs_own_files_alone(folder, finished):
     assert (folder / "notes.txt").read_text() == "mine" and not (folder / "play.mp4").exists()
 
 
-def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(tmp_path, finished):
+def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(
+    tmp_path, finished, capsys
+):
     assert run_script(*FLAGS, "--resume", "--out", tmp_path) == 0
+    assert "has no checkpoint, so a new run starts" in capsys.readouterr().err
     assert hash_of(tmp_path) == hash_of(finished)
 
 
