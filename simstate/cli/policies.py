@@ -14,7 +14,7 @@ from simstate.evaluation.policy import Policy, as_rsl_rl_does, has_memory
 from simstate.random.generator import Random
 from simstate.rl.actions import for_learner
 from simstate.rl.groups import groups_for_rsl_rl
-from simstate.train.policy import actor_of, load_checkpoint
+from simstate.train.policy import actor_of, load_checkpoint, warn_of_changes
 from simstate.vector.actions import nearest_actions, random_steps
 from simstate.vector.env import TaskVectorEnv
 from simstate.verification.model import is_model
@@ -45,7 +45,7 @@ class TrainedPolicy:
 
     def __init__(self, path: str, task_id: str) -> None:
         self._path = path
-        checkpoint = load_checkpoint(path)
+        self._checkpoint = checkpoint = load_checkpoint(path)
         if checkpoint.plan.task != task_id:
             raise ValueError(f"the run in {path} is of {checkpoint.plan.task}, not {task_id}")
         self.options: dict[str, Any] = checkpoint.plan.options | {
@@ -59,7 +59,6 @@ class TrainedPolicy:
                 "in a script with render_mode='human'",
                 stacklevel=1,
             )
-        self._networks = checkpoint.networks
         with needs_extra("--policy", "rsl-rl"):
             import_module("rsl_rl.models")
         self._actor: Any = actor_of(checkpoint, path)
@@ -82,6 +81,7 @@ class TrainedPolicy:
         """Return the function that gives an env its mean actions. Raise if the sizes differ."""
         space, to_env = for_learner(env.single_action_space, env.device)
         self._check_sizes(observation, math.prod(space.shape))
+        warn_of_changes(self._checkpoint, env)
         actor = self._actor.to(env.device)
 
         def act(observation: Any) -> Any:
@@ -92,7 +92,7 @@ class TrainedPolicy:
         return act
 
     def _check_sizes(self, observation: Any, num_actions: int) -> None:
-        networks = self._networks
+        networks = self._checkpoint.networks
         shapes = {name: list(x.shape[1:]) for name, x in groups_for_rsl_rl(observation).items()}
         problems = [
             f"it sees {name!r} of shape {networks.obs_shapes[name]}, and the env gives "

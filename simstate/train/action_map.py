@@ -174,6 +174,8 @@ def _fit(trials: _Trials, bounds: np.ndarray, control: Control) -> Formula | Non
     """
     results = trials.after[:, control.column]
     low, high = results.min(initial=np.inf), results.max(initial=-np.inf)
+    if low == high and len(results) >= _LEAST_UNCLIPPED:  # as that of an arm which is only held
+        return _formula(0, _NO_LIMITS, 0.0, float(low), None, _NO_LIMITS)
     free = (low < results) & (results < high)
     if free.sum() < _LEAST_UNCLIPPED or not np.isfinite(results).all():
         return None
@@ -188,15 +190,22 @@ def _fit(trials: _Trials, bounds: np.ndarray, control: Control) -> Formula | Non
         slack = _TOLERANCE * (1 + abs(base) + abs(offset) + (1 + abs(scale)) * abs(action))
         if scale and (abs(line.clip(low, high) - results) < slack).all():
             is_clipped = [(line < low - slack).any(), (line > high + slack).any()]
-            return {
-                "index": index,
-                "clip": list(clips[index]),
-                "scale": scale,
-                "offset": offset,
-                "relative_to": name,
-                "range": np.where(is_clipped, [low, high], _NO_LIMITS),
-            }
+            ends = np.where(is_clipped, [low, high], _NO_LIMITS)
+            return _formula(index, clips[index], scale, offset, name, ends)
     return None
+
+
+def _formula(
+    index: int, clip: Any, scale: float, offset: float, base: str | None, ends: Any
+) -> Formula:
+    return {
+        "index": index,
+        "clip": list(clip),
+        "scale": scale,
+        "offset": offset,
+        "relative_to": base,
+        "range": ends,
+    }
 
 
 def _best_line(xs: np.ndarray, y: np.ndarray) -> tuple[int, float, float]:

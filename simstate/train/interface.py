@@ -1,7 +1,7 @@
 """Describes the env around a policy, so that a checkpoint alone tells a robot's controller all."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -21,12 +21,14 @@ from simstate.engines.actuation import (
 from simstate.engines.controls import control_ranges
 from simstate.engines.quantities import QUANTITIES
 from simstate.recording.recorder import Recorder
+from simstate.recording.setup import changes
 from simstate.train.action_map import Control, measure_action_map
 from simstate.vector.env import TaskVectorEnv
 from simstate.wrappers import NormalizeReward, RecordEpisodeStatistics
 
 Entry = dict[str, Any]
 _HARMLESS = (NormalizeReward, RecordEpisodeStatistics, Recorder)  # to observations and actions
+_COMPARED = ("default_position", "gear", "kp", "kd", "force_limit", "velocity_limit")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def describe_env(env: Any) -> Interface:
     core = env.batch.core
     groups = env.get_observations().items()
     return Interface(
-        control_period=float(f"{core.task.dt:.12g}"),
+        control_period=_control_period(core),
         obs_dtypes={name: str(x.dtype).removeprefix("torch.") for name, x in groups},
         action_space=describe_space(env.env.single_action_space),
         wrappers=_wrappers_of(env.env, core),
@@ -88,6 +90,13 @@ def with_formulas(interface: Interface, core: TaskVectorEnv) -> Interface:
     return replace(interface, actuators=actuators)
 
 
+def changes_in(core: TaskVectorEnv, since: Interface) -> list[str]:
+    """Return a phrase for each change to the control period, a joint or an actuator of an env."""
+    then = _as_conditions(since.control_period, since.joints, since.actuators)
+    actuators, _ = _describe_actuators(core)
+    return changes(then, _as_conditions(_control_period(core), _describe_joints(core), actuators))
+
+
 def describe_space(space: Any) -> Entry:
     """Return an action space as the name of its class and the arguments that make it again."""
     if isinstance(space, spaces.Dict):
@@ -108,6 +117,22 @@ def make_space(description: Entry) -> Any:
         return spaces.Dict([(key, make_space(inner)) for key, inner in arguments.items()])
     kinds = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
     return {each.__name__: each for each in kinds}[kind](**arguments)
+
+
+def _control_period(core: TaskVectorEnv) -> float:
+    return float(f"{core.task.dt:.12g}")
+
+
+def _as_conditions(period: float, joints: list[Entry], actuators: list[Entry]) -> dict[str, str]:
+    """Name the values on which the meaning of a policy's observations and actions depends."""
+    conditions = {"the control period": f"{period:g} s"}
+    for kind, entries in (("joint", joints), ("actuator", actuators)):
+        for i, entry in enumerate(entries):
+            name = conditions[f"{kind} {i}"] = entry["name"]
+            for key in _COMPARED:
+                if isinstance(entry.get(key), float):
+                    conditions[f"the {key} of {entry['articulation']}/{name}"] = f"{entry[key]:g}"
+    return conditions
 
 
 def _wrappers_of(env: Any, core: TaskVectorEnv) -> list[str]:
@@ -141,6 +166,8 @@ def _describe_joints(core: TaskVectorEnv) -> list[Entry]:
             entry["limits"] = _floats(simulation.contents.layouts[owner].joints[name].limits)
             if len(starts):
                 entry["start_range"] = _floats([starts[:, column].min(), starts[:, column].max()])
+        if mimic := simulation.contents.layouts[owner].mimics.get(name):
+            entry["mimic"] = asdict(mimic)
         entry["gravity_compensation"] = float(model.body_gravcomp[joint.bodyid[0]])
         entries.append(entry)
     return entries

@@ -18,6 +18,7 @@ from simstate.train.checkpoint import weights_hash
 from simstate.train.flags import VIDEO_STEPS
 from simstate.train.folder import Folder, to_json
 from simstate.train.plan import build_learner, play_plan
+from simstate.train.policy import warn_of_changes
 from simstate.train.ranks import Ranks
 from simstate.train.run import Script
 
@@ -34,6 +35,7 @@ def play(script: Script, flags: Namespace, ranks: Ranks) -> None:
     _, adapter, algorithm, _ = build_learner(script, plan, ranks, flags, checkpoint)
     algorithm.load(checkpoint.learner, {"actor": True}, strict=True)
     algorithm.eval_mode()
+    warn_of_changes(checkpoint, adapter.batch.core)
     env = adapter.env
 
     def zero_actions(observation: Any) -> Any:

@@ -1,5 +1,6 @@
 """Loads a trained policy from its checkpoint alone."""
 
+import warnings
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -8,10 +9,16 @@ import torch
 
 from simstate.compute.installation import needs_extra
 from simstate.compute.options import DeviceLike, resolve_device
+from simstate.recording.setup import TASK_HASH, conditions_of
 from simstate.storage.files import PathLike
+from simstate.storage.formats import DamagedFileError
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
+from simstate.train.interface import changes_in
 from simstate.train.rebuilding import infer_networks
+from simstate.vector.env import TaskVectorEnv
+
+_NAMED = 4  # changes in a warning
 
 
 def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
@@ -32,10 +39,32 @@ def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
     """Read a checkpoint for its policy, from its file or from its run's folder."""
-    checkpoint = Folder(Path(path)).load() if Path(path).is_dir() else Checkpoint.load(Path(path))
+    file = Folder(Path(path)).checkpoint if Path(path).is_dir() else Path(path)
+    try:
+        checkpoint = Checkpoint.load(file)
+    except DamagedFileError:
+        if file.suffix.lower() != ".onnx":
+            raise
+        raise ValueError(
+            f"{path} is no checkpoint; give the folder of the run that it was exported from"
+        ) from None
     if checkpoint.networks.obs_groups is None:
         return replace(checkpoint, networks=infer_networks(checkpoint, path))
     return checkpoint
+
+
+def warn_of_changes(checkpoint: Checkpoint, core: TaskVectorEnv) -> None:
+    """Warn if the env that a policy is to act in differs from the one that it was trained in."""
+    found = changes_in(core, checkpoint.interface) if checkpoint.interface else []
+    code = conditions_of(core)[TASK_HASH]
+    if checkpoint.conditions.get(TASK_HASH, code) != code:
+        found.insert(0, "its code has changed")
+    if found:
+        more = f"; and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
+        warnings.warn(
+            f"the task is not as the policy learnt it: {'; '.join(found[:_NAMED])}{more}",
+            stacklevel=1,
+        )
 
 
 def actor_of(checkpoint: Checkpoint, path: PathLike) -> torch.nn.Module:

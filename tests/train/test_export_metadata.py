@@ -76,6 +76,8 @@ class Rig(ss.Task):
             hip = hip + 0.01 * torch.rand_like(hip)
         elif self.style == "late":
             hip = torch.where(self.episode_step > 20, 0, hip)
+        elif self.style.startswith("held"):
+            hip = 0.625 + self.memory.value * (self.style != "held")
         elif self.style == "rare":  # in one env, far into the batch
             hip = hip + 0.1 * (torch.arange(self.num_envs) == 200)
         knee = self.rig.get_qpos("knee")[:, 0] + 0.02 * action[:, 0]
@@ -174,6 +176,8 @@ def test_the_formulas_give_the_controls_of_a_shipped_task(task, options, count):
         assert elbow["limits"] == [-3.0718, -0.0698]
         assert elbow["start_range"] == pytest.approx([-2.39, -2.39], abs=0.08)
         assert interface.actuators[3]["velocity_limit"] == 2.175
+        follows = {"leader": "panda_finger_joint1", "offset": 0, "multiplier": 1}
+        assert [x.get("mimic") for x in interface.joints] == [*[None] * 8, follows]
 
 
 def test_a_go2_with_randomised_gains_has_its_nominal_ones_and_no_path(tmp_path):
@@ -232,12 +236,12 @@ def test_a_users_own_task_is_described_as_its_model_and_its_curriculum_have_it(t
         ("idle", "velocity", "hip", 1, 0, 4, None),
     ]
     keys, free = ("index", "clip", "scale", "offset", "relative_to", "range"), [None, None]
-    assert [tuple(x["from_action"][key] for key in keys) for x in found["actuators"][:3]] == [
+    assert [tuple(x["from_action"][key] for key in keys) for x in found["actuators"]] == [
         (0, free, 0.02, 0, "position", [0, 0.4]),
         (2, free, -0.75, 0.3, None, free),
         (1, free, 255, 0, None, [0, 255]),
+        (0, free, 0, 0, None, free),
     ]
-    assert "from_action" not in found["actuators"][3]
 
 
 @pytest.mark.parametrize(
@@ -252,7 +256,17 @@ def test_a_control_that_no_formula_gives_has_none(style, count):
     if style == "late":
         env.episode_length_buf = torch.arange(count) % 40
     known = [x["name"] for x in describe(env).actuators if "from_action" in x]
-    assert known == ["first" if style == "wound" else "second", "pull"]
+    assert known == ["first" if style == "wound" else "second", "pull", "idle"]
+
+
+@pytest.mark.parametrize("style", ["held", "held by env"])
+def test_a_servo_that_no_action_moves_has_its_target_if_all_envs_share_it(style):
+    env = RslRlEnv(same_step("tests/Rig-v0", 8, style=style), seed=0)
+    actuators = describe(env).actuators
+    if style == "held":
+        assert control_of(actuators[1]["from_action"], np.ones((1, 3)), 0, 0) == 0.625
+    else:
+        assert "from_action" not in actuators[1]
 
 
 @pytest.mark.parametrize("mode", ["pd_joint_delta_pos", "pd_joint_target_delta_pos"])

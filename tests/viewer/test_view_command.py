@@ -1,5 +1,6 @@
 """`simstate view`: its flags, and what acts in a task."""
 
+import re
 import shutil
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +19,7 @@ from simstate.train import load_policy
 from simstate.train.policy import load_checkpoint
 from simstate.vector.env import TaskVectorEnv
 from simstate.viewer.live import LiveViewer
+from simstate_envs import Quadruped
 
 STORED = ROOT / "tests" / "stored"
 PICTURES = STORED / "checkpoint-v3-pictures.safetensors"
@@ -98,6 +100,33 @@ def test_a_runs_model_that_has_moved_is_asked_for_by_its_option(
     assert main([*command, "--option=robot=typo.xml"]) == 1
     assert "typo.xml; give the path" in capsys.readouterr().err
     assert_same_bits(actions_of(task, "--policy", run, f"--option=robot={moved}"), expected)
+
+
+def test_a_task_that_has_changed_under_its_policy_is_warned_of(
+    actions_of, tmp_path, monkeypatch, capsys, learner
+):
+    task = "simstate/Quadruped-v0"
+    flags = [f"--task={task}", "--device=cpu", f"--out={tmp_path}"]
+    assert run_script(*SMALL, *flags, "--iterations=1") == 0
+
+    def warnings_of(*options):
+        capsys.readouterr()
+        actions_of(task, "--policy", tmp_path, *options, steps=1)
+        short = ["--episodes=1", "--video-steps=0", "--option=episode_length=2"]
+        assert run_script(*flags, "--play", *short, *options) == 0
+        return re.findall("not as the policy learnt it: (.*)", capsys.readouterr().err)
+
+    assert warnings_of() == []
+    viewing, playing = warnings_of(f"--option=stance={[0.0, 0.7, -1.4] * 4}")
+    assert viewing == playing and viewing.count(";") == 4 and viewing.endswith(" more")
+    assert re.match(r"the default_position of robot/\w+ was 0.75, and is 0.7; ", viewing)
+    monkeypatch.setattr(Quadruped, "substeps", 2 * Quadruped.substeps)
+    monkeypatch.setattr("simstate.recording.setup.source_hash", lambda _: "edited")
+    expected = "its code has changed; the control period was 0.02 s, and is 0.04 s"
+    assert warnings_of() == [expected] * 2
+
+    assert main(["view", task, f"--policy={tmp_path / 'policy.onnx'}"]) == 1
+    assert "give the folder of the run that it was exported from" in capsys.readouterr().err
 
 
 def test_a_recurrent_policy_forgets_at_a_reset(actions_of, tmp_path, monkeypatch, learner):
