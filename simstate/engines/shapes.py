@@ -165,7 +165,6 @@ class Shapes:
         buffer: The scene's per-env quantities.
 
     Attributes:
-        model: That model.
         variants: Those, by their bodies' ids.
     """
 
@@ -177,7 +176,7 @@ class Shapes:
         buffer: PhysicsBuffer,
     ) -> None:
         self.variants = {each.body: each for each in variants}
-        self.model = model
+        self._model = model
         self._buffer = buffer
         self._sized = list(sized)
         self._bodies = [*sized, *self.variants]
@@ -214,7 +213,7 @@ class Shapes:
         Three numbers come first: the column of its size, that of its variant, and that variant. A
         column is -1 if there is none.
         """
-        model = self.model
+        model = self._model
         body = int(model.geom_bodyid[geom])
         if (variants := self.variants.get(body)) is None:
             sized = self.column(body) if body in self else -1
@@ -288,7 +287,7 @@ class Shapes:
         """List the arrays that hold an actor's shape, its ids there, and each variant's values."""
         fields = dict(each.fields)
         for name, absent in hide.items():
-            built = getattr(self.model, name)[each.geoms]
+            built = getattr(self._model, name)[each.geoms]
             values = fields.get(name, built[None])
             present = each.present.reshape(*each.present.shape, *[1] * (built.ndim - 1))
             fields[name] = np.where(present, values, absent)

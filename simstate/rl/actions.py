@@ -43,6 +43,15 @@ def for_each_agent(space: Any, device: torch.device) -> LearnerActions:
     )
 
 
+def best_choices(scores: Tensor, space: Any) -> Tensor:
+    """Return the choice with the highest score for each entry of a `Discrete` or `MultiDiscrete`.
+
+    `scores` has a column for every choice, and the result one for every entry, counted from zero.
+    """
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    return torch.stack([each.argmax(dim=1) for each in scores.split(counts, dim=1)], dim=1)
+
+
 def _bounds(space: Any) -> np.ndarray:
     """Return the lowest and the highest entries, in the order of Gymnasium's `flatten`."""
     if isinstance(space, spaces.Dict):
@@ -79,11 +88,5 @@ def _decoder(space: Any, device: torch.device) -> Callable[[Tensor], Any]:
     if isinstance(space, spaces.Box):
         is_float = space.low.dtype.kind == "f"
         return lambda rows: (rows if is_float else rows.round().long()).reshape(shape)
-    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
     start = as_tensor(space.start, device)
-
-    def choose(rows: Tensor) -> Tensor:
-        choices = [scores.argmax(dim=1) for scores in rows.split(counts, dim=1)]
-        return torch.stack(choices, dim=1).reshape(shape) + start
-
-    return choose
+    return lambda rows: best_choices(rows, space).reshape(shape) + start

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from skrl import config
 from skrl.envs.wrappers.torch import MultiAgentEnvWrapper
 from torch import Tensor
 
-from simstate.rl.actions import for_each_agent
+from simstate.rl.actions import best_choices, for_each_agent
 from simstate.rl.agents import AgentViews
 from simstate.rl.batch import Batch, Env
 from simstate.rl.skrl import (
@@ -197,5 +196,4 @@ def _likeliest(drawn: Tensor, outputs: Rows, space: Any) -> Tensor:
     """Return the mode of the distribution from which one of skrl's models has drawn an action."""
     if isinstance(space, gym.spaces.Box):
         return outputs.get("mean_actions", drawn)
-    counts = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
-    return torch.stack([x.argmax(dim=1) for x in outputs["net_output"].split(counts, dim=1)], dim=1)
+    return best_choices(outputs["net_output"], space)

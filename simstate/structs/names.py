@@ -16,10 +16,14 @@ def unknown_name(owner: str, kind: str, name: object, known: Iterable[str]) -> s
     return f"{owner} has no {kind} {name!r}; its {kind}s are: {', '.join(known) or 'none'}"
 
 
-def list_briefly(names: Sequence[str], most: int = 4) -> str:
-    """Join the first `most` names with commas, and say how many more there are."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def list_briefly(names: Sequence[str], most: int = 4, are_phrases: bool = False) -> str:
+    """Join the first `most` names with commas, and say how many more there are.
+
+    If they `are_phrases`, which may hold commas, semicolons set them apart.
+    """
+    between, before_more = ("; ", "; ") if are_phrases else (", ", " ")
+    more = f"{before_more}and {len(names) - most} more" if len(names) > most else ""
+    return between.join(names[:most]) + more
 
 
 class Names(dict[str, T]):

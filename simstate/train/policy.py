@@ -12,13 +12,12 @@ from simstate.compute.options import DeviceLike, resolve_device
 from simstate.recording.setup import TASK_HASH, conditions_of
 from simstate.storage.files import PathLike
 from simstate.storage.formats import DamagedFileError
+from simstate.structs.names import list_briefly
 from simstate.train.checkpoint import Checkpoint
 from simstate.train.folder import Folder
 from simstate.train.interface import changes_in
 from simstate.train.rebuilding import infer_networks
 from simstate.vector.env import TaskVectorEnv
-
-_NAMED = 4  # changes in a warning
 
 
 def load_policy(path: PathLike, device: DeviceLike = None) -> torch.nn.Module:
@@ -60,9 +59,8 @@ def warn_of_changes(checkpoint: Checkpoint, core: TaskVectorEnv) -> None:
     if checkpoint.conditions.get(TASK_HASH, code) != code:
         found.insert(0, "its code has changed")
     if found:
-        more = f"; and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
         warnings.warn(
-            f"the task is not as the policy learnt it: {'; '.join(found[:_NAMED])}{more}",
+            f"the task is not as the policy learnt it: {list_briefly(found, are_phrases=True)}",
             stacklevel=1,
         )
 

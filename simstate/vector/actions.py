@@ -12,10 +12,11 @@ from torch import Tensor
 
 from simstate.compute.tensors import as_tensor
 from simstate.random.generator import Random
-from simstate.vector.results import map_tensors, named_leaves
+from simstate.vector.results import named_leaves
 from simstate.vector.task import Task
 
 ACTION = "action"  # the name of a lone tensor, and the folder of a dict's tensors
+_AT_FIRST = 0.5  # what a new buffer's actions are nearest to. Zeros are no quaternion
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -47,8 +48,8 @@ class ActionBuffer:
         self, space: gym.Space[Any], leading: tuple[int, ...], device: torch.device
     ) -> None:
         self._leading = leading
-        self._first = nearest_actions(space, 0.5, (), device)  # zeros are no quaternion
-        self.value = map_tensors(lambda row: _repeated(row, leading), self._first)
+        self._first = nearest_actions(space, _AT_FIRST, (), device)
+        self.value = nearest_actions(space, _AT_FIRST, leading, device)
         self.parts: dict[str, Tensor] = named_leaves({ACTION: self.value})
         self.choices = dict(_named_choices(space, ACTION))
 
@@ -80,7 +81,7 @@ def nearest_actions(
     else:
         action = np.broadcast_to(getattr(space, "start", 0), space.shape or ())
     row = as_tensor(action, device, torch.float32 if action.dtype.kind == "f" else torch.int64)
-    return _repeated(row, leading)
+    return row.expand((*leading, *row.shape)).clone(memory_format=torch.contiguous_format)
 
 
 def random_steps(rng: Random, space: Any, limit: int | None = None) -> Iterator[Any]:
@@ -106,10 +107,6 @@ def random_actions(rng: Random, space: Any, name: str = ACTION, limit: int | Non
     if low.dtype.kind == "f":
         return rng.uniform(name, low, high)
     return rng.integers(name, low, high.astype(np.int64) + 1)
-
-
-def _repeated(row: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return row.expand((*leading, *row.shape)).clone(memory_format=torch.contiguous_format)
 
 
 def _choices_of(space: Any) -> tuple[Any, Any]:

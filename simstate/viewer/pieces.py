@@ -110,7 +110,7 @@ def visual_pieces(simulation: Simulation) -> list[Piece]:
 def collision_pieces(simulation: Simulation) -> list[Piece]:
     """List the shapes that collide, in a colour for each body, with the ground and the markers."""
     buffers = simulation.buffers
-    model = buffers.shapes.model
+    model = simulation.model
     rows = buffers.bodies.shape[1]
     pieces = [x for x in visual_pieces(simulation) if x.is_ground or x.row >= rows]
     is_solid = colliding_geoms(model)

@@ -84,7 +84,7 @@ class Stage:
             gui.add_button("Reset view").on_click(lambda _: self.reset_view())
         with gui.add_folder("Cameras", order=_LAST, visible=bool(lenses)):
             self.options["channel"] = gui.add_dropdown("Channel", list(_CHANNELS))
-            scales = _size_of(model, simulation), _small_force(simulation.buffers.shapes.model)
+            scales = _size_of(model, simulation), _small_force(simulation.model)
             self._overlays = Overlays(server.viser, *scales, lenses)
         for option in self.options.values():
             option.on_update(lambda _: self._changed())
