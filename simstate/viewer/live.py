@@ -114,7 +114,7 @@ class LiveViewer:
         # of the server's own threads, which `close` waits for.
         weakref.finalize(env, threading.Thread(target=server.close).start).atexit = False
         if simulation.device.type == "cpu":
-            threading.Thread(target=self._serve_while_idle, name="viewer", daemon=True).start()
+            server.repeat(self._serve_if_idle, _IDLE / 2)
 
     @property
     def wants_every_step(self) -> bool:
@@ -200,16 +200,14 @@ class LiveViewer:
         self._serve(is_urgent=self.pace.is_paused)
         return self._wants_reset
 
-    def _serve_while_idle(self) -> None:
+    def _serve_if_idle(self) -> None:
         """Answer the page while the owner of an env on a CPU does something else."""
-        while not self.server.is_closed:
-            time.sleep(_IDLE / 2)
-            is_due = self._is_stale and time.monotonic() - self._last_visit > _IDLE
-            if is_due and self.server.has_tabs and LOCK.acquire(blocking=False):
-                try:
-                    self._serve(is_urgent=True)
-                finally:
-                    LOCK.release()
+        is_due = self._is_stale and time.monotonic() - self._last_visit > _IDLE
+        if is_due and self.server.has_tabs and LOCK.acquire(blocking=False):
+            try:
+                self._serve(is_urgent=True)
+            finally:
+                LOCK.release()
 
     def _serve(self, rarity: int = _AT_FULL_SPEED, is_urgent: bool = False) -> None:
         """Draw the frame that has arrived, and start the next if that is due.

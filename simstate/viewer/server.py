@@ -5,6 +5,7 @@ import errno
 import html
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -62,7 +63,8 @@ class Server:
             self.viser = _Unshared(host, free, verbose=False)
         self.viser.gui.configure_theme(show_logo=False, show_share_button=False)
         self.viser.gui.main_panel.dock_right()
-        self.is_closed = False
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
         atexit.register(self.close)  # before viser's own stop, after which a listener's work fails
         self._tabs: set[int] = set()
         self._listeners: list[Callable[[], None]] = []
@@ -74,6 +76,11 @@ class Server:
         print(f"viewer: {self.url}{note}", flush=True)
 
     @property
+    def is_closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._closed.is_set()
+
+    @property
     def has_tabs(self) -> bool:
         """Whether any browser has the page open."""
         return bool(self._tabs) and not self.is_closed
@@ -82,14 +89,32 @@ class Server:
         """Have a function called whenever a tab has opened or closed. It must return at once."""
         self._listeners.append(listener)
 
+    def repeat(self, work: Callable[[], None], period: float) -> None:
+        """Have a thread call a function every `period` seconds, until the server closes.
+
+        Closing waits for a call that is under way, since Python crashes if it exits while a thread
+        is inside torch or Warp. So the function must not wait for a lock that the closer may hold.
+        """
+
+        def loop() -> None:
+            while not self._closed.wait(period):
+                work()
+
+        thread = threading.Thread(target=loop, name="viewer", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
     def set_title(self, title: str) -> None:
         """Name the page's panel. The title stays text."""
         self.viser.gui.set_panel_label(printable(title))
 
     def close(self) -> None:
-        """Disconnect the tabs and free the port. A second call does nothing."""
-        if not self.is_closed:
-            self.is_closed = True
+        """Disconnect the tabs and free the port. It may be called again."""
+        was_open = not self.is_closed
+        self._closed.set()
+        for thread in self._threads:  # also if another thread has begun to close
+            thread.join()
+        if was_open:
             atexit.unregister(self.close)
             self.viser.stop()
 

@@ -30,10 +30,12 @@ def until(condition):
 
 
 @contextmanager
-def tab(server, max_queue=None):
-    """Connects as a browser does, and yields a function that sends a message."""
-    before = len(server._tabs)
-    address = server.url.replace("http", "ws")
+def connected(url, max_queue=None):
+    """Connects as a browser does, and yields a function that sends a message.
+
+    It must end before its process does: closing it while Python exits can hang.
+    """
+    address = url.replace("http", "ws")
     options = {"subprotocols": [f"viser-v{viser.__version__}"], "proxy": None, "close_timeout": 1}
     with connect(address, max_size=None, max_queue=max_queue, **options) as ws:
 
@@ -41,6 +43,14 @@ def tab(server, max_queue=None):
             ws.send(msgspec.msgpack.encode({"type": kind, **fields}))
 
         send("ViewerCameraMessage", **CAMERA)
+        yield send
+
+
+@contextmanager
+def tab(server, max_queue=None):
+    """Is `connected` to a server of this process, and waits until that knows."""
+    before = len(server._tabs)
+    with connected(server.url, max_queue) as send:
         until(lambda: len(server._tabs) > before)
         yield send
     until(lambda: len(server._tabs) == before or server.is_closed)

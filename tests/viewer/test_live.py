@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -103,15 +104,14 @@ def test_training_gives_the_same_weights_when_it_is_watched(
     device, speeds, tmp_path, capsys, every_frame
 ):
     """On a GPU the second case runs the rollout as its graph and step by step in turn."""
-    viewers, frames, tabs = [], [], []
+    viewers, frames, tabs = [], [], ExitStack()
 
     def iterate(run, env, ppo):
         if (viewer := env.batch.core.runner.watcher) is not None:
             if not viewers:
                 assert viewer.pace.is_free
                 viewers.append(viewer)
-                tabs.append(tab(viewer.server))
-                tabs[0].__enter__()
+                tabs.enter_context(tab(viewer.server))
                 show_everything(viewer)
             viewer.pace.speed.value = speeds[run.iteration % len(speeds)]
             frames.append(viewer.stage.frame)
@@ -119,8 +119,8 @@ def test_training_gives_the_same_weights_when_it_is_watched(
 
     flags = [*SMALL, f"--device={device}", "--iterations=7", "--logger=none"]
     view = ["--view", f"--host={HOST}", "--port=0"]
-    assert run_script(*flags, *view, "--out", tmp_path / "seen", iterate=iterate) == 0
-    tabs[0].__exit__(None, None, None)
+    with tabs:
+        assert run_script(*flags, *view, "--out", tmp_path / "seen", iterate=iterate) == 0
     assert run_script(*flags, "--out", tmp_path / "plain", iterate=iterate) == 0
     assert hash_of(tmp_path / "seen") == hash_of(tmp_path / "plain")
     (viewer,) = viewers

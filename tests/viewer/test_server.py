@@ -2,6 +2,7 @@
 
 import gc
 import socket
+import subprocess
 import sys
 import weakref
 from contextlib import closing
@@ -14,11 +15,11 @@ import numpy as np
 import pytest
 import viser
 
-from helpers import in_new_process
+from helpers import environment_for_tests
 from simstate.viewer import connections
 from simstate.viewer import server as servers
 from simstate.viewer.server import Server, as_html
-from viewer.page import HOST, is_free, tab, until
+from viewer.page import HOST, connected, is_free, tab, until
 
 CARTPOLE = "simstate/Cartpole-v0"
 
@@ -164,21 +165,41 @@ def test_a_tab_that_stops_reading_is_dropped(monkeypatch):
         until(is_gone)
 
 
-def test_a_script_that_ends_in_a_pause_without_closing_says_nothing_more():
-    program = """
-import gymnasium as gym, simstate_envs
-from viewer.page import tab
+SCRIPT = """
+import threading, time
+import gymnasium as gym, simstate_envs, torch
 env = gym.make_vec("simstate/Cartpole-v0", 1, render_mode="human", device="cpu")
 env.reset()
-open_tab = tab(env.runner.watcher.server)
-open_tab.__enter__()
-env.runner.watcher.pace.set_paused(True)
+viewer = env.runner.watcher
+while not viewer.server.has_tabs:
+    time.sleep(0.01)
+viewer.pace.set_paused(True)
+
+is_drawing = threading.Event()
+def draw_slowly(frame):
+    is_drawing.set()
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        torch.ones(200, 200).cumsum(0)
+    print("drawn")
+viewer.stage.show = draw_slowly
+viewer.jump_to_fault()  # which asks for a frame
+assert is_drawing.wait(60)
 """
-    options = {"capture_output": True, "text": True, "timeout": 300}
-    done = in_new_process(
-        f"import os; os.environ['SIMSTATE_VIEWER_PORT'] = '0'{program}", **options
-    )
-    assert done.returncode == 0 and "viser" not in done.stderr + done.stdout
+
+
+def test_a_script_may_end_without_closing_in_a_pause_and_while_a_frame_is_drawn():
+    env = environment_for_tests() | {servers.PORT_VARIABLE: "0"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], env=env, **pipes) as script:
+        try:
+            url = next(x for x in script.stdout if x.startswith("viewer:")).split()[1]
+            with connected(url):
+                out, err = script.communicate(timeout=120)
+        finally:
+            script.kill()
+    assert script.returncode == 0 and out.endswith("drawn\n"), err
+    assert "viser" not in out + err and "Traceback" not in err
 
 
 def test_without_viser_the_error_says_what_to_install(monkeypatch):
