@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import viser
 
-from helpers import environment_for_tests
+from learning import start_script
 from simstate.viewer import connections
 from simstate.viewer import server as servers
 from simstate.viewer.server import Server, as_html
@@ -189,9 +189,8 @@ assert is_drawing.wait(60)
 
 
 def test_a_script_may_end_without_closing_in_a_pause_and_while_a_frame_is_drawn():
-    env = environment_for_tests() | {servers.PORT_VARIABLE: "0"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], env=env, **pipes) as script:
+    env = {servers.PORT_VARIABLE: "0"}
+    with start_script(script=SCRIPT, launcher=["-c"], env=env, stderr=subprocess.PIPE) as script:
         try:
             url = next(x for x in script.stdout if x.startswith("viewer:")).split()[1]
             with connected(url):

@@ -12,7 +12,7 @@ import simstate as ss
 import spot  # noqa: F401
 from forks import python_for
 from helpers import MODELS, ROOT, assert_same_bits, in_new_process, leaves, make
-from learning import CARTPOLE, SMALL, run_script, same_step, script
+from learning import CARTPOLE, SMALL, run_script, same_step, use_actor
 from simstate.cli.main import main
 from simstate.rl import RslRlEnv
 from simstate.train import load_policy
@@ -130,14 +130,7 @@ def test_a_task_that_has_changed_under_its_policy_is_warned_of(
 
 
 def test_a_recurrent_policy_forgets_at_a_reset(actions_of, tmp_path, monkeypatch, learner):
-    own = script().configure
-
-    def configure(run):
-        config = own(run)
-        config["actor"] |= {"class_name": "RNNModel", "rnn_hidden_dim": 4}
-        return config
-
-    monkeypatch.setattr(script(), "configure", configure)
+    use_actor(monkeypatch, class_name="RNNModel", rnn_hidden_dim=4)
     assert run_script(*SMALL, "--iterations=1", "--device=cpu", f"--out={tmp_path}") == 0
     taken = actions_of(CARTPOLE, "--policy", tmp_path, steps=4, resets=[2])
     env, expected = RslRlEnv(same_step(CARTPOLE, 3), seed=0), []
