@@ -4,6 +4,7 @@ A browser lets any page open a websocket to any address, and viser accepts them 
 """
 
 import asyncio
+import logging
 import os
 import re
 import sys
@@ -29,6 +30,9 @@ _LOCAL = ("127.0.0.1", "::1", "localhost")
 _NUMBERS_OR_LOCALHOST = re.compile(r"([\d.]+|\[.*\]|(.*\.)?localhost)(:\d+)?")
 _STALLED = 30.0  # s in which a tab takes none of what waits for it
 _starting = threading.Lock()
+# Browsers and port forwarders open connections that bring no request. Each would print a traceback.
+_log = logging.getLogger(__name__)
+_log.addFilter(lambda record: record.msg != "opening handshake failed")
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def guarding(host: str) -> Iterator[None]:
             finally:
                 watch.cancel()
 
-        return serve(handle, *address, process_request=answer, **options)
+        return serve(handle, *address, process_request=answer, logger=_log, **options)
 
     with _starting, mock.patch.object(websockets.asyncio.server, "serve", guarded_serve):
         yield

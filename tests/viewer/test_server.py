@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from unittest import mock
 from urllib.request import ProxyHandler, build_opener
@@ -37,6 +37,16 @@ def test_it_listens_on_this_machine_alone_and_prints_one_line(capsys, monkeypatc
     assert capsys.readouterr() == (f"viewer: http://{HOST}:{port_of(server)}\n", "")
     assert is_free(port_of(server))
     server.close()
+
+
+@pytest.mark.parametrize("sent", [b"", b"\x16\x03\x01 as https begins\r\n"])
+def test_a_connection_without_a_request_prints_nothing(sent, caplog):
+    with Server(HOST, 0) as server, socket.create_connection((HOST, port_of(server))) as probe:
+        probe.sendall(sent)
+        probe.shutdown(socket.SHUT_WR)
+        with suppress(ConnectionResetError):
+            assert probe.recv(1) == b""
+    assert not caplog.records
 
 
 def test_a_port_in_use_gives_way_to_the_next(capsys):
