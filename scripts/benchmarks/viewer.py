@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks.options import ANT, Options, short_name
@@ -20,7 +21,7 @@ from benchmarks.walking import ROUGH
 from simstate.train import Run
 
 VIEWED = (ANT, ROUGH, "simstate/PickCube-v0")
-_NO_VIEWER, _NO_TAB, _TAB = "no viewer", "no tab", "a tab"
+_NO_TAB, _TAB = "no tab", "a tab"
 _HOST = "127.0.0.1"
 _PATIENCE = 120  # s for a tab to connect or to go
 _SETTLING = 2  # s in which a new tab gets its meshes
@@ -44,7 +45,11 @@ def measure(options: Options) -> Iterator[Table]:
 
 
 def training(task: str, options: Options) -> Table:
-    """Time the iterations of one run, in turns with no viewer, with no tab and with a tab."""
+    """Time the iterations of one run with no tab and with a tab, each between turns with no viewer.
+
+    The physics gets dearer as the policy learns, so a baseline that always came first would be
+    too fast. The mean of the turns before and after cancels that drift.
+    """
     import train  # needs rsl-rl
     from simstate.viewer.live import LiveViewer  # needs viser
     from simstate.viewer.server import Server
@@ -66,6 +71,7 @@ def training(task: str, options: Options) -> Table:
         return seconds_over(lambda _: iterate(), iterations, options.device)
 
     def with_a_tab(program: str) -> float:
+        env.batch.core.runner.watcher = viewer
         with _tab(program, server.url):
             _until(lambda: server.has_tabs, "connect", lambda: time.sleep(0.1))
             before = viewer.stage.frame
@@ -80,17 +86,21 @@ def training(task: str, options: Options) -> Table:
             iterate()
         return seconds
 
-    clocks = {_NO_VIEWER: partial(clock, None), _NO_TAB: partial(clock, viewer)}
+    watched = {_NO_TAB: partial(clock, viewer)}
     if program := shutil.which("chromium") or shutil.which("chromium-browser"):
-        clocks[_TAB] = partial(with_a_tab, program)
+        watched[_TAB] = partial(with_a_tab, program)
+    clocks: dict[int | str, Callable[[], float]] = {0: partial(clock, None)}
+    for turn, (name, timed) in enumerate(watched.items()):
+        clocks |= {name: timed, turn + 1: clocks[0]}
     wait_for_turn()
     with server:
         seconds = take_turns(clocks, options.repeats)
 
     steps = len(iterations) * settings["steps"] * options.num_envs
-    speeds = {name: rates(steps, each) for name, each in seconds.items()}
-    shares = {name: speeds[name].over(speeds[_NO_VIEWER], ".1%") for name in list(speeds)[1:]}
-    row: Row = {"task": short_name(task), "env steps a second": speeds[_NO_VIEWER], **shares}
+    row: Row = {"task": short_name(task), "env steps a second": rates(steps, seconds[0])}
+    for turn, name in enumerate(watched):
+        around = list(map(fmean, zip(seconds[turn], seconds[turn + 1], strict=True)))
+        row[name] = rates(steps, seconds[name]).over(rates(steps, around), ".1%")
     row.setdefault(_TAB, "Chromium is not on the PATH")
     measured = {f"viewer {name} {task}": row[name] for name in (_NO_TAB, _TAB)}
     return Table("Training with a viewer, as shares of the speed without", [row], measured)
