@@ -47,7 +47,7 @@ def measure(options: Options) -> Iterator[Table]:
 def training(task: str, options: Options) -> Table:
     """Time the iterations of one run with no tab and with a tab, each between turns with no viewer.
 
-    The physics gets dearer as the policy learns, so a baseline that always came first would be
+    Iterations get slower as the run goes on, so a baseline that always came first would be
     too fast. The mean of the turns before and after cancels that drift.
     """
     import train  # needs rsl-rl
